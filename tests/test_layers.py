@@ -16,6 +16,7 @@ LAYERS = (
     ("arith",),
     ("layout",),
     ("isa",),
+    ("analysis",),
     ("language", "passes", "codegen", "sim"),  # none of these imports another
     ("pipeline",),
     ("runtime",),

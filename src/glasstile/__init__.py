@@ -6,24 +6,30 @@ Importing it loads next to nothing: each public name brings its module on first 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:  # at run time the package `glasstile.jit` stands in for the decorator, and `_HOMES` gives the rest
+if TYPE_CHECKING:  # at run time `_HOMES` gives these
     from glasstile.autotuner import AutoTuner, autotune, set_autotune_inputs
     from glasstile.compat import install as as_tilelang
-    from glasstile.debug.capture import capture
-    from glasstile.debug.miscompile import find_miscompile
     from glasstile.diagnostics import ArgumentError, CompileError, Error, KernelFault
-    from glasstile.jit.compiler import compile
-    from glasstile.jit.decorator import jit
-    from glasstile.jit.dispatch import dispatch
-    from glasstile.jit.hooks import insert_pass, observe, register_cuda_postproc, register_hip_postproc, rewrite
-    from glasstile.jit.kernel import JITKernel
-    from glasstile.jit.notices import set_log_level
-    from glasstile.jit.options import PassConfigKey
+    from glasstile.diagnostics.notices import set_log_level
+    from glasstile.kernels.compile.dispatch import dispatch
+    from glasstile.kernels.compile.hooks import (
+        insert_pass,
+        observe,
+        register_cuda_postproc,
+        register_hip_postproc,
+        rewrite,
+    )
+    from glasstile.kernels.compile.options import PassConfigKey
+    from glasstile.kernels.compiler import compile
+    from glasstile.kernels.decorator import jit
+    from glasstile.kernels.kernel import JITKernel
     from glasstile.math import cdiv, next_power_of_2
     from glasstile.profiler import Profiler, TensorSupplyType, do_bench
     from glasstile.pytorch import torch_op
     from glasstile.runtime.cache import disable_cache, enable_cache
+    from glasstile.runtime.prints.capture import capture
     from glasstile.sim import Settings as SimOptions
+    from glasstile.tools.miscompile.search import find_miscompile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,15 +68,16 @@ __all__ = [
 _HOMES = {
     "autotuner": ("AutoTuner", "autotune", "set_autotune_inputs"),
     "compat": ("as_tilelang",),
-    "debug.capture": ("capture",),
-    "debug.miscompile": ("find_miscompile",),
+    "runtime.prints.capture": ("capture",),
+    "tools.miscompile.search": ("find_miscompile",),
     "diagnostics": ("ArgumentError", "CompileError", "Error", "KernelFault"),
-    "jit.compiler": ("compile",),
-    "jit.dispatch": ("dispatch",),
-    "jit.hooks": ("insert_pass", "observe", "register_cuda_postproc", "register_hip_postproc", "rewrite"),
-    "jit.kernel": ("JITKernel",),
-    "jit.notices": ("set_log_level",),
-    "jit.options": ("PassConfigKey",),
+    "kernels.compiler": ("compile",),
+    "kernels.decorator": ("jit",),
+    "kernels.compile.dispatch": ("dispatch",),
+    "kernels.compile.hooks": ("insert_pass", "observe", "register_cuda_postproc", "register_hip_postproc", "rewrite"),
+    "kernels.kernel": ("JITKernel",),
+    "diagnostics.notices": ("set_log_level",),
+    "kernels.compile.options": ("PassConfigKey",),
     "math": ("cdiv", "next_power_of_2"),
     "profiler": ("Profiler", "TensorSupplyType", "do_bench"),
     "pytorch": ("torch_op",),
@@ -78,7 +85,7 @@ _HOMES = {
     "sim": ("SimOptions",),
 }
 _NAMES_AT_HOME = {"as_tilelang": "install", "SimOptions": "Settings"}
-_SUBMODULES = ("autotuner", "jit", "language", "layout", "math", "profiler", "testing")
+_SUBMODULES = ("autotuner", "language", "layout", "math", "profiler", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.layout import Swizzled
 from glasstile.passes.context import Context, Options
 from glasstile.passes.gemm import plan_products
-from glasstile.passes.swizzle import swizzle_shared
+from glasstile.passes.layouts.swizzle import swizzle_shared
 
 whole = ir.Region.whole
 

@@ -12,7 +12,7 @@ from glasstile.arith import Facts
 from glasstile.isa.chips import CHIPS
 from glasstile.layout import Swizzled
 from glasstile.passes.context import Context
-from glasstile.passes.tma import TensorMaps, can_multicast, lower_tma, why_not_tma
+from glasstile.passes.lower.tma import TensorMaps, can_multicast, lower_tma, why_not_tma
 
 HOPPER = Context(CHIPS["sm_90a"])
 INDEX = ir.Var("index")

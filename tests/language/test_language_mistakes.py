@@ -7,7 +7,7 @@ from language_helpers import execute, in_kernel, refused
 
 import glasstile as gt
 import glasstile.language as T
-from glasstile.language import limits
+from glasstile.language.tracer import limits
 
 # The kind, words of the message, and the kernel's lines with "|" between them.
 MISTAKES = [

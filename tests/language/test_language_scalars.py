@@ -9,7 +9,7 @@ from language_helpers import POISON, integers, run
 import glasstile as gt
 import glasstile.language as T
 from glasstile import ir
-from glasstile.language.values import Value
+from glasstile.language.tracer.values import Value
 
 
 def typed(dtype):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from glasstile.jit import diffs
+from glasstile.kernels.compile import diffs
 
 
 def changes(before, after):

@@ -8,8 +8,8 @@ import pytest
 import glasstile as gt
 import glasstile.language as T
 from glasstile import ir
-from glasstile.debug import banks
 from glasstile.isa.chips import CHIPS
+from glasstile.tools.inspect import banks
 
 READ, WRITE, ATOMIC = ir.Mode.READ, ir.Mode.WRITE, ir.Mode.ATOMIC
 LANE, WAVE = np.arange(32), np.arange(64)

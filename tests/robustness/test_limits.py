@@ -12,7 +12,7 @@ from growing import kernel, traced
 import glasstile as gt
 from glasstile import ir
 from glasstile.codegen.unrolling import OPERAND_REGISTERS
-from glasstile.language import limits
+from glasstile.language.tracer import limits
 from glasstile.runtime.signature import largest_size
 
 SECONDS = 60  # of CPU; many times what any case needs, so that it only ends a hang

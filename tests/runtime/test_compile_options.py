@@ -9,8 +9,8 @@ import pytest
 import glasstile as gt
 import glasstile.language as T
 from glasstile.isa.chips import CHIPS
-from glasstile.jit.options import parse_pass_configs
-from glasstile.jit.resources import blocks_per_sm
+from glasstile.kernels.compile.options import parse_pass_configs
+from glasstile.kernels.compile.resources import blocks_per_sm
 from glasstile.passes.context import Options
 from glasstile.runtime import devices
 from glasstile.runtime.targets import parse_target

@@ -17,7 +17,7 @@ import pytest
 
 import glasstile as gt
 from glasstile import ir
-from glasstile.jit import fast_call
+from glasstile.kernels.call import fast_call
 from glasstile.runtime import devices, driver
 from glasstile.runtime.signature import Signature
 

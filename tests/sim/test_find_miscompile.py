@@ -9,9 +9,9 @@ from sim_helpers import example
 import glasstile as gt
 import glasstile.language as T
 from glasstile import ir
-from glasstile.debug.agreement import Agreement, Sample
 from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.runtime import devices
+from glasstile.tools.miscompile.agreement import Agreement, Sample
 
 RNG = np.random.default_rng(0)
 

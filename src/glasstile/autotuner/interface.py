@@ -12,11 +12,11 @@ from glasstile.autotuner.results import Config, TunedKernel
 from glasstile.autotuner.search import Search
 from glasstile.autotuner.settings import Settings, list_configs
 from glasstile.diagnostics import CompileError
-from glasstile.jit.decorator import JITFunction
-from glasstile.jit.hooks import active_hooks
-from glasstile.jit.kernel import JITKernel
-from glasstile.jit.options import nearest
-from glasstile.language.function import PrimFunc
+from glasstile.kernels.compile.hooks import active_hooks
+from glasstile.kernels.compile.options import nearest
+from glasstile.kernels.decorator import JITFunction
+from glasstile.kernels.kernel import JITKernel
+from glasstile.language.frontend.function import PrimFunc
 
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from glasstile.autotuner.results import Trial
-from glasstile.jit.notices import notice
+from glasstile.diagnostics.notices import notice
 
 _MOST_LISTED = 12
 

@@ -16,11 +16,11 @@ from glasstile.autotuner.results import Config, Trial, TunedKernel, show
 from glasstile.autotuner.settings import Settings
 from glasstile.autotuner.trial import Bench, Job, Outcome, Site, find_site
 from glasstile.diagnostics import ArgumentError, CompileError, Error
-from glasstile.jit import compiler
-from glasstile.jit.dispatch import Limits, dispatch, program_of
-from glasstile.jit.hooks import active_hooks
-from glasstile.jit.notices import notice
-from glasstile.language.function import PrimFunc
+from glasstile.diagnostics.notices import notice
+from glasstile.kernels import compiler
+from glasstile.kernels.compile.dispatch import Limits, dispatch, program_of
+from glasstile.kernels.compile.hooks import active_hooks
+from glasstile.language.frontend.function import PrimFunc
 from glasstile.profiler import compare, inputs, timing
 from glasstile.profiler.snapshot import Snapshot, copy_of, in_library, to_numpy
 from glasstile.profiler.timing import Milliseconds

@@ -14,7 +14,7 @@ from typing import Any
 
 from glasstile.autotuner.results import Config
 from glasstile.diagnostics import CompileError
-from glasstile.jit.options import nearest
+from glasstile.kernels.compile.options import nearest
 from glasstile.profiler.inputs import TensorSupplyType
 
 # TileLang's keywords that choose among ways of which we have one.

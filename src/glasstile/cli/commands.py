@@ -15,7 +15,7 @@ from glasstile import compat
 from glasstile.cli import loading
 from glasstile.cli.info import describe_installation
 from glasstile.diagnostics import Error, Location
-from glasstile.jit.notices import notice
+from glasstile.diagnostics.notices import notice
 
 _USAGE_KINDS = (loading.USAGE, "target", "dump", "script")
 _LOADERS = ("glasstile", "typer", "click", "contextlib", "runpy", "importlib")  # they lead up to the user's code
@@ -120,7 +120,7 @@ def report(
     traffic: Annotated[bool, typer.Option(help="Simulate block 0 on zeros, and show its memory traffic.")] = True,
 ) -> None:
     """Write one HTML page, from Python line to machine code."""
-    from glasstile.debug import report as page
+    from glasstile.tools.inspect import report as page
 
     with _loaded(reference, values, sizes) as subject:
         kernel = subject.compile(target)

@@ -15,14 +15,15 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError, Error
-from glasstile.jit import compiler, dumps
-from glasstile.jit.decorator import JITFunction
-from glasstile.jit.dispatch import Family, program_of
-from glasstile.jit.kernel import JITKernel
-from glasstile.jit.options import nearest
-from glasstile.jit.variant import Variant
+from glasstile.kernels import compiler
+from glasstile.kernels.compile import dumps
+from glasstile.kernels.compile.dispatch import Family, program_of
+from glasstile.kernels.compile.options import nearest
+from glasstile.kernels.compile.variant import Variant
+from glasstile.kernels.decorator import JITFunction
+from glasstile.kernels.kernel import JITKernel
 from glasstile.language import dynamic
-from glasstile.language.function import PrimFunc
+from glasstile.language.frontend.function import PrimFunc
 from glasstile.runtime.signature import scalar_value
 from glasstile.runtime.targets import parse_target
 

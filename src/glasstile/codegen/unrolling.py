@@ -67,7 +67,7 @@ def rolled_loops(kernel: ir.Kernel, chip: Chip) -> set[ir.For]:
             return whole
         rolled.add(stmt)
         message = "a loop is too large to unroll, so any array that it indexes lies in memory"
-        remark("unroll", f"{message}; use smaller tiles or more threads", stmt.loc, slow=True)
+        remark("unroll", "local-memory", f"{message}; use smaller tiles or more threads", stmt.loc, slow=True)
         return once
 
     for stmt in kernel.body:

@@ -13,7 +13,7 @@ from typing import Any
 
 import glasstile.language as T
 from glasstile.diagnostics import remark
-from glasstile.language.tracing import error, here
+from glasstile.language.tracer.tracing import error, here
 
 _WARP, _TILE, _HALF_TILE, _REGISTER_BITS = 32, 16, 8, 32
 _PTX_TYPES = {
@@ -115,7 +115,9 @@ class TensorCoreIntrinEmitter:
 
     @T.macro
     def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any) -> None:
-        remark("gemm", "these operands are loaded without `ldmatrix`; `T.gemm` is faster", here(), slow=True)
+        remark(
+            "gemm", "no-ldmatrix", "these operands are loaded without `ldmatrix`; `T.gemm` is faster", here(), slow=True
+        )
         for row in T.unroll(self.warp_rows):
             for half in T.unroll(2 * self.warp_cols):
                 self._multiply(A_local_buf, B_local_buf, C_local_buf, row, half)

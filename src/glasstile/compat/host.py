@@ -16,7 +16,7 @@ import glasstile as gt
 import glasstile.language as T
 from glasstile.compat import placement
 from glasstile.compat.torch_host import properties
-from glasstile.language.tracing import error
+from glasstile.language.tracer.tracing import error
 
 _UNIT_BYTES = {"bytes": 1, "kb": 2**10, "mb": 2**20}
 _CHUNK_BYTES, _LINE_BYTES = 16, 128  # what one thread moves at once, and one pass over all banks

@@ -12,9 +12,9 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from glasstile.diagnostics import CompileError
-from glasstile.jit.options import nearest
+from glasstile.kernels.compile.options import nearest
 from glasstile.language.absent import UnknownName
-from glasstile.language.tracing import here
+from glasstile.language.tracer.tracing import here
 
 # From a name to `"module:attribute"`, or to the object itself. The key "*" names a module that gives all other names.
 Table = Mapping[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.compat import host, tvm
 from glasstile.compat.importer import Missing, Table
-from glasstile.language import sparse
+from glasstile.language.library import sparse
 from glasstile.runtime import cache
 
 VERSION = "0.1.16"  # the release of TileLang whose language we accept
@@ -91,7 +91,7 @@ _REQUIREMENTS = {
 _TIR = {
     "*": "glasstile.language",
     **{"const": tvm.const, "IntImm": tvm.immediate, "FloatImm": tvm.immediate},
-    **dict.fromkeys(("PrimExpr", "Var"), "glasstile.language.values:Value"),
+    **dict.fromkeys(("PrimExpr", "Var"), "glasstile.language.tracer.values:Value"),
     **{"all": "glasstile.language:And", "any": "glasstile.language:Or"},
     **{"indexdiv": "glasstile.language:floordiv", "indexmod": "glasstile.language:floormod"},
     **_missing("a map between indices", "use a `T.Layout`, or a plain function", "IndexMap"),

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
-from glasstile.jit.notices import notice
 from glasstile.runtime import devices
 from glasstile.runtime.targets import Target, parse_target
 

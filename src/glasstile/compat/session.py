@@ -17,7 +17,7 @@ from glasstile.compat.importer import AliasFinder, AliasModule, ImportWatcher
 from glasstile.compat.names import MODULES
 from glasstile.compat.torch_host import cuda_on_host
 from glasstile.diagnostics import Error
-from glasstile.jit.notices import notice
+from glasstile.diagnostics.notices import notice
 from glasstile.runtime.targets import parse_target
 
 _PACKAGES = ("tilelang", "tvm")

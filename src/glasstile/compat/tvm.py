@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from glasstile.compat import placement
-from glasstile.jit.hooks import register_cuda_postproc, register_hip_postproc
-from glasstile.jit.options import nearest
-from glasstile.language.dtypes import dtype
-from glasstile.language.tracing import error
-from glasstile.language.values import Value, type_of
+from glasstile.kernels.compile.hooks import register_cuda_postproc, register_hip_postproc
+from glasstile.kernels.compile.options import nearest
+from glasstile.language.tracer.dtypes import dtype
+from glasstile.language.tracer.tracing import error
+from glasstile.language.tracer.values import Value, type_of
 
 _NARROW_BITS = {"int1": 1, "uint1": 1, "int2": 2, "uint2": 2}
 _HOOKS = {

@@ -12,9 +12,13 @@ from glasstile.diagnostics.location import NOWHERE, Location
 
 @dataclass(frozen=True)
 class Remark:
-    """`topic` names the decision; `slow` marks a fallback or an optimisation that did not apply."""
+    """`topic` names the decision, and `code` its outcome, as a word that stays the same between releases.
+
+    `slow` marks a fallback, or an optimisation that was wanted and not applied, and nothing that costs no time.
+    """
 
     topic: str
+    code: str
     message: str
     locations: tuple[Location, ...] = ()
     slow: bool = False
@@ -27,10 +31,10 @@ class Remark:
 _collected: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
 
 
-def remark(topic: str, message: str, *locations: Location, slow: bool = False) -> None:
+def remark(topic: str, code: str, message: str, *locations: Location, slow: bool = False) -> None:
     """Leave a remark with whoever is collecting them. A repeated remark is kept once."""
     remarks = _collected.get()
-    entry = Remark(topic, message, tuple(dict.fromkeys(where for where in locations if where != NOWHERE)), slow)
+    entry = Remark(topic, code, message, tuple(dict.fromkeys(where for where in locations if where != NOWHERE)), slow)
     if remarks is not None and entry not in remarks:
         remarks.append(entry)
 
@@ -38,7 +42,7 @@ def remark(topic: str, message: str, *locations: Location, slow: bool = False) -
 def repeat_remarks(remarks: Iterable[Remark]) -> None:
     """Pass on what was collected from an attempt that is kept."""
     for each in remarks:
-        remark(each.topic, each.message, *each.locations, slow=each.slow)
+        remark(each.topic, each.code, each.message, *each.locations, slow=each.slow)
 
 
 @contextmanager

@@ -5,8 +5,31 @@ import builtins as _builtins
 from types import ModuleType as _ModuleType
 
 from glasstile.language.absent import unknown_name as _unknown_name
-from glasstile.language.assembly import inline_asm
-from glasstile.language.atomics import (
+from glasstile.language.frontend.eager import const, empty, match_buffer
+from glasstile.language.frontend.function import PrimFunc, macro, prim_func
+from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
+from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
+from glasstile.language.library.rounding import (
+    fast_rcp,
+    ieee_add,
+    ieee_fdiv,
+    ieee_fmaf,
+    ieee_frcp,
+    ieee_fsqrt,
+    ieee_mul,
+    ieee_sub,
+)
+from glasstile.language.library.sparse import gemm_sp
+from glasstile.language.library.tvm_intrinsics import (
+    attr,
+    comm_reducer,
+    evaluate,
+    tvm_storage_sync,
+    tvm_thread_allreduce,
+)
+from glasstile.language.library.tvm_intrinsics import read_only_load as __ldg
+from glasstile.language.ops.assembly import inline_asm
+from glasstile.language.ops.atomics import (
     atomic_add,
     atomic_addx2,
     atomic_addx4,
@@ -19,14 +42,10 @@ from glasstile.language.atomics import (
     atomic_store,
     atomic_xor,
 )
-from glasstile.language.branches import And, Else, If, Not, Or, Then, if_then_else
-from glasstile.language.copies import async_copy, clear, copy, fill, im2col, tma_copy, transpose
-from glasstile.language.debugging import assume, breakpoint, device_assert, print, print_layout
-from glasstile.language.dtypes import dtype
-from glasstile.language.eager import const, empty, match_buffer
-from glasstile.language.extern import call_extern, call_pure_extern, import_source
-from glasstile.language.function import PrimFunc, macro, prim_func
-from glasstile.language.hints import (
+from glasstile.language.ops.branches import And, Else, If, Not, Or, Then, if_then_else
+from glasstile.language.ops.copies import async_copy, clear, copy, fill, im2col, tma_copy, transpose
+from glasstile.language.ops.debugging import assume, breakpoint, device_assert, print, print_layout
+from glasstile.language.ops.hints import (
     Fragment,
     Layout,
     annotate_compile_flags,
@@ -36,8 +55,8 @@ from glasstile.language.hints import (
     annotate_safe_value,
     use_swizzle,
 )
-from glasstile.language.hints import ignored_hint as _ignored_hint
-from glasstile.language.kernel import (
+from glasstile.language.ops.hints import ignored_hint as _ignored_hint
+from glasstile.language.ops.kernel import (
     Kernel,
     block_rank_in_cluster,
     get_block_binding,
@@ -51,11 +70,9 @@ from glasstile.language.kernel import (
     thread_binding,
     thread_return,
 )
-from glasstile.language.legacy import attr, comm_reducer, evaluate, tvm_storage_sync, tvm_thread_allreduce
-from glasstile.language.legacy import read_only_load as __ldg
-from glasstile.language.loops import Parallel, Persistent, Pipelined, grid, loop_break, serial, unroll, vectorized
-from glasstile.language.maths import APPROXIMATIONS as _APPROXIMATIONS
-from glasstile.language.maths import (
+from glasstile.language.ops.loops import Parallel, Persistent, Pipelined, grid, loop_break, serial, unroll, vectorized
+from glasstile.language.ops.maths import APPROXIMATIONS as _APPROXIMATIONS
+from glasstile.language.ops.maths import (
     Cast,
     abs,
     acos,
@@ -118,8 +135,8 @@ from glasstile.language.maths import (
     truncdiv,
     truncmod,
 )
-from glasstile.language.maths import find_first_set as __ffs
-from glasstile.language.memory import (
+from glasstile.language.ops.maths import find_first_set as __ffs
+from glasstile.language.ops.memory import (
     Ref,
     StridedTensor,
     Tensor,
@@ -138,19 +155,7 @@ from glasstile.language.memory import (
     reshape,
     view,
 )
-from glasstile.language.rng import rng_init, rng_rand, rng_rand_float
-from glasstile.language.rounding import (
-    fast_rcp,
-    ieee_add,
-    ieee_fdiv,
-    ieee_fmaf,
-    ieee_frcp,
-    ieee_fsqrt,
-    ieee_mul,
-    ieee_sub,
-)
-from glasstile.language.sparse import gemm_sp
-from glasstile.language.sync import (
+from glasstile.language.ops.sync import (
     cluster_sync,
     cp_async_barrier_noinc,
     dec_max_nreg,
@@ -170,7 +175,7 @@ from glasstile.language.sync import (
     tma_store_wait,
     ws,
 )
-from glasstile.language.tiles import (
+from glasstile.language.ops.tiles import (
     GemmWarpPolicy,
     all_of,
     alloc_reducer,
@@ -194,8 +199,7 @@ from glasstile.language.tiles import (
     warpgroup_wait,
     wgmma_gemm,
 )
-from glasstile.language.values import Value as PrimExpr
-from glasstile.language.warp import (
+from glasstile.language.ops.warp import (
     activemask,
     all_sync,
     any_sync,
@@ -229,6 +233,8 @@ from glasstile.language.warp import (
     warp_reduce_min,
     warp_reduce_sum,
 )
+from glasstile.language.tracer.dtypes import dtype
+from glasstile.language.tracer.values import Value as PrimExpr
 from glasstile.layout import make_linear_layout, make_swizzled_layout
 
 bool = dtype("bool")

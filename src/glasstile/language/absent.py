@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from glasstile.diagnostics import CompileError
-from glasstile.language.tracing import here
+from glasstile.language.tracer.tracing import here
 
 # TileLang's names, whose spelling would not lead to what replaces them.
 _INSTEAD = {

@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 from glasstile.isa.chips import Chip
-from glasstile.passes import printing, schedule
-from glasstile.passes.allocate import allocate_shared
-from glasstile.passes.barriers import place_barriers, place_fences
+from glasstile.passes import printing
 from glasstile.passes.context import Pass
-from glasstile.passes.copies import expand_copies
-from glasstile.passes.deferred_sums import defer_sums
-from glasstile.passes.fast_math import fast_math
-from glasstile.passes.flatten import clean_up, flatten
-from glasstile.passes.fold_clear import fold_clear
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.layouts import infer_layouts
-from glasstile.passes.live_ranges import split_live_ranges
-from glasstile.passes.overruns import check_fragment_indices
-from glasstile.passes.pairs import pack_pairs
-from glasstile.passes.reductions import expand_reductions
-from glasstile.passes.roles import find_roles
-from glasstile.passes.scans import expand_scans
-from glasstile.passes.simplify import simplify
-from glasstile.passes.swizzle import swizzle_shared
-from glasstile.passes.target import bind_chip, specialize
-from glasstile.passes.threads import lower_to_threads
-from glasstile.passes.tiles import demote_fragments, expand_tiles
-from glasstile.passes.uniform_warps import mark_uniform_warps
-from glasstile.passes.warp_ops import lower_warp_ops
+from glasstile.passes.layouts.swizzle import swizzle_shared
+from glasstile.passes.legalize.fast_math import fast_math
+from glasstile.passes.legalize.flatten import clean_up, flatten
+from glasstile.passes.legalize.pairs import pack_pairs
+from glasstile.passes.legalize.uniform_warps import mark_uniform_warps
+from glasstile.passes.legalize.warp_ops import lower_warp_ops
+from glasstile.passes.lower import lower_to_threads
+from glasstile.passes.lower.copies import expand_copies
+from glasstile.passes.memory.allocate import allocate_shared
+from glasstile.passes.memory.barriers import place_barriers, place_fences
+from glasstile.passes.normalize.live_ranges import split_live_ranges
+from glasstile.passes.normalize.overruns import check_fragment_indices
+from glasstile.passes.normalize.roles import find_roles
+from glasstile.passes.normalize.simplify import simplify
+from glasstile.passes.normalize.target import bind_chip, specialize
+from glasstile.passes.schedule.order import order_blocks
+from glasstile.passes.schedule.overlap import overlap_products
+from glasstile.passes.schedule.prefetch import prefetch_tiles
+from glasstile.passes.schedule.reading import read_ahead
+from glasstile.passes.schedule.second_stage import add_second_stage
+from glasstile.passes.schedule.specialize import specialize_warps
+from glasstile.passes.schedule.stores import store_with_tma
+from glasstile.passes.schedule.user_budgets import check_register_budgets
+from glasstile.passes.tile_opts.deferred_sums import defer_sums
+from glasstile.passes.tile_opts.fold_clear import fold_clear
+from glasstile.passes.tile_opts.reductions import expand_reductions
+from glasstile.passes.tile_opts.scans import expand_scans
+from glasstile.passes.tile_opts.tiles import demote_fragments, expand_tiles
 
 # What the program means on this chip.
 _MEANING = (
@@ -41,7 +49,7 @@ _LAYOUTS = (
     specialize,
     simplify,
     check_fragment_indices,
-    schedule.check_register_budgets,
+    check_register_budgets,
     demote_fragments,
     add_threads,
     expand_scans,
@@ -63,13 +71,13 @@ _ON_LAYOUTS = (
 
 # When each tile operation runs, and on which engine.
 _SCHEDULE = (
-    schedule.add_second_stage,
-    schedule.overlap_products,
-    schedule.specialize_warps,
-    schedule.prefetch_tiles,
-    schedule.read_ahead,
-    schedule.store_with_tma,
-    schedule.order_blocks,
+    add_second_stage,
+    overlap_products,
+    specialize_warps,
+    prefetch_tiles,
+    read_ahead,
+    store_with_tma,
+    order_blocks,
 )
 
 # Where shared buffers lie, and what orders the accesses to them.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from glasstile.jit import calls
-from glasstile.jit.kernel import JITKernel
+from glasstile.kernels.call import calls
+from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler import compare, timing
 from glasstile.profiler.inputs import TensorSupplyType, make_inputs, sizes_by_name
 from glasstile.profiler.resident import resident_times

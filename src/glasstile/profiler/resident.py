@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 from ctypes import c_size_t, c_void_p
 
-from glasstile.jit.calls import Call
-from glasstile.jit.kernel import JITKernel
-from glasstile.jit.launcher import Launcher
+from glasstile.kernels.call.calls import Call
+from glasstile.kernels.call.launcher import Launcher
+from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler import timing
 from glasstile.runtime.devices import Device
 from glasstile.runtime.launches import invoke

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from glasstile.diagnostics import ArgumentError
-from glasstile.jit import simulated
-from glasstile.jit.notices import notice
+from glasstile.diagnostics.notices import notice
+from glasstile.kernels.call import simulated
 from glasstile.runtime import devices
 from glasstile.runtime.devices import Device
 from glasstile.runtime.tensors import Place, current_stream

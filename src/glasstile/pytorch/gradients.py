@@ -7,8 +7,8 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError, CompileError
-from glasstile.jit.kernel import JITKernel
-from glasstile.jit.options import nearest
+from glasstile.kernels.compile.options import nearest
+from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler.compare import as_list
 from glasstile.pytorch.operators import Operator, qualified, unique_name
 from glasstile.pytorch.sources import Source

@@ -11,8 +11,8 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
-from glasstile.jit.kernel import JITKernel
-from glasstile.jit.keys import value_key
+from glasstile.kernels.kernel import JITKernel
+from glasstile.kernels.keys import value_key
 from glasstile.profiler.compare import as_list
 from glasstile.pytorch import shapes
 from glasstile.pytorch.sources import Source

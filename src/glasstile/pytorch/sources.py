@@ -12,12 +12,12 @@ from typing import Any
 
 from glasstile.autotuner.interface import TunedFunction
 from glasstile.diagnostics import ArgumentError, CompileError
-from glasstile.jit import compiler
-from glasstile.jit.decorator import JITFunction
-from glasstile.jit.dispatch import Family
-from glasstile.jit.kernel import JITKernel
-from glasstile.jit.keys import value_key
-from glasstile.jit.memo import remember, surroundings
+from glasstile.kernels import compiler
+from glasstile.kernels.compile.dispatch import Family
+from glasstile.kernels.decorator import JITFunction
+from glasstile.kernels.kernel import JITKernel
+from glasstile.kernels.keys import value_key
+from glasstile.kernels.memo import remember, surroundings
 
 
 def _hint(value: Any) -> Any:

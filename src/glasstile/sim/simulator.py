@@ -13,16 +13,15 @@ from glasstile import ir
 from glasstile.diagnostics import ArgumentError, Location
 from glasstile.isa.chips import Chip
 from glasstile.isa.machine import Array
-
-# Importing these registers their statements.
-from glasstile.sim import control, machine, parallel, statements, warpgroups, workers  # noqa: F401
-from glasstile.sim.code import Builder
-from glasstile.sim.jitter import Jitter
-from glasstile.sim.launch import Launch
-from glasstile.sim.plan import Plan
+from glasstile.sim.checks.jitter import Jitter
+from glasstile.sim.checks.watch import Edge
+from glasstile.sim.engine import control, workers  # noqa: F401 (registers its statements)
+from glasstile.sim.engine.code import Builder
+from glasstile.sim.engine.launch import Launch
+from glasstile.sim.engine.plan import Plan
+from glasstile.sim.engine.storage import Place, bind_tensor, with_sizes
+from glasstile.sim.instructions import machine, parallel, statements, warpgroups  # noqa: F401 (as above)
 from glasstile.sim.settings import Settings
-from glasstile.sim.storage import Place, bind_tensor, with_sizes
-from glasstile.sim.watch import Edge
 
 _DEFAULTS = Settings()
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import glasstile as gt
 from glasstile import ir
-from glasstile.jit import calls
+from glasstile.kernels.call import calls
 
 # Hopper has the most paths of its own, so it gets every other program.
 _OTHER_CHIPS = (*["sm_80"] * 5, *["gfx942"] * 3, "gfx90a", "sm_86", "sm_89", "sm_100", "sm_120")

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from glasstile import ir
+from glasstile.analysis.groups import Group, Place, walk_places
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia import wgmma
 from glasstile.passes.context import Context
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling, has_tensor_core_form, warp_atom, warpgroup_atom
-from glasstile.passes.groups import Group, Place, walk_places
+from glasstile.passes.layouts.swizzle import Candidates, layout_through
 from glasstile.passes.schedule.budget import registers_at_launch
-from glasstile.passes.swizzle import Candidates, layout_through
 
 _MOST_REPLICAS = 2  # with more warpgroups repeating each other's work, `mma.sync` is faster
 
@@ -115,10 +115,12 @@ def _options(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candida
             if atom is None
             else f"threads {group.first} to {group.first + group.count - 1} are not whole warps of {atom.threads}"
         )
-        remark("gemm", f"the product is a loop of scalar multiplications: {reason}", gemm.loc, slow=True)
+        remark(
+            "gemm", "no-tensor-cores", f"the product is a loop of scalar multiplications: {reason}", gemm.loc, slow=True
+        )
         return []
     if no_wgmma:
-        remark("gemm", f"the product uses mma.sync, not wgmma: {no_wgmma}", gemm.loc, slow=True)
+        remark("gemm", "no-wgmma", f"the product uses mma.sync, not wgmma: {no_wgmma}", gemm.loc, slow=True)
     return _least_work([Tiling(atom, gemm.mnk, grid, group) for grid in _grids(group.count // atom.threads)])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.groups import Place
 from glasstile.diagnostics import Location
 from glasstile.isa.nvidia.wgmma import WgmmaWait
 from glasstile.passes.context import Context
@@ -13,7 +14,6 @@ from glasstile.passes.gemm.plan import tf32_bits
 from glasstile.passes.gemm.registers import Held, is_element, loop, zeroed
 from glasstile.passes.gemm.warp import warp_product
 from glasstile.passes.gemm.warpgroup import pinned, warpgroup_product
-from glasstile.passes.groups import Place
 
 
 def _scalar_product(gemm: ir.Gemm, registers: Held) -> ir.Body:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.dependence import in_memory
+from glasstile.analysis.groups import Place, walk_places
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia import wgmma
 from glasstile.layout import dealt
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.dependence import in_memory
-from glasstile.passes.groups import Place, walk_places
 from glasstile.passes.schedule.budget import peak_registers
-from glasstile.passes.tiles import copy_loop
+from glasstile.passes.tile_opts.tiles import copy_loop
 
 _CONTROL = (ir.Let, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Assume)
 
@@ -61,8 +61,8 @@ def add_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         or any(_counts_threads(stmt, place) for stmt, place in walk_places(kernel.body, Place.of(kernel)))
     ):
         message = f"each thread needs about {needed} registers and has {most}; `threads={doubled}` would fit"
-        remark("threads", message, kernel.loc, slow=True)
+        remark("threads", "too-few-threads", message, kernel.loc, slow=True)
         return kernel
     message = f"the block has {doubled} threads, since each of {kernel.threads} would need about {needed} registers"
-    remark("threads", message, kernel.loc)
+    remark("threads", "more-threads", message, kernel.loc)
     return replace(kernel, threads=doubled)

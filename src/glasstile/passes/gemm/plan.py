@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.groups import Group
 from glasstile.isa.amd.mfma import Mfma
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia import wgmma
 from glasstile.isa.nvidia.mma import Mma
 from glasstile.layout import Digit, Layout, dealt, slot, thread
-from glasstile.passes.groups import Group
 
 FP8 = (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2)
 _INT8 = (ir.INT8, ir.UINT8)

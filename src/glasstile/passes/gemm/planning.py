@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from glasstile import ir
+from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.diagnostics import CompileError, remark
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.choice import choose_tilings
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.staging import planned
-from glasstile.passes.groups import Place, rewrite_kernel, walk_places
-from glasstile.passes.swizzle import Candidates, layout_through, with_layouts, with_views_as_roots
+from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts, with_views_as_roots
 
 
 def _products(kernel: ir.Kernel) -> list[tuple[ir.Gemm, Place]]:
@@ -35,21 +35,27 @@ def _rooted(kernel: ir.Kernel) -> ir.Kernel:
 
 def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
     (m, n, k), atom = tiling.mnk, tiling.atom
-    remark("gemm", f"the {m} x {n} x {k} product runs as {tiling}", gemm.loc)
+    remark("gemm", "mma-tiling", f"the {m} x {n} x {k} product runs as {tiling}", gemm.loc)
     padded = (*tiling.result.padded_shape, ir.ceildiv(k, atom.mnk[2]) * atom.mnk[2])
     if padded != tiling.mnk:
-        remark("gemm", f"the {m} x {n} x {k} product is padded to {' x '.join(map(str, padded))}", gemm.loc, slow=True)
+        remark(
+            "gemm",
+            "padded-product",
+            f"the {m} x {n} x {k} product is padded to {' x '.join(map(str, padded))}",
+            gemm.loc,
+            slow=True,
+        )
     if (copies := tiling.result.copies) > 1:
         message = (
             f"the {m} x {n} result does not divide among {tiling.group.count} threads, so {copies} compute each sum"
         )
-        remark("gemm", message, gemm.loc, slow=True)
+        remark("gemm", "slow-product", message, gemm.loc, slow=True)
     for operand, piece in zip(Operand.both(gemm), (atom.a, atom.b)):
         if operand.dtype != piece.dtype:
             message = (
                 f"{operand.name} is converted to {piece.dtype}: no instruction here multiplies this {operand.dtype}"
             )
-            remark("gemm", message, gemm.loc, slow=True)
+            remark("gemm", "slow-product", message, gemm.loc, slow=True)
 
 
 def _with_plans(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -68,7 +74,13 @@ def _with_plans(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         body = planned(stmt, tiling, candidates, place)
         (gemm,) = (each for each in body if isinstance(each, ir.Gemm))
         if gemm.wait and not stmt.wait:
-            remark("gemm", "the product cannot stay in flight, and is waited for at once", stmt.loc, slow=True)
+            remark(
+                "gemm",
+                "product-not-async",
+                "the product cannot stay in flight, and is waited for at once",
+                stmt.loc,
+                slow=True,
+            )
         # Only a plain wgmma queues behind those in flight. Before any other they finish, which keeps counts right.
         queues = gemm.plan.kind == "wgmma" and len(body) == 1
         drains = not queues and any(place.group.overlaps(group) for group in asynchronous)

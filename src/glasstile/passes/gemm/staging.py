@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.groups import Place
 from glasstile.diagnostics import Location, remark
 from glasstile.passes.gemm.choice import reads_in_place
 from glasstile.passes.gemm.operands import Operand, is_whole_fragment
 from glasstile.passes.gemm.plan import Plan, Tiling, accumulator_dtype
-from glasstile.passes.groups import Place
-from glasstile.passes.swizzle import Candidates
+from glasstile.passes.layouts.swizzle import Candidates
 
 
 def _moved(operand: Operand, scope: ir.Scope, dtype: ir.DType, k_major: bool, loc: Location) -> tuple[ir.Stmt, Operand]:
@@ -49,7 +49,7 @@ def _staged_operand(
     else:
         reason = "the product reads it only from there"
     message = f"{operand.name} (`{operand.buffer.name}`) is first copied to a shared tile of its own: {reason}"
-    remark("gemm", message, gemm.loc, slow=True)
+    remark("gemm", "staged-operand", message, gemm.loc, slow=True)
     return _moved(operand, ir.Scope.SHARED, operand.dtype, operand.k_major or transposes, gemm.loc)
 
 
@@ -58,7 +58,13 @@ def _staged_result(gemm: ir.Gemm) -> tuple[ir.Gemm, ir.Stmt]:
     target, dtype, loc = gemm.c.buffer, accumulator_dtype(gemm), gemm.loc
     product = ir.Buffer(f"{target.name}_product", dtype, gemm.mnk[:2], ir.Scope.FRAGMENT, loc=loc)
     reason = f"sums are formed in {dtype}" if dtype != target.dtype else "it is not a whole two-dimensional fragment"
-    remark("gemm", f"the product is added to `{target.name}` from a fragment of its own: {reason}", loc, slow=True)
+    remark(
+        "gemm",
+        "staged-accumulator",
+        f"the product is added to `{target.name}` from a fragment of its own: {reason}",
+        loc,
+        slow=True,
+    )
     i, j = ir.Var("i"), ir.Var("j")
     indices = Operand("C", gemm.c, True).at(i, j)
     common = max(dtype, target.dtype, key=lambda each: (each.is_float, each.bits))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.groups import Place
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.mma import load_matrices
@@ -13,7 +14,6 @@ from glasstile.layout.memory import CHUNK_BYTES
 from glasstile.passes.gemm.operands import CORE_ROWS, Operand
 from glasstile.passes.gemm.plan import Piece, Tiling, tf32_bits
 from glasstile.passes.gemm.registers import Held, loop, padding_zeroed, words_of, zeroed
-from glasstile.passes.groups import Place
 
 _MOST_MATRICES = 4  # in one ldmatrix
 
@@ -34,7 +34,7 @@ class _Feed:
         self.words = words_of(self.slots)
         if not self.is_fragment and (reason := self._why_single_elements()):
             message = f"{self.operand.name} (`{self.operand.buffer.name}`) is read one element at a time: {reason}"
-            remark("gemm", message, gemm.loc, slow=True)
+            remark("gemm", "no-ldmatrix", message, gemm.loc, slow=True)
 
     def _local(self, suffix: str, dtype: ir.DType) -> ir.Buffer:
         return ir.Buffer(f"{self.operand.buffer.name}_{suffix}", dtype, (self.layout.slots,), ir.Scope.LOCAL)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.groups import Place
 from glasstile.arith import Facts
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia import wgmma
@@ -13,8 +14,7 @@ from glasstile.layout.memory import CHUNK_BYTES
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.registers import Held, loop, words_of
-from glasstile.passes.groups import Place
-from glasstile.passes.swizzle import checked, flat_storage, layout_through
+from glasstile.passes.layouts.swizzle import checked, flat_storage, layout_through
 
 
 def pinned(buffers: Iterable[ir.Buffer]) -> ir.Body:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
+from glasstile.analysis.groups import Place
 from glasstile.layout import Layout, fit, fit_owners
-from glasstile.passes.groups import Place
 
 _MAX_TABLE = 1 << 21
 _MAX_SLOTS = 256  # a derived layout that needs more registers than a thread has is no use

@@ -6,11 +6,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from glasstile import ir
+from glasstile.analysis.dependence import in_memory
+from glasstile.analysis.groups import Group
 from glasstile.arith import Facts
 from glasstile.layout import Layout, dealt, slot
 from glasstile.passes.context import VECTOR_BYTES, Context
-from glasstile.passes.dependence import in_memory
-from glasstile.passes.groups import Group
 
 _LEAST_LANES, _LEAST_ADJACENT = 8, 64  # threads and elements along a row, for accesses that fill a cache line
 _MOST_ALONG_ROW = 32  # elements in one thread; it loads as many of each operand that all rows share

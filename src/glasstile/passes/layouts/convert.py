@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.dependence import in_memory, is_pinned, overwritten
+from glasstile.analysis.groups import Place, rewrite_places
 from glasstile.diagnostics import CompileError, remark
 from glasstile.layout import Layout, Swizzled
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.dependence import in_memory, is_pinned, overwritten
-from glasstile.passes.groups import Place, rewrite_places
 from glasstile.passes.layouts.infer import (
     Inference,
     fragments_of,
@@ -20,7 +20,7 @@ from glasstile.passes.layouts.infer import (
     reduced_layout,
     writes_alike,
 )
-from glasstile.passes.tiles import copy_whole, reading_before_writing, temporary
+from glasstile.passes.tile_opts.tiles import copy_whole, reading_before_writing, temporary
 
 
 def _replicas_would_race(loop: ir.Stmt) -> bool:
@@ -54,7 +54,7 @@ class _Converter:
     def staging(self, fragment: ir.Buffer, stmt: ir.Stmt) -> ir.Buffer:
         origin = self.inference.origins.get(fragment, stmt)
         message = f"`{fragment.name}` goes through shared memory: this line needs it in other threads than hold it"
-        remark("conversion", message, stmt.loc, origin.loc, slow=True)
+        remark("conversion", "layout-conversion", message, stmt.loc, origin.loc, slow=True)
         layout = Swizzled.widest(fragment.dims, fragment.dtype.bytes)
         return temporary(fragment, "exchange", ir.Scope.SHARED, fragment.shape, layout)
 

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from glasstile import ir
+from glasstile.analysis.groups import Group, Place
+from glasstile.analysis.uniformity import Uniformity, has_tile_ops
 from glasstile.layout import Layout, dealt, replicated
 from glasstile.passes.context import Context
-from glasstile.passes.groups import Group, Place
 from glasstile.passes.layouts.access import Access, accesses
 from glasstile.passes.layouts.coalesce import coalesced, touches_global
-from glasstile.passes.roles import has_tile_ops
-from glasstile.passes.uniformity import Uniformity
 
 _MAX_TRIALS = 12  # free choices that one kernel follows to their end
 _SPARE_SLOTS = 64  # what each thread may hold in addition, to spare a trip through shared memory

@@ -67,7 +67,7 @@ def attach_log(program: ir.Program, context: Context) -> ir.Program:
         return program
     width = found.width
     message = "on a GPU each call waits for the kernel to end, to read what it printed or asserted"
-    remark("log", message, found.sites[0].loc, slow=True)
+    remark("log", "print-log", message, found.sites[0].loc, slow=True)
     log = ir.Address(replace(LOG, base=LOG, physical=True), (ir.ZERO,))
 
     def attach(stmt: ir.Stmt) -> ir.Stmt:

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glasstile import ir
+from glasstile.analysis.groups import Group, Place, rewrite_kernel, rewrite_places, walk_places
 from glasstile.diagnostics import collect_remarks
 from glasstile.isa import records
 from glasstile.isa.records import DebugAssert, DebugBreakpoint, DebugPrint, Tile
 from glasstile.layout import Layout, dealt
 from glasstile.layout.memory import BANK_BYTES, LINE_BYTES
 from glasstile.passes.context import Context, Pass, program_pass
-from glasstile.passes.groups import Group, Place, rewrite_kernel, rewrite_places, walk_places
 from glasstile.passes.layouts.infer import holders, is_static
+from glasstile.passes.layouts.swizzle import flat_storage
 from glasstile.passes.printing.numbering import describe, speaks
 from glasstile.passes.printing.preconditions import with_preconditions
 from glasstile.passes.printing.readers import Readers
 from glasstile.passes.printing.writer import Writer, only_if
-from glasstile.passes.swizzle import flat_storage
 
 
 class _Choices(NamedTuple):

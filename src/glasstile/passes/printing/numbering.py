@@ -8,9 +8,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.uniformity import Uniformity
 from glasstile.isa.records import DebugAssert, DebugBreakpoint, DebugPrint, Field, Site, Tile
 from glasstile.passes.context import Context, kernel_pass, program_pass
-from glasstile.passes.uniformity import Uniformity
 
 _Count = tuple[int, str, ir.Expr]  # a loop's position, its variable's name if it is parallel, and its count
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
-from glasstile.passes.dependence import leaves_loop
-from glasstile.passes.groups import Group, Place
-from glasstile.passes.threads.runs import in_bounds
-from glasstile.passes.uniformity import Uniformity
+from glasstile.analysis.dependence import leaves_loop
+from glasstile.analysis.groups import Group, Place
+from glasstile.analysis.uniformity import Uniformity
+from glasstile.passes.lower.runs import in_bounds
 
 _MOST_EVEN_TRIPS = 1 << 10
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from glasstile import ir
+from glasstile.analysis.groups import Group, Place
 from glasstile.isa import records
 from glasstile.isa.records import Record, Site
-from glasstile.passes.groups import Group, Place
 from glasstile.passes.printing.readers import as_words, exists
 
 _TRIPS_AT_ONCE = 256  # that the simulator takes as one array

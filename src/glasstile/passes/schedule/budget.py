@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from glasstile import ir
+from glasstile.analysis.dependence import overwritten
 from glasstile.isa.chips import WARPGROUP, Chip
-from glasstile.passes.dependence import overwritten
 from glasstile.passes.schedule.channels import PRODUCER_THREADS
 from glasstile.passes.schedule.order import TYPICAL_SM_COUNT, block_count
 

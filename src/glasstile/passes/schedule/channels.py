@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from glasstile import ir
+from glasstile.analysis.dependence import leaves_loop, storage, writes
+from glasstile.analysis.groups import Place, walk_places
 from glasstile.isa.nvidia.sync import Ordering
 from glasstile.passes.context import Context
-from glasstile.passes.dependence import leaves_loop, storage, writes
-from glasstile.passes.groups import Place, walk_places
+from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.schedule.rings import NO_RING, can_be_ring, keeps_alignment
-from glasstile.passes.tma import why_not_tma
 
 PRODUCER_THREADS = (32, 128)  # a warp, or a warpgroup that can hand its registers to the consumers
 

@@ -13,7 +13,7 @@ from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.target import split_promises
+from glasstile.passes.normalize.target import split_promises
 
 TYPICAL_SM_COUNT = 132  # for choices that affect speed only
 
@@ -168,7 +168,7 @@ def order_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if ir.SM_COUNT in kernel.grid[0].vars or depends_on_block_order(kernel) or observes_blocks(kernel):
         return kernel
     if context.options.balance_tiles and (axis := growing_axis(kernel)) is not None:
-        remark("order", "the blocks with the most work start first", kernel.loc)
+        remark("order", "heavy-blocks-first", "the blocks with the most work start first", kernel.loc)
         order = Order(axis, backwards=True)
     elif kernel.block_order is not None and ir.as_int(kernel.grid[0]) != 1 and ir.as_int(kernel.grid[1]) != 1:
         order = Order(int(kernel.block_order[1] == "row"), kernel.block_order[0])

@@ -11,18 +11,18 @@ import math
 from dataclasses import dataclass, replace
 
 from glasstile import ir
+from glasstile.analysis.barrier_ids import BarrierIds
+from glasstile.analysis.dependence import depends, is_pinned, leaves_loop, storage_of, touches, writes
+from glasstile.analysis.groups import Place, rewrite_kernel
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.sync import SchedulingBreak
-from glasstile.passes.barrier_ids import BarrierIds
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.dependence import depends, is_pinned, leaves_loop, storage_of, touches, writes
-from glasstile.passes.groups import Place, rewrite_kernel
+from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.budget import budget_for, peak_registers
 from glasstile.passes.schedule.channels import find_channels, loaded_root
 from glasstile.passes.schedule.products import is_wgmma, wait_for
 from glasstile.passes.schedule.turns import Turns, is_turn
-from glasstile.passes.target import split_promises
 
 _SPECIAL_FUNCTIONS = ("exp", "exp2", "exp10", "log", "log2", "log10", "tanh", "rsqrt", "sin", "cos")
 _SQUEEZED_REGISTERS = 12  # that ptxas finds, when it must, among those set aside for scalars
@@ -185,9 +185,17 @@ def overlap_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             if (needed := peak_registers(_sink_waits(_rotated(stmt, parts, None, False)))) > available:
                 parts = f"it would need about {needed - available} registers more than there are"
         if isinstance(parts, str):
-            remark("overlap", f"no product runs on into the next iteration: {parts}", stmt.loc, slow=True)
+            remark(
+                "overlap", "not-rotated", f"no product runs on into the next iteration: {parts}", stmt.loc, slow=True
+            )
             return None
-        remark("overlap", "the last product runs beside the next iteration's arithmetic", parts.last[-1].loc, stmt.loc)
+        remark(
+            "overlap",
+            "rotated",
+            "the last product runs beside the next iteration's arithmetic",
+            parts.last[-1].loc,
+            stmt.loc,
+        )
         groups, odd_threads = divmod(kernel.threads, WARPGROUP)
         whole_block = place.group.count == kernel.threads
         has_ids = groups in range(2, len(ids.free) - 1) and ids.free[-1] - ids.free[-groups] < groups  # in a row
@@ -195,9 +203,14 @@ def overlap_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         # With a third warpgroup, one's products fit beside the arithmetic of the other two.
         late_wait = kernel.threads <= 2 * WARPGROUP and _arithmetic_limits(stmt)
         if late_wait and can_take_turns:
-            remark("overlap", "the warpgroups take no turns: their arithmetic is longer than their products", stmt.loc)
+            remark(
+                "overlap",
+                "no-ping-pong",
+                "the warpgroups take no turns: their arithmetic is longer than their products",
+                stmt.loc,
+            )
         elif context.options.take_turns and can_take_turns and not all_turns:
-            remark("overlap", "the warpgroups take turns at the tensor cores", stmt.loc)
+            remark("overlap", "ping-pong", "the warpgroups take turns at the tensor cores", stmt.loc)
             all_turns.append(Turns(kernel.threads, ids, stmt.loc))
         body = _rotated(stmt, parts, all_turns[0] if all_turns and whole_block else None, late_wait)
         return body if place.facts.prove(stmt.extent > 0) else (ir.If(stmt.extent > 0, body, loc=stmt.loc),)

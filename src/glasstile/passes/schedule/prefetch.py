@@ -10,11 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glasstile import ir
-from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
-from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
-from glasstile.passes.allocate import plan_shared
-from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.dependence import (
+from glasstile.analysis.dependence import (
     in_memory,
     is_pinned,
     is_users_loop,
@@ -25,16 +21,20 @@ from glasstile.passes.dependence import (
     users,
     writes,
 )
-from glasstile.passes.groups import Place, rewrite_kernel
+from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
+from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
+from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.layouts.coalesce import coalesced
 from glasstile.passes.layouts.infer import is_static
+from glasstile.passes.memory.allocate import plan_shared
+from glasstile.passes.normalize.simplify import inline_lets
 from glasstile.passes.schedule.budget import registers_of
 from glasstile.passes.schedule.channels import is_load
 from glasstile.passes.schedule.products import is_wgmma, wait_for
 from glasstile.passes.schedule.rings import NO_RING, Ring, can_be_ring
 from glasstile.passes.schedule.turns import is_turn
-from glasstile.passes.simplify import inline_lets
-from glasstile.passes.tiles import copy_loop, temporary
+from glasstile.passes.tile_opts.tiles import copy_loop, temporary
 
 _MOST_WAITING_REGISTERS = 64
 
@@ -122,7 +122,9 @@ class _Finder:
             elif (loop := _as_load(stmt)) is not None:
                 load = _Load(stmt, ir.substitute(loop, self.values), conditions)
                 if obstacle := self.obstacle(load, body[position + 1 :]):
-                    remark("pipeline", f"this load is not started early: {obstacle}", stmt.loc, slow=True)
+                    remark(
+                        "pipeline", "not-pipelined", f"this load is not started early: {obstacle}", stmt.loc, slow=True
+                    )
                 else:
                     yield load
             else:
@@ -178,7 +180,13 @@ def _through_registers(loop: ir.For, loads: list[_Load], place: Place, context: 
                 value, waiting = value.args[0], unconverted
         budget -= registers_of(waiting)
         if budget < 0 or load.conditions:
-            remark("pipeline", "this load is not started early: it cannot wait in registers", load.stmt.loc, slow=True)
+            remark(
+                "pipeline",
+                "not-pipelined",
+                "this load is not started early: it cannot wait in registers",
+                load.stmt.loc,
+                slow=True,
+            )
             continue
         fetch = replace(load.ahead, body=(ir.Store(waiting, at, value, loc=load.store.loc),), layout=layout)
         arrived = ir.cast(ir.Load(waiting, at), load.store.buffer.dtype)
@@ -201,13 +209,14 @@ def _pipelined(kernel: ir.Kernel, context: Context, most_stages: int) -> ir.Kern
         if direct:
             remark(
                 "pipeline",
+                "pipelined",
                 f"`cp.async` loads {len(direct)} tile{'s' * (len(direct) > 1)} in {stages} stages",
                 stmt.loc,
                 slow=stages < stmt.stages,
             )
             return _through_rings(stmt, direct, stages)
         if loads and stages > 1:
-            remark("pipeline", "the next iteration's tiles wait in registers", stmt.loc)
+            remark("pipeline", "register-prefetch", "the next iteration's tiles wait in registers", stmt.loc)
             return _through_registers(stmt, loads, place, context)
         return None
 

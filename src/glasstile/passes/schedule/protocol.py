@@ -15,11 +15,11 @@ from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierArriveRemote, MbarrierWait
 from glasstile.isa.warp import SyncWarp
 from glasstile.passes.context import Context
+from glasstile.passes.lower.tma import CLUSTER
 from glasstile.passes.schedule.channels import loaded_root
 from glasstile.passes.schedule.products import is_wgmma, wait_for
 from glasstile.passes.schedule.rings import Ring
 from glasstile.passes.schedule.turns import is_turn
-from glasstile.passes.tma import CLUSTER
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class Protocol:
         after: list[ir.Body] = [()] * len(body)
         for channel in self.channels:
             for uses in zip(*(_uses(body, ring.root) for ring in channel.rings)):
-                first, last = uses[0].first, uses[0].last
+                first, last = min(use.first for use in uses), max(use.last for use in uses)
                 slot, phase, named = channel.next(body[first].loc)
                 wait = ir.Call(MbarrierWait(), (ir.Address(channel.full, (slot,)), phase), loc=body[first].loc)
                 # A warpgroup that has its turn should not hold it while it waits for data.
@@ -201,7 +201,9 @@ class Protocol:
     def consumer_loop(self, loop: ir.Stmt) -> ir.Body:
         """Each iteration's products stay in flight while the next one's are issued, and its slots are released late."""
         assert isinstance(loop, ir.For)
-        remark("overlap", "the products stay in flight from one iteration into the next", loop.loc)
+        remark(
+            "overlap", "products-in-flight", "the products stay in flight from one iteration into the next", loop.loc
+        )
         slots: list[tuple[_Channel, ir.Expr]] = []
         kept = tuple(
             replace(s, wait=False) if isinstance(s, ir.Gemm) else s for s in loop.body if not isinstance(s, ir.WaitGemm)

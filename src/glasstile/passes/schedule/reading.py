@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.dependence import bound_within, leaves_loop, storage, writes, writes_fragment
+from glasstile.analysis.groups import Place, rewrite_kernel
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.layout import Layout
 from glasstile.layout.fragment import Digit, slot
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.dependence import bound_within, leaves_loop, storage, writes, writes_fragment
-from glasstile.passes.groups import Place, rewrite_kernel
-from glasstile.passes.simplify import inline_lets
-from glasstile.passes.tiles import temporary
+from glasstile.passes.normalize.simplify import inline_lets
+from glasstile.passes.tile_opts.tiles import temporary
 
 _MOST_VALUES = 8  # in each thread, for one loop
 
@@ -98,7 +98,7 @@ class _Reader:
             if loop.var in load.vars:
                 self.again += ir.iteration(loop, (fetch,), ir.minimum(loop.var + 1, loop.extent - 1))
             when = "one iteration early" if loop.var in load.vars else "once, before the loop"
-            remark("pipeline", f"`{load.buffer.name}` is read {when}", stmt.loc)
+            remark("pipeline", "read-ahead", f"`{load.buffer.name}` is read {when}", stmt.loc)
         if not held:
             return stmt
         return replace(stmt, body=ir.map_exprs(body, lambda expr: held.get(expr, expr)))

@@ -65,12 +65,25 @@ class Rooms:
     def describe(self, room: Room) -> None:
         if room.stages != self.written.stages:
             message = f"the rings have {max(room.stages.values())} stages, since no other block needs the room"
-            remark("pipeline", message, room.kernel.loc)
+            remark("pipeline", "more-stages", message, room.kernel.loc)
         for each in self.results:
             name, loc = each.dst.buffer.name, each.loop.loc
             if room.pieces > 1 and each.splits_into(room.pieces):
-                remark("result", f"`{name}` passes through shared memory in {room.pieces} pieces, to save room", loc)
+                remark(
+                    "result",
+                    "staged-result",
+                    f"`{name}` passes through shared memory in {room.pieces} pieces, to save room",
+                    loc,
+                )
             elif each.copy is None and room.pieces:
-                remark("result", f"`{name}` passes through shared memory, so that TMA can store it", loc)
+                remark(
+                    "result", "staged-result", f"`{name}` passes through shared memory, so that TMA can store it", loc
+                )
             elif each.copy is None:
-                remark("result", f"each lane stores its own part of `{name}`: no room to stage it", loc, slow=True)
+                remark(
+                    "result",
+                    "unstaged-result",
+                    f"each lane stores its own part of `{name}`: no room to stage it",
+                    loc,
+                    slow=True,
+                )

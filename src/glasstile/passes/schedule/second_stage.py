@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.groups import rewrite_kernel
 from glasstile.diagnostics import remark
-from glasstile.passes.allocate import lifetimes, plan_shared
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.groups import rewrite_kernel
+from glasstile.passes.memory.allocate import lifetimes, plan_shared
 from glasstile.passes.schedule.budget import choose_budget
 from glasstile.passes.schedule.channels import find_channels, loaded_within
 from glasstile.passes.schedule.products import is_wgmma
@@ -31,5 +31,5 @@ def add_second_stage(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if most_bytes > choose_budget(kernel, plan_shared(kernel, context)[1], context.chip).shared_bytes(context.chip):
         return kernel
     for loop in loops:
-        remark("pipeline", "the loop has 2 stages, since no other block needs the room", loop.loc)
+        remark("pipeline", "more-stages", "the loop has 2 stages, since no other block needs the room", loop.loc)
     return rewrite_kernel(kernel, lambda s, _: replace(s, stages=2) if isinstance(s, ir.For) and s in loops else None)

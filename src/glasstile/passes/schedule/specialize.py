@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from glasstile import ir
 from glasstile.diagnostics import Location, collect_remarks, remark
 from glasstile.isa.nvidia.sync import ClusterBarrier, SetMaxRegisters
-from glasstile.passes.allocate import plan_shared
 from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.lower.tma import CLUSTER, can_multicast
+from glasstile.passes.memory.allocate import plan_shared
+from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.budget import Budget, choose_budget
 from glasstile.passes.schedule.channels import Repeatable, find_channels, loaded_root, producer_slice
 from glasstile.passes.schedule.idle import without_idle_ends
@@ -28,8 +30,6 @@ from glasstile.passes.schedule.prefetch import with_all_stages
 from glasstile.passes.schedule.protocol import Protocol
 from glasstile.passes.schedule.room import Room, Rooms, Stages
 from glasstile.passes.schedule.turns import is_turn
-from glasstile.passes.target import split_promises
-from glasstile.passes.tma import CLUSTER, can_multicast
 
 
 @dataclass(frozen=True)
@@ -165,22 +165,27 @@ def _choose_room(rooms: Rooms, budget: Budget, context: Context) -> tuple[Room, 
 
 def _describe(persistence: _Persistence | str, loc: Location) -> None:
     if isinstance(persistence, str):
-        remark("persistent", f"blocks are not persistent: {persistence}", loc)
+        remark("persistent", "not-persistent", f"blocks are not persistent: {persistence}", loc)
         return
     pairs = ", each long one paired with a short one" * persistence.order.folded
-    remark("persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
+    remark("persistent", "persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
     if persistence.shared:
         names = ", ".join(sorted(f"`{root.name}`" for root in persistence.shared))
-        remark("multicast", f"pairs of blocks share the loads of {names}", loc)
+        remark("multicast", "multicast", f"pairs of blocks share the loads of {names}", loc)
     else:
-        remark("multicast", "no load is multicast: no even number of blocks with equal work has one in common", loc)
+        remark(
+            "multicast",
+            "no-multicast",
+            "no load is multicast: no even number of blocks with equal work has one in common",
+            loc,
+        )
 
 
 @kernel_pass(needs={"overlap_products"}, before={"allocate_shared"})
 def specialize_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     channels, loc = find_channels(kernel, context), kernel.loc
     for stmt, obstacle in channels.refused:
-        remark("producer", f"no producer warp makes this load: {obstacle}", stmt.loc, slow=True)
+        remark("producer", "no-producer", f"no producer warp makes this load: {obstacle}", stmt.loc, slow=True)
     if not channels.stages:
         return kernel
     stages: Stages | None = channels.stages
@@ -188,14 +193,20 @@ def specialize_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if size_bytes > context.chip.shared_bytes_per_block:
         stages = _fitting_stages(kernel, channels.stages, context)
     if stages is None:
-        remark("producer", "no producer warp is added: its rings do not fit in shared memory", loc, slow=True)
+        remark(
+            "producer",
+            "no-producer",
+            "no producer warp is added: its rings do not fit in shared memory",
+            loc,
+            slow=True,
+        )
         return replace(kernel, body=ir.rewrite(kernel.body, lambda stmt: () if is_turn(stmt) else stmt))
     if stages != channels.stages:
-        remark("pipeline", f"only {max(stages.values())} stages fit in shared memory", loc, slow=True)
+        remark("pipeline", "fewer-stages", f"only {max(stages.values())} stages fit in shared memory", loc, slow=True)
     budget, rooms = choose_budget(kernel, size_bytes, context.chip), Rooms(kernel, stages, context)
     room, persistence = _choose_room(rooms, budget, context)
     names = ", ".join(f"`{root.name}` in {count} stage{'s' * (count > 1)}" for root, count in room.stages.items())
-    remark("producer", f"a producer warp loads {names} by TMA", loc)
+    remark("producer", "producer", f"a producer warp loads {names} by TMA", loc)
     rooms.describe(room)
     _describe(persistence, loc)
     return _specialized(room, None if isinstance(persistence, str) else persistence, budget, context)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from glasstile import ir
+from glasstile.analysis.dependence import bound_within, is_users_loop, storage
+from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
+from glasstile.analysis.uniformity import Uniformity
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.copies import BulkWait
-from glasstile.passes.allocate import plan_shared
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.dependence import bound_within, is_users_loop, storage
-from glasstile.passes.groups import Place, rewrite_kernel, walk_places
-from glasstile.passes.simplify import inline_lets
-from glasstile.passes.tma import why_not_tma
-from glasstile.passes.uniformity import Uniformity
+from glasstile.passes.lower.tma import why_not_tma
+from glasstile.passes.memory.allocate import plan_shared
+from glasstile.passes.normalize.simplify import inline_lets
 
 
 def is_store(stmt: ir.Stmt) -> TypeGuard[ir.Copy]:
@@ -103,9 +103,11 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     for stmt, place in walk_places(kernel.body, Place.of(kernel)):
         if is_store(stmt) and stmt.allow_tma:
             if obstacle := why_threads_store(stmt, place, kernel, context):
-                remark("tma", f"the threads make this store themselves: {obstacle}", stmt.loc, slow=True)
+                remark(
+                    "tma", "no-tma-store", f"the threads make this store themselves: {obstacle}", stmt.loc, slow=True
+                )
             else:
-                remark("tma", "TMA makes this store", stmt.loc)
+                remark("tma", "tma-store", "TMA makes this store", stmt.loc)
                 chosen[stmt] = place
     order = {stmt: position for position, stmt in enumerate(ir.walk(kernel.body))}
 
@@ -148,7 +150,7 @@ def store_with_tma(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         result = _handed_over(rewrite_kernel(kernel, as_copy), context)
     if result.body != kernel.body and plan_shared(result, context)[1] > chip.shared_bytes_per_block:
         why = "a tile that TMA reads cannot share its memory with later ones, and there is no room"
-        remark("tma", f"the threads make the stores themselves: {why}", kernel.loc, slow=True)
+        remark("tma", "no-tma-store", f"the threads make the stores themselves: {why}", kernel.loc, slow=True)
         return kernel
     repeat_remarks(remarks)
     return result

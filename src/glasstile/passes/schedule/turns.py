@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from glasstile import ir
+from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import WARPGROUP
-from glasstile.passes.barrier_ids import BarrierIds
 
 _REASON = "warpgroups take turns at the tensor cores"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.groups import Place, walk_places
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.sync import SetMaxRegisters
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.groups import Place, walk_places
 from glasstile.passes.schedule.budget import registers_at_launch
 
 
@@ -45,6 +45,7 @@ def check_register_budgets(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     remark(
         "registers",
+        "register-budget-ignored",
         f"the register budgets are ignored: {context.chip} cannot grant them as written",
         *(s.loc for s in budgets),
     )

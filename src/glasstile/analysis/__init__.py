@@ -1,0 +1,1 @@
+"""Questions that passes ask of a kernel. Nothing here changes one."""

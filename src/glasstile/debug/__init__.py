@@ -1,1 +1,0 @@
-"""Tools for looking inside a kernel."""

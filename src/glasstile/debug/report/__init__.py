@@ -1,6 +1,0 @@
-"""One offline HTML page about a kernel. Python gathers the facts as JSON, and the scripts in `page/` draw them."""
-
-from glasstile.debug.report.document import embedded, write
-from glasstile.debug.report.facts import measured, sampled
-
-__all__ = ["embedded", "measured", "sampled", "write"]

@@ -1,0 +1,1 @@
+"""From a traced function to a kernel that can be called, inspected and exported."""

@@ -1,0 +1,1 @@
+"""Calling a built program, on a GPU or in the simulator."""

@@ -1,0 +1,64 @@
+"""One call, checked and assigned to a variant: the part that the simulator and the GPUs have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from glasstile import ir
+from glasstile.kernels.compile.dispatch import Limits, choose
+from glasstile.kernels.compile.variant import Variant
+from glasstile.runtime.signature import Geometry, Sharing
+from glasstile.runtime.tensors import Tensor, allocate, leader_of
+
+
+@dataclass(frozen=True)
+class Call:
+    """`tensors` and `geometries` follow `Program.tensors`; outputs and scratch start as `None`.
+
+    `irregular` holds the tensors that are unaligned at any address.
+    """
+
+    variant: Variant
+    tensors: list[Tensor | None]
+    values: dict[ir.Var, Any]
+    geometries: tuple[Geometry, ...]
+    irregular: frozenset[int]
+    sharing: Sharing
+    stand_in: Tensor | None = None  # leads a call that has no tensor arguments
+
+    @property
+    def given(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor is not None]
+
+    @property
+    def leader(self) -> Tensor | None:
+        return leader_of(self.given) or self.stand_in
+
+    def allocate(self, position: int, like: Tensor | None) -> Tensor:
+        buffer = self.variant.signature.buffers[position]
+        tensor = self.tensors[position] = allocate(buffer.name, buffer.dtype, *self.geometries[position], like)
+        return tensor
+
+    def result(self) -> Any:
+        """One output comes back bare, and several as a list."""
+        outputs = [tensor.owner for at in self.variant.signature.outputs if (tensor := self.tensors[at])]
+        return None if not outputs else outputs[0] if len(outputs) == 1 else outputs
+
+
+def prepare(variants: Sequence[tuple[Limits, Variant]], args: Sequence[Any], named: Mapping[str, Any]) -> Call:
+    variant = variants[0][1]
+    binding = variant.signature.bind(args, named)
+    if len(variants) > 1:
+        sizes = {var.name: value for var, value in binding.values.items()}
+        if index := choose([limits for limits, _ in variants], sizes):
+            # Variants may name their parameters differently. Callers use the names of the first.
+            by_name = dict(zip((param.name for param in variant.signature.inputs), args)) | dict(named)
+            args = [by_name.pop(param.name) for param in variant.signature.inputs]
+            variant = variants[index][1]
+            binding = variant.signature.bind(args, by_name)
+    signature = variant.signature
+    geometries = tuple(signature.geometry(buffer, binding.values) for buffer in signature.buffers)
+    irregular = frozenset(at for at, geometry in enumerate(geometries) if signature.is_irregular(at, geometry))
+    return Call(variant, binding.tensors, binding.values, geometries, irregular, signature.sharing(binding.tensors))

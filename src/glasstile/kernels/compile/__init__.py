@@ -1,0 +1,1 @@
+"""Building a program for a chip, with its options, hooks and dumps."""

@@ -1,0 +1,220 @@
+"""The object that `gt.compile` returns."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from glasstile import ir
+from glasstile.diagnostics import ArgumentError, Remark
+from glasstile.diagnostics.notices import notice
+from glasstile.isa.chips import Chip
+from glasstile.kernels.call import calls, dynamo
+from glasstile.kernels.compile import edits
+from glasstile.kernels.compile.build import Build, Case
+from glasstile.kernels.compile.dispatch import Limits, choose
+from glasstile.kernels.compile.resources import Resources, assembler_remarks, resources_of
+from glasstile.kernels.compile.stages import Stages
+from glasstile.kernels.compile.variant import Variant
+from glasstile.runtime.targets import Target
+from glasstile.runtime.tensors import HOST, torch_stand_in
+
+if TYPE_CHECKING:
+    from glasstile.kernels.call.launcher import Launcher
+    from glasstile.tools.inspect.traffic import Traffic
+
+_UNSEEN_REWRITE = Remark(
+    "rewrite", "unseen-rewrite", "the simulator runs the IR, so it cannot see a rewrite of the source or the PTX"
+)
+
+
+@cache
+def _mention_simulator() -> None:
+    notice('the arrays are on the host, so kernels run in the simulator; set target="sim" or "cuda" to choose')
+
+
+class JITKernel:
+    """A compiled kernel. Call it with the function's parameters, less those that `out_idx` names."""
+
+    # What tuning found. A script reads them from an `autotune` function's kernel even where tuning was skipped.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(
+        self, variants: Sequence[tuple[Limits, Variant]], target: Target, traced_remarks: Sequence[Remark] = ()
+    ) -> None:
+        dynamo.mark()
+        self.variants = list(variants)
+        self.target = target
+        self._own_remarks = list(traced_remarks)
+        self._call: Callable[..., Any] = self._checked_call
+        if target.kind == "sim":
+            self._mention_unseen_rewrite()
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **named: Any) -> Any: ...
+
+    else:
+        # Reaches the launcher that was generated for this signature without a Python frame in between.
+        __call__ = property(attrgetter("_call"))
+
+    @dynamo.opaque
+    def _checked_call(self, /, *args: Any, **named: Any) -> Any:
+        takes_stream = "stream" in named and all(each.name != "stream" for each in self.program.params)
+        stream = named.pop("stream") if takes_stream else None
+        call = calls.prepare(self.variants, args, named)
+        if not call.given and (self.target.kind == "auto" or "tilelang" in sys.modules):  # its scripts expect PyTorch's
+            call = replace(call, stand_in=torch_stand_in())
+        leader = call.leader
+        if self.target.is_gpu or (self.target.kind == "auto" and leader and leader.place != HOST):
+            route = self._launcher.run(call, stream)
+            if not named:
+                self._call = self._launcher.shortcut(call, args, route) or self._call
+            return call.result()
+        from glasstile.kernels.call import simulated
+
+        if self.target.kind == "auto":
+            _mention_simulator()
+            self._mention_unseen_rewrite()
+        return simulated.run(call, self.target.chip)
+
+    def _mention_unseen_rewrite(self) -> None:
+        """Called when this kernel is known to be simulated. Says so once, if that ignores a rewrite or an edit."""
+        hooks = self.variants[0][1].config.hooks
+        is_rewritten = any(hooks.rewrites_for(stage, self.chip) for stage in ("source", "ptx")) or edits.folder()
+        if is_rewritten and _UNSEEN_REWRITE not in self._own_remarks:
+            self._own_remarks.append(_UNSEEN_REWRITE)
+            notice(_UNSEEN_REWRITE.message)
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        from glasstile.kernels.call.launcher import Launcher
+
+        return Launcher(self.target, self.variants, self._checked_call)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> JITKernel:
+        """A kernel does not change, so copies of a model that holds one can share it."""
+        return self
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(param.name for param in self.variants[0][1].signature.inputs)
+        return f"<kernel {self.program.name}({inputs}) for {self.target}>"
+
+    @property
+    def program(self) -> ir.Program:
+        """The traced IR; with several variants, that of the first."""
+        return self.variants[0][1].program
+
+    @property
+    def chip(self) -> Chip:
+        """The chip whose code `stages`, `resources` and `export` show."""
+        return self.variants[0][1].chip
+
+    @property
+    def out_idx(self) -> list[int]:
+        """The positions of the parameters that a call allocates and returns."""
+        return list(self.program.outputs)
+
+    def variant_for(self, **sizes: int) -> int:
+        """The index of the variant that a call with these sizes launches."""
+        limits = [each for each, _ in self.variants]
+        known = [var.name for var in self.program.scalars]
+        if unknown := [name for name in sizes if name not in known]:
+            raise ArgumentError("size", f"there is no size `{unknown[0]}`", notes=[f"sizes: {', '.join(known)}"])
+        if missing := [name for each in limits[:-1] for name in each if name not in sizes]:
+            raise ArgumentError("size", f"the choice of a variant depends on `{missing[0]}`, which is not given")
+        return choose(limits, sizes)
+
+    @property
+    def builds(self) -> list[Build]:
+        """For each variant, the build that this target uses for aligned arguments."""
+        case = Case(self.chip, tile_level=self.target == Target("sim"))
+        return [variant.build_for(case) for _, variant in self.variants]
+
+    @property
+    def stages(self) -> Mapping[str, str]:
+        """From each stage's name to its text, in order: `"traced"`, every pass, `"source"`, then the assembly."""
+        return Stages(self.builds)
+
+    @property
+    def resources(self) -> list[Resources]:
+        """One record per launch, for each variant in turn."""
+        return [record for _, variant in self.variants for record in resources_of(variant.build())]
+
+    @property
+    def remarks(self) -> list[Remark]:
+        """What the compiler chose or gave up on, and why."""
+        remarks = self._own_remarks + [each for build in self.builds for each in build.remarks]
+        if self.target.is_gpu:
+            remarks += [each for build in self.builds for each in assembler_remarks(build)]
+        return list(dict.fromkeys(remarks))
+
+    def traffic(self, /, *args: Any, **named: Any) -> list[Traffic]:
+        """Bank conflicts and global sectors by source line, from simulating the chip's code on copies of `args`."""
+        from glasstile.tools.inspect import traffic
+
+        return traffic.measure(calls.prepare(self.variants, args, named))
+
+    def report(self, path: str | os.PathLike[str], /, *args: Any, **named: Any) -> Path:
+        """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros."""
+        from glasstile.tools.inspect import report
+
+        return report.write(self, path, report.measured(self, args, named))
+
+    def _repr_html_(self) -> str:
+        from glasstile.tools.inspect import report
+
+        return report.embedded(self)
+
+    def export(self, folder: str | os.PathLike[str], name: str | None = None) -> Any:
+        """Write a header and a source file that call this kernel from C, without Python."""
+        from glasstile.kernels import export
+
+        return export.export(self, folder, self.program.name if name is None else name)
+
+    def get_profiler(self, tensor_supply_type: Any = None, sizes: Mapping[str, int] | None = None) -> Any:
+        """A `glasstile.profiler.Profiler`, which checks and times this kernel on inputs that it makes up."""
+        from glasstile.profiler import Profiler, TensorSupplyType
+
+        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto, sizes)
+
+    def _device_text(self, nvidia_stage: str) -> str:
+        stage = nvidia_stage if self.chip.vendor == "nvidia" or nvidia_stage == "source" else "amdgcn"
+        return Stages([variant.build() for _, variant in self.variants])[stage]
+
+    def _save(self, stage: str, path: str | os.PathLike[str]) -> None:
+        text = self._device_text(stage)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text, "utf-8")
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        return self._device_text("source") + ("" if kernel_only else f"\n{self.get_host_source()}")
+
+    def get_host_source(self) -> str:
+        """The C wrapper that `export` writes."""
+        from glasstile.kernels import export
+
+        return export.host_source(self)
+
+    def show_source(self) -> None:
+        print(self.get_kernel_source())
+
+    def show_ptx(self) -> None:
+        print(self._device_text("ptx"))
+
+    def show_sass(self) -> None:
+        print(self._device_text("sass"))
+
+    def export_ptx(self, path: str | os.PathLike[str]) -> None:
+        self._save("ptx", path)
+
+    def export_sass(self, path: str | os.PathLike[str]) -> None:
+        self._save("sass", path)

@@ -1,0 +1,1 @@
+"""From a Python function to a program: reading its source, rewriting its syntax and running it."""

@@ -1,0 +1,1 @@
+"""Names of the language that are written in terms of its operations."""

@@ -1,0 +1,1 @@
+"""The operations of the language: each appends IR statements to the trace."""

@@ -1,0 +1,127 @@
+"""Atomic operations on elements and on tiles."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from glasstile import ir
+from glasstile.language.ops.copies import for_each, is_per_thread, resolve
+from glasstile.language.tracer.buffers import Element, Handle, Slice, check_inside, to_element, to_region
+from glasstile.language.tracer.extents import sources
+from glasstile.language.tracer.sharing import check_iterations
+from glasstile.language.tracer.tracing import Kind, current, emit, error, here, launch, settled
+from glasstile.language.tracer.values import Value, to_expr
+
+_ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")} | {"consume": "acquire"}
+
+
+def _order(given: str | None) -> str:
+    if given is not None and given not in _ORDERS:
+        raise error("value", f"there is no memory order {given!r}", f"use one of {', '.join(_ORDERS)}")
+    return _ORDERS[given or "relaxed"]
+
+
+def _check_target(op: str, buffer: ir.Buffer) -> None:
+    if buffer.scope not in (ir.Scope.GLOBAL, ir.Scope.SHARED):
+        message = f"atomics work on global and shared memory, but `{buffer.name}` is a {buffer.scope.value} buffer"
+        raise error("type", message, "use a plain update, such as `+=`")
+    if op in ("and", "or", "xor") and not buffer.dtype.is_integer:
+        raise error("dtype", f"a bitwise atomic needs integers, but `{buffer.name}` is {buffer.dtype}")
+
+
+def _on_element(op: str, element: Element, value: Any, order: str, returns: bool) -> Any:
+    buffer = element.buffer
+    _check_target(op, buffer)
+    result = ir.Var("previous", buffer.dtype) if returns else None
+    operand = None if op == "load" else to_expr(value, buffer.dtype)
+    emit(ir.Atomic(op, buffer, element.indices, operand, result, order))
+    return None if result is None else Value(result)
+
+
+def _on_tile(op: str, target: ir.Region, source: ir.Region | ir.Expr, order: str, per_thread: bool) -> None:
+    _check_target(op, target.buffer)
+
+    def body(at: Sequence[ir.Expr]) -> ir.Body:
+        value = ir.Load(source.buffer, source.at(at)) if isinstance(source, ir.Region) else source
+        return (ir.Atomic(op, target.buffer, target.at(at), ir.cast(value, target.buffer.dtype), order=order),)
+
+    check_iterations(target.shape)
+    for_each(target.shape, per_thread, body)
+
+
+def _warn_if_repeated(source: ir.Region, target: ir.Region) -> None:
+    """TileLang takes each element of a local array from just one thread, so there the result is another."""
+    tracer = current()
+    everyone = all(block.kind in (Kind.HOST, Kind.KERNEL, Kind.LOOP) for block in tracer.block.outwards())
+    if source.buffer.scope is ir.Scope.LOCAL and everyone and launch().thread_count > 1:
+        found = [sources(index, tracer.definitions) for index in target.origin]
+        if not any(ir.THREAD in variables or roots for variables, roots in found):
+            message = f"every thread applies its own `{source.buffer.name}` here; to apply it once, make it a fragment"
+            warnings.warn_explicit(message, UserWarning, *here())
+
+
+def _atomic(op: str) -> Callable[..., Any]:
+    def apply(
+        dst: Any,
+        value: Any,
+        memory_order: str | None = None,
+        return_prev: bool = False,
+        use_tma: bool = False,
+        annotations: Any = None,
+    ) -> Any:
+        """One atomic on an element, or one for each element of a tile, whose extents follow `T.copy`'s rules."""
+        order = _order(memory_order)
+        if not isinstance(dst, Handle | Slice) and not isinstance(value, Handle | Slice):
+            return _on_element(op, to_element(dst, "the target of an atomic"), value, order, return_prev)
+        if return_prev:
+            raise error("type", "an atomic on a tile cannot return the old values", "loop over it with `T.Parallel`")
+        if isinstance(value, Handle | Slice | Element) and value.buffer.shape:
+            source, target = resolve(value, dst)
+            _warn_if_repeated(source, target)
+            return _on_tile(op, target, source, order, is_per_thread(source))
+        target = to_region(dst, "the target of an atomic")
+        return _on_tile(op, target, settled("value", to_expr(value, target.buffer.dtype)), order, is_per_thread())
+
+    apply.__name__ = apply.__qualname__ = f"atomic_{op}"
+    return apply
+
+
+atomic_add, atomic_max, atomic_min = map(_atomic, ("add", "max", "min"))
+atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
+
+
+def _run(operand: Any, count: int) -> ir.Region:
+    """`count` elements along the last dimension."""
+    region = operand.region if isinstance(operand, Slice) else to_region(operand, "an operand of a vector atomic")
+    if not region.origin:
+        raise error("shape", f"`{region.buffer.name}` is a single value, where {count} are needed")
+    return check_inside(ir.Region(region.buffer, region.origin, (*[1] * (len(region.origin) - 1), count)))
+
+
+def _vector_add(count: int) -> Callable[..., None]:
+    def apply(dst: Any, value: Any, return_prev: bool = False) -> None:
+        """Add consecutive elements, starting at those two."""
+        if return_prev:
+            raise error("unsupported", "a vector atomic cannot return the old values", "use `T.atomic_add` on each")
+        _on_tile("add", _run(dst, count), _run(value, count), "relaxed", per_thread=True)
+
+    apply.__name__ = apply.__qualname__ = f"atomic_addx{count}"
+    return apply
+
+
+atomic_addx2, atomic_addx4 = map(_vector_add, (2, 4))
+
+
+def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Value:
+    """Store a value, and give the old one."""
+    return _on_element("exchange", to_element(dst, "the target of an atomic"), value, _order(memory_order), True)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value:
+    return _on_element("load", to_element(src, "the source of an atomic load"), None, _order(memory_order), True)
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    _on_element("store", to_element(dst, "the target of an atomic store"), src, _order(memory_order), False)

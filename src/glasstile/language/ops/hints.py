@@ -1,0 +1,215 @@
+"""Layouts that a program gives, and its hints to the compiler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from glasstile import ir, layout
+from glasstile.arith import Facts
+from glasstile.diagnostics import remark
+from glasstile.language.ops.memory import on_host
+from glasstile.language.tracer import limits
+from glasstile.language.tracer.buffers import to_buffer
+from glasstile.language.tracer.extents import Extent, to_shape
+from glasstile.language.tracer.tracing import check_limit, current, error, here, launch, tracing
+from glasstile.language.tracer.values import Value, public, to_expr, to_index, to_int
+
+WARPGROUP_THREADS = 128
+_CHECKED_ELEMENTS = 1 << 18  # a layout of up to this many is tried on every element
+
+
+def _call(function: Callable[..., Any], variables: Sequence[ir.Var]) -> list[ir.Expr]:
+    with tracing(None):  # a formula is one expression, so no part of it may be given a name in the kernel
+        result = function(*map(Value, variables))
+        return [to_index(each) for each in (result if isinstance(result, list | tuple) else (result,))]
+
+
+class Layout:
+    """`forward_fn` maps the indices of an element to its physical indices, which are stored row-major."""
+
+    def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
+        self.extents, self.forward_fn = to_shape(shape), forward_fn
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(public, self.extents))
+
+    def __call__(self, *indices: Any) -> Any:
+        return self.forward_fn(*indices)
+
+    def mapped(self, buffer: ir.Buffer) -> layout.Mapped:
+        if self.extents != buffer.shape:
+            raise error("layout", f"this layout has shape {self.extents}, but `{buffer.name}` has {buffer.shape}")
+        dims = [to_int(extent, "the shape of a buffer with a layout") for extent in buffer.shape]
+        dtype = ir.as_expr(math.prod(dims)).dtype
+        variables = [ir.Var(f"i{axis}", dtype) for axis in range(len(dims))]
+        facts = Facts().ranging(*zip(variables, dims))
+        physical = [facts.simplify(each) for each in _call(self.forward_fn, variables)]
+        bounds = [_bounds(each, dict(zip(variables, dims)), facts) for each in physical]
+        sizes = [high + 1 for _, high in bounds]
+        if any(low < 0 for low, _ in bounds) or math.prod(sizes) < math.prod(dims):
+            raise error("layout", f"this layout does not give each element of `{buffer.name}` a place of its own")
+        formula = ir.as_expr(sum(index * step for index, step in zip(physical, ir.row_major(sizes))))
+        if math.prod(dims) <= _CHECKED_ELEMENTS:
+            places = ir.evaluate(formula, dict(zip(variables, np.indices(dims, sparse=True))))
+            if len(np.unique(places)) < math.prod(dims):
+                raise error("layout", f"this layout puts two elements of `{buffer.name}` in one place")
+        return layout.Mapped(tuple(variables), formula, math.prod(sizes))
+
+
+def _bounds(index: ir.Expr, extents: dict[ir.Var, int], facts: Facts) -> tuple[int, int]:
+    """Exact where the index can be tabulated."""
+    if index.buffers or not index.vars <= extents.keys():
+        raise error("layout", f"a layout may depend on the element's indices only, but this gives `{index}`")
+    used = list(index.vars)
+    if math.prod(extents[var] for var in used) > limits.TILE_ELEMENTS:
+        return facts.bounds(index)
+    table = ir.evaluate(index, dict(zip(used, np.indices([extents[var] for var in used], sparse=True))))
+    return int(np.min(table)), int(np.max(table))
+
+
+class Fragment:
+    """Which thread holds each element. With `replicate` above 1, the functions also take the number of the copy."""
+
+    def __init__(
+        self,
+        shape: Any,
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        self.shape = tuple(to_int(extent, "the shape of a fragment", least=1) for extent in to_shape(shape))
+        self.copies = to_int(replicate, "`replicate`", least=1)
+        check_limit(math.prod(self.shape) * self.copies, limits.TILE_ELEMENTS, "elements of a fragment")
+        function = forward_fn or forward_thread_fn
+        if function is None:
+            raise error("layout", "a `T.Fragment` needs `forward_fn` or `forward_thread_fn`")
+        self.thread_fn = function
+
+    def fitted(self, threads: int) -> layout.Layout | None:
+        """Its digits, if it has any. The order of a thread's own registers is left to the compiler."""
+        extents = (*self.shape, self.copies)
+        variables = [ir.Var(f"i{axis}") for axis in range(len(extents))]
+        owner = _call(self.thread_fn, variables if self.copies > 1 else variables[:-1])[0]
+        low, high = _bounds(owner, dict(zip(variables, extents)), Facts())
+        if low < 0 or high >= threads:
+            raise error("layout", f"this layout uses threads {low} to {high}, but the block has {threads}")
+        grid = np.indices(extents)
+        owners = np.broadcast_to(ir.evaluate(owner, dict(zip(variables, grid))), extents).ravel()
+        counts = np.bincount(owners - low)
+        if (counts != counts[0]).any():
+            return None
+        by_thread = np.argsort(owners, kind="stable").reshape(len(counts), -1).T
+        return layout.fit(self.shape, [axis.ravel()[by_thread] for axis in grid[:-1]], by_thread.shape, low)
+
+
+def fragment_layout(given: Any, shape: Sequence[Extent]) -> layout.Layout | None:
+    if callable(given) and not isinstance(given, Layout):
+        given = Fragment(shape, given)
+    if not isinstance(given, Fragment):
+        raise error("layout", f"the layout of a fragment or a loop is a `T.Fragment`, not {type(given).__name__}")
+    if given.shape != tuple(shape):
+        raise error("layout", f"this layout has shape {given.shape}, where {tuple(shape)} is needed")
+    threads = launch().thread_count
+    found = given.fitted(threads)
+    if found is not None and found.threads != threads:
+        whole_groups = found.first % WARPGROUP_THREADS == 0 and found.threads % WARPGROUP_THREADS == 0
+        if found.first == 0 and threads % found.threads == 0 and not whole_groups:
+            return layout.Layout(found.shape, found.dims, threads)
+        found = found if whole_groups else None
+    if found is None:
+        remark(
+            "layout",
+            "layout-ignored",
+            "this layout is no mixed-radix split of the threads, so the compiler picks its own",
+            here(),
+        )
+    return found
+
+
+def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
+    """On a global tensor a layout moves the elements. Elsewhere it affects speed only."""
+    for handle, given in layout_map.items():
+        buffer = to_buffer(handle, "a key of `T.annotate_layout`")
+        if buffer.scope is ir.Scope.LOCAL or (isinstance(given, layout.AnySwizzle) and buffer.scope is ir.Scope.SHARED):
+            continue
+        if buffer.base is not None and buffer.scope is not ir.Scope.GLOBAL:
+            remark(
+                "layout",
+                "layout-ignored",
+                f"the layout of the view `{buffer.name}` follows that of `{buffer.base.name}`",
+                here(),
+            )
+        elif buffer.scope is ir.Scope.FRAGMENT:
+            _amend(buffer, "layout", fragment_layout(given, buffer.shape))
+        else:
+            _annotate_memory(buffer, given)
+
+
+def _annotate_memory(buffer: ir.Buffer, given: Any) -> None:
+    if not callable(given):
+        raise error("layout", f"the layout of `{buffer.name}` must be a `T.Layout` or a function of its indices")
+    if not isinstance(given, Layout):
+        given = Layout(buffer.shape, given)
+    if buffer.scope is ir.Scope.SHARED:
+        launch().layout_hints[buffer] = given.mapped(buffer)
+        return
+    if buffer.base is not None or buffer.strides is not None:
+        raise error("layout", f"`{buffer.name}` is a view or has strides, so it cannot have a layout too")
+    mapped = given.mapped(buffer)
+    if mapped.size > math.prod(buffer.dims):
+        message = f"this layout spans {mapped.size} elements, but `{buffer.name}` has {math.prod(buffer.dims)}"
+        raise error("layout", message, "pad the tensor to whole tiles of the layout")
+    _amend(buffer, "layout", mapped)
+
+
+def _amend(buffer: ir.Buffer, name: str, value: Any) -> None:
+    if value is not None:
+        tracer = current()
+        tracer.amendments.setdefault(buffer, {})[name] = value
+
+
+def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
+    """What a load past the edge of each global tensor gives, in place of zero."""
+    for handle, value in safe_value_map.items():
+        buffer = to_buffer(handle, "a key of `T.annotate_safe_value`")
+        expr = to_expr(value, buffer.dtype)
+        if buffer.scope is not ir.Scope.GLOBAL:
+            raise error("type", f"`{buffer.name}` is not a global tensor, so no load may pass its edge")
+        on_host((expr,), "a safe value")
+        _amend(buffer, "safe_value", expr)
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Launch the blocks in panels, so that neighbours in time share cached data."""
+    if order not in ("row", "col", "column"):
+        raise error("value", f'`order` is "row" or "column", not {order!r}')
+    if enable:
+        size = to_int(panel_size, "`panel_size`", least=1)
+        launch().options["block_order"] = size, "row" if order == "row" else "column"
+
+
+def annotate_min_blocks_per_sm(n: int) -> None:
+    """Keep registers low enough for this many blocks on one multiprocessor."""
+    launch().options["min_blocks"] = to_int(n, "the number of blocks", least=1)
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Options for compiling this function."""
+    if not isinstance(configs, Mapping):
+        raise error("option", f"the options must be a mapping, not {type(configs).__name__}")
+    current().pass_configs.update(configs)
+
+
+def annotate_compile_flags(flags: str | Sequence[str]) -> None:
+    """Further flags for the device compiler."""
+    current().compile_flags += [flags] if isinstance(flags, str) else flags
+
+
+def ignored_hint(*args: Any, **keywords: Any) -> None:
+    """A hint about something that the compiler works out for itself."""

@@ -1,0 +1,301 @@
+"""Loops. Each run-time loop counts from zero; its body is traced once, between `open` and `close`."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from glasstile import ir
+from glasstile.language.ops.branches import decide
+from glasstile.language.ops.hints import fragment_layout
+from glasstile.language.tracer import limits
+from glasstile.language.tracer.extents import Extent, distance, to_extent
+from glasstile.language.tracer.sharing import finish_parallel
+from glasstile.language.tracer.tracing import Block, Kind, check_limit, current, emit, error, in_kernel, let, settled
+from glasstile.language.tracer.values import Value, public, to_index, to_int
+
+
+class Loop(ABC):
+    """What a `for` statement runs when the kernel does."""
+
+    block: Block
+
+    @abstractmethod
+    def open(self, names: Sequence[str]) -> Any:
+        """Start the body, and give what the `for` statement binds."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        fix = "decorate a helper that has loops with `T.macro`; to loop at compile time, use `list(range(n))`"
+        raise error("control_flow", "a run-time loop must stand directly in a `for` statement of a kernel", fix)
+
+
+def _counter(name: str, extent: Extent) -> ir.Var:
+    var = ir.Var(name, ir.as_expr(extent).dtype)
+    current().ranges[var] = 0, max(extent - 1, 0) if isinstance(extent, int) else ir.finite_range(var.dtype)[1]
+    return var
+
+
+def _names(names: Sequence[str], count: int) -> Sequence[str]:
+    return names if len(names) == count else [f"{names[0] if names else 'i'}{axis}" for axis in range(count)]
+
+
+class Range(Loop):
+    def __init__(
+        self, start: Any, stop: Any, step: Any, kind: ir.LoopKind = ir.LoopKind.SERIAL, stages: int = 0
+    ) -> None:
+        start, stop = (0, start) if stop is None else (start, stop)
+        bounds = (start, stop, 1 if step is None else step)
+        self.start, self.stop, self.step = (to_index(each, "the bound of a loop") for each in bounds)
+        self.kind, self.stages = kind, stages
+        if ir.as_int(self.step) == 0:
+            raise error("value", "the step of a loop cannot be zero")
+
+    def at_compile_time(self) -> range:
+        return range(*(to_int(each, "a loop outside a kernel") for each in (self.start, self.stop, self.step)))
+
+    def open(self, names: Sequence[str]) -> Any:
+        name = names[0] if names else "i"
+        start, step = settled(f"{name}_start", self.start), settled(f"{name}_step", self.step)
+        span = ir.as_expr(distance(self.start, self.stop))
+        extent = ir.select(step > 0, ir.ceildiv(span, step), ir.ceildiv(-span, -step))
+        trips = ir.as_int(extent)
+        self.extent: Extent = extent if trips is None else max(trips, 0)
+        direct = ir.as_int(start) == 0 and ir.as_int(step) == 1
+        self.var = _counter(name if direct else f"{name}_trip", self.extent)
+        self.block = current().open(Kind.LOOP, self.var)
+        if trips is None and self.kind is ir.LoopKind.UNROLLED:
+            self.kind = ir.LoopKind.SERIAL
+        if trips is not None and self.kind is not ir.LoopKind.SERIAL:
+            self.block.unrolled *= max(trips, 1)
+            check_limit(self.block.unrolled, limits.UNROLLED_TRIPS, "unrolled iterations", "use `T.serial`")
+        return Value(self.var if direct else let(name, start + self.var * step))
+
+    def close(self) -> None:
+        body = current().close(self.block)
+        if body and self.extent != 0:
+            emit(ir.For(self.var, ir.as_expr(self.extent), body, self.kind, self.stages, loc=self.block.loc))
+
+
+def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Range:
+    """A loop that each thread runs in order."""
+    return Range(start, stop, step)
+
+
+def unroll(
+    start: Any,
+    stop: Any = None,
+    step: Any = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Any = None,
+) -> Range:
+    """A serial loop that is unrolled. With `unroll_factor`, how far is left to the assembler."""
+    return Range(start, stop, step, ir.LoopKind.UNROLLED if unroll_factor is None else ir.LoopKind.SERIAL)
+
+
+def vectorized(start: Any, stop: Any = None, *, annotations: Any = None) -> Range:
+    """A loop of one thread whose iterations are independent, to be done with vector accesses."""
+    return Range(start, stop, None, ir.LoopKind.VECTORIZED)
+
+
+def Pipelined(
+    start: Any,
+    stop: Any = None,
+    num_stages: int = 0,
+    order: Any = None,
+    stage: Any = None,
+    sync: Any = None,
+    group: Any = None,
+    annotations: Any = None,
+) -> Range:
+    """A serial loop whose copies from global memory may run `num_stages` iterations ahead."""
+    stages = to_int(num_stages, "`num_stages`", least=0) or (max(stage) + 1 if stage else 0)
+    check_limit(stages, limits.STAGES, "stages")
+    return Range(start, stop, None, stages=stages)
+
+
+class Parallel(Loop):
+    """Independent iterations, shared out among the threads."""
+
+    def __init__(
+        self,
+        *extents: Any,
+        coalesced_width: int | None = None,
+        loop_layout: Any = None,
+        prefer_async: bool | None = None,
+        annotations: Any = None,
+    ) -> None:
+        if not extents:
+            raise error("type", "`T.Parallel` needs at least one extent")
+        check_limit(len(extents), limits.RANK, "dimensions")
+        sizes = (to_extent(each, "the extent of a loop") for each in extents)
+        self.extents = tuple(max(each, 0) if isinstance(each, int) else settled("extent", each) for each in sizes)
+        self.vector = None if coalesced_width is None else to_int(coalesced_width, "`coalesced_width`", least=1)
+        self.layout = None if loop_layout is None else fragment_layout(loop_layout, self.extents)
+
+    def open(self, names: Sequence[str]) -> Any:
+        if len(names) not in (1, len(self.extents)):
+            raise error("rank", f"this loop has {len(self.extents)} extents, but {len(names)} variables")
+        self.vars = tuple(map(_counter, _names(names, len(self.extents)), self.extents))
+        self.block = current().open(Kind.PARALLEL, *self.vars)
+        return Value(self.vars[0]) if len(self.vars) == 1 else tuple(map(Value, self.vars))
+
+    def close(self) -> None:
+        body = current().close(self.block)
+        if body and 0 not in self.extents:
+            finish_parallel(ir.Parallel(self.vars, self.extents, body, self.layout, self.vector, loc=self.block.loc))
+
+
+class grid(Loop):
+    """Serial loops inside one another, the last extent fastest."""
+
+    def __init__(self, *extents: Any) -> None:
+        self.loops = [serial(extent) for extent in extents]
+
+    def open(self, names: Sequence[str]) -> Any:
+        indices = [loop.open([name]) for loop, name in zip(self.loops, _names(names, len(self.loops)))]
+        self.block = current().block
+        return indices[0] if len(indices) == 1 else tuple(indices)
+
+    def close(self) -> None:
+        for loop in reversed(self.loops):
+            loop.close()
+
+
+class Persistent(Loop):
+    """Worker `index` of `wave_size` visits its share of `domain`, in panels `group_size` wide along the last axis."""
+
+    def __init__(
+        self, domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0
+    ) -> None:
+        if not isinstance(domain, list | tuple) or not domain:
+            raise error("type", "the domain of `T.Persistent` is a list of extents")
+        self.domain = [settled("extent", to_index(each, "an extent")) for each in domain]
+        self.workers, self.index, self.group = (settled("worker", to_index(x)) for x in (wave_size, index, group_size))
+        if any(isinstance(each, ir.Const) and each.value < 1 for each in (self.workers, self.group)):
+            raise error("value", "`wave_size` and `group_size` must be at least 1")
+        self.total: Any = math.prod(self.domain)  # type: ignore[arg-type]
+        self.waves = Pipelined(ir.ceildiv(self.total, self.workers), num_stages=num_stages)
+
+    def open(self, names: Sequence[str]) -> Any:
+        self.tile = let("tile", self.waves.open(["wave"]).expr * self.workers + self.index)
+        self.block = current().open(Kind.BRANCH)
+        *leading, last = self.domain
+        columns, group = ir.as_int(last), ir.as_int(self.group)
+        if not leading:
+            return Value(self.tile)
+        widest = ir.minimum(self.group, last)
+        per_panel = math.prod(leading) * widest  # type: ignore[arg-type]
+        first, within = self.tile // per_panel * widest, self.tile % per_panel
+        even = columns is not None and group is not None and (columns <= group or columns % group == 0)
+        width = widest if even else let("width", ir.minimum(widest, last - first))
+        return tuple(map(public, (*ir.unravel(within // width, leading), first + within % width)))
+
+    def close(self) -> None:
+        emit(ir.If(self.tile < self.total, current().close(self.block), loc=self.block.loc))
+        self.waves.close()
+
+
+class _While(Loop):
+    """It starts with its block open, and with the statements of its condition in it."""
+
+    def __init__(self, block: Block, condition: ir.Expr) -> None:
+        self.block, self.condition = block, condition
+
+    def open(self, names: Sequence[str]) -> None:
+        if self.block.body:
+            emit(ir.If(~self.condition, (ir.Break(),)))
+            self.condition = ir.TRUE
+
+    def close(self) -> None:
+        emit(ir.While(self.condition, current().close(self.block), loc=self.block.loc))
+
+
+def loop_break() -> None:
+    """`break`, for where Python has no loop to leave."""
+    _jump(ir.Break())
+
+
+def _jump(stmt: ir.Stmt) -> None:
+    loop = next((block for block in current().block.outwards() if block.kind in (Kind.LOOP, Kind.PARALLEL)), None)
+    if loop is None:
+        raise error("control_flow", "there is no run-time loop to leave")
+    if loop.kind is Kind.PARALLEL and isinstance(stmt, ir.Break):
+        message = "the iterations of a `T.Parallel` loop have no order, so there is no rest to skip"
+        raise error("control_flow", message, "use `continue`, or `T.serial`")
+    emit(stmt)
+
+
+def expand(items: Iterable[Any]) -> Iterator[Any]:
+    """The items of a compile-time loop, counted against the limit."""
+    tracer = current()
+    for item in items:
+        tracer.count_expansion()
+        yield item
+
+
+class Iteration:
+    """One `for` or `while` statement. Python iterates over this: once for a run-time loop, else once for each item."""
+
+    def __init__(self, items: Any, names: Sequence[str] = ()) -> None:
+        if isinstance(items, range) and in_kernel():
+            items = serial(items.start, items.stop, items.step)
+        elif isinstance(items, Range) and not in_kernel():
+            items = items.at_compile_time()
+        self.loop = items if isinstance(items, Loop) else None
+        self.items = iter([self.loop.open(names)]) if self.loop else expand(items)
+        self.block = current().block
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+    def leave(self, for_good: bool) -> bool:
+        """A `break` or a `continue`. Says whether Python is to jump too, since the rest of the body is dead."""
+        certain = current().block is self.block
+        if isinstance(self.loop, grid) and for_good:
+            raise error("control_flow", "`break` cannot leave a `T.grid`", "write the loops one by one")
+        if self.loop is None and not certain:
+            message = "this loop is expanded at compile time, so a run-time condition cannot leave it"
+            raise error("control_flow", message, "loop over `range` or `T.unroll`, or put the rest under the condition")
+        if self.loop is not None and (for_good or not certain):
+            _jump(ir.Break() if for_good else ir.Continue())
+        return certain
+
+    def otherwise(self) -> None:
+        if self.loop is not None:
+            raise error("unsupported", "a run-time loop cannot have an `else`", "keep a flag in a `T.alloc_var`")
+
+    def close(self) -> None:
+        if self.loop is not None:
+            self.loop.close()
+
+
+def loop_while(test: Callable[[], Any], endless: bool) -> Iteration:
+    """A run-time loop if the condition is a run-time value. Otherwise Python runs it."""
+    if not in_kernel():
+        return Iteration(iter(lambda: bool(test()), False))
+    if endless:
+        raise error("control_flow", "`while True` never ends by itself", "loop on a `T.alloc_var` that the body clears")
+    tracer = current()
+    block = tracer.open(Kind.LOOP)
+    condition = decide(test())
+    if not isinstance(condition, bool):
+        return Iteration(_While(block, condition))
+    for stmt in tracer.close(block):
+        emit(stmt)
+    return Iteration(_repeat(condition, test))
+
+
+def _repeat(condition: bool | ir.Expr, test: Callable[[], Any]) -> Iterator[None]:
+    while condition is True:
+        yield
+        condition = decide(test())
+    if condition is not False:
+        message = "this condition began as a Python value, and became a run-time one"
+        raise error("scope", message, "declare the names in it with `T.alloc_var`")

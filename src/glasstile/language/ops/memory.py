@@ -1,0 +1,306 @@
+"""Tensor types, run-time sizes, allocations and views."""
+
+from __future__ import annotations
+
+import math
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from glasstile import ir
+from glasstile.diagnostics import Location, remark
+from glasstile.language.tracer import limits
+from glasstile.language.tracer.buffers import Handle, Variable, to_buffer
+from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type
+from glasstile.language.tracer.extents import Extent, expanded, to_shape
+from glasstile.language.tracer.narrow import NarrowTile, packed_shape, packed_strides
+from glasstile.language.tracer.tracing import DYNAMIC_SIZES, check_limit, current, error, here, is_dynamic_size, launch
+from glasstile.language.tracer.values import Addressable, Value, is_scalar, to_address, to_index, to_int
+
+_SCOPES = {
+    **dict.fromkeys(("shared", "shared.dyn"), ir.Scope.SHARED),
+    **dict.fromkeys(("local", "local.var"), ir.Scope.LOCAL),
+    **{"local.fragment": ir.Scope.FRAGMENT, "global": ir.Scope.GLOBAL},
+}
+_MOST_ARRIVALS = (1 << 20) - 1  # PTX ISA, "Contents of the mbarrier object"
+_declaring = threading.Lock()
+
+
+def split_names(names: Any) -> list[str]:
+    found = names.replace(",", " ").split() if isinstance(names, str) else []
+    if not found:
+        raise error("type", f'expected names, as in "m, n", not {names!r}')
+    return found
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """One run-time size for each name. It is read from the arguments at every call."""
+    kind = as_dtype(dtype)
+    if not kind.is_integer:
+        raise error("dtype", f"a size is an integer, not a {kind}")
+    with _declaring:
+        sizes = [Value(DYNAMIC_SIZES.setdefault((each, kind), ir.Var(each, kind))) for each in split_names(name)]
+    return sizes[0] if len(sizes) == 1 else tuple(sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType:
+    """The annotation of a tensor parameter. `written` is the shape and the strides as the program gave them."""
+
+    shape: tuple[Extent, ...]
+    dtype: ir.DType
+    strides: tuple[Extent, ...] | None
+    written: tuple[tuple[Any, ...], tuple[Any, ...]]
+    narrow: NarrowType | None = None  # then `shape` and `dtype` are those of the bytes
+
+    def tensor(self, name: str, where: Location) -> Handle:
+        buffer = ir.Buffer(name, self.dtype, self.shape, ir.Scope.GLOBAL, self.strides, loc=where)
+        return NarrowTile(self.narrow, buffer) if self.narrow else Handle(buffer)
+
+    def description(self) -> SimpleNamespace:
+        """What a tensor of this type would say of itself, for compiling without one."""
+        return SimpleNamespace(shape=self.shape, strides=self.strides or ir.row_major(self.shape), dtype=self.dtype)
+
+    def parameter(self, name: str, where: Location) -> Handle:
+        handle = self.tensor(name, where)
+        handle.christen(name)
+        return handle
+
+
+def _as_tuple(sizes: Any) -> tuple[Any, ...]:
+    return tuple(sizes) if isinstance(sizes, list | tuple) else (sizes,)
+
+
+class _Subscripted(type):
+    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+        try:
+            return super().__call__(*args, **keywords)
+        except TypeError as problem:  # a signature's annotations are evaluated before any tracing starts
+            raise error("type", str(problem).replace(".__new__", "")) from None
+
+    def __getitem__(cls, key: Any) -> Any:
+        return cls(key) if not isinstance(key, tuple) or all(map(is_scalar, key)) else cls(*key)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Handle)
+
+
+class Tensor(metaclass=_Subscripted):
+    """The type of a contiguous, row-major tensor. With `data`, another buffer's storage under a new shape."""
+
+    def __new__(
+        cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: str = "global"
+    ) -> Any:
+        if data is not None:
+            return make_tensor(data, shape, dtype, strides)
+        extents = to_shape(shape)
+        steps = None if strides is None else _strides(strides, extents)
+        written = _as_tuple(shape), () if strides is None else _as_tuple(strides)
+        if narrow := narrow_type(dtype):
+            return TensorType(packed_shape(extents), narrow.storage, steps and packed_strides(steps), written, narrow)
+        return TensorType(extents, as_dtype(dtype), steps, written)
+
+
+class StridedTensor(Tensor):
+    """The type of a tensor whose strides, in elements, are given. They may be dynamic."""
+
+    def __new__(cls, shape: Any, strides: Any, dtype: Any = "float32") -> Any:
+        return Tensor(shape, dtype, strides=strides)
+
+
+def _strides(strides: Any, shape: tuple[Extent, ...]) -> tuple[Extent, ...]:
+    steps = to_shape(strides, "a stride")
+    if len(steps) != len(shape):
+        raise error("rank", f"a shape of {len(shape)} dimensions cannot have {len(steps)} strides")
+    return steps
+
+
+class Ref(metaclass=_Subscripted):
+    """Annotates a macro's parameter that stands for the caller's variable or element, not for its value."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return cls
+
+
+class ptr(Addressable):
+    """Annotates a parameter that is a contiguous tensor of any shape. `T.make_tensor` gives it a shape and a type."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name, self.loc = name, here()
+        self.buffer: ir.Buffer | None = None
+
+    def typed(self, dtype: ir.DType) -> ir.Buffer:
+        """The parameter, whose element type is that of its first use."""
+        if self.buffer is None:
+            length = dynamic(f"{self.name}_elements", "int64").expr
+            self.buffer = ir.Buffer(self.name, dtype, (length,), ir.Scope.GLOBAL, any_shape=True, loc=self.loc)
+        return self.buffer
+
+    def address(self) -> ir.Address:
+        return ir.Address(self.typed(ir.UINT8), (0,))
+
+
+def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Handle:
+    if scope not in _SCOPES:
+        raise error("value", f"there is no scope {scope!r}", f"use one of {', '.join(_SCOPES)}")
+    extents, where = to_shape(shape), _SCOPES[scope]
+    if where is ir.Scope.GLOBAL:
+        handle = global_tensor(name, shape, dtype)
+        current().scratch.append(handle.buffer)
+        return handle
+    launch()
+    if narrow := narrow_type(dtype):
+        remark(
+            "dtype",
+            "unpacked-tile",
+            f"a tile of {narrow} takes a byte for each element, as {narrow.wide}",
+            here(),
+            slow=True,
+        )
+        return NarrowTile(narrow, allocate(name, shape, narrow.wide, scope).buffer)
+    most = limits.LOCAL_ELEMENTS if where is ir.Scope.LOCAL else limits.TILE_ELEMENTS
+    dims = tuple(to_int(extent, f"a dimension of a {where.value} buffer", least=1) for extent in extents)
+    check_limit(math.prod(dims), most, f"elements of a {where.value} buffer", "work on smaller tiles, in a loop")
+    return Handle(ir.Buffer(name, as_dtype(dtype), dims, where, loc=here(), **fields))
+
+
+def global_tensor(name: str, shape: Any, dtype: Any) -> Handle:
+    """One that the host allocates for each call."""
+    kind: Any = Tensor(on_host(to_shape(shape), "the shape of a global buffer"), dtype)
+    return kind.tensor(name, here())
+
+
+def on_host(extents: tuple[Extent, ...], what: str) -> tuple[Extent, ...]:
+    """Sizes that the host can work out before it launches anything."""
+    scalars = current().host.bound
+    found = tuple(each if isinstance(each, int) else expanded(each) for each in extents)
+    for extent in (each for each in found if isinstance(each, ir.Expr)):
+        given = all(var in scalars or var is ir.SM_COUNT or is_dynamic_size(var) for var in extent.vars)
+        if extent.buffers or not given:
+            raise error("run_time_value", f"{what} may depend on sizes and scalar parameters only, not on `{extent}`")
+    return found
+
+
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Handle:
+    """A tile in the block's shared memory."""
+    return allocate("shared", shape, dtype, scope)
+
+
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Handle:
+    """One tile for the block, spread over its threads' registers."""
+    return allocate("fragment", shape, dtype, scope)
+
+
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Handle:
+    """An array that is private to each thread."""
+    return allocate("local", shape, dtype, scope)
+
+
+def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Handle:
+    """Scratch in global memory that lives for one call, and that all its launches share."""
+    return allocate("scratch", shape, dtype, scope)
+
+
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Handle:
+    return allocate("buffer", shape, dtype, scope)
+
+
+def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var") -> Variable:
+    """A mutable scalar for each thread. It starts at `init`, or at zero."""
+    values = [each for each in (*args, init) if each is not None and not isinstance(each, str)]
+    if len(values) > 1:
+        raise error("type", "a variable has one initial value")
+    variable = Variable(allocate("variable", (), as_dtype(dtype), "local").buffer)
+    variable.store(values[0] if values else 0)
+    return variable
+
+
+def alloc_barrier(arrive_count: Any) -> Handle:
+    """One barrier in shared memory for each count. A phase ends after that many arrivals."""
+    counts = tuple(to_int(each, "an arrival count", least=1) for each in _as_tuple(arrive_count))
+    check_limit(max(counts, default=0), _MOST_ARRIVALS, "arrivals at a barrier")
+    return allocate("barrier", len(counts), ir.UINT64, "shared", arrivals=counts)
+
+
+def _size_bits(shape: tuple[Extent, ...], dtype: ir.DType) -> Extent:
+    return math.prod(shape) * dtype.bits  # type: ignore[arg-type]
+
+
+def _view(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strides: Any) -> Handle:
+    root = source.root
+    if source.strides is not None and source.strides != ir.row_major(source.shape):
+        raise error("view", f"`{source.name}` has strides of its own, so it cannot be seen under another shape")
+    steps = None if strides is None else _strides(strides, shape)
+    if steps == ir.row_major(shape):
+        steps = None
+    if root.scope is ir.Scope.GLOBAL:
+        shape = on_host(shape, "the shape of a view")
+        steps = steps and on_host(steps, "the strides of a view")
+    else:
+        shape = tuple(to_int(extent, f"a dimension of a {root.scope.value} buffer", least=1) for extent in shape)
+        if steps is not None:
+            raise error("view", "only a view of a global tensor can have strides", "compute the indices yourself")
+    reach: Any = math.prod(shape) if steps is None else 1 + sum((n - 1) * step for n, step in zip(shape, steps))  # type: ignore[arg-type]
+    needed, present = ir.as_int(reach * dtype.bits), ir.as_int(_size_bits(root.shape, root.dtype))
+    if needed is not None and present is not None and needed > present:
+        raise error("view", f"this view needs {needed // 8} bytes, but `{root.name}` has {present // 8}")
+    return Handle(ir.Buffer(f"{root.name}_view", dtype, shape, root.scope, steps, base=root, loc=here()))
+
+
+def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Handle:
+    """The same bytes under another shape or type. Without a shape, the last dimension adapts to the type."""
+    source = to_buffer(src, "the source of a view")
+    kind = source.dtype if dtype is None else as_dtype(dtype)
+    if shape is None and source.shape and kind.bits != source.dtype.bits:
+        extents = (*source.shape[:-1], source.shape[-1] * source.dtype.bits // kind.bits)
+    else:
+        extents = source.shape if shape is None else to_shape(shape)
+    old, new = ir.as_int(_size_bits(source.shape, source.dtype)), ir.as_int(_size_bits(extents, kind))
+    if strides is None and None not in (old, new) and old != new:
+        message = (
+            f"`{source.name}` is {source.dtype}{list(source.shape)}, which is not the size of {kind}{list(extents)}"
+        )
+        raise error("view", message)
+    return _view(source, extents, kind, strides)
+
+
+def reshape(src: Any, shape: Any) -> Handle:
+    """The same elements, in row-major order, under another shape."""
+    return view(src, shape)
+
+
+def make_tensor(pointer: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Any:
+    """A tensor over the storage of a `T.ptr` parameter or of another buffer, or at a run-time address."""
+    extents, kind = to_shape(shape), as_dtype(dtype)
+    if isinstance(pointer, Value):
+        from glasstile.language.ops.pointers import at_address
+
+        return at_address(pointer, extents, kind, None if strides is None else _strides(strides, extents))
+    source = pointer.typed(kind) if isinstance(pointer, ptr) else to_buffer(pointer, "the storage of a tensor")
+    return _view(source, extents, kind, strides)
+
+
+class Pointer(Value, Addressable):
+    """An address, and how many elements from there are meant, if the program said so."""
+
+    def __init__(self, address: ir.Address, extent: Any = None) -> None:
+        super().__init__(address)
+        self._address, self.extent = address, extent
+
+    def address(self) -> ir.Address:
+        return self._address
+
+
+def access_ptr(base: Any, access_type: str = "r", *extents: Any, extent: Any = None, offset: Any = 0) -> Pointer:
+    """The address of an element, or of the start of a buffer or slice; `offset` elements further, row-major."""
+    address = to_address(base)
+    if ir.as_int(step := to_index(offset)) != 0:
+        shape = address.buffer.shape
+        first = sum(index * each for index, each in zip(address.indices, ir.row_major(shape)))
+        address = ir.Address(address.buffer, ir.unravel(first + step, shape))
+    return Pointer(address, math.prod(extents) if extents else extent)
+
+
+def address_of(element: Any) -> Pointer:
+    return access_ptr(element)

@@ -1,0 +1,252 @@
+"""Products, reductions and scans of tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from glasstile import ir
+from glasstile.language.ops import maths
+from glasstile.language.ops.copies import copy, fill
+from glasstile.language.ops.loops import grid
+from glasstile.language.ops.memory import alloc_var, allocate
+from glasstile.language.tracer.buffers import Element, Handle, Slice, static_region, to_buffer, to_element, to_region
+from glasstile.language.tracer.dtypes import as_dtype
+from glasstile.language.tracer.narrow import widened
+from glasstile.language.tracer.sharing import REDUCTIONS, counters, identity, serial_loops
+from glasstile.language.tracer.tracing import current, emit, error, settled
+from glasstile.language.tracer.values import Value, public, to_condition, to_int
+
+_COMBINERS = {**{name: op for op, name in REDUCTIONS.items()}, "abssum": "add", "absmax": "max"}
+_REDUCERS = ("sum", "max", "min", "bitand", "bitor", "bitxor")
+
+
+class GemmWarpPolicy(IntEnum):
+    """How the warps split the result of a product. It changes layouts, not values."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+def matrix(operand: Any, name: str) -> ir.Region:
+    region = static_region(operand if name == "C" else widened(operand), f"{name} of a product")
+    if len(region.extents) < 2 or any(extent != 1 for extent in region.extents[:-2]):
+        message = f"{name} of a product must be a matrix in its last two dimensions, but has extents {region.extents}"
+        raise error("shape", message)
+    if region.buffer.scope not in (ir.Scope.FRAGMENT, ir.Scope.SHARED):
+        fix = "copy it to a `T.alloc_shared` or a `T.alloc_fragment` first"
+        raise error(
+            "type",
+            f"`{region.buffer.name}` is in {region.buffer.scope.value} memory, where a product cannot use it",
+            fix,
+        )
+    return region
+
+
+def _check_types(a: ir.DType, b: ir.DType, c: ir.DType) -> None:
+    if a != b and not (a.bits == b.bits == 8 and a.is_float == b.is_float):
+        raise error("dtype", f"the operands of a product must have one type, not {a} and {b}", "cast one with `T.copy`")
+    if ir.BOOL in (a, c) or (a.is_float and not c.is_float) or c.bits == 8:
+        fix = f"make the result {'float32' if a.is_float else 'int32'}"
+        raise error("dtype", f"a product of {a} cannot accumulate in {c}", fix)
+
+
+def _product(wait: bool) -> Callable[..., None]:
+    def gemm(
+        A: Any,
+        B: Any,
+        C: Any,
+        transpose_A: bool = False,
+        transpose_B: bool = False,
+        policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+        clear_accum: Any = False,
+        k_pack: int = 1,
+        wg_wait: int = 0,
+        annotations: Any = None,
+    ) -> None:
+        """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds."""
+        a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
+        if c.buffer.scope is not ir.Scope.FRAGMENT:
+            raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
+        if c.buffer.root in (a.buffer.root, b.buffer.root):
+            raise error("race", f"`{c.buffer.name}` is both an operand and the result", "copy it to another fragment")
+        _check_types(a.buffer.dtype, b.buffer.dtype, c.buffer.dtype)
+        m, k = a.extents[-2:][:: -1 if transpose_A else 1]
+        depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
+        if k != depth or (m, n) != c.extents[-2:]:
+            message = f"a {m} x {k} matrix times a {depth} x {n} one does not give `{c.buffer.name}`, {c.extents[-2:]}"
+            raise error("shape", message, "check the shapes, and `transpose_A` and `transpose_B`")
+        if policy not in list(GemmWarpPolicy):
+            raise error("value", f"`policy` is a member of `T.GemmWarpPolicy`, not {policy!r}")
+        split, clear = ir.WarpPolicy(GemmWarpPolicy(policy).name), settled("clear", to_condition(clear_accum))
+        emit(ir.Gemm(a, b, c, bool(transpose_A), bool(transpose_B), split, clear, wait and wg_wait == 0))
+        if wait and wg_wait > 0:
+            wait_wgmma(wg_wait)
+
+    return gemm
+
+
+gemm, wgmma_gemm = _product(wait=True), _product(wait=False)
+
+
+def wait_wgmma(id: int = 0) -> None:
+    """Wait until at most that many products are in flight."""
+    emit(ir.WaitGemm(to_int(id, "the number of pending products", least=0)))
+
+
+def warpgroup_wait(num_mma: int) -> None:
+    wait_wgmma(num_mma)
+
+
+def _axis(operand: Any, region: ir.Region, dim: Any) -> int:
+    """`dim` counts all dimensions of a buffer, and the sliced ones of a slice."""
+    axes = getattr(operand, "sliced", range(len(region.extents)))
+    axis = to_int(dim, "`dim`")
+    if len(axes) <= axis < len(region.extents):
+        return axis
+    if not -len(axes) <= axis < len(axes):
+        raise error("value", f"`dim` is {axis}, but `{operand!r}` has {len(axes)} dimensions")
+    return axes[axis]
+
+
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
+) -> None:
+    """Reduce one dimension into `out`, in its type. Without `clear`, the old `out` joins in once."""
+    op = str(reduce_type).removeprefix("bit")
+    if op not in _COMBINERS:
+        raise error("value", f"there is no reduction {reduce_type!r}", f"use one of {', '.join(_COMBINERS)}")
+    source, target = static_region(buffer, "what is reduced"), static_region(out, "the result")
+    axis = _axis(buffer, source, dim)
+    rest = tuple(extent for each, extent in enumerate(source.extents) if each != axis)
+    if tuple(extent for extent in rest if extent != 1) != target.shape:
+        message = f"reducing dimension {axis} of {source.extents} gives {rest}, but `{out!r}` has {target.extents}"
+        raise error("shape", message)
+    if op in ("and", "or", "xor") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):
+        raise error("dtype", "a bitwise reduction needs integers")
+    stmt = ir.Reduce(op, source, target, axis, bool(clear), bool(nan_propagate))
+    if source.buffer.scope is target.buffer.scope is ir.Scope.LOCAL:
+        return _reduce_privately(stmt)
+    _check_on_chip(source, target)
+    emit(stmt)
+
+
+def _check_on_chip(*regions: ir.Region) -> None:
+    for buffer in (region.buffer for region in regions):
+        if buffer.scope not in (ir.Scope.FRAGMENT, ir.Scope.SHARED):
+            message = f"`{buffer.name}` is in {buffer.scope.value} memory, but this works on fragments and shared tiles"
+            raise error("type", message, "go through a `T.alloc_fragment`, with `T.copy`")
+
+
+def _reduce_privately(stmt: ir.Reduce) -> None:
+    source, target, op = stmt.src, stmt.dst, _COMBINERS[stmt.op]
+    dtype, at = target.buffer.dtype, counters(source.extents)
+    if stmt.clear:
+        start = ir.Const(0, dtype) if stmt.op == "absmax" else identity(op, dtype)
+        fill(Slice(target, ()), start)
+    kept = target.at([at[axis] for axis in source.axes if axis != stmt.dim])
+    term = maths.cast(ir.Load(source.buffer, [start + index for start, index in zip(source.origin, at)]), dtype)
+    term, old = (abs(term) if stmt.op.startswith("abs") else term), ir.Load(target.buffer, kept)
+    value = ir.op(op, old, term.expr)
+    if stmt.nan_propagate and dtype.is_float:
+        value = ir.select(ir.op("isnan", old) | ir.op("isnan", term.expr), old + term.expr, value)
+    emit(serial_loops(at, source.extents, (ir.Store(target.buffer, kept, value),))[0])
+
+
+def _reduction(op: str) -> Callable[..., None]:
+    def apply(
+        buffer: Any,
+        out: Any,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        nan_propagate: bool = False,
+        annotations: Any = None,
+    ) -> None:
+        reduce(buffer, out, op, dim, clear, batch, nan_propagate)
+
+    apply.__name__ = apply.__qualname__ = f"reduce_{op}"
+    apply.__doc__ = reduce.__doc__
+    return apply
+
+
+reduce_sum, reduce_max, reduce_min = map(_reduction, ("sum", "max", "min"))
+reduce_abssum, reduce_absmax = map(_reduction, ("abssum", "absmax"))
+reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ("bitand", "bitor", "bitxor"))
+
+
+def _quantifier(op: str) -> Callable[[Any], Value]:
+    def apply(buffer: Any) -> Value:
+        """Each thread looks at all the elements, and tests them against zero."""
+        region = to_region(buffer, "what is tested")
+        result, loop = alloc_var("bool", op == "and"), grid(1, *map(public, region.shape), 1)
+        _, *at, _ = loop.open([])
+        element = Element(region.buffer, region.at([each.expr for each in at]))
+        result.store(ir.op(op, result.expr, to_condition(element)))
+        loop.close()
+        return Value(settled("found", result.expr))
+
+    return apply
+
+
+any_of, all_of = map(_quantifier, ("or", "and"))
+
+
+def _scan(op: str) -> Callable[..., None]:
+    def apply(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
+        """An inclusive scan, in place without `dst`."""
+        source = static_region(src, "what is scanned")
+        target = source if dst is None else static_region(dst, "the result")
+        if source.shape != target.shape:
+            raise error("shape", f"`{src!r}` has shape {source.shape}, but `{dst!r}` has {target.shape}")
+        _check_on_chip(source, target)
+        emit(ir.Scan(op, source, target, _axis(src, source, dim), bool(reverse)))
+
+    apply.__name__ = apply.__qualname__ = f"cum{op}"
+    return apply
+
+
+cumsum, cummax = map(_scan, ("sum", "max"))
+
+
+def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Handle:
+    """A fragment whose elements any iterations of parallel loops may update."""
+    if op not in _REDUCERS:
+        raise error("value", f"there is no reducer {op!r}", f"use one of {', '.join(_REDUCERS)}")
+    if op.startswith("bit") and as_dtype(dtype).is_float:
+        raise error("dtype", "a bitwise reduction needs integers")
+    handle = allocate("reducer", shape, dtype, "local.fragment")
+    current().reducers[handle.buffer] = _COMBINERS[op.removeprefix("bit")]
+    return handle
+
+
+def _operation(buffer: ir.Buffer) -> str:
+    if buffer not in current().reducers:
+        raise error("type", f"`{buffer.name}` is not from `T.alloc_reducer`")
+    return current().reducers[buffer]
+
+
+def reducer_init(reducer: Any, init: Any = None) -> None:
+    buffer = to_buffer(reducer, "a reducer")
+    fill(reducer, identity(_operation(buffer), buffer.dtype) if init is None else init)
+
+
+def reducer_update(target: Any, value: Any) -> None:
+    element = to_element(target, "the target of an update")
+    element.store(ir.op(_operation(element.buffer), element.expr, maths.cast(value, element.dtype).expr))
+
+
+def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
+    """Make the result readable, in `dst` if there is one. Each parallel loop has already combined its own terms."""
+    _operation(to_buffer(reducer, "a reducer"))
+    if dst is not None:
+        copy(reducer, dst)

@@ -1,0 +1,251 @@
+"""Buffers as programs see them, and the elements and slices that indexing gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from glasstile import ir
+from glasstile.diagnostics import CompileError
+from glasstile.language.tracer import dtypes
+from glasstile.language.tracer.extents import Extent, distance, is_negative
+from glasstile.language.tracer.tracing import emit, error, here
+from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, public, to_expr, to_index
+
+
+class _Tile(Addressable):
+    """More than one element, so there is no arithmetic on it."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise not_a_scalar(self)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __matmul__ = __pow__ = _refuse
+
+
+class Handle(_Tile):
+    """A whole buffer. It takes its name from the first variable that it is assigned to."""
+
+    narrow: dtypes.NarrowType | None = None
+
+    def __init__(self, buffer: ir.Buffer, named: bool = False) -> None:
+        self.buffer, self.named = buffer, named
+
+    def christen(self, name: str) -> None:
+        if not self.named:
+            object.__setattr__(self.buffer, "name", name)  # it is still under construction: nothing has printed it
+            self.named = True
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(public, self.buffer.shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return tuple(map(public, self.buffer.steps))
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.buffer.dtype)
+
+    @property
+    def data(self) -> Handle:
+        """The storage, for `T.Tensor(shape, dtype, other.data)` and for calls that take a pointer."""
+        return self
+
+    def scope(self) -> str:
+        return "local.fragment" if self.buffer.scope is ir.Scope.FRAGMENT else self.buffer.scope.value
+
+    def address(self) -> ir.Address:
+        return ir.Address(self.buffer, (0,) * len(self.buffer.shape))
+
+    def __repr__(self) -> str:
+        return self.buffer.name
+
+    def __iter__(self) -> Iterator[Any]:
+        raise error("type", f"`{self!r}` cannot be iterated over", "loop over its indices with `T.serial`")
+
+    def __getitem__(self, key: Any) -> Element | Slice:
+        buffer = self.buffer
+        keys = key if isinstance(key, tuple) else tuple(key) if isinstance(key, list) else (key,)
+        if not buffer.shape and len(keys) == 1 and ir.as_int(to_index(keys[0])) == 0:
+            keys = ()
+        if len(keys) != len(buffer.shape) or any(each is ... or each is None for each in keys):
+            message = f"`{self!r}` has shape {buffer.shape}, so it needs {len(buffer.shape)} indices, not {len(keys)}"
+            raise error("rank", message, "give one index or slice for each dimension")
+        if not any(isinstance(each, slice) for each in keys):
+            return Element(buffer, tuple(_index(each, size) for each, size in zip(keys, buffer.shape)))
+        spans = [
+            _span(each, size) if isinstance(each, slice) else (_wrapped(_index(each, size), size), 1)
+            for each, size in zip(keys, buffer.shape)
+        ]
+        origin, extents = zip(*spans)
+        sliced = tuple(axis for axis, each in enumerate(keys) if isinstance(each, slice))
+        return Slice(ir.Region(buffer, origin, extents), sliced)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        target = self[key]
+        if isinstance(target, Slice):
+            raise error(
+                "type", "a slice cannot be assigned to", "use `T.copy(source, slice)` or `T.fill(slice, value)`"
+            )
+        target.store(value)
+
+
+def _index(key: Any, size: Extent) -> ir.Expr:
+    wide = isinstance(key, Value) and key.dtype == ir.UINT32 and isinstance(size, int) and size >> 31
+    index = to_expr(key, ir.INT64) if wide else to_index(key)
+    return _wrapped(index, size) if isinstance(index, ir.Const) else index
+
+
+def _wrapped(index: ir.Expr, size: Extent) -> ir.Expr:
+    too_low = isinstance(size, int) and isinstance(index, ir.Const) and index.value < -size
+    return index + size if not too_low and is_negative(index) else index
+
+
+def _span(key: slice, size: Extent) -> tuple[ir.Expr, Extent]:
+    if key.step is not None and ir.as_int(to_index(key.step)) != 1:
+        raise error("slice", "a slice cannot have a step", "index the elements in a `T.Parallel` loop")
+    start = ir.ZERO if key.start is None else to_index(key.start)
+    stop = ir.as_expr(size) if key.stop is None else to_index(key.stop)
+    from_the_end = (ir.as_int(stop) or 0) < 0
+    if (ir.as_int(start) or 0) < 0 and (key.stop is None or from_the_end):  # `-1:63` is a halo, and stays one
+        start += size
+    extent = distance(start, stop + size if from_the_end else stop)
+    if isinstance(extent, int) and extent < 0:
+        raise error("slice", f"the slice {start}:{stop} ends before it starts")
+    return start, extent
+
+
+def out_of_bounds(buffer: ir.Buffer, axis: int, what: str) -> CompileError:
+    return error(
+        "out_of_bounds", f"{what} is outside dimension {axis} of `{buffer.name}`, whose shape is {buffer.shape}"
+    )
+
+
+class Element(Value, Addressable):
+    """`buffer[indices]`: a value, a place to store to, or the `origin` of a box."""
+
+    def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...]) -> None:
+        self.buffer, self.origin = buffer, origin
+
+    @cached_property
+    def indices(self) -> tuple[ir.Expr, ...]:
+        """The indices of it as a single element, which wrap where they are sure to be negative."""
+        for axis, (index, size) in enumerate(zip(self.origin, self.buffer.shape)):
+            if isinstance(index, ir.Const) and isinstance(size, int) and not 0 <= index.value < size:
+                raise out_of_bounds(self.buffer, axis, f"index {index.value}")
+        return tuple(map(_wrapped, self.origin, self.buffer.shape))
+
+    @cached_property
+    def expr(self) -> ir.Expr:
+        return ir.Load(self.buffer, self.indices)
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.buffer.dtype)
+
+    def address(self) -> ir.Address:
+        return ir.Address(self.buffer, self.indices)
+
+    def store(self, value: Any) -> None:
+        if self.buffer.arrivals is not None:
+            raise error("type", f"`{self.buffer.name}` is a barrier", "use `T.barrier_arrive` and `T.barrier_wait`")
+        emit(ir.Store(self.buffer, self.indices, to_expr(value, self.buffer.dtype), loc=here()))
+
+
+class Variable(Element):
+    """A place that assignment to its name stores into: a `T.alloc_var`, or a macro's `T.Ref` parameter."""
+
+    def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...] = (), named: bool = False) -> None:
+        super().__init__(buffer, origin)
+        self.handle = Handle(buffer, named)
+
+    def __getitem__(self, key: Any) -> Variable:
+        if ir.as_int(to_index(key)) != 0:
+            raise error("out_of_bounds", f"`{self.buffer.name}` is a single value")
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self[key].store(value)
+
+
+class Slice(_Tile):
+    """A box of a buffer. `sliced` lists the dimensions that were written as slices."""
+
+    def __init__(self, region: ir.Region, sliced: tuple[int, ...]) -> None:
+        self.region, self.sliced, self.buffer = region, sliced, region.buffer
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(public(self.region.extents[axis]) for axis in self.sliced)
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.buffer.dtype)
+
+    def address(self) -> ir.Address:
+        return ir.Address(self.buffer, self.region.origin)
+
+    def __repr__(self) -> str:
+        spans = zip(self.region.origin, self.region.extents)
+        parts = (f"{at}:{at + extent}" if axis in self.sliced else f"{at}" for axis, (at, extent) in enumerate(spans))
+        return f"{self.buffer.name}[{', '.join(parts)}]"
+
+
+def check_inside(region: ir.Region) -> ir.Region:
+    """Refuse a box that is sure to leave its buffer. Only global tensors have a defined outside."""
+    if region.buffer.scope is not ir.Scope.GLOBAL:
+        for axis, (start, extent, size) in enumerate(zip(region.origin, region.extents, region.buffer.dims)):
+            first = ir.as_int(start) or 0
+            if first < 0 or first + (ir.as_int(extent) or 0) > size:
+                raise out_of_bounds(region.buffer, axis, f"{start}:{start + extent}")
+    return region
+
+
+def too_narrow(operand: Handle) -> CompileError:
+    message = f"`{operand!r}` has elements narrower than a byte, which this operation does not take"
+    return error("dtype", message, "index it, or use `T.copy`, `T.fill` or `T.gemm`")
+
+
+def to_slice(operand: Any, what: str) -> Slice:
+    """A buffer, a slice or an element as a box."""
+    if isinstance(operand, Handle):
+        return Slice(ir.Region.whole(to_buffer(operand, what)), tuple(range(len(operand.buffer.shape))))
+    if isinstance(operand, Element):
+        return Slice(ir.Region(operand.buffer, operand.indices, (1,) * len(operand.indices)), ())
+    if isinstance(operand, Slice):
+        return operand
+    raise error("type", f"{what} must be a buffer or a slice of one, not `{operand!r}`")
+
+
+def to_region(operand: Any, what: str) -> ir.Region:
+    return check_inside(to_slice(operand, what).region)
+
+
+def static_region(operand: Any, what: str) -> ir.Region:
+    region = to_region(operand, what)
+    if not all(isinstance(extent, int) for extent in region.extents):
+        raise error("run_time_value", f"the extents of {what} must be known at compile time, but are {region.extents}")
+    if 0 in region.extents:
+        raise error("shape", f"{what} is empty")
+    return region
+
+
+def to_buffer(operand: Any, what: str) -> ir.Buffer:
+    if not isinstance(operand, Handle):
+        raise error("type", f"{what} must be a whole buffer, not `{operand!r}`")
+    if operand.narrow:
+        raise too_narrow(operand)
+    return operand.buffer
+
+
+def to_element(operand: Any, what: str) -> Element:
+    if not isinstance(operand, Element):
+        raise error("type", f"{what} must be an element of a buffer, such as `A[i]`, not `{operand!r}`")
+    return operand

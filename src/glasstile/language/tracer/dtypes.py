@@ -1,0 +1,134 @@
+"""Element types as programs spell them, and the type that an operation on two of them has."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.language.tracer.tracing import error
+
+if TYPE_CHECKING:
+    from glasstile.language.tracer.values import Value
+
+_ALIASES = {
+    **dict.fromkeys(("float", "tfloat32"), ir.FLOAT32),
+    **dict.fromkeys(("float8_e4m3", "e4m3_float8"), ir.FLOAT8_E4M3),
+    **{"e5m2_float8": ir.FLOAT8_E5M2, "half": ir.FLOAT16, "double": ir.FLOAT64},
+    **{"char": ir.INT8, "short": ir.INT16, "int": ir.INT32, "long": ir.INT64},
+    **{"uchar": ir.UINT8, "ushort": ir.UINT16, "uint": ir.UINT32, "ulong": ir.UINT64},
+}
+_NAMES: dict[str, ir.DType] = {**ir.DTYPES, **_ALIASES}
+
+
+class NarrowType(str):
+    """A 4-bit type. `wide` holds it on the chip, and `storage` holds pairs of it in a global tensor."""
+
+    bits, lanes = 4, 1
+
+    @property
+    def is_float(self) -> bool:
+        return self.startswith("float")
+
+    @property
+    def storage(self) -> ir.DType:
+        return ir.UINT8 if self == "uint4" else ir.INT8
+
+    @property
+    def wide(self) -> ir.DType:
+        return ir.FLOAT8_E4M3 if self.is_float else self.storage
+
+    @property
+    def arithmetic(self) -> ir.DType:
+        return ir.FLOAT32 if self.is_float else ir.INT32
+
+    @property
+    def finite_range(self) -> tuple[float, float]:
+        return (-6.0, 6.0) if self.is_float else (0, 15) if self == "uint4" else (-8, 7)
+
+    def as_torch(self) -> Any:
+        return dtype(self.storage).as_torch()
+
+
+NARROW = {name: NarrowType(name) for name in ("int4", "uint4", "float4_e2m1fn")}
+
+
+def narrow_type(spelling: Any) -> NarrowType | None:
+    return NARROW.get(spelling) if isinstance(spelling, str) else None
+
+
+def as_dtype(spelling: Any) -> ir.DType:
+    """The type named by a string, one of ours, a Python type, or a dtype of NumPy or PyTorch."""
+    if isinstance(spelling, str):
+        name = spelling
+    elif spelling is float or spelling is int or spelling is bool:
+        name = spelling.__name__
+    elif isinstance(spelling, type) and issubclass(spelling, np.generic):
+        name = np.dtype(spelling).name
+    elif isinstance(spelling, np.dtype) or type(spelling).__name__ == "dtype":
+        name = str(spelling).removeprefix("torch.")
+    elif getattr(spelling, "__name__", "") == "ptr":
+        name = "int64"
+    else:
+        raise error("dtype", f"expected a data type, not {spelling!r}", 'name one, as in "float32" or `T.float32`')
+    if name in _NAMES:
+        return _NAMES[name]
+    if name in NARROW:
+        raise error("dtype", f"{name} is narrower than a byte, so only tensors, tiles and `T.cast` take it")
+    if name.startswith(("float4", "float6")):
+        raise error("dtype", f"{name} is narrower than a byte", "pack the values into uint8, and unpack with >> and &")
+    near = difflib.get_close_matches(name.replace("fp", "float").replace("bf16", "bfloat16"), list(ir.DTYPES), 1)
+    fix = f'did you mean "{near[0]}"?' if near else f"use one of {', '.join(ir.DTYPES)}"
+    raise error("dtype", f'there is no data type "{name}"', fix)
+
+
+class dtype(ir.DType):
+    """An element type, which is also its own name. Calling one makes a value of that type."""
+
+    def __new__(cls, spelling: Any) -> dtype:
+        return narrow_type(spelling) or _PUBLIC[as_dtype(spelling)]  # type: ignore[return-value]
+
+    def __call__(self, value: Any = None) -> Value:
+        from glasstile.language.tracer.values import to_expr, wrap
+
+        if value is None:
+            raise error(
+                "type", f"`T.{self}()` needs a value", "a size is a `T.dynamic`, and a variable a `T.alloc_var`"
+            )
+        return wrap(to_expr(float(value) if isinstance(value, str) else value, self))
+
+    @property
+    def itemsize(self) -> int:
+        return self.bytes
+
+    def as_torch(self) -> Any:
+        return getattr(importlib.import_module("torch"), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype, (str(self),)
+
+
+def _public(inner: ir.DType) -> dtype:
+    result = str.__new__(dtype, inner)
+    result.__dict__.update(inner.__dict__)
+    return result
+
+
+_PUBLIC = {inner: _public(inner) for inner in ir.DTYPES.values()}
+
+
+def promoted(a: ir.DType, b: ir.DType) -> ir.DType:
+    """A float beats an integer, and the wider beats the narrower; then unsigned beats signed."""
+    if a == b:
+        return a
+    if a.is_float and b.is_float and a.bits == b.bits:
+        return ir.FLOAT16
+    return max(a, b, key=lambda each: (each.is_float, each != ir.BOOL, each.bits, each.kind == "uint"))
+
+
+def holds(target: ir.DType, number: int) -> bool:
+    low, high = ir.finite_range(target)
+    return target.is_integer and low <= number <= high

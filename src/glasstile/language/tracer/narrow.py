@@ -1,0 +1,125 @@
+"""Tiles of 4-bit elements.
+
+A global tensor packs two into each byte along its last dimension, the first in the low bits. On the chip each has a
+byte of its own, in a type that holds all its values and that the tensor cores multiply.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from glasstile import ir
+from glasstile.language.tracer.buffers import Element, Handle, Slice, too_narrow
+from glasstile.language.tracer.dtypes import NarrowType
+from glasstile.language.tracer.extents import Extent
+from glasstile.language.tracer.tracing import error
+from glasstile.language.tracer.values import Value, public, select, to_expr, wrap
+
+_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between E2M1's magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6
+_HALF_IN_E4M3 = 0x30
+
+
+def encoded(kind: NarrowType, value: Any) -> Value:
+    """The four bits of a value, in an int32. Integers wrap; floats round to nearest even, and saturate."""
+    if not kind.is_float:
+        return wrap(to_expr(value, ir.INT32)) & 15
+    number = wrap(to_expr(value, ir.FLOAT32))
+    size = abs(number)
+    below = ((size < middle if code % 2 else size <= middle).astype("int32") for code, middle in enumerate(_MIDPOINTS))
+    return (7 - sum(below)) | (wrap(ir.bitcast(number.expr, ir.INT32)) >> 28 & 8)
+
+
+def decoded(kind: NarrowType, bits: Value) -> Value:
+    """The value of four bits, in `kind.wide`."""
+    if not kind.is_float:
+        return (bits if kind == "uint4" else (bits ^ 8) - 8).astype(kind.wide)
+    size = bits & 7
+    byte = select(size < 2, size * _HALF_IN_E4M3, _HALF_IN_E4M3 + size * 4) | (bits & 8) << 4
+    return wrap(ir.bitcast(to_expr(byte, ir.UINT8), kind.wide))
+
+
+def rounded(kind: NarrowType, value: Any) -> Value:
+    """The nearest value of that type, as it takes part in arithmetic."""
+    return decoded(kind, encoded(kind, value)).astype(kind.arithmetic)
+
+
+def packed_shape(shape: tuple[Extent, ...]) -> tuple[Extent, ...]:
+    if not shape or (isinstance(shape[-1], int) and shape[-1] % 2):
+        raise error("shape", f"two 4-bit elements share a byte, so the last dimension of {shape} must be even")
+    return (*shape[:-1], shape[-1] // 2)
+
+
+def packed_strides(strides: tuple[Extent, ...]) -> tuple[Extent, ...]:
+    if strides[-1] != 1 or not all(isinstance(step, int) and step % 2 == 0 for step in strides[:-1]):
+        fix = "make the last stride 1, and the others even constants"
+        raise error("shape", f"two 4-bit elements share a byte, so their strides cannot be {strides}", fix)
+    return (*(step // 2 for step in strides[:-1]), 1)
+
+
+class NarrowTile(Handle):
+    """A buffer or a slice. `buffer` is its storage, and `wide` is the same box with a byte for each element."""
+
+    narrow: NarrowType
+
+    def __init__(self, kind: NarrowType, buffer: ir.Buffer, wide: Handle | Slice | None = None) -> None:
+        super().__init__(buffer, named=wide is not None)
+        self.narrow, self.is_packed = kind, buffer.scope is ir.Scope.GLOBAL
+        if wide is None and self.is_packed:
+            shape = (*buffer.shape[:-1], buffer.shape[-1] * 2)
+            strides = buffer.strides and (*(step * 2 for step in buffer.strides[:-1]), 1)
+            wide = Handle(replace(buffer, dtype=kind.wide, shape=shape, strides=strides))
+        self.wide = Handle(buffer) if wide is None else wide
+
+    def christen(self, name: str) -> None:
+        if not self.named and isinstance(self.wide, Handle):
+            self.wide.christen(name)
+        super().christen(name)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.wide.shape
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return tuple(map(public, self.wide.buffer.steps))
+
+    @property
+    def dtype(self) -> Any:
+        return self.narrow
+
+    def address(self) -> NoReturn:
+        raise too_narrow(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self.wide[key]  # type: ignore[index]
+        return NarrowElement(self, part) if isinstance(part, Element) else NarrowTile(self.narrow, self.buffer, part)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        target = self[key]
+        if not isinstance(target, NarrowElement) or self.is_packed:
+            message = f"only single elements of a 4-bit tile on the chip can be assigned to, not `{self!r}[...]`"
+            raise error("unsupported", message, "fill a fragment or a shared tile, and move it with `T.copy`")
+        target.wide.store(rounded(self.narrow, value))
+
+
+class NarrowElement(Value):
+    """A value, or the origin of a box."""
+
+    def __init__(self, tile: NarrowTile | NarrowElement, wide: Element) -> None:
+        self.wide = wide
+        self.narrow: NarrowType = tile.narrow
+        self.buffer: ir.Buffer = tile.buffer
+        self.is_packed: bool = tile.is_packed
+
+    @property
+    def expr(self) -> ir.Expr:
+        if not self.is_packed:
+            return ir.cast(self.wide.expr, self.narrow.arithmetic)
+        *leading, last = self.wide.indices
+        byte = Element(self.buffer, (*leading, last // 2)).astype("int32")
+        return to_expr(decoded(self.narrow, byte >> ir.cast(last % 2, ir.INT32) * 4 & 15), self.narrow.arithmetic)
+
+
+def widened(operand: Any) -> Any:
+    return operand.wide if isinstance(operand, NarrowTile | NarrowElement) else operand

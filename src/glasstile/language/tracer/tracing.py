@@ -1,0 +1,243 @@
+"""The state of one function while its Python body runs: the open blocks, and the statements emitted into them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from glasstile import ir
+from glasstile.diagnostics import NOWHERE, CompileError, Location
+from glasstile.language.tracer import limits
+
+if TYPE_CHECKING:
+    from glasstile.language.frontend.eager import EagerCall
+    from glasstile.language.ops.branches import If
+    from glasstile.language.tracer.names import Names
+
+_OURS = ("language", "ir", "arith", "layout", "isa", "diagnostics", "jit", "compat", "autotune")
+_PYTHONS = ("contextlib.", "functools.", "importlib.", "_frozen_importlib.")
+_INTERNAL_MODULES = (*(f"glasstile.{package}." for package in _OURS), *_PYTHONS)
+
+# Every `T.dynamic` size that is alive, so that one name is one size.
+DYNAMIC_SIZES: WeakValueDictionary[tuple[str, ir.DType], ir.Var] = WeakValueDictionary()
+
+
+def is_users(frame: FrameType) -> bool:
+    return not f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES)
+
+
+def here() -> Location:
+    """The line of the user's program that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        frame = frame.f_back
+    return NOWHERE if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def error(kind: str, message: str, fix: str = "") -> CompileError:
+    """An error at the user's current line."""
+    return CompileError(kind, message, here(), fix=fix)
+
+
+def check_limit(amount: int, limit: int, what: str, fix: str = "") -> None:
+    if amount > limit:
+        raise error("limit", f"{what}: {amount:,} is past the limit of {limit:,}", fix)
+
+
+def is_dynamic_size(var: ir.Var) -> bool:
+    return DYNAMIC_SIZES.get((var.name, var.dtype)) is var
+
+
+class Kind(Enum):
+    HOST = "function"
+    KERNEL = "T.Kernel"
+    BRANCH = "branch"
+    LOOP = "loop"
+    PARALLEL = "T.Parallel loop"
+
+
+@dataclass(eq=False)
+class Block:
+    """A body under construction.
+
+    untaken    Set on the first side of a branch while the second side is being traced.
+    condition  Set on a branch outside any kernel; it decides whether the launches inside it happen.
+    unrolled   How many copies of this body the enclosing unrolled loops make.
+    """
+
+    kind: Kind
+    parent: Block | None
+    loc: Location
+    body: list[ir.Stmt] = field(default_factory=list)
+    bound: list[ir.Var] = field(default_factory=list)
+    is_open: bool = True
+    untaken: bool = False
+    condition: ir.Expr = ir.TRUE
+    unrolled: int = 1
+
+    def outwards(self) -> Iterator[Block]:
+        block: Block | None = self
+        while block is not None:
+            yield block
+            block = block.parent
+
+
+@dataclass
+class Launch:
+    """The `T.Kernel` that is open. `options` holds further fields of its `ir.Kernel`."""
+
+    grid: tuple[ir.Expr, ...]
+    threads: tuple[int, ...]
+    prelude: list[str]
+    options: dict[str, Any] = field(default_factory=dict)
+    layout_hints: dict[ir.Buffer, Any] = field(default_factory=dict)
+    combiners: list[Any] = field(default_factory=list)  # of the open `T.attr` blocks
+    stream: Any = None  # the variables of `T.rng_init`
+
+    @property
+    def thread_count(self) -> int:
+        return math.prod(self.threads)
+
+
+class Tracer:
+    """definitions  The value of each `Let`, to see through names.
+    ranges       The least and greatest value of loop, thread and block indices, where they are known.
+    amendments   Fields that annotations give to buffers; they are applied when the function closes.
+    reducers     The buffers from `T.alloc_reducer`, and the operation of each.
+    promises     Assertions and assumptions made outside any kernel. Each later kernel starts with them.
+    """
+
+    def __init__(self, name: str, loc: Location, eager: EagerCall | None = None) -> None:
+        self.name, self.eager = name, eager
+        self.host = self.block = Block(Kind.HOST, None, loc)
+        self.launch: Launch | None = None
+        self.kernels: list[ir.Kernel] = []
+        self.scratch: list[ir.Buffer] = []
+        self.calls: list[Names] = []
+        self.conditionals: list[If] = []
+        self.promises: list[ir.Stmt] = []
+        self.visible: set[ir.Var] = {ir.THREAD, *ir.BLOCK, ir.WARP_SIZE, ir.SM_COUNT}
+        self.definitions: dict[ir.Var, ir.Expr] = {}
+        self.ranges: dict[ir.Expr, tuple[int, int]] = {}
+        self.amendments: dict[ir.Buffer, dict[str, Any]] = {}
+        self.reducers: dict[ir.Buffer, str] = {}
+        self.pass_configs: dict[Any, Any] = {}
+        self.compile_flags: list[str] = []
+        self.statements = self.expansions = 0
+
+    @property
+    def in_parallel(self) -> bool:
+        return any(block.kind is Kind.PARALLEL for block in self.block.outwards())
+
+    def open(self, kind: Kind, *variables: ir.Var) -> Block:
+        check_limit(sum(1 for _ in self.block.outwards()), limits.NESTING, "run-time loops and branches in one another")
+        self.block = Block(kind, self.block, here(), bound=list(variables), unrolled=self.block.unrolled)
+        self.visible.update(variables)
+        return self.block
+
+    def close(self, block: Block) -> ir.Body:
+        if block is not self.block or block.parent is None:
+            message = f"this {self.block.kind.value} was left half way, by an exception or a generator"
+            raise CompileError("control_flow", message, self.block.loc)
+        block.is_open, self.block = False, block.parent
+        self.visible.difference_update(block.bound)
+        return tuple(block.body)
+
+    def count_expansion(self) -> None:
+        self.expansions += 1
+        what = "iterations of compile-time loops and calls of macros"
+        check_limit(self.expansions, limits.EXPANSIONS, what, "use a run-time loop, such as `T.serial`")
+
+    def check_visible(self, expr: ir.Expr, where: Location, binds: tuple[ir.Var, ...] = ()) -> None:
+        for var in expr.vars - self.visible:
+            if var not in binds and not is_dynamic_size(var):
+                message = f"`{var.name}` is used outside the block that defines it"
+                raise CompileError("scope", message, where, fix="keep the value in a `T.alloc_var`")
+
+
+_current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+active = _current.get
+
+
+@contextmanager
+def tracing(tracer: Tracer | None) -> Iterator[None]:
+    token = _current.set(tracer)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current() -> Tracer:
+    tracer = _current.get()
+    if tracer is None:
+        raise error("outside_kernel", "this only works inside a `T.prim_func` or a `gt.jit` function")
+    return tracer
+
+
+def in_kernel() -> bool:
+    tracer = _current.get()
+    return tracer is not None and tracer.launch is not None
+
+
+def launch() -> Launch:
+    """The open `T.Kernel`."""
+    found = current().launch
+    if found is None:
+        raise error("outside_kernel", "this only works inside a kernel", "move it into `with T.Kernel(...):`")
+    return found
+
+
+def add_prelude(source: str) -> None:
+    """Put C source before the open kernel. The same text goes there once."""
+    if source not in launch().prelude:
+        launch().prelude.append(source)
+
+
+def located(stmt: ir.Stmt, where: Location) -> ir.Stmt:
+    """The statement with `where` on each part of it that has no location."""
+    if stmt.loc != NOWHERE:
+        return stmt
+    return replace(ir.map_bodies(stmt, lambda body: (located(each, where) for each in body)), loc=where)
+
+
+def emit(stmt: ir.Stmt) -> None:
+    """Append a statement to the open block, at the user's current line unless it has one."""
+    launch()
+    tracer = current()
+    if stmt.loc == NOWHERE:
+        stmt = located(stmt, here())
+    together = isinstance(stmt, ir.TileOp | ir.Role | ir.Barrier | ir.GridBarrier) and not isinstance(stmt, ir.Parallel)
+    if together and tracer.in_parallel:
+        message = "all threads do this together, so it cannot stand inside a `T.Parallel` loop"
+        raise CompileError("inside_parallel", message, stmt.loc, fix="move it out, or make the loop `T.serial`")
+    tracer.statements += 1
+    check_limit(tracer.statements, limits.STATEMENTS, "statements", "use a run-time loop, such as `T.serial`")
+    defined = stmt.defines()
+    for expr in ir.expressions(stmt):
+        tracer.check_visible(expr, stmt.loc, (*defined, *ir.loop_vars(stmt)))
+    tracer.block.body.append(stmt)
+    tracer.block.bound += defined
+    tracer.visible.update(defined)
+    if isinstance(stmt, ir.Let):
+        tracer.definitions[stmt.var] = stmt.value
+
+
+def let(name: str, expr: ir.Expr) -> ir.Var:
+    """Evaluate an expression now."""
+    var = ir.Var(name, expr.dtype)
+    emit(ir.Let(var, expr, loc=here()))
+    return var
+
+
+def settled(name: str, expr: ir.Expr) -> ir.Expr:
+    """An expression whose value no later store can change."""
+    return let(name, expr) if expr.buffers and ir.loads(expr) else expr

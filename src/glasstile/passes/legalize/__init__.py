@@ -1,0 +1,1 @@
+"""Per-thread code is put in the form that a printer can spell without deciding anything."""

@@ -1,0 +1,32 @@
+"""Moving a load out from under its conditions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from glasstile import ir
+from glasstile.arith import Facts
+from glasstile.passes.lower.runs import is_guarded, is_monotone
+
+
+def with_safe_indices(load: ir.Load, conditions: Sequence[ir.Expr], var: ir.Var, extent: int, facts: Facts) -> ir.Load:
+    """`load`, with indices that read a tile only if each condition holds for some value of `var`.
+
+    A tensor may be read anywhere, but the tile of row numbers in a masked gather may be short or partly written.
+    """
+    if all(is_guarded(buffer) for index in load.indices for buffer in index.buffers):
+        return load
+
+    def ever(condition: ir.Expr) -> ir.Expr:
+        steps = (0, extent - 1) if is_monotone(condition, var, facts) else range(extent)
+        return reduce(operator.or_, dict.fromkeys(ir.substitute(condition, {var: ir.Const(n)}) for n in steps))
+
+    needed = facts.simplify(ir.all_of([ever(part) for each in conditions for part in ir.conjuncts(each)]))
+
+    def masked(expr: ir.Expr) -> ir.Expr:
+        fragile = isinstance(expr, ir.Load) and not is_guarded(expr.buffer)
+        return ir.select(needed, expr, ir.Const(0, expr.dtype)) if fragile else expr
+
+    return ir.Load(load.buffer, ir.map_exprs(load.indices, masked))

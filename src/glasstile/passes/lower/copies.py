@@ -1,0 +1,40 @@
+"""The copies that no engine took become loops, and each loop still without a layout gets a coalesced one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from glasstile import ir
+from glasstile.analysis.barrier_ids import BarrierIds
+from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.diagnostics import remark
+from glasstile.isa.nvidia.sync import FenceProxyAsync
+from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.layouts.coalesce import coalesced
+from glasstile.passes.layouts.infer import is_static
+from glasstile.passes.lower.tma import why_not_tma
+from glasstile.passes.tile_opts.tiles import copy_loop
+
+
+@kernel_pass(needs={"infer_layouts"})
+def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    ids = BarrierIds(kernel, context.chip)
+
+    def expand(stmt: ir.Stmt, place: Place) -> ir.Body | None:
+        after: ir.Body = ()
+        if isinstance(stmt, ir.Copy):
+            if stmt.engine is ir.Engine.TMA:
+                obstacle = why_not_tma(stmt, place.facts, context)
+                if obstacle is None:
+                    return None
+                remark("tma", "no-tma-copy", f"the threads make this copy themselves: {obstacle}", stmt.loc, slow=True)
+                # Whoever signals the barrier must know that the whole tile has landed.
+                after = (ir.Call(FenceProxyAsync(), loc=stmt.loc), *ids.barrier(place.group, "the copy ends", stmt.loc))
+            stmt = copy_loop(stmt)
+        if not isinstance(stmt, ir.Parallel):
+            return None
+        if stmt.layout is None and is_static(stmt):
+            stmt = replace(stmt, layout=coalesced(stmt, place.group, context))
+        return (stmt, *after)
+
+    return rewrite_kernel(kernel, expand)

@@ -1,0 +1,158 @@
+"""The pass itself: fragments become each thread's registers, and every tile operation goes to its own lowering."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from glasstile import ir
+from glasstile.analysis.dependence import writes
+from glasstile.analysis.groups import Group, Place
+from glasstile.isa.nvidia.copies import BulkCommit, PrefetchTensorMap
+from glasstile.isa.nvidia.sync import (
+    ClusterBarrier,
+    FenceMbarrierInit,
+    MbarrierArrive,
+    MbarrierArriveExpect,
+    MbarrierExpect,
+    MbarrierInit,
+    MbarrierWait,
+)
+from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.gemm import lower_gemm, lower_wait
+from glasstile.passes.lower.parallel import in_registers, lower_parallel
+from glasstile.passes.lower.tma import TensorMaps, copy_bytes, lower_tma
+from glasstile.passes.lower.vectors import vectorize_loops
+
+
+def _arrival(stmt: ir.Stmt) -> ir.Expr | None:
+    return stmt.inputs[0] if ir.is_call(stmt, MbarrierArrive) else None
+
+
+def _is_load(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Copy) and stmt.barrier is not None
+
+
+class _Lowering:
+    def __init__(self, kernel: ir.Kernel, context: Context) -> None:
+        self.kernel, self.context = kernel, context
+        self.maps, self.changing = TensorMaps(), writes(*kernel.body)
+        self.registers = {
+            fragment: ir.Buffer(
+                fragment.name,
+                fragment.dtype,
+                (fragment.layout.slots,),
+                ir.Scope.LOCAL,
+                holds=fragment.layout,
+                loc=fragment.loc,
+            )
+            for fragment in kernel.buffers
+            if fragment.scope is ir.Scope.FRAGMENT
+        }
+
+    def body(self, body: ir.Body, place: Place) -> ir.Body:
+        result: list[ir.Stmt] = []
+        position = 0
+        while position < len(body):
+            stmt = body[position]
+            kind = _is_load if _is_load(stmt) else (lambda each: isinstance(each, ir.Role))
+            end = next((at for at in range(position, len(body)) if not kind(body[at])), len(body))
+            if _is_load(stmt):
+                arrives = place.group.count == 1 and end < len(body) and _arrival(body[end]) is not None
+                result += self.loads(body[position:end], body[end] if arrives else None, place)
+                position = end + arrives
+            elif end > position:
+                result += self.roles(body[position:end], place)
+                position = end
+            else:
+                result += self.statement(stmt, place)
+                place, position = place.after(stmt), position + 1
+        return tuple(result)
+
+    def roles(self, roles: ir.Body, place: Place) -> ir.Body:
+        """Roles of different threads become the arms of one branch, which register budgets need."""
+        role, *rest = (each for each in roles if isinstance(each, ir.Role))
+        group = Group(role.first, role.count)
+        apart = next((at for at, r in enumerate(rest) if group.overlaps(Group(r.first, r.count))), len(rest))
+        others = (
+            self.roles(tuple(rest[:apart]), replace(place, facts=place.facts.given(~group.membership))) if apart else ()
+        )
+        chosen = ir.eq(ir.THREAD, group.first) if group.count == 1 else group.membership
+        branch = ir.If(place.facts.simplify(chosen), self.body(role.body, place.inside(role)), others, loc=role.loc)
+        return branch, *(self.roles(tuple(rest[apart:]), place) if rest[apart:] else ())
+
+    def by_first_thread(self, body: ir.Body, place: Place) -> ir.Body:
+        return body if place.group.count == 1 else (ir.If(ir.eq(ir.THREAD, place.group.first), body, loc=body[0].loc),)
+
+    def loads(self, copies: ir.Body, arrival: ir.Stmt | None, place: Place) -> ir.Body:
+        """TMA loads in a row announce their bytes together, with the arrival that follows them if there is one."""
+        expected: dict[ir.Expr, int] = {}
+        issued: list[ir.Stmt] = []
+        for copy in copies:
+            assert isinstance(copy, ir.Copy) and copy.barrier is not None
+            expected[copy.barrier] = expected.get(copy.barrier, 0) + copy_bytes(copy)
+            issued += lower_tma(copy, place.facts, self.maps, self.kernel.cluster)
+        merged = None if arrival is None else _arrival(arrival)
+        announced = [
+            ir.Call(
+                MbarrierArriveExpect() if barrier is merged else MbarrierExpect(),
+                (barrier, ir.Const(size)),
+                loc=copies[0].loc,
+            )
+            for barrier, size in expected.items()
+        ]
+        unmerged = [] if arrival is None or merged in expected else [arrival]
+        return in_registers(self.by_first_thread((*announced, *issued, *unmerged), place), self.registers, place.facts)
+
+    def statement(self, stmt: ir.Stmt, place: Place) -> ir.Body:
+        match stmt:
+            case ir.Parallel():
+                return lower_parallel(stmt, self.registers, self.changing, self.kernel, place, self.context)
+            case ir.Gemm():
+                return in_registers(lower_gemm(stmt, self.registers, place, self.context), self.registers, place.facts)
+            case ir.WaitGemm():
+                return lower_wait(stmt, self.registers, self.context)
+            case ir.Copy():
+                store = (*lower_tma(stmt, place.facts, self.maps), ir.Call(BulkCommit(), loc=stmt.loc))
+                return in_registers(self.by_first_thread(store, place), self.registers, place.facts)
+            case ir.Call(MbarrierWait()):
+                stmt = replace(stmt, instruction=MbarrierWait(spin=not self.context.chip.has("tma")))
+        header = ir.with_bodies(stmt, [()] * len(ir.bodies(stmt)))
+        (header,) = in_registers((header,), self.registers, place.facts)
+        nested = [
+            inner and self.body(inner, place.inside(stmt, branch)) for branch, inner in enumerate(ir.bodies(stmt))
+        ]
+        return (ir.with_bodies(header, nested),)
+
+    def prologue(self) -> ir.Body:
+        """One thread sets up the mbarriers, and everyone waits for that."""
+        loc, chip = self.kernel.loc, self.context.chip
+        setup = [
+            ir.Call(
+                MbarrierInit(), (ir.Address(buffer, ir.unravel(index, buffer.shape)), ir.Const(count)), loc=buffer.loc
+            )
+            for buffer in self.kernel.buffers
+            for index, count in enumerate(buffer.arrivals or ())
+        ]
+        if not setup:
+            return ()
+        prefetch = [ir.Call(PrefetchTensorMap(), (each.var,), loc=loc) for each in self.maps.maps]
+        in_cluster = self.kernel.cluster > 1
+        fence = [ir.Call(FenceMbarrierInit(), loc=loc)] if in_cluster and chip.has("tma") else []
+        by_one = ir.If(ir.eq(ir.THREAD, 0), (*prefetch, *setup, *fence), loc=loc)
+        if in_cluster:
+            return by_one, ir.Call(ClusterBarrier(), loc=loc)
+        return by_one, ir.Barrier(reason="the mbarriers are initialised", between=(loc, loc), loc=loc)
+
+
+@kernel_pass(needs={"place_barriers", "place_fences"})
+def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    lowering, place = _Lowering(kernel, context), Place.of(kernel)
+    body = vectorize_loops(lowering.body(kernel.body, place), lowering.changing, place.facts, context)
+    return replace(
+        kernel,
+        body=(*lowering.prologue(), *body),
+        tensor_maps=lowering.maps.maps,
+        implicit_barriers=False,
+        per_thread=True,
+        layout_hints=(),
+    )

@@ -1,0 +1,324 @@
+"""Wide accesses for a nest of short, independent loops.
+
+The nest is cut in three: all loads from memory, into registers; the body, on registers; all stores. So each access can
+be as wide as its own addresses allow, and the loads are in flight together before the first is used.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from glasstile import ir
+from glasstile.analysis.dependence import bound_within, in_memory, is_pinned, load_conditions, storage, touches, writes
+from glasstile.arith import Facts, rewrite_with_facts
+from glasstile.diagnostics import Location, remark
+from glasstile.isa.nvidia.copies import CpAsync
+from glasstile.passes.context import VECTOR_BYTES, Context
+from glasstile.passes.lower.conditions import with_safe_indices
+from glasstile.passes.lower.gathers import row_numbers_first
+from glasstile.passes.lower.interleaved import Weaver
+from glasstile.passes.lower.runs import find_run, in_bounds, is_guarded, is_monotone
+from glasstile.passes.lower.transfers import DOWN_A_COLUMN, Loops, Transfer, guarded, looped
+
+_Hoisted = tuple[Transfer, list[ir.Expr]]  # a load, and the conditions that it keeps
+_STAGED_BYTES = 256  # of registers that hold loads at one time
+_MAX_VECTORIZED = 128  # trips of a user's `T.vectorized`
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`loops` are outermost first. If `asynchronous`, the body is a copy that `cp.async` may make.
+
+    `changing` holds what any part of the kernel writes.
+    """
+
+    loops: Loops
+    body: ir.Body
+    loc: Location
+    changing: set[ir.Buffer]
+    asynchronous: bool = False
+
+
+class _Vectorizer:
+    def __init__(self, nest: Nest, facts: Facts, context: Context) -> None:
+        self.nest, self.facts, self.context = nest, facts, context
+        self.outer, (self.var, self.extent) = nest.loops[:-1], nest.loops[-1]
+        self.guards: list[ir.Expr] = []
+        self.body, written = nest.body, writes(*nest.body)
+        while len(self.body) == 1 and isinstance(only := self.body[0], ir.If) and not only.otherwise:
+            if any(storage(buffer) in written for buffer in only.condition.buffers):
+                break
+            self.guards += ir.conjuncts(only.condition)
+            self.body = only.then
+        self.inner = bound_within(self.body)
+        self.written = written
+
+    def is_known(self, expr: ir.Expr) -> bool:
+        """Whether it can be evaluated before the body runs."""
+        return self.inner.isdisjoint(expr.vars) and self.written.isdisjoint(map(storage, expr.buffers))
+
+    def transfer(self, element: ir.Element, loc: Location, outer: Loops) -> Transfer | None:
+        """`None` if the address is not known before the body runs, or does not advance by single elements."""
+        if not in_memory(element.buffer) or not all(map(self.is_known, element.indices)):
+            return None
+        run = find_run(element, self.var, self.extent, self.facts)
+        return None if run is None else Transfer(element, run, outer, self.var, self.facts, loc)
+
+    def turned(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> _Vectorizer:
+        """The same nest, with another loop innermost if an access is wide only along that one."""
+        if not indices or self.var in indices[-1].vars or not all(map(self.is_known, indices)):
+            return self
+        for loop in reversed(self.outer):
+            run = find_run(ir.Address(buffer, indices), *loop, self.facts) if loop[0] in indices[-1].vars else None
+            if run is not None and run.width > 1:
+                loops = (*(each for each in self.nest.loops if each is not loop), loop)
+                return _Vectorizer(replace(self.nest, loops=loops), self.facts, self.context)
+        return self
+
+    def transposing(self, element: ir.Element, storing: bool, loc: Location) -> tuple[ir.Body, ir.Load] | None:
+        """Matrix moves for an access whose pairs run down a column, and the register that has its value."""
+        has_moves = self.context.chip.has("stmatrix" if storing else "ldmatrix")
+        if self.guards or not has_moves or (storing and not self.context.options.stmatrix):
+            return None
+        if (
+            element.buffer.scope is not ir.Scope.SHARED
+            or len(element.indices) < 2
+            or not all(map(self.is_known, element.indices))
+        ):
+            return None
+        row = self.facts.poly(element.indices[-2]).terms
+        var = next((var for var, extent in self.nest.loops if extent == 2 and row.get((var,)) == 1), None)
+        if var is None:
+            return None
+        outer = tuple(loop for loop in self.nest.loops if loop[0] is not var and (storing or loop[0] in element.vars))
+        transfer = Transfer(element, DOWN_A_COLUMN, outer, var, self.facts, loc)
+        moves = transfer.matrices(storing)
+        return None if moves is None else (moves, ir.Load(transfer.held, transfer.slot(var)))
+
+    def safe(self, load: ir.Load, conditions: Sequence[ir.Expr]) -> ir.Load:
+        return with_safe_indices(load, conditions, self.var, self.extent, self.facts)
+
+    def asynchronous(self) -> ir.Body | None:
+        """`shared[...] = global[...]`, or zero where a condition fails, straight from memory to memory."""
+        match self.body:
+            case (ir.Store(value=ir.Load() as source) as store,):
+                conditions = []
+            case (ir.Store(value=ir.Op("select", (condition, ir.Load() as source, ir.Const(0) as zero))) as store,) if (
+                zero is ir.Const(0, zero.dtype)
+            ):
+                conditions = ir.conjuncts(condition)
+            case _:
+                return None
+        dst = self.transfer(ir.Address(store.buffer, store.indices), store.loc, self.outer)
+        src = self.transfer(self.safe(source, conditions), store.loc, self.outer)
+        if dst is None or src is None or src.run.repeat > 1 or source.buffer.safe_value is not None:
+            return None
+        width = min(dst.run.width, src.run.width)
+        size_bytes = width * store.buffer.dtype.bytes
+        if (
+            size_bytes < 4
+            or source.buffer.scope is not ir.Scope.GLOBAL
+            or any(self.var in each.vars for each in self.guards)
+        ):
+            return None
+
+        def whole(start: ir.Expr, present: ir.Expr) -> ir.Body:
+            operands = ir.Address(store.buffer, dst.indices(start)), ir.Address(source.buffer, src.indices(start))
+            call = ir.Call(CpAsync(size_bytes), (*operands, ir.select(present, size_bytes, 0)), loc=store.loc)
+            return guarded(ir.all_of(self.guards), (call,), (), store.loc)
+
+        def single(position: ir.Expr) -> ir.Stmt:
+            return ir.substitute(self.nest.body[0], {self.var: position})
+
+        exact = all(is_monotone(each, self.var, self.facts) for each in conditions)
+        return src.pieces(conditions, width, whole, single, guard_singles=False) if exact else None
+
+    def early_loads(self) -> dict[ir.Load, ir.Stmt]:
+        """The loads from memory that nothing in the body can have changed, each with its first statement."""
+        found: dict[ir.Load, ir.Stmt] = {}
+        late: set[ir.Expr] = set()
+        changed: set[ir.Buffer] = set()
+        for stmt in self.body:
+            if is_pinned(stmt):
+                changed |= touches(*self.body)
+            if ir.bodies(stmt):
+                changed |= writes(stmt)
+            for load in ir.loads(*(expr for each in ir.walk((stmt,)) for expr in ir.expressions(each))):
+                if storage(load.buffer) in changed:
+                    late.add(load)
+                elif in_memory(load.buffer):
+                    found.setdefault(load, stmt)
+            changed |= writes(stmt)
+        return {load: stmt for load, stmt in found.items() if load not in late}
+
+    def hoisted(self, load: ir.Load, when: ir.Expr, stmt: ir.Stmt) -> _Hoisted | None:
+        """A load keeps all its conditions, unless reading more can neither overrun a tile nor meet a write."""
+        is_tensor, conditions = is_guarded(load.buffer), [*self.guards, *ir.conjuncts(when)]
+        loop_vars = {var for var, _ in self.nest.loops}
+        if is_tensor:
+            harmless = storage(load.buffer) not in self.nest.changing
+        else:
+            harmless = storage(load.buffer) not in self.written and (not conditions or self.exists(load))
+        element = self.safe(load, conditions) if harmless else load
+        used = {var for each in (*element.indices, *(() if harmless else conditions)) for var in each.vars}
+        transfer = self.transfer(element, stmt.loc, tuple(loop for loop in self.outer if loop[0] in used))
+        if transfer is None or not (transfer.run.width > 1 or (is_tensor and when is ir.TRUE)):
+            return None
+        follows_var = transfer.run.repeat == 1 and not (harmless and is_tensor)
+        known = (used - {self.var}) | ({self.var} if follows_var else set())
+        usable = [each for each in conditions if self.is_known(each) and each.vars & loop_vars <= known]
+        if harmless:
+            return transfer, [each for each in usable if each in self.guards or (ir.bodies(stmt) and not is_tensor)]
+        return (transfer, usable) if len(usable) == len(conditions) else None
+
+    def exists(self, load: ir.Load) -> bool:
+        return self.facts.prove(ir.all_of(in_bounds(load.buffer, load.indices)))
+
+    def may_meet(self, stmt: ir.Store | ir.Atomic, other: ir.Effect) -> bool:
+        """Whether a store and another access may touch one element, in any two iterations."""
+        if other.buffer is not stmt.buffer or not other.origin or not other.extents:
+            return storage(other.buffer) is storage(stmt.buffer)
+        twins = {var: ir.Var(var.name) for var, _ in self.nest.loops}
+        facts = self.facts.ranging(*((twins[var], extent) for var, extent in self.nest.loops))
+        for mine, theirs, reach in zip(stmt.indices, other.origin, other.extents):
+            if mine.dtype == theirs.dtype == ir.INT32 and self.is_known(mine) and self.is_known(theirs):
+                start = ir.substitute(theirs, twins)
+                if facts.prove(mine < start) or facts.prove(start + reach <= mine):
+                    return False
+        return True
+
+    def sunk_store(self, stmt: ir.Stmt, later: ir.Body) -> Transfer | None:
+        if isinstance(stmt, ir.Atomic):
+            plain = (stmt.op, stmt.order, stmt.result) == ("add", "relaxed", None) and is_guarded(stmt.buffer)
+            if (
+                not plain
+                or not self.context.chip.has("vector_atomics")
+                or stmt.buffer.dtype not in (ir.FLOAT32, ir.FLOAT16, ir.BFLOAT16)
+            ):
+                return None
+        elif not isinstance(stmt, ir.Store):
+            return None
+        others = (effect for each in later for effect in ir.all_effects(each))
+        if not in_memory(stmt.buffer) or any(map(is_pinned, later)) or any(self.may_meet(stmt, e) for e in others):
+            return None
+        nest = self.turned(stmt.buffer, stmt.indices)
+        transfer = nest.transfer(ir.Address(stmt.buffer, stmt.indices), stmt.loc, nest.outer)
+        return transfer if transfer and transfer.run.repeat == 1 and transfer.run.width > 1 else None
+
+    def staged(self) -> ir.Body:
+        early, when = self.early_loads(), load_conditions(self.body)
+        weaver = Weaver(self.nest.loops, self.guards, self.is_known, self.facts, self.nest.loc)
+        woven = list(weaver.loads({load: when[load] for load in early}, self.nest.changing))
+        held: dict[ir.Expr, ir.Load] = {load: place for each in woven for load, place in each.registers.items()}
+        hoisted: list[_Hoisted] = [(each.transfer, each.guards) for each in woven]
+        before: list[ir.Stmt] = []
+        for load, stmt in early.items():
+            if load not in held and when[load] is ir.TRUE and (moved := self.transposing(load, False, stmt.loc)):
+                before += moved[0]
+                held[load] = moved[1]
+            if load not in held and (found := self.turned(load.buffer, load.indices).hoisted(load, when[load], stmt)):
+                hoisted.append(found)
+                held[load] = ir.Load(found[0].held, found[0].slot(found[0].var // found[0].run.repeat))
+        chip, whole_warps = self.context.chip, not self.guards
+        staged_bytes = sum(transfer.held.size_bytes for transfer, _ in hoisted)
+        if staged_bytes > _STAGED_BYTES and self.outer:
+            return self.in_batches(staged_bytes)
+        for transfer, conditions in hoisted:
+            by_matrix = transfer.matrices(False) if whole_warps and not conditions and chip.has("ldmatrix") else None
+            before += by_matrix or transfer.load(conditions)
+
+        def from_registers(expr: ir.Expr) -> ir.Expr:
+            if expr in held:
+                return held[expr]
+            return expr.with_args(tuple(map(from_registers, expr.args))) if expr.buffers else expr
+
+        middle: list[ir.Stmt] = []
+        after: list[ir.Stmt] = []
+        gathered = {
+            element: (each, place) for each in weaver.stores(self.body) for element, place in each.registers.items()
+        }
+        for position, stmt in enumerate(self.body):
+            is_last = position == len(self.body) - 1
+            if isinstance(stmt, ir.Store) and (element := ir.Address(stmt.buffer, stmt.indices)) in gathered:
+                group, place = gathered[element]
+                after += group.transfer.store(stmt, group.guards) if element is next(iter(group.registers)) else ()
+                stmt = ir.Store(place.buffer, place.indices, stmt.value, loc=stmt.loc)
+            elif isinstance(stmt, ir.Store) and is_last and (moved := self.transposing(element, True, stmt.loc)):
+                after += moved[0]
+                stmt = ir.Store(moved[1].buffer, moved[1].indices, stmt.value, loc=stmt.loc)
+            elif (target := self.sunk_store(stmt, self.body[position + 1 :])) is not None:
+                assert isinstance(stmt, ir.Store | ir.Atomic) and stmt.value is not None
+                can_matrix = whole_warps and chip.has("stmatrix") and self.context.options.stmatrix
+                after += (target.matrices(True) if can_matrix else None) or target.store(stmt, self.guards)
+                stmt = ir.Store(target.held, target.slot(target.var), stmt.value, loc=stmt.loc)
+            middle += ir.rewrite((stmt,), lambda each: ir.map_operands(each, from_registers))
+        middle = list(guarded(ir.all_of(self.guards), tuple(middle), (), self.nest.loc))
+        return (*before, *looped(self.nest.loops, middle, self.nest.loc), *after)
+
+    def in_batches(self, staged_bytes: int) -> ir.Body:
+        """Too many loads to hold at once: the outermost loop takes them a part at a time."""
+        (var, extent), *rest = self.nest.loops
+        fitting = [
+            each for each in range(1, extent) if extent % each == 0 and staged_bytes * each <= _STAGED_BYTES * extent
+        ]
+        size, batch = max(fitting, default=1), ir.Var("batch")
+        body = ir.substitute(self.nest.body, {var: batch * size + (var if size > 1 else 0)})
+        facts = self.facts.ranging((batch, extent // size), (var, size))
+        inner = lower_nest(replace(self.nest, loops=((var, size), *rest)[size == 1 :], body=body), facts, self.context)
+        return (ir.For(batch, ir.Const(extent // size), inner, ir.LoopKind.UNROLLED, loc=self.nest.loc),)
+
+
+def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
+    """`facts` know the ranges of the nest's variables."""
+    if not context.options.vectorize or not any(map(in_memory, touches(*nest.body))):
+        return looped(nest.loops, nest.body, nest.loc)
+    if not nest.loops:
+        nest = replace(nest, loops=((ir.Var("only"), 1),))
+    var, extent = nest.loops[-1]
+    if extent > VECTOR_BYTES and (size := math.gcd(extent, VECTOR_BYTES)) > 1:  # a swizzle keeps no longer run together
+        part = ir.Var(f"{var.name}_part")
+        facts = facts.ranging((part, extent // size), (var, size))
+        body = ir.substitute(nest.body, {var: part * size + var})
+        nest = replace(nest, loops=(*nest.loops[:-1], (part, extent // size), (var, size)), body=body)
+    first, body = row_numbers_first(nest.loops, nest.body, nest.changing, nest.loc)
+    vectorizer = _Vectorizer(replace(nest, body=body), facts, context)
+    if nest.asynchronous and context.chip.has("cp.async"):
+        if (copied := vectorizer.asynchronous()) is not None:
+            return *first, *copied
+        remark(
+            "pipeline",
+            "narrow-access",
+            "this copy is not asynchronous: its elements are not adjacent and aligned",
+            nest.loc,
+            slow=True,
+        )
+    return *first, *vectorizer.staged()
+
+
+def vectorize_loops(body: ir.Body, changing: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
+    """Lower the user's `T.vectorized` loops."""
+
+    def rule(stmt: ir.Stmt, facts: Facts) -> ir.Stmt | ir.Body:
+        if not isinstance(stmt, ir.For) or stmt.kind is not ir.LoopKind.VECTORIZED:
+            return stmt
+        extent = ir.as_int(stmt.extent)
+        if extent is None or not 0 < extent <= _MAX_VECTORIZED or any(map(is_pinned, stmt.body)):
+            return replace(stmt, kind=ir.LoopKind.SERIAL)
+        if not writes(*stmt.body).isdisjoint(
+            map(storage, ir.roots_read(*(s for s in stmt.body if not isinstance(s, ir.Atomic))))
+        ):
+            return replace(stmt, kind=ir.LoopKind.UNROLLED)  # like a serial loop, even if iterations meet
+        nest = Nest(((stmt.var, extent),), stmt.body, stmt.loc, changing)
+        stores = [each for each in ir.walk(stmt.body) if isinstance(each, ir.Store) and in_memory(each.buffer)]
+        may_meet = _Vectorizer(nest, facts.inside(stmt), context).may_meet
+        if any(
+            may_meet(one, *other.effects()) for one, other in combinations(stores, 2) if one.indices != other.indices
+        ):
+            return replace(stmt, kind=ir.LoopKind.UNROLLED)
+        return lower_nest(nest, facts.inside(stmt), context)
+
+    wanted = any(isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED for stmt in ir.walk(body))
+    return rewrite_with_facts(body, facts, rule) if wanted else body

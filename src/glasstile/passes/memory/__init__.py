@@ -1,0 +1,1 @@
+"""Where shared buffers lie, and the barriers and fences that order accesses to them."""

@@ -1,0 +1,1 @@
+"""Decoding and showing what a kernel printed."""

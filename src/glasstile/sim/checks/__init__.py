@@ -1,0 +1,1 @@
+"""The race checker and the other checks that watch a run."""

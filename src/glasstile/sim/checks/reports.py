@@ -1,0 +1,154 @@
+"""The wording of races and of uses of never-written values."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.diagnostics import KernelFault, Location
+from glasstile.sim.checks.events import Event, Use
+from glasstile.sim.engine import threadsets
+from glasstile.sim.engine.strand import Strand, describe_lane, describe_loops
+
+if TYPE_CHECKING:
+    from glasstile.sim.engine.storage import Place
+
+CP_ASYNC, TMA_LOAD, TMA_STORE, PRODUCT = "an asynchronous copy", "a TMA load", "a TMA store", "a gemm"
+_WAITS = {
+    CP_ASYNC: "wait for the copy's group, and then synchronise the threads,",
+    TMA_LOAD: "wait on the copy's barrier, with the right parity,",
+    TMA_STORE: "call `T.tma_store_wait({})` in the thread that started the store, and then synchronise,",
+    PRODUCT: "call `T.wait_wgmma(0)`, and after it signal or synchronise,",
+}
+
+
+def _label(event: Event, lane: int, with_block: bool) -> str:
+    agent = event.agent
+    parts = [event.use.value, *describe_loops(event.site, event.path)]
+    if agent.per_thread or agent.iterations:
+        parts.append(describe_lane(agent, lane))
+    else:
+        parts.append(threadsets.describe(agent.bits >> event.first_thread))
+    return ", ".join([*parts, f"block {event.block}"] if with_block else parts)
+
+
+def _headline(name: str, old: Event, new: Event) -> str:
+    verb = {Use.WRITE: "overwritten", Use.UPDATE: "updated atomically"}.get(new.use, "read")
+    doing = {Use.WRITE: "writing", Use.UPDATE: "updating"}.get(old.use, "reading")
+    if old.cluster != new.cluster:
+        other = "another block"
+    elif old.agent.iterations and old.agent.iterations == new.agent.iterations:
+        other = "another iteration"
+    else:
+        other = old.agent.engine or ("another thread" if old.agent.per_thread else "another statement")
+    by = f" by {new.agent.engine}" if new.agent.engine else ""
+    return f"`{name}` is {verb}{by} while {other} may still be {doing} it"
+
+
+def _advice(old: Event, new: Event) -> tuple[str, str]:
+    """Why the two are unordered, and the likely fix."""
+    first, second = old.site.loc.line, new.site.loc.line
+    if old.cluster != new.cluster:
+        return (
+            "the blocks of a launch run in no order",
+            "give each block its own elements, use an atomic, or order the blocks with `T.sync_grid()` or a new launch",
+        )
+    if old.agent.iterations and old.agent.iterations == new.agent.iterations:
+        return (
+            "the iterations of a parallel loop run in no order",
+            "write to another buffer, split the loop in two, or use an atomic or a reduction",
+        )
+    if old.agent.engine:
+        wait = _WAITS[old.agent.engine].format("read=False" if old.use is not Use.READ else "")
+        return (
+            f"nothing tells line {second} that {old.agent.engine} from line {first} is complete",
+            f"{wait} before line {second}",
+        )
+    if old.site.stmt is new.site.stmt and old.path == new.path:
+        return (
+            "the threads of one statement run in no order",
+            "read into a variable in a statement of its own, let one thread write, or use an atomic",
+        )
+    if old.site.group != new.site.group or new.agent.engine:
+        return (
+            f"no barrier that line {second} waits on is signalled after line {first}",
+            f"arrive on a barrier after line {first}, and wait on it before line {second}",
+        )
+    where = f"between line {first} and line {second}"
+    if second <= first and old.path != new.path:
+        where = f"after line {first}, before the loop comes round to line {second}"
+    return (
+        "no barrier lies between them",
+        f"put `T.sync_threads()` {where}; between roles, arrive on a barrier and wait",
+    )
+
+
+def race(old: Event, old_lane: int, new: Event, new_lane: int, address: int, unfenced: bool) -> KernelFault:
+    """`address` is in the shadow. If `unfenced`, the two are ordered and only a proxy fence is missing."""
+    offset, old_offset = (address - each.place.storage.shadow_offset for each in (new, old))
+    name, old_name = new.place.name_at(offset), old.place.name_at(old_offset)
+    if unfenced:
+        access = "read of" if old.use in (Use.READ, Use.PEEK) else "write to"
+        message = f"`{name}` is used by {new.agent.engine} with no proxy fence after an ordinary {access} it"
+        why = "TMA and wgmma can overtake ordinary accesses, unless a proxy fence follows those"
+        fix = f"call `T.fence_proxy_async()` after line {old.site.loc.line}, before the threads synchronise"
+    else:
+        message, (why, fix) = _headline(name, old, new), _advice(old, new)
+    notes = [f"first clash: {new.place.element(offset)} in block {new.block}"]
+    if old_name != name:
+        notes.append(f"the same bytes are {old.place.element(old_offset)}")
+    labels = [_label(event, lane, old.block != new.block) for event, lane in ((new, new_lane), (old, old_lane))]
+    return KernelFault(
+        "race", message, new.site.loc, old.site.loc, labels=labels, notes=[*notes, f"why: {why}"], fix=fix
+    )
+
+
+class Origin(NamedTuple):
+    """A read of a never-written element, at a byte of a place's storage."""
+
+    loc: Location
+    place: Place
+    offset_bytes: int
+
+    @property
+    def name(self) -> str:
+        return self.place.name_at(self.offset_bytes)
+
+
+class Undefined(NamedTuple):
+    """A result that the hardware leaves open."""
+
+    loc: Location
+    name: str
+
+
+def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -> KernelFault:
+    """A tainted value is put to a `use` that shows."""
+    origin = strand.block.launch.origins[int(np.ravel(taint)[np.argmax(taint != 0)]) - 1]
+    name, here = origin.name, strand.site.loc
+    who = strand.describe(taint != 0 if per_lane else None)
+    locations, labels = [here], [f"uses it, {who}" if who else "uses it"]
+    if origin.loc != here:
+        locations.append(origin.loc)
+        labels.append("reads it")
+    if isinstance(origin, Undefined):
+        return KernelFault(
+            "uninitialized",
+            f"the result of {name} {use}",
+            *locations,
+            labels=labels,
+            notes=[f"in block {strand.block.index}"],
+            fix="give that lane a defined value, or leave its result unused",
+        )
+    is_global = origin.place.buffer.scope is ir.Scope.GLOBAL
+    return KernelFault(
+        "uninitialized",
+        f"a never-written element of `{name}` {use}",
+        *locations,
+        labels=labels,
+        notes=[f"never written: {origin.place.element(origin.offset_bytes)} in block {strand.block.index}"],
+        fix=f"write all of `{name}` that is read first, "
+        + ("in an earlier launch" if is_global else "as with `T.clear`"),
+    )

@@ -1,0 +1,1 @@
+"""The interpreter: memory, threads, control flow, and the scheduling of blocks."""

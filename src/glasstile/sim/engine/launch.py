@@ -1,0 +1,161 @@
+"""One launch. Clusters run one after another, and more are started only while all that have begun are waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.diagnostics import ArgumentError, Location
+from glasstile.isa import scalar
+from glasstile.isa.machine import Array
+from glasstile.sim.checks.races import Shadow
+from glasstile.sim.checks.reports import Origin, Undefined
+from glasstile.sim.checks.watch import Edge
+from glasstile.sim.engine.cluster import Cluster, deadlock
+from glasstile.sim.engine.code import Builder
+from glasstile.sim.engine.storage import ADDRESS_SPACE_BITS, WRITTEN, Place, Storage, overlapping, with_sizes
+from glasstile.sim.engine.strand import Strand
+
+
+def _value_of(expr: ir.Expr, env: Mapping[Any, Any]) -> Any:
+    """Of an expression over the program's scalars."""
+    if isinstance(expr, ir.Op):
+        return scalar.meaning(expr)(*(_value_of(arg, env) for arg in expr.args))
+    return expr.dtype.numpy.type(expr.value) if isinstance(expr, ir.Const) else env[expr]
+
+
+class Launch:
+    """`tensors` are the places of the program's global roots, in order.
+
+    changes    Counts writes to shared and global memory, so that a loop that polls can sleep until the next.
+    mailboxes  What has been released through each atomic variable.
+    origins    The reads of never-written elements; a taint is a position here, from 1.
+    written    The storages that this launch may write, and those that overlap them.
+    """
+
+    def __init__(
+        self,
+        code: Builder,
+        tensors: Mapping[ir.Buffer, Place],
+        scalars: Mapping[ir.Var, Any],
+        edges: dict[tuple[Location, str], Edge],
+    ) -> None:
+        self.code, self.plan, self.edges = code, code.plan, edges
+        kernel, settings = self.plan.kernel, self.plan.settings
+        self.env: dict[Any, Any] = {
+            var: var.dtype.numpy.type(ir.representable(value, var.dtype)) for var, value in scalars.items()
+        }
+        self.env |= {ir.SM_COUNT: np.int32(settings.sm_count), ir.WARP_SIZE: np.int32(self.plan.chip.warp_size)}
+        self.sizes = {var: int(value) for var, value in self.env.items() if not var.dtype.is_float}
+        self.env |= {each.var: np.uint64(number) for number, each in enumerate(kernel.tensor_maps)}
+        width, height, depth = (max(int(_value_of(extent, self.env)), 0) for extent in kernel.grid)
+        self.grid = width, height, depth
+        self._tensors = list(tensors.values())
+        used = (*kernel.buffers, *(each.buffer for each in kernel.tensor_maps))
+        self.places = {each: self._view(each, tensors[each.root]) for each in used if each.scope is ir.Scope.GLOBAL}
+        self.tensor_map_places: dict[int, Place] = {}
+        self.boxes: dict[object, dict[tuple[int, ...], Any]] = {}  # where regions of tensors have been found to lie
+        self.random = None if settings.seed is None else np.random.default_rng(settings.seed)
+        self.changes = 0
+        self.mailboxes: dict[tuple[Shadow | None, int], dict[int, Array]] = {}
+        self.origins: list[Origin | Undefined] = []
+        self._taints: dict[tuple[Location, str], int] = {}
+        self._some_missed_the_grid_barrier = False
+        self._targets = [tensors[root].storage for root in self.plan.written]
+        self.written: list[list[Storage]] = []
+
+    def _view(self, buffer: ir.Buffer, root: Place) -> Place:
+        safe = buffer.safe_value if buffer.safe_value is not None else buffer.root.safe_value
+        value = scalar.cast(np.int32(0) if safe is None else _value_of(safe, self.env), buffer.dtype)
+        return replace(root, buffer=with_sizes(buffer, self.sizes), safe_value=value)
+
+    @contextmanager
+    def watching_tensors(self) -> Iterator[None]:
+        """Only what may be written can race."""
+        for storages in overlapping([place.storage for place in self._tensors]):
+            is_written = any(storage in storages for storage in self._targets)
+            size_bytes = max(each.shadow_offset + len(each.bytes) for each in storages)
+            shadow = Shadow(size_bytes, lasting=True) if is_written and self.plan.settings.check else None
+            for storage in storages:
+                storage.shadow = shadow
+            self.written += [storages] * is_written
+        try:
+            yield
+        finally:
+            for place in self._tensors:
+                place.storage.shadow = None
+
+    def tensors_at(self, strand: Strand, address: Any, mask: Any) -> list[tuple[Place, Any]]:
+        """The tensors that raw addresses point into, each with its lanes."""
+        numbers = (address + (1 << ADDRESS_SPACE_BITS - 1) >> ADDRESS_SPACE_BITS) - 1
+        low = int(numbers.min())
+        if low == numbers.max():
+            found = [(low, mask)]
+        else:
+            found = [
+                (int(each), numbers == each if mask is None else (numbers == each) & mask)
+                for each in np.unique(numbers)
+            ]
+        found = [(number, lanes) for number, lanes in found if lanes is None or lanes.any()]
+        for number, lanes in found:
+            if not 0 <= number < len(self._tensors):
+                fix = "compute the address from that of an element of one of the kernel's tensors"
+                raise strand.fault("out_of_bounds", "a global address lies in no tensor", lanes, fix=fix)
+        return [(self._tensors[number], lanes) for number, lanes in found]
+
+    def origin(self, origin: Origin | Undefined) -> np.uint8:
+        """The taint for a read. One line and buffer have one taint, which stands for their latest such read."""
+        key = origin.loc, origin.name
+        taint = self._taints.setdefault(key, min(len(self._taints) + 1, WRITTEN - 1))
+        self.origins[taint - 1 : taint] = [origin]
+        return np.uint8(taint)
+
+    def block_index(self, cluster: int, rank: int) -> tuple[int, int, int]:
+        rest, x = divmod(cluster * self.plan.kernel.cluster + rank, self.grid[0])
+        return x, rest % self.grid[1], rest // self.grid[1]
+
+    def has_block(self, index: Sequence[int]) -> bool:
+        return all(0 <= each < extent for each, extent in zip(index, self.grid))
+
+    def clusters(self) -> Sequence[int]:
+        """The numbers of those to run, in order."""
+        (width, height, depth), size = self.grid, self.plan.kernel.cluster
+        if width % size:
+            message = f"the grid's x extent {width} is no multiple of the cluster size {size}"
+            raise ArgumentError("grid", message, self.plan.kernel.loc)
+        numbers: Any = range(width * height * depth // size)
+        chosen: Any = self.plan.settings.blocks
+        if chosen is not None:
+            numbers = sorted({((z * height + y) * width + x) // size for x, y, z in filter(self.has_block, chosen)})
+        return numbers if self.random is None else self.random.permutation(numbers).tolist()
+
+    def run(self, clusters: Sequence[int], on_end: Callable[[], object]) -> None:
+        pending, resident = iter(clusters), []
+        while True:
+            if (number := next(pending, None)) is not None:
+                resident.append(Cluster(self, number))
+            elif not resident:
+                return
+            ran = [cluster.run() for cluster in resident if not cluster.all_in(cluster.at_grid)]
+            for cluster in [each for each in resident if not each.clocks.live]:
+                resident.remove(cluster)
+                self._some_missed_the_grid_barrier |= any(block.bits & ~block.returned for block in cluster.blocks)
+                cluster.dismantle()
+                on_end()
+            if number is None and resident and not any(ran):
+                self._unblock(resident)
+
+    def _unblock(self, resident: list[Cluster]) -> None:
+        if all(each.all_in(each.at_grid) for each in resident) and not self._some_missed_the_grid_barrier:
+            for cluster in resident:
+                cluster.let_through(cluster.at_grid)
+            for storages in self.written:
+                if storages[0].shadow is not None:
+                    storages[0].shadow.forget()
+        elif not any(cluster.stop_gathering() for cluster in resident):
+            raise deadlock(resident)

@@ -1,0 +1,1 @@
+"""What each statement and instruction does in the simulator."""

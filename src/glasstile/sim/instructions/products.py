@@ -1,0 +1,253 @@
+"""`Gemm`, and what wgmma shares with it. A product is computed at once, and holds its operands until its wait."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.diagnostics import KernelFault
+from glasstile.isa import scalar
+from glasstile.isa.machine import Array
+from glasstile.isa.nvidia import wgmma
+from glasstile.sim.checks import reports, watch
+from glasstile.sim.checks.events import Agent, Use
+from glasstile.sim.engine import threadsets
+from glasstile.sim.engine.arrays import either, greatest
+from glasstile.sim.engine.code import Builder, compiles
+from glasstile.sim.engine.regions import Box, box, uniform
+from glasstile.sim.engine.storage import Place, raw
+from glasstile.sim.engine.strand import Site, Strand, describe_loops
+from glasstile.sim.instructions.tiles import once_per_group
+
+if TYPE_CHECKING:
+    from glasstile.sim.engine.block import Block
+
+WORD_BYTES = 4
+
+
+class Flight(NamedTuple):
+    """Registers that a product in flight holds. `words` are those of a storage, as indices."""
+
+    operands: Operands
+    words: Array
+    accumulates: bool
+    site: Site
+    path: tuple[int, ...]
+    who: str
+
+
+class Operands:
+    """Guards a storage whose registers asynchronous products use."""
+
+    def __init__(self, size_bytes: int, needs_fence: bool) -> None:
+        self.flights: list[Flight] = []
+        self._needs_fence = self._any_unfenced = needs_fence
+        self._unfenced = np.full(size_bytes // WORD_BYTES, needs_fence)  # touched since the last `WgmmaFence`
+        self._unpinned = np.zeros_like(self._unfenced)  # written since their last `PinRegisters`
+        self._any_unpinned = False
+        self._last_touch: Site | None = None
+
+    def touch(self, strand: Strand, place: Place, use: Use, offsets: Array, by_product: bool = False) -> None:
+        """Check an access to the registers at these bytes."""
+        words = offsets // WORD_BYTES
+        flights = [each for each in self.flights if (not by_product if each.accumulates else use is not Use.READ)]
+        if flights:
+            touched = np.zeros(len(self._unfenced), np.bool_)
+            touched[words] = True
+            for flight in flights:
+                if (clash := touched[flight.words]).any():
+                    raise _in_flight(strand, place, use, flight, int(flight.words[clash][0]) * WORD_BYTES)
+        if self._needs_fence and not by_product:
+            self._unfenced[words], self._any_unfenced, self._last_touch = True, True, strand.site
+            if use is Use.WRITE:
+                self._unpinned[words] = self._any_unpinned = True
+
+    def pin(self, threads: slice | Array, lanes: int) -> None:
+        """The C compiler may put off a write until here, so that no earlier fence counts for it."""
+        if self._any_unpinned:
+            late = self._unpinned.reshape(lanes, -1)
+            self._unfenced.reshape(lanes, -1)[threads] |= late[threads]
+            late[threads] = False
+            self._any_unfenced, self._any_unpinned = greatest(self._unfenced), greatest(late)
+
+    def fence(self, threads: slice | Array, lanes: int) -> None:
+        if self._any_unfenced:
+            self._unfenced.reshape(lanes, -1)[threads] = False
+            self._any_unfenced = greatest(self._unfenced)
+
+    def require_fence(self, strand: Strand, place: Place, index: tuple[slice, Any]) -> None:
+        if self._any_unfenced and self._unfenced.reshape(strand.block.plan.lanes, -1)[index].any():
+            raise KernelFault(
+                "race",
+                f"a wgmma uses `{place.buffer.root.name}` with no `wgmma.fence` since other instructions used it",
+                strand.site.loc,
+                *([self._last_touch.loc] if self._last_touch else []),
+                labels=[f"multiplies, {strand.describe()}", "uses the registers"][: 1 + bool(self._last_touch)],
+                notes=[f"in block {strand.block.index}"],
+                fix="put `wgmma.fence` before the first wgmma, and after any other use of its registers",
+            )
+
+
+def _in_flight(strand: Strand, place: Place, use: Use, flight: Flight, offset: int) -> KernelFault:
+    verb, doing = "read" if use is Use.READ else "overwritten", "writing" if flight.accumulates else "reading"
+    return KernelFault(
+        "race",
+        f"`{place.buffer.root.name}` is {verb} while a gemm may still be {doing} it",
+        strand.site.loc,
+        flight.site.loc,
+        labels=[
+            ", ".join(filter(None, [use.value, strand.describe()])),
+            ", ".join(["is in flight", *describe_loops(flight.site, flight.path), flight.who]),
+        ],
+        notes=[f"first clash: {place.element(offset)} in block {strand.block.index}"],
+        fix=f"call `T.wait_wgmma(0)` before line {strand.site.loc.line}",
+    )
+
+
+@dataclass
+class _Queue:
+    """The products of one warpgroup, or of one group of threads. They complete in order, up to the tick `done`."""
+
+    agent: Agent
+    open: list[Flight] = field(default_factory=list)
+    committed: deque[tuple[int, list[Flight]]] = field(default_factory=deque)
+    done: int = 0
+
+
+class Products:
+    """A block's products in flight."""
+
+    def __init__(self, block: Block) -> None:
+        self._block, self._clocks = block, block.clocks
+        self._queues: dict[int, _Queue] = {}
+
+    def queue(self, bits: int) -> _Queue:
+        if bits not in self._queues:
+            proxy = self._block.plan.kernel.per_thread
+            self._queues[bits] = _Queue(Agent(self._clocks.channel(bits), bits, engine=reports.PRODUCT, proxy=proxy))
+        return self._queues[bits]
+
+    def hold(self, strand: Strand, bits: int, place: Place, words: Array, accumulates: bool) -> None:
+        operands = place.storage.operands
+        if operands is not None:
+            who = threadsets.describe(bits >> self._block.first_thread)
+            flight = Flight(operands, words, accumulates, strand.site, strand.path, who)
+            operands.flights.append(flight)
+            self.queue(bits).open.append(flight)
+
+    def commit(self, bits: int) -> None:
+        queue = self.queue(bits)
+        queue.committed.append((self._clocks.tick(), queue.open))
+        queue.open = []
+
+    def wait(self, bits: int, pending: int) -> None:
+        for owners, queue in self._queues.items():
+            if owners & bits:
+                while len(queue.committed) > pending:
+                    queue.done, flights = queue.committed.popleft()
+                    for flight in flights:
+                        flight.operands.flights = [each for each in flight.operands.flights if each is not flight]
+                if self._block.plan.kernel.per_thread:
+                    self._clocks.retire_products(owners, queue.agent.column, queue.done)
+                else:
+                    self._clocks.acquire(owners & bits, self._clocks.completed(queue.agent.column, queue.done))
+
+
+@cache
+def _widening_table(dtype: np.dtype[Any]) -> Array:
+    return wgmma.tensor_core_operand(np.arange(1 << 8 * dtype.itemsize, dtype=raw(dtype.itemsize)).view(dtype))
+
+
+def _widened(values: Array) -> Array:
+    """`tensor_core_operand`, by table for the narrow types, which NumPy converts slowly."""
+    if values.itemsize > 2:
+        return wgmma.tensor_core_operand(values)
+    if not values.flags.c_contiguous and values.T.flags.c_contiguous:
+        return _widened(values.T).T
+    return _widening_table(values.dtype).take(values.view(raw(values.itemsize)), mode="wrap")
+
+
+def multiplied(strand: Strand, a: tuple[Array, Any], b: tuple[Array, Any]) -> tuple[Array, Array | None, list[Array]]:
+    """Of `[m, k]` and `[k, n]`, each with its taint: the product, its taint, and the sources for `watch.check_tile`."""
+    (left, left_taint), (right, right_taint) = a, b
+    product = _widened(left) @ _widened(right)
+    if left.dtype.kind in "iu":
+        product = product.astype(np.int64)
+    taint = either(
+        None if left_taint is None else left_taint.max(1, keepdims=True),
+        None if right_taint is None else right_taint.max(0, keepdims=True),
+    )
+    sources = [watch.worst(left, 1), watch.worst(right, 0)] if strand.block.settings.find_nan else []
+    return product, None if taint is None else np.broadcast_to(taint, product.shape), sources
+
+
+@compiles(ir.Gemm)
+def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
+    regions, clear = (
+        [box(builder, each) for each in (stmt.a, stmt.b, stmt.c)],
+        builder.clean(stmt.clear, "decides a branch"),
+    )
+    dtype, jitter = stmt.c.buffer.dtype, builder.plan.jitter
+
+    def matrix(operand: Box, agent: Agent, transposed: bool) -> tuple[Array, Any]:
+        values, taint = (
+            None if each is None else each.reshape(operand.geometry.extents[-2:]) for each in operand.read(agent)
+        )
+        assert values is not None
+        return (values.T, None if taint is None else taint.T) if transposed else (values, taint)
+
+    def words(operand: Box) -> Array:
+        return operand.geometry.indices.ravel() * operand.place.buffer.dtype.bytes // WORD_BYTES
+
+    def finish(
+        strand: Strand, c: Box, agent: Agent | None, accumulates: bool, total: Array, taint: Any, sources: list[Array]
+    ) -> None:
+        if accumulates:
+            old, old_taint = c.read(None)
+            sources.append(old := old.reshape(total.shape))
+            total += old.astype(total.dtype, copy=False)
+            taint = either(taint, None if old_taint is None else old_taint.reshape(total.shape))
+        result = scalar.cast(total, dtype)
+        if strand.block.settings.find_nan:
+            watch.check_tile(strand, "the gemm", result, sources, taint)
+        c.write(agent, result, taint)
+
+    def gemm(strand: Strand) -> None:
+        products, group = strand.block.products, strand.group
+        a, b, c = (region(strand) for region in regions)
+        if stmt.wait:
+            products.wait(group, 0)
+        agent = strand.group_agent() if stmt.wait else products.queue(group).agent
+        left, right = matrix(a, agent, stmt.transpose_a), matrix(b, agent, stmt.transpose_b)
+        total, taint, sources = multiplied(strand, left, right)
+        accumulator = agent if c.place.buffer.scope is not ir.Scope.FRAGMENT else None
+        if c.place.storage.operands is not None:
+            c.place.storage.operands.touch(strand, c.place, Use.WRITE, words(c) * WORD_BYTES, by_product=True)
+        accumulates = not uniform(strand, [clear])[0]
+        is_plain = accumulates and taint is None and not sources and total.dtype == dtype.numpy
+        old = c.read(None)[0].reshape(total.shape).copy() if jitter and accumulates else np.float64(0)
+        if is_plain and (view := c.clean_view()) is not None:
+            view += total
+        else:
+            finish(strand, c, accumulator, accumulates, total, taint, sources)
+        if jitter:
+            c.write(None, jitter.product(c.read(None)[0].reshape(total.shape), left[0], right[0], old), None)
+        if not stmt.wait:
+            for operand in (a, b, c):
+                if operand.place.storage.operands is not None:
+                    products.hold(strand, group, operand.place, words(operand), accumulates=operand is c)
+            products.commit(group)
+
+    with once_per_group(builder):
+        builder.emit(gemm)
+
+
+@compiles(ir.WaitGemm)
+def _wait_gemm(builder: Builder, stmt: ir.WaitGemm) -> None:
+    builder.gather_group()
+    builder.emit(lambda strand: strand.block.products.wait(strand.bits, stmt.pending))

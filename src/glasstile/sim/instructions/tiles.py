@@ -1,0 +1,212 @@
+"""Tile operations other than products. Each is one agent, and runs once for its group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.isa import scalar
+from glasstile.isa.machine import Array
+from glasstile.sim.checks import reports, watch
+from glasstile.sim.checks.events import Agent
+from glasstile.sim.engine.arrays import either
+from glasstile.sim.engine.clocks import Kind
+from glasstile.sim.engine.code import Builder, Label, compiles
+from glasstile.sim.engine.regions import box, uniform
+from glasstile.sim.engine.strand import Strand
+from glasstile.sim.instructions.mbarriers import barrier_address
+
+
+@contextmanager
+def once_per_group(builder: Builder) -> Iterator[None]:
+    """What is emitted within runs when the group's first threads get here. The block notes any that never do."""
+    end = Label()
+
+    def claim(strand: Strand) -> None:
+        block = strand.block
+        missing = strand.group & ~strand.bits
+        if not missing and not block.incomplete:
+            return
+        if strand.progress in block.incomplete:
+            site, missing = block.incomplete.pop(strand.progress)
+            missing &= ~strand.bits
+            key, strand.pc = strand.progress, end.pc
+        else:
+            key, site = strand.progress, strand.site
+        if missing:
+            block.incomplete[key] = site, missing
+
+    builder.gather_group()
+    builder.emit(claim)
+    yield
+    builder.place(end)
+
+
+def _in_each_thread(builder: Builder, dst: ir.Region, value: Callable[[list[ir.Var]], ir.Expr]) -> None:
+    """A copy or a fill with a local buffer is each thread's own."""
+    indices = [ir.Var(f"index_{axis}") for axis in dst.axes]
+    stmt: ir.Stmt = ir.Store(dst.buffer, dst.at(indices), ir.cast(value(indices), dst.buffer.dtype))
+    for var, extent in reversed(list(zip(indices, dst.shape))):
+        stmt = ir.For(var, ir.as_expr(extent), (stmt,), ir.LoopKind.INDEPENDENT)
+    builder.statement(stmt)
+
+
+def _copy_agents(builder: Builder, stmt: ir.Copy) -> Callable[[Strand], tuple[Agent, Agent]]:
+    """Who reads and who writes."""
+    barrier = None if stmt.barrier is None else barrier_address(builder, stmt.barrier)
+
+    def agents(strand: Strand) -> tuple[Agent, Agent]:
+        block, group = strand.block, strand.group
+        if stmt.engine is ir.Engine.THREADS:
+            agent = strand.group_agent()
+        elif stmt.engine is ir.Engine.ASYNC:
+            block.clocks.expect(Kind.COPY)
+            agent = strand.group_agent(Kind.COPY, reports.CP_ASYNC)
+        elif barrier:
+            column = block.mbarriers.at(strand, uniform(strand, [barrier])[0]).channel
+            agent = Agent(column, group, engine=reports.TMA_LOAD)
+        else:
+            return block.copies.start_store(strand, group, proxy=False)
+        return agent, agent
+
+    return agents
+
+
+@compiles(ir.Copy)
+def _copy(builder: Builder, stmt: ir.Copy) -> None:
+    if ir.Scope.LOCAL in (stmt.src.buffer.scope, stmt.dst.buffer.scope):
+        return _in_each_thread(builder, stmt.dst, lambda at: ir.Load(stmt.src.buffer, stmt.src.at(at)))
+    source, target, agents = box(builder, stmt.src), box(builder, stmt.dst), _copy_agents(builder, stmt)
+    barrier = None if stmt.barrier is None else builder.value(stmt.barrier)
+    dtype, in_place = stmt.dst.buffer.dtype, stmt.src.buffer.root is stmt.dst.buffer.root
+    in_place &= all(isinstance(extent, int) for extent in stmt.src.shape)  # others go element by element
+
+    def copy(strand: Strand) -> None:
+        block, src, dst = strand.block, source(strand), target(strand)
+        reader, writer = agents(strand)
+        values, taint = src.read(reader)
+        if in_place:  # it reads everything before it writes
+            block.clocks.meet(strand.group)
+        converted = scalar.cast(values, dtype)
+        if jitter := block.plan.jitter:
+            converted = jitter.cast(values, converted)
+        if block.settings.find_nan:
+            watch.check_tile(strand, "the copy", converted, [values], taint)
+        if stmt.adds:
+            dst.add(writer, converted, taint)
+        elif stmt.src.buffer is not stmt.dst.buffer or src.geometry.origin != dst.geometry.origin:
+            dst.write(writer, converted, taint)
+        if stmt.engine is ir.Engine.TMA and barrier:
+            block.mbarriers.at(strand, uniform(strand, [barrier])[0]).land(strand, 0)
+        elif stmt.engine is ir.Engine.TMA:
+            block.copies.commit(Kind.BULK_READ, strand.group & -strand.group)
+
+    with once_per_group(builder):
+        builder.emit(copy)
+
+
+@compiles(ir.Fill)
+def _fill(builder: Builder, stmt: ir.Fill) -> None:
+    if stmt.dst.buffer.scope is ir.Scope.LOCAL:
+        return _in_each_thread(builder, stmt.dst, lambda _: stmt.value)
+    target, value = box(builder, stmt.dst), builder.value(ir.cast(stmt.value, stmt.dst.buffer.dtype))
+
+    def fill(strand: Strand) -> None:
+        dst, values, taint = target(strand), value(strand), strand.take_taint()
+        if values.ndim:
+            bits = scalar.bitcast(values, ir.unsigned(values.itemsize * 8))
+            uniform(strand, [lambda _: bits])
+            values = strand.first_lane(values)
+        dst.write(strand.group_agent(), values, None if taint is None else taint.max())
+
+    with once_per_group(builder):
+        builder.emit(fill)
+
+
+def _combiner(op: str, dtype: ir.DType, nan_propagate: bool = False) -> scalar.Function:
+    name = {"sum": "add", "abssum": "add", "absmax": "max"}.get(op, op)
+    plain = scalar.function(name, dtype)
+    if nan_propagate and dtype.is_float and name in ("min", "max"):
+        return lambda a, b: np.where(np.isnan(a), a, np.where(np.isnan(b), b, plain(a, b)))
+    return plain
+
+
+def _by_halves(values: Array, combine: scalar.Function) -> Array:
+    """Reduce the first axis as a tree, as threads do, so that the rounding error stays small."""
+    while len(values) > 1:
+        half = len(values) // 2
+        pairs = combine(values[:half], values[half : 2 * half])
+        values = np.concatenate([pairs, values[-1:]]) if len(values) % 2 else pairs
+    return values[0, ...]
+
+
+def _start(op: str, dtype: ir.DType) -> Any:
+    """What a cleared maximum or minimum starts from, which shows where every element is a NaN."""
+    if not dtype.is_float or op not in ("max", "min", "absmax"):
+        return None
+    return dtype.numpy.type(ir.representable({"max": -np.inf, "min": np.inf, "absmax": 0.0}[op], dtype))
+
+
+@compiles(ir.Reduce)
+def _reduce(builder: Builder, stmt: ir.Reduce) -> None:
+    source, target, dtype = box(builder, stmt.src), box(builder, stmt.dst), stmt.dst.buffer.dtype
+    combine, start = _combiner(stmt.op, dtype, stmt.nan_propagate), _start(stmt.op, dtype)
+
+    def reduce(strand: Strand) -> None:
+        src, dst, agent = source(strand), target(strand), strand.group_agent()
+
+        def along(whole: Array) -> Array:
+            return np.moveaxis(whole.reshape(src.geometry.extents), stmt.dim, 0).reshape(-1, *dst.shape)
+
+        values, taint = src.read(agent)
+        terms = scalar.cast(along(values), dtype)
+        result = _by_halves(scalar.apply("abs", terms) if stmt.op.startswith("abs") else terms, combine)
+        taint = None if taint is None else along(taint).max(0)
+        old, old_taint = (start, None) if stmt.clear else dst.read(None)
+        if old is not None:
+            result = combine(old, result)
+        if (jitter := strand.block.plan.jitter) and stmt.op.endswith("sum"):
+            terms = terms if old is None else np.concatenate([terms, old.reshape(1, *dst.shape)])
+            result = jitter.sum(result, terms, lambda each: each.sum(0), len(terms))
+        if strand.block.settings.find_nan:
+            sources = [watch.worst(along(values), 0)[0], *(() if stmt.clear else (old,))]
+            watch.check_tile(strand, "the reduction", result, sources, either(taint, old_taint))
+        dst.write(agent, result, either(taint, old_taint))
+
+    with once_per_group(builder):
+        builder.emit(reduce)
+
+
+@compiles(ir.Scan)
+def _scan(builder: Builder, stmt: ir.Scan) -> None:
+    source, target, dtype = box(builder, stmt.src), box(builder, stmt.dst), stmt.dst.buffer.dtype
+    combine, direction = _combiner(stmt.op, dtype), -1 if stmt.reverse else 1
+    in_place = stmt.src.buffer.root is stmt.dst.buffer.root
+
+    def scan(strand: Strand) -> None:
+        src, dst, agent = source(strand), target(strand), strand.group_agent()
+
+        def scanned(whole: Array, join: scalar.Function) -> Array:
+            result = whole.reshape(src.geometry.extents).copy()
+            lines, distance = np.moveaxis(result, stmt.dim, 0)[::direction], 1
+            while distance < len(lines):
+                lines[distance:] = join(lines[:-distance], lines[distance:])
+                distance *= 2
+            return result.reshape(dst.shape)
+
+        values, taint = src.read(agent)
+        if in_place:  # it has barriers of its own between reading and writing
+            strand.block.clocks.meet(strand.group)
+        result = scanned(scalar.cast(values, dtype), combine)
+        if (jitter := strand.block.plan.jitter) and stmt.op == "sum":
+            result = jitter.sum(result, values, lambda each: scanned(each, np.add), src.geometry.extents[stmt.dim])
+        if strand.block.settings.find_nan:
+            watch.check_tile(strand, "the scan", result, [scanned(np.abs(values.astype(np.float64)), np.maximum)], None)
+        dst.write(agent, result, None if taint is None else scanned(taint, np.maximum))
+
+    with once_per_group(builder):
+        builder.emit(scan)

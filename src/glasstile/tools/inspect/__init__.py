@@ -1,0 +1,1 @@
+"""Memory traffic, barriers and the HTML report of a kernel."""

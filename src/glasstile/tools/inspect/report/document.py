@@ -1,0 +1,51 @@
+"""Puts the facts, the styles and the scripts into one file."""
+
+from __future__ import annotations
+
+import json
+import os
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import TYPE_CHECKING
+
+from glasstile.diagnostics import ArgumentError, Error
+from glasstile.tools.inspect.report.facts import Counts, facts_of
+
+if TYPE_CHECKING:
+    from glasstile.kernels.kernel import JITKernel
+
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = ("elements", "listing", "python", "code", "passes", "layouts", "memory", "tables", "main")
+_FRAME_STYLE = "width:100%;height:640px;border:1px solid #8884;border-radius:8px;resize:vertical"
+
+
+def render(kernel: JITKernel, counts: Counts) -> str:
+    # Without a `<`, nothing in the user's text can end the script element that holds it.
+    facts = json.dumps(facts_of(kernel, counts), separators=(",", ":")).replace("<", "\\u003c")
+    return Template((_PAGE / "page.html").read_text("utf-8")).substitute(
+        title=escape(f"{kernel.program.name} for {kernel.target}"),
+        style=(_PAGE / "page.css").read_text("utf-8"),
+        facts=facts,
+        script="\n".join((_PAGE / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+    )
+
+
+def write(kernel: JITKernel, path: str | os.PathLike[str], counts: Counts) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        message = f"a report needs a path, not {type(path).__name__}"
+        raise ArgumentError("type", message, fix='call `kernel.report("kernel.html", *args)`')
+    text, path = render(kernel, counts), Path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise Error("report", f"the report cannot be written to `{path}`: {error.strerror}") from None
+    return path
+
+
+def embedded(kernel: JITKernel) -> str:
+    """For a notebook. The frame keeps the page and the notebook apart, and the line above it outlives a sanitiser."""
+    frame = f'<iframe sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{escape(render(kernel, {}))}"></iframe>'
+    markup = f"<div><code>{escape(repr(kernel))}</code>{frame}</div>"
+    return markup.encode("ascii", "xmlcharrefreplace").decode()  # the frame has the encoding of whatever holds it

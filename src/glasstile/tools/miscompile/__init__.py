@@ -1,0 +1,1 @@
+"""Finding the pass that changed a program's result."""
