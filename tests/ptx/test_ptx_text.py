@@ -127,3 +127,20 @@ def test_mutated_text_is_accepted_or_is_a_compile_error():
         except gt.CompileError as error:
             outcomes.add(error.kind)
     assert outcomes == {"accepted", "ptx_syntax", "ptx_operand", "asm_operands", "needs_model"}
+
+
+@pytest.mark.parametrize(
+    ("text", "traits"),
+    [
+        ("{ .reg .b32 xbar, mma; mov.b32 xbar, %1; mov.b32 %0, xbar; } // bar.sync 0; membar.gl;", {"pure"}),
+        ("bar.sync 1, 128; mov.b32 %0, %1;", {"synchronizes", "orders", "warp_wide"}),
+        ("membar.gl; mov.b32 %0, %1;", {"memory_fence", "orders"}),
+        ("fence.proxy.async; mov.b32 %0, %1;", {"orders"}),
+        ("shfl.sync.bfly.b32 %0, %1, 1, 31, -1;", {"warp_wide", "lane_exchange"}),
+        ("ex2.approx.f32 %0, %1;", {"pure", "inexact"}),
+    ],
+)
+def test_traits_come_from_the_opcodes(text, traits):
+    instruction = Ptx(text, ("=r", "r"), pure=True)
+    names = ("pure", "warp_wide", "lane_exchange", "warp_access", "orders", "synchronizes", "memory_fence", "inexact")
+    assert {name for name in names if getattr(instruction, name)} == traits

@@ -10,7 +10,6 @@ import glasstile as gt
 import glasstile.language as T
 from glasstile.isa.chips import CHIPS
 from glasstile.kernels.compile.options import parse_pass_configs
-from glasstile.kernels.compile.resources import blocks_per_sm
 from glasstile.passes.context import Options
 from glasstile.runtime import devices
 from glasstile.runtime.targets import parse_target
@@ -132,7 +131,16 @@ def test_a_gpu_call_without_a_driver_names_the_simulator():
     [("sm_90a", 128, 32, 0, 16), ("sm_90a", 384, 168, 0, 1), ("sm_80", 128, 40, 49152, 3), ("sm_86", 32, 16, 0, 16)],
 )
 def test_occupancy(chip, threads, registers, shared_bytes, blocks):
-    assert blocks_per_sm(CHIPS[chip], threads, registers, shared_bytes) == blocks
+    assert CHIPS[chip].occupancy(threads, registers, shared_bytes) == blocks
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=str)
+def test_the_limits_for_a_number_of_blocks_are_tight(chip):
+    for threads, blocks in ((128, 1), (160, 3), (384, 2), (288, 2), (64, 4)):
+        registers, shared_bytes = chip.register_limit(threads, blocks), chip.shared_limit_bytes(blocks)
+        assert chip.occupancy(threads, registers, shared_bytes) >= blocks
+        assert chip.occupancy(threads, 0, shared_bytes + 1) < blocks
+        assert registers == chip.registers_per_thread or chip.occupancy(threads, registers + 1) < blocks
 
 
 def test_dispatch_takes_the_first_variant_that_fits(target):

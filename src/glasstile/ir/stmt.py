@@ -135,19 +135,29 @@ class Atomic(Stmt):
 class Instruction:
     """What a `Call` executes. `glasstile.isa` defines each one, as a frozen dataclass.
 
-    pure       Its results depend on its inputs alone, so it may be dropped, repeated or moved.
-    warp_wide  The lanes of a warp execute it together.
-    orders     Memory accesses may not be moved across it.
+    pure            Its results depend on its inputs alone, so it may be dropped, repeated or moved.
+    warp_wide       The lanes of a warp execute it together.
+    lane_exchange   It would be pure, but that its results depend on the inputs of other lanes too, as in a shuffle.
+    warp_access     Each lane names an address, but the warp makes the access as one, as in `ldmatrix`.
+    orders          Memory accesses may not be moved across it.
+    synchronizes    It takes part in a protocol beyond its warp: a barrier, an mbarrier, or asynchronous work.
+    memory_fence    It is a `fence` or a `membar` for ordinary accesses, which makes relaxed atomics order them.
+    inexact         The hardware's result may differ from the simulator's in the last bits.
     """
 
     pure: bool = False
     warp_wide: bool = False
+    lane_exchange: bool = False
+    warp_access: bool = False
     orders: bool = False
+    synchronizes: bool = False
+    memory_fence: bool = False
+    inexact: bool = False
     name: ClassVar[str]
 
     def modes(self, position: int) -> tuple[Mode, ...]:
         """What it may do to the buffer whose address is in input `position`."""
-        return () if self.pure else (Mode.READ, Mode.WRITE)
+        return () if self.pure or self.lane_exchange else (Mode.READ, Mode.WRITE)
 
     def __str__(self) -> str:
         return self.name

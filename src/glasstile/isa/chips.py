@@ -1,10 +1,16 @@
-"""The chips that we compile for, and their limits."""
+"""The chips that we compile for: their limits, their usual number of multiprocessors, and their occupancy."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 KIB = 1024
+REGISTER_STEP = 8  # a thread's registers are allocated in multiples of this
+_REGISTER_FILES = 4  # a multiprocessor has one for each scheduler, and all the registers of a warp lie in one
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Chip:
     sm_90                       the other register-level instructions that came with Hopper and stayed
     tma, cluster, wgmma         Hopper's copy engine, block clusters, and warpgroup product with register budgets
     mfma                        CDNA's wave-wide product
+
+    `sm_count` is that of the chip's usual card. It is for choices that affect speed only: a launch asks the device.
     """
 
     name: str
@@ -28,10 +36,12 @@ class Chip:
     shared_bytes_per_sm: int
     threads_per_sm: int
     features: frozenset[str]
+    sm_count: int
     threads_per_block: int = 1024
     registers_per_sm: int = 64 * KIB
     registers_per_thread: int = 255
     reserved_shared_bytes: int = KIB  # what the driver takes from a multiprocessor for each block
+    shared_step_bytes: int = 128  # a block's shared memory is allocated in multiples of this
     barriers: int = 16
     blocks_per_sm: int = 32
 
@@ -42,27 +52,54 @@ class Chip:
         """The most blocks along each axis. Along x, CUDA limits the blocks and HIP the threads."""
         return 2**31 - 1 if self.vendor == "nvidia" else (2**32 - 1) // threads, 65535, 65535
 
+    def occupancy(self, threads: int, registers: int = 0, shared_bytes: int = 0) -> int:
+        """How many blocks are resident on one multiprocessor, by the rules of `cuda_occupancy.h`.
+
+        `registers` are those of each thread, and `shared_bytes` those of each block. With either left out, the result
+        is an upper bound.
+        """
+        warps = -(-threads // self.warp_size)
+        registers_per_warp = _round_up(max(registers, 1), REGISTER_STEP) * self.warp_size
+        block_bytes = _round_up(shared_bytes + self.reserved_shared_bytes, self.shared_step_bytes)
+        return min(
+            self.blocks_per_sm,
+            self.threads_per_sm // self.warp_size // warps,
+            self.registers_per_sm // _REGISTER_FILES // registers_per_warp * _REGISTER_FILES // warps,
+            self.shared_bytes_per_sm // max(block_bytes, 1),
+        )
+
+    def register_limit(self, threads: int, blocks: int = 1) -> int:
+        """The most registers for each thread at which `blocks` are resident: what `__launch_bounds__` allows."""
+        warps = _round_up(blocks * -(-threads // self.warp_size), _REGISTER_FILES)
+        share = self.registers_per_sm // (warps * self.warp_size)
+        return min(share // REGISTER_STEP * REGISTER_STEP, self.registers_per_thread)
+
+    def shared_limit_bytes(self, blocks: int = 1) -> int:
+        """The most shared memory for each block at which `blocks` are resident."""
+        share = self.shared_bytes_per_sm // blocks // self.shared_step_bytes * self.shared_step_bytes
+        return min(share - self.reserved_shared_bytes, self.shared_bytes_per_block)
+
     def __str__(self) -> str:
         return self.name
 
 
 _AMPERE = frozenset({"ptx", "cp.async", "ldmatrix", "mma", "mbarrier"})
-_SM_80 = Chip("sm_80", "nvidia", 32, 163 * KIB, 164 * KIB, 2048, _AMPERE)
-_SM_86 = Chip("sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, blocks_per_sm=16)
-_SM_89 = replace(_SM_86, name="sm_89", features=_AMPERE | {"fp8"}, blocks_per_sm=24)
+_SM_80 = Chip("sm_80", "nvidia", 32, 163 * KIB, 164 * KIB, 2048, _AMPERE, sm_count=108)  # A100
+_SM_86 = Chip("sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, sm_count=82, blocks_per_sm=16)  # RTX 3090
+_SM_89 = replace(_SM_86, name="sm_89", features=_AMPERE | {"fp8"}, sm_count=128, blocks_per_sm=24)  # RTX 4090
 _SINCE_HOPPER = _SM_89.features | {"stmatrix", "vector_atomics", "sm_90"}
-_SM_100 = Chip("sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER)
-_SM_90A = replace(_SM_100, name="sm_90a", features=_SINCE_HOPPER | {"tma", "cluster", "wgmma"})
-_SM_120 = replace(_SM_89, name="sm_120", features=_SINCE_HOPPER)
+_SM_100 = Chip("sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148)  # B200
+_SM_90A = replace(
+    _SM_100, name="sm_90a", features=_SINCE_HOPPER | {"tma", "cluster", "wgmma"}, sm_count=132
+)  # H100 SXM
+_SM_120 = replace(_SM_89, name="sm_120", features=_SINCE_HOPPER, sm_count=170)  # RTX 5090
 _GFX90A = Chip(
-    "gfx90a", "amd", 64, 64 * KIB, 64 * KIB, 2048, frozenset({"mfma"}),
-    registers_per_sm=128 * KIB, registers_per_thread=512, reserved_shared_bytes=0, barriers=1,
+    "gfx90a", "amd", 64, 64 * KIB, 64 * KIB, 2048, frozenset({"mfma"}), sm_count=110,  # one die of an MI250X
+    registers_per_sm=128 * KIB, registers_per_thread=512, reserved_shared_bytes=0, shared_step_bytes=512, barriers=1,
 )  # fmt: skip
+_GFX942 = replace(_GFX90A, name="gfx942", sm_count=304)  # MI300X
 
-CHIPS = {
-    chip.name: chip
-    for chip in (_SM_80, _SM_86, _SM_89, _SM_90A, _SM_100, _SM_120, _GFX90A, replace(_GFX90A, name="gfx942"))
-}
+CHIPS = {chip.name: chip for chip in (_SM_80, _SM_86, _SM_89, _SM_90A, _SM_100, _SM_120, _GFX90A, _GFX942)}
 ALLOCATION_ALIGNMENT_BYTES = 256  # of global memory. A copy of a tensor keeps its address modulo this
 TMA_STRIDE_LIMIT_BYTES = 1 << 40  # of cuTensorMapEncodeTiled
 WARPGROUP = 128  # the threads that execute a wgmma together

@@ -63,6 +63,15 @@ class ExternCall(Builtin, Immediate):
     def orders(self) -> bool:  # type: ignore[override]
         return not self.pure
 
+    @property
+    def synchronizes(self) -> bool:  # type: ignore[override]
+        """The function's body is not seen, and may hold a `__syncthreads()`."""
+        return not self.pure
+
+    @property
+    def inexact(self) -> bool:  # type: ignore[override]
+        return self.model is not None
+
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         return (ir.Mode.READ,) if self.pure else (ir.Mode.READ, ir.Mode.WRITE)
 

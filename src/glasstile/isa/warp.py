@@ -17,7 +17,7 @@ class Shuffle(ir.Instruction):
     mode: str
     width: int | None = None
     name = "shuffle"
-    warp_wide = True
+    warp_wide = lane_exchange = True
 
     def __str__(self) -> str:
         return f"shuffle.{self.mode}" + (f".{self.width}" if self.width else "")
@@ -37,7 +37,7 @@ class Vote(ir.Instruction):
 
     mode: str
     name = "vote"
-    warp_wide = True
+    warp_wide = lane_exchange = True
 
     def __str__(self) -> str:
         return f"vote.{self.mode}"
@@ -49,7 +49,7 @@ class Match(ir.Instruction):
 
     mode: str
     name = "match"
-    warp_wide = True
+    warp_wide = lane_exchange = True
 
     def __str__(self) -> str:
         return f"match.{self.mode}"
@@ -69,7 +69,7 @@ class WarpReduce(ir.Instruction):
 
     op: str
     name = "warp_reduce"
-    warp_wide = True
+    warp_wide = lane_exchange = True
 
     def __str__(self) -> str:
         return f"warp_reduce.{self.op}"

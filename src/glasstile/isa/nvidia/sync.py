@@ -12,7 +12,7 @@ from glasstile.isa.machine import Array, Asm, Immediate, Machine
 class Ordering(Asm):
     """It orders memory accesses, and the addresses that it takes are not data."""
 
-    orders = True
+    orders = synchronizes = True
     constraints: tuple[str, ...] = ()
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:

@@ -7,10 +7,9 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.groups import Place, walk_places
 from glasstile.diagnostics import remark
-from glasstile.isa.chips import WARPGROUP
+from glasstile.isa.chips import REGISTER_STEP, WARPGROUP
 from glasstile.isa.nvidia.sync import SetMaxRegisters
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.schedule.budget import registers_at_launch
 
 
 def _budget(stmt: ir.Stmt) -> SetMaxRegisters | None:
@@ -20,7 +19,7 @@ def _budget(stmt: ir.Stmt) -> SetMaxRegisters | None:
 def _can_be_granted(kernel: ir.Kernel, context: Context) -> bool:
     if not context.chip.has("wgmma") or kernel.threads % WARPGROUP:
         return False
-    start = registers_at_launch(kernel.threads, 1, context.chip) // 8 * 8
+    start = context.chip.register_limit(kernel.threads, kernel.min_blocks) // REGISTER_STEP * REGISTER_STEP
     counts: dict[int, int] = {}
     for stmt, place in walk_places(kernel.body, Place.of(kernel)):
         if (budget := _budget(stmt)) is not None:

@@ -7,7 +7,6 @@ a product or approximating a function (Monte Carlo arithmetic). Exact results st
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -24,7 +23,6 @@ _TF32, _FP8_SUM, _APPROXIMATION = 2.0**-9, 2.0**-13, 2.0**-11  # relative errors
 _SINE = 2.0**-20  # an absolute one
 _ARITHMETIC = ("add", "sub", "mul", "div", "fma", "sqrt")
 _EXACT = ("select", "bitcast", "neg", "abs", "min", "max", "floor", "ceil", "trunc", "round", "copysign")
-_INEXACT_TEXT = re.compile(r"\.approx|\.full|mma")
 
 
 @cache
@@ -139,10 +137,9 @@ class Jitter:
 
     def instruction(self, instruction: ir.Instruction, results: Sequence[Any]) -> list[Any]:
         """The user's own approximations and products, and what a model stands in for."""
-        inexact = getattr(instruction, "model", None) or _INEXACT_TEXT.search(getattr(instruction, "text", ""))
         return [
             self._moved(each, _wide(each), abs(_wide(each)) * (_APPROXIMATION * _WIDE_UNITS))
-            if self.hardware and inexact and scalar.dtype_of(each).is_float
+            if self.hardware and instruction.inexact and scalar.dtype_of(each).is_float
             else each
             for each in results
         ]

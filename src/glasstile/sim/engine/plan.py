@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import NamedTuple
 
 from glasstile import ir
@@ -18,7 +17,6 @@ from glasstile.sim.settings import Settings
 
 _OWN_RANGE_ALIGNMENT_BYTES = 1024
 _SPARE_CHANNELS = 64  # for queues of products, and mbarriers that no buffer declares
-_MEMORY_FENCE = re.compile(r"\b(membar\.|fence\.(sc|acq_rel|acquire|release|gpu|sys|cta)\b)")
 
 
 class Tenancy(NamedTuple):
@@ -54,7 +52,7 @@ class Plan:
         self.product_roots = {root for stmt in statements for root in _held_in_flight(stmt)}
         self.written = self._written(statements)
         self._in_step = kernel.implicit_barriers and not kernel.per_thread and not any(map(_runs_apart, statements))
-        self._fenced = any(_MEMORY_FENCE.search(getattr(call.instruction, "text", "")) for call in self._calls)
+        self._fenced = any(call.instruction.memory_fence for call in self._calls)
 
     def _roots_behind(self, expr: ir.Expr) -> set[ir.Buffer]:
         """The buffers from whose addresses a value is computed."""

@@ -6,7 +6,6 @@ bits flipped, and whatever comes out differently is tainted too.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -26,7 +25,6 @@ from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.storage import bytes_of, raw
 from glasstile.sim.engine.strand import Strand
 
-_MATRIX_MOVE = re.compile(r"\b(ld|st)matrix\.")  # a lane names a row, but the whole warp moves it
 Tainted = tuple[Any, Any]  # values, and their taint as `[..., byte]` or `[..., 1]`, or `None`
 
 
@@ -241,7 +239,6 @@ def _immediate(builder: Builder, stmt: ir.Call) -> None:
         instruction.check_executable()
     except Error as error:
         raise error.at(loc) from None
-    as_warp = bool(_MATRIX_MOVE.search(getattr(instruction, "text", "")))
     readers = [_reader(builder, each) for each in stmt.inputs]
     old_readers = [
         _reader(builder, each if isinstance(each, ir.Registers) else ir.Const(0, each.dtype)) for each in stmt.outputs
@@ -256,7 +253,7 @@ def _immediate(builder: Builder, stmt: ir.Call) -> None:
 
     def call(strand: Strand) -> None:
         inputs, old = ([each for read in side for each in read(strand)] for side in (readers, old_readers))
-        lanes = Lanes(strand, root, as_warp)
+        lanes = Lanes(strand, root, instruction.warp_access)
         results = execute(lanes, [value for value, _ in inputs], [value for value, _ in old])
         taints: list[Any] = [None] * len(results)
         taint = _worst(inputs) or lanes.taint or _worst(old)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,16 +15,15 @@ from glasstile.isa.extern import run_model
 from glasstile.isa.machine import Array, Asm, Immediate, Machine
 from glasstile.isa.nvidia.ptx import interpreter
 from glasstile.isa.nvidia.ptx.constraints import CONSTRAINT_BITS, check_operand_numbers, parse_constraints
-from glasstile.isa.nvidia.ptx.form import SINCE_HOPPER, Form
+from glasstile.isa.nvidia.ptx.form import SINCE_HOPPER
 from glasstile.isa.nvidia.ptx.syntax import OUTERMOST, normalised, parse
-from glasstile.isa.nvidia.ptx.table import forms_of, memory_order
+from glasstile.isa.nvidia.ptx.table import forms_of
+from glasstile.isa.nvidia.ptx.traits import traits_of
 
 # Each feature here comes with all those before it.
 _FEATURES = (None, "fp8", "stmatrix", "vector_atomics", SINCE_HOPPER, "wgmma")
 # What can be told of an instruction that the table lacks.
 _NEEDS_BY_PREFIX = {"wgmma": "wgmma", "cp.async.bulk": SINCE_HOPPER, "barrier.cluster": SINCE_HOPPER}
-_WARP_WIDE = re.compile(r"\.(sync|aligned)\b")
-_CONTROL = ("bra", "bra.uni")
 
 
 def _needs(opcode: str) -> str | None:
@@ -73,19 +71,9 @@ class Ptx(Asm, Immediate):
             text = f"{{ {text} }}"  # so that it can be emitted more than once
         check_operand_numbers(text, len(constraints))
 
-        opcodes = [each.opcode for each in snippet.statements if each.opcode not in _CONTROL]
-        known: list[Form] = [form for each in opcodes for form in forms_of(each)[:1]]
-        unknown = [each for each in opcodes if not forms_of(each)]
-        modes = [mode for form in known for mode in form.modes]
-        modes += ([ir.Mode.READ] if pure else [ir.Mode.READ, ir.Mode.WRITE]) * bool(unknown)
-        warp_wide = any(form.warp_wide for form in known) or any(map(_WARP_WIDE.search, unknown))
-        orders = ordered or any(form.orders for form in known) or (bool(unknown) and not pure)
-        orders = orders or any(memory_order(each) not in (None, "relaxed") for each in opcodes)
-        pure = pure and not (orders or warp_wide or "trap" in unknown or any(form.modes for form in known))
-        self.__dict__.update(
-            text=text, constraints=constraints, pure=pure, orders=orders, model=model, warp_wide=warp_wide,
-            _modes=tuple(dict.fromkeys(modes)),
-        )  # fmt: skip
+        traits = traits_of((each.opcode for each in snippet.statements), pure, ordered)
+        traits = traits._replace(inexact=traits.inexact or model is not None)
+        self.__dict__.update(traits._asdict(), text=text, constraints=constraints, model=model)
         self.__dict__["needs"] = _needs(self.demanding)
 
     @property
@@ -95,7 +83,7 @@ class Ptx(Asm, Immediate):
         return max(opcodes, key=lambda each: _FEATURES.index(_needs(each)), default="")
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
-        return self.__dict__["_modes"]
+        return self.__dict__["memory_modes"]
 
     @cached_property
     def _steps(self) -> tuple[Any, ...] | None:
