@@ -10,7 +10,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.language.ops.branches import decide
 from glasstile.language.ops.hints import fragment_layout
-from glasstile.language.tracer import limits
+from glasstile.language.tracer import limits, moments
 from glasstile.language.tracer.extents import Extent, distance, to_extent
 from glasstile.language.tracer.sharing import finish_parallel
 from glasstile.language.tracer.tracing import Block, Kind, check_limit, current, emit, error, in_kernel, let, settled
@@ -51,7 +51,7 @@ class Range(Loop):
         start, stop = (0, start) if stop is None else (start, stop)
         bounds = (start, stop, 1 if step is None else step)
         self.start, self.stop, self.step = (to_index(each, "the bound of a loop") for each in bounds)
-        self.kind, self.stages = kind, stages
+        self.kind, self.stages, self.moment = kind, stages, moments.now()
         if ir.as_int(self.step) == 0:
             raise error("value", "the step of a loop cannot be zero")
 
@@ -60,6 +60,7 @@ class Range(Loop):
 
     def open(self, names: Sequence[str]) -> Any:
         name = names[0] if names else "i"
+        self.start, self.stop, self.step = (moments.at(self.moment, x) for x in (self.start, self.stop, self.step))
         start, step = settled(f"{name}_start", self.start), settled(f"{name}_step", self.step)
         span = ir.as_expr(distance(self.start, self.stop))
         extent = ir.select(step > 0, ir.ceildiv(span, step), ir.ceildiv(-span, -step))

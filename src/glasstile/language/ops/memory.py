@@ -6,7 +6,7 @@ import math
 import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from glasstile import ir
 from glasstile.diagnostics import Location, remark
@@ -286,10 +286,10 @@ class Pointer(Value, Addressable):
 
     def __init__(self, address: ir.Address, extent: Any = None) -> None:
         super().__init__(address)
-        self._address, self.extent = address, extent
+        self.extent = extent
 
     def address(self) -> ir.Address:
-        return self._address
+        return cast(ir.Address, self.expr)
 
 
 def access_ptr(base: Any, access_type: str = "r", *extents: Any, extent: Any = None, offset: Any = 0) -> Pointer:

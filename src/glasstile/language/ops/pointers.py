@@ -64,6 +64,9 @@ class PointedElement(Value):
 
     @cached_property
     def expr(self) -> ir.Expr:
+        return self.box.moment.emitting(self._load) if self.box.moment else self._load()
+
+    def _load(self) -> ir.Expr:
         bits, kind = self._bits, self.box.buffer.dtype
         text = _IF_INSIDE.format(f"mov.b{max(bits.bits, 16)} $0, 0; @p ld.global.u{bits.bits} $0, [$1];")
         loaded = inline_asm(text, f"={natural_letter(bits)},l,r", *self._place(), dtype=bits).expr

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
-from glasstile.language.tracer import dtypes
+from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
 from glasstile.language.tracer.tracing import emit, error, here
 from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, public, to_expr, to_index
@@ -132,9 +131,13 @@ class Element(Value, Addressable):
     """`buffer[indices]`: a value, a place to store to, or the `origin` of a box."""
 
     def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...]) -> None:
-        self.buffer, self.origin = buffer, origin
+        self.buffer, self._origin, self.moment = buffer, origin, moments.now()
 
-    @cached_property
+    @property
+    def origin(self) -> tuple[ir.Expr, ...]:
+        return tuple(moments.at(self.moment, each) for each in self._origin)
+
+    @property
     def indices(self) -> tuple[ir.Expr, ...]:
         """The indices of it as a single element, which wrap where they are sure to be negative."""
         for axis, (index, size) in enumerate(zip(self.origin, self.buffer.shape)):
@@ -142,9 +145,9 @@ class Element(Value, Addressable):
                 raise out_of_bounds(self.buffer, axis, f"index {index.value}")
         return tuple(map(_wrapped, self.origin, self.buffer.shape))
 
-    @cached_property
+    @property
     def expr(self) -> ir.Expr:
-        return ir.Load(self.buffer, self.indices)
+        return moments.at(self.moment, ir.Load(self.buffer, self.indices))
 
     @property
     def dtype(self) -> dtypes.dtype:
@@ -164,7 +167,7 @@ class Variable(Element):
 
     def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...] = (), named: bool = False) -> None:
         super().__init__(buffer, origin)
-        self.handle = Handle(buffer, named)
+        self.handle, self.moment = Handle(buffer, named), None  # each use reads what it holds then
 
     def __getitem__(self, key: Any) -> Variable:
         if ir.as_int(to_index(key)) != 0:
@@ -179,7 +182,14 @@ class Slice(_Tile):
     """A box of a buffer. `sliced` lists the dimensions that were written as slices."""
 
     def __init__(self, region: ir.Region, sliced: tuple[int, ...]) -> None:
-        self.region, self.sliced, self.buffer = region, sliced, region.buffer
+        self._region, self.sliced, self.buffer, self.moment = region, sliced, region.buffer, moments.now()
+
+    @property
+    def region(self) -> ir.Region:
+        """The box that its bounds gave when Python evaluated them."""
+        origin = tuple(moments.at(self.moment, each) for each in self._region.origin)
+        extents = tuple(n if isinstance(n, int) else moments.at(self.moment, n) for n in self._region.extents)
+        return ir.Region(self.buffer, origin, extents)
 
     @property
     def shape(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from glasstile import ir
+from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.buffers import Element, Handle, Slice, too_narrow
 from glasstile.language.tracer.dtypes import NarrowType
 from glasstile.language.tracer.extents import Extent
@@ -113,11 +114,15 @@ class NarrowElement(Value):
         self.is_packed: bool = tile.is_packed
 
     @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.narrow.arithmetic)
+
+    @property
     def expr(self) -> ir.Expr:
         if not self.is_packed:
             return ir.cast(self.wide.expr, self.narrow.arithmetic)
         *leading, last = self.wide.indices
-        byte = Element(self.buffer, (*leading, last // 2)).astype("int32")
+        byte = Value(moments.at(self.wide.moment, ir.Load(self.buffer, (*leading, last // 2)))).astype("int32")
         return to_expr(decoded(self.narrow, byte >> ir.cast(last % 2, ir.INT32) * 4 & 15), self.narrow.arithmetic)
 
 

@@ -56,6 +56,17 @@ def is_dynamic_size(var: ir.Var) -> bool:
     return DYNAMIC_SIZES.get((var.name, var.dtype)) is var
 
 
+def storage_of(buffer: ir.Buffer) -> ir.Buffer | ir.Scope:
+    """What a write to a buffer may change. A call may pass one tensor twice, and barriers concern all shared tiles."""
+    return buffer.scope if buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED) else buffer.root
+
+
+def _synchronises(stmt: ir.Stmt) -> bool:
+    if isinstance(stmt, ir.Call):
+        return stmt.instruction.orders or not (stmt.instruction.pure or stmt.instruction.warp_wide)
+    return isinstance(stmt, ir.Barrier | ir.GridBarrier) or (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")
+
+
 class Kind(Enum):
     HOST = "function"
     KERNEL = "T.Kernel"
@@ -71,6 +82,8 @@ class Block:
     untaken    Set on the first side of a branch while the second side is being traced.
     condition  Set on a branch outside any kernel; it decides whether the launches inside it happen.
     unrolled   How many copies of this body the enclosing unrolled loops make.
+    opened     The tracer's clock when it was opened.
+    inserted   Statements that go before a position of `body`. They join it when the block closes.
     """
 
     kind: Kind
@@ -82,6 +95,8 @@ class Block:
     untaken: bool = False
     condition: ir.Expr = ir.TRUE
     unrolled: int = 1
+    opened: int = 0
+    inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
 
     def outwards(self) -> Iterator[Block]:
         block: Block | None = self
@@ -113,6 +128,8 @@ class Tracer:
     amendments   Fields that annotations give to buffers; they are applied when the function closes.
     reducers     The buffers from `T.alloc_reducer`, and the operation of each.
     promises     Assertions and assumptions made outside any kernel. Each later kernel starts with them.
+    clock        Counts the statements emitted and the blocks opened.
+    written      The clock of the last statement that may have changed each `storage_of` a buffer.
     """
 
     def __init__(self, name: str, loc: Location, eager: EagerCall | None = None) -> None:
@@ -131,7 +148,8 @@ class Tracer:
         self.reducers: dict[ir.Buffer, str] = {}
         self.pass_configs: dict[Any, Any] = {}
         self.compile_flags: list[str] = []
-        self.statements = self.expansions = 0
+        self.written: dict[ir.Buffer | ir.Scope, int] = {}
+        self.statements = self.expansions = self.clock = 0
 
     @property
     def in_parallel(self) -> bool:
@@ -139,7 +157,10 @@ class Tracer:
 
     def open(self, kind: Kind, *variables: ir.Var) -> Block:
         check_limit(sum(1 for _ in self.block.outwards()), limits.NESTING, "run-time loops and branches in one another")
-        self.block = Block(kind, self.block, here(), bound=list(variables), unrolled=self.block.unrolled)
+        self.clock += 1
+        self.block = Block(
+            kind, self.block, here(), [], list(variables), unrolled=self.block.unrolled, opened=self.clock
+        )
         self.visible.update(variables)
         return self.block
 
@@ -149,7 +170,29 @@ class Tracer:
             raise CompileError("control_flow", message, self.block.loc)
         block.is_open, self.block = False, block.parent
         self.visible.difference_update(block.bound)
+        for position in sorted(block.inserted, reverse=True):
+            block.body[position:position] = block.inserted.pop(position)
         return tuple(block.body)
+
+    def insert(self, block: Block, position: int, stmt: ir.Stmt) -> None:
+        """Put a statement into an open block, before the one that has that position."""
+        block.inserted.setdefault(position, []).append(stmt)
+        self.bind(block, stmt)
+
+    def bind(self, block: Block, stmt: ir.Stmt) -> None:
+        """Make the variables that a statement defines visible for the rest of its block."""
+        block.bound += stmt.defines()
+        self.visible.update(stmt.defines())
+        if isinstance(stmt, ir.Let):
+            self.definitions[stmt.var] = stmt.value
+
+    def note_writes(self, stmt: ir.Stmt) -> None:
+        """Advance the clock. After a statement that synchronises, other threads' writes may show anywhere."""
+        self.clock += 1
+        changed = [storage_of(root) for root in ir.roots_written(stmt)]
+        if _synchronises(stmt):
+            changed += [ir.Scope.GLOBAL, ir.Scope.SHARED]
+        self.written.update(dict.fromkeys(changed, self.clock))
 
     def count_expansion(self) -> None:
         self.expansions += 1
@@ -225,10 +268,8 @@ def emit(stmt: ir.Stmt) -> None:
     for expr in ir.expressions(stmt):
         tracer.check_visible(expr, stmt.loc, (*defined, *ir.loop_vars(stmt)))
     tracer.block.body.append(stmt)
-    tracer.block.bound += defined
-    tracer.visible.update(defined)
-    if isinstance(stmt, ir.Let):
-        tracer.definitions[stmt.var] = stmt.value
+    tracer.bind(tracer.block, stmt)
+    tracer.note_writes(stmt)
 
 
 def let(name: str, expr: ir.Expr) -> ir.Var:

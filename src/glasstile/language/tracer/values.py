@@ -9,9 +9,9 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
-from glasstile.language.tracer import dtypes, limits
+from glasstile.language.tracer import dtypes, limits, moments
 from glasstile.language.tracer.dtypes import as_dtype
-from glasstile.language.tracer.tracing import check_limit, error, in_kernel, let
+from glasstile.language.tracer.tracing import active, check_limit, error, in_kernel, let
 
 _BITWISE = ("and", "or", "xor", "shl", "shr")
 
@@ -26,15 +26,16 @@ class Value:
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the operators below
 
     def __init__(self, expr: ir.Expr) -> None:
-        self._expr = expr
+        self._expr, self.moment = expr, moments.now() if expr.buffers else None
 
     @property
     def expr(self) -> ir.Expr:
-        return self._expr
+        """The value that its loads gave when Python evaluated it."""
+        return moments.at(self.moment, self._expr)
 
     @property
     def dtype(self) -> dtypes.dtype:
-        return dtypes.dtype(self.expr.dtype)
+        return dtypes.dtype(self._expr.dtype)
 
     def astype(self, dtype: Any) -> Value:
         return wrap(to_expr(self, dtype))
@@ -46,7 +47,10 @@ class Value:
         return repr(self)
 
     def __hash__(self) -> int:
-        return hash(self.expr)
+        """A dict or a set would compare this hash now, and never find the key that the value equals at run time."""
+        if active() is None and not isinstance(self.expr, ir.Const):
+            return hash(self.expr)
+        return hash(self._constant("a key", "choose with `T.if_then_else`, or keep the table in a buffer"))
 
     def _constant(self, use: str, fix: str) -> Any:
         if not isinstance(self.expr, ir.Const):
