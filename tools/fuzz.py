@@ -12,8 +12,6 @@ For a GPU, the jobs simulate and compile, and one more process launches.
 import argparse
 import collections
 import contextlib
-import gc
-import multiprocessing
 import os
 import signal
 import sys
@@ -28,13 +26,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "fuzz"))
 
 from fuzzer import Failure, Outcome, chip_for, compare, generate, shrink
+from fuzzer.workers import Worker
 
 import glasstile as gt
 from glasstile.runtime import devices
 
 MAIN_CHIPS = ("sim:sm_80", "sim:sm_90a", "sim:gfx942")
 REPORTS = 10  # of progress, in one run
-START_SECONDS = 600
 
 
 class Job(NamedTuple):
@@ -50,45 +48,25 @@ def source_of(case, args):
     return generate(case, args.crowded) if isinstance(case, int) else case.read_text()
 
 
-def serve(pipe, args, launches):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def prepare(args, launches):
     if args.targets != "cuda":
         gt.disable_cache()
     if launches:  # now, so that starting up is not taken for a hang
         import torch
 
         torch.zeros(1, device="cuda")
-    gc.freeze()
-    gc.set_threshold(50_000)
-    pipe.send(None)
-    while True:
-        job = pipe.recv()
+
+    def run(job):
         source = source_of(job.case, args)
-        pipe.send(shrink(source, job.failure, args.shrink) if job.failure else compare(source, *job[1:3]))
+        return shrink(source, job.failure, args.shrink) if job.failure else compare(source, *job[1:3])
+
+    return run
 
 
-class Worker:
-    """A process that runs one job at a time, and is replaced if a kernel crashes it or hangs."""
-
+class Runner(Worker):
     def __init__(self, args, launches):
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, args, launches), daemon=True)
-        self.process.start()
-        theirs.close()
-        self.launches, self.job, self.deadline = launches, None, time.monotonic() + START_SECONDS
-
-    def give(self, job, args):
-        self.job, self.deadline = job, time.monotonic() + args.patience + args.shrink * bool(job.failure)
-        self.pipe.send(job)
-
-    def answer(self):
-        """What it sent, or how it was lost. It is idle afterwards, and so has no deadline."""
-        self.deadline = None
-        try:
-            return self.pipe.recv() if self.pipe.poll() else "hang"
-        except (EOFError, OSError):
-            return "crash"
+        super().__init__(prepare, args, launches)
+        self.launches = launches
 
 
 class Campaign:
@@ -149,19 +127,19 @@ class Campaign:
 
     def work(self):
         args, workers = self.args, self.workers
-        workers += [Worker(args, launches) for launches in [True] * self.on_gpu + [False] * min(args.jobs, self.total)]
+        workers += [Runner(args, launches) for launches in [True] * self.on_gpu + [False] * min(args.jobs, self.total)]
         while time.monotonic() - self.start < args.seconds:
             for worker in workers:
                 if worker.deadline is None and self.jobs[worker.launches]:
-                    worker.give(self.jobs[worker.launches].popleft(), args)
+                    job = self.jobs[worker.launches].popleft()
+                    worker.give(job, args.patience + args.shrink * bool(job.failure))
             if not any(self.jobs.values()) and not any(each.job for each in workers):
                 return
             ready = wait([each.pipe for each in workers if each.deadline], timeout=0.5)
             for position, worker in enumerate(workers):
-                due = worker.deadline and (worker.pipe in ready or worker.deadline < time.monotonic())
-                if due and not self.collect(worker):
+                if worker.is_due(ready) and not self.collect(worker):
                     worker.process.kill()
-                    workers[position] = Worker(args, worker.launches)
+                    workers[position] = Runner(args, worker.launches)
 
     def run(self):
         """Whether any program failed. Ctrl-C and SIGTERM end the run early, with its summary."""

@@ -118,7 +118,7 @@ def _assemble(kernel, names):
     assert call.variant.build(unaligned).binary
 
 
-def _failure(target, error):
+def failure_of(target, error):
     if isinstance(error, gt.Error):
         words = re.sub(r"`[^`]*`|\d+", "_", error.message.splitlines()[0])[:70]
         return Failure(target, f"{error.kind}: {words}", str(error))
@@ -141,7 +141,7 @@ def compare(source, targets, expected=None):
         names = load(source)
         expected = expected or run(gt.compile(names["main"], target="sim", pass_configs=names["OPTIONS"]), names)
     except Exception as error:
-        return Outcome([_failure("sim", error)])
+        return Outcome([failure_of("sim", error)])
     outcome = Outcome(expected=expected)
     for target in targets:
         try:
@@ -157,7 +157,7 @@ def compare(source, targets, expected=None):
             if isinstance(error, gt.CompileError) and error.kind == "shared_memory":
                 outcome.too_large.append(target)
             else:
-                outcome.failures.append(_failure(target, error))
+                outcome.failures.append(failure_of(target, error))
     failed = {*outcome.too_large, *(each.target for each in outcome.failures)}
     outcome.agreeing = [target for target in targets if target not in failed]
     return outcome

@@ -1,0 +1,85 @@
+"""Compile a generated program for one target, run it, and compare every tensor with the NumPy reference."""
+
+import ast
+import functools
+import re
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+from fuzzer.comparing import Failure, failure_of, load
+
+import glasstile as gt
+from loop_fuzzer.reference import Reference, numpy_dtype
+
+CODES = (
+    *("producer", "pipelined", "register-prefetch", "read-ahead", "products-in-flight", "rotated", "ping-pong"),
+    *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
+)
+_POISON = 77
+
+
+class Verdict(NamedTuple):
+    """`codes` are those of the kernel's remarks. It is `too_large` if its tiles exceed the chip's shared memory."""
+
+    failure: Failure | None = None
+    codes: frozenset = frozenset()
+    too_large: bool = False
+
+
+def _settings(source):
+    """The constants at the top of the program."""
+    return {name: ast.literal_eval(value) for name, value in re.findall(r"^([A-Z_]+) = (.*)", source, re.MULTILINE)}
+
+
+@functools.lru_cache(1)
+def _example(source, crowded):
+    """The arguments, and what the tensors must hold afterwards. Outputs start poisoned."""
+    settings, arrays = _settings(source), {}
+    reference = Reference(source, settings["SIZES"] | (settings["SIZES_ON_GPU"] if crowded else {}))
+    rng = np.random.default_rng(zlib.crc32(source.encode()))
+    for name, (shape, dtype) in reference.tensors.items():
+        low, high = settings["RANGES"].get(name, (-2, 2))
+        values = np.full(shape, _POISON) if name.startswith("Out") else rng.integers(low, high + 1, shape, np.int16)
+        arrays[name] = values.astype(numpy_dtype(dtype))
+    arguments = {
+        name: array[..., ::2] | array[..., 1::2] << 4 if reference.tensors[name][1] == "uint4" else array
+        for name, array in arrays.items()
+    }
+    expected = reference.run(arrays)
+    return arguments, {name: expected[name] if name.startswith(("Out", "Sum")) else arguments[name] for name in arrays}
+
+
+def _difference(name, found, expected, tolerance):
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    assert np.isfinite(expected).all(), f"the generator wrote a program whose {name} is not finite"
+    wrong = np.argwhere(~(abs(found - expected) <= tolerance * (1 + abs(expected))))
+    if not len(wrong):
+        return None
+    first = tuple(wrong[0].tolist())
+    return f"{len(wrong)} of {found.size} elements differ: {name}{list(first)} is {found[first]}, not {expected[first]}"
+
+
+def check(source, target):
+    """Run the program on `target`. A schedule that fails the compiler's own check is a failure too."""
+    settings, simulated = _settings(source), target.startswith("sim")
+    arguments, expected = _example(source, not simulated)
+    found, codes = {name: array.copy() for name, array in arguments.items()}, frozenset()
+    try:
+        has_ptx = "gfx" not in target and not target.startswith("hip")
+        main = load(source if has_ptx else source.replace("HAS_PTX = True", "HAS_PTX = False"))["main"]
+        options = {"sim": gt.SimOptions(**settings["SIMULATOR"])} if simulated else {}
+        kernel = gt.compile(main, target=target, pass_configs=settings["OPTIONS"], **options)
+        codes = frozenset(each.code for each in kernel.remarks)
+        kernel(*found.values())
+    except Exception as error:
+        if isinstance(error, gt.CompileError) and error.kind == "shared_memory":
+            return Verdict(too_large=True)
+        return Verdict(failure_of(target, error), codes)
+    for name, array in found.items():
+        if detail := _difference(name, array, expected[name], settings["TOLERANCE"]):
+            return Verdict(Failure(target, "wrong result", detail), codes)
+    for each in kernel.remarks:
+        if each.code == "schedule-check-failed":
+            return Verdict(Failure(target, each.code, str(each)), codes)
+    return Verdict(None, codes)

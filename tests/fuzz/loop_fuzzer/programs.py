@@ -1,0 +1,194 @@
+"""A whole program from a seed: its sizes and grid, one or two loops, and the form in which each loop is written."""
+
+import random
+
+from loop_fuzzer import families
+from loop_fuzzer.writer import Loop, Statement, Writer, indented
+
+_FAMILIES = {
+    families.products: 30,
+    families.attention: 23,
+    families.wide_attention: 12,
+    families.dataflow: 12,
+    families.quantized: 7,
+    families.block_scaled: 6,
+    families.backward: 6,
+    families.linear_attention: 4,
+}
+_LEAST_SHARED_BYTES = 60 * 1024  # what every chip has, with some left for the compiler
+_HOPPER_SHARED_BYTES = 227 * 1024
+_CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
+_SWITCHES = ("tma", "wgmma", "warp_specialize", "async_copy", "multicast", "deepen_rings", "stage_results")
+_PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
+
+
+def _reordered(writer, body):
+    """The statements in another order that keeps their dependences. Usually only the loads move."""
+    way, result = writer.pick("as written", "loads first", "loads late", "loads anywhere", "loads anywhere", "any"), []
+    for statement in body:
+        earliest = max((at + 1 for at, each in enumerate(result) if statement.must_follow(each)), default=0)
+        moves = way == "any" or (statement.is_load and way == "loads anywhere")
+        if moves:
+            result.insert(writer.rng.randint(earliest, len(result)), statement)
+        else:
+            result.insert(earliest if statement.is_load and way == "loads first" else len(result), statement)
+    if way in ("loads late", "loads anywhere"):
+        for statement in [each for each in result if each.is_load and (way == "loads late" or writer.chance(0.5))]:
+            at = result.index(statement)
+            while at + 1 < len(result) and not result[at + 1].must_follow(statement):
+                result[at : at + 2] = result[at + 1], statement
+                at += 1
+    return result
+
+
+def _bounds(writer):
+    depth, band = writer.loop.depth, writer.band
+    stop = f"T.ceildiv(n, {depth})"
+    if writer.causal:
+        stop = writer.pick(f"T.ceildiv(T.min(n, (bx + 1) * {band}), {depth})", f"(bx + 1) * {band} // {depth}")
+    elif writer.chance(0.12):
+        stop = f"{writer.tensor('Trips', ('g', 'bands'), 'int32', (0, 5))}[by, bx]"
+    if writer.window:
+        return [f"T.max(bx * {band} - {writer.window}, 0) // {depth}", stop]
+    return [*writer.spelling([], [], ["1"]), stop]
+
+
+def _header(writer, bounds):
+    stages = writer.pick(1, 2, 2, 2, 3, 3, 4)
+    if writer.loop.loaded_bytes >= 12 * 1024 and writer.chance(0.17):
+        stages = _HOPPER_SHARED_BYTES // writer.loop.loaded_bytes + 1
+    bounds = ", ".join(bounds)
+    forms = (f"T.Pipelined({bounds})", f"T.serial({bounds})", f"T.Pipelined({bounds}, num_stages=0)")
+    return f"for step in {writer.spelling(f'T.Pipelined({bounds}, num_stages={stages})', *forms)}:"
+
+
+def _loop_lines(writer):
+    loop, bounds = writer.loop, _bounds(writer)
+    body, before = _reordered(writer, loop.body), loop.before
+    if writer.chance(writer.oddness / 2):
+        body.insert(writer.rng.randint(0, len(body)), Statement(["T.sync_threads()"], None))
+    if body[0].is_load and len(bounds) == 1 and "step" in body[0].lines[-1] and writer.chance(writer.oddness / 2):
+        first = body.pop(0)  # the user's own prefetch
+        if not any(each.writes == first.writes for each in body):
+            before = [*before, *(line.replace("step", "0") for line in first.lines)]
+            body.append(first._replace(lines=[line.replace("step", "(step + 1)") for line in first.lines]))
+        else:
+            body.insert(0, first)
+    lines = [line for statement in body for line in statement.lines]
+    if writer.chance(writer.oddness / 2):
+        counter = writer.name("count")
+        before = [*before, f'{counter} = T.alloc_var("int32", init=0)']
+        lines = [*(line.replace("step", counter) for line in lines), f"{counter} += 1"]
+    if writer.chance(writer.oddness):
+        condition = writer.pick("step % 3 != 1", "{}[by, bx, step] != 0", "{}[by, bx, step] > 0")
+        if "{}" in condition:
+            condition = condition.format(writer.tensor("Keep", ("g", "bands", 16), "int32", (0, 2)))
+        lines = [f"if {condition}:", *indented(lines)]
+    parts = [bounds]
+    if len(bounds) == 1 and writer.chance(0.06):
+        parts = [[f"T.min(2, {bounds[0]})"], ["2", bounds[0]]]
+    return [*before, *(line for part in parts for line in (_header(writer, part), *indented(lines))), *loop.after]
+
+
+def _launch(writer, body, dynamic):
+    """The `with T.Kernel` statement around `body`, which uses `bx` and `by`."""
+    tiles = [f'{name} = T.alloc_{scope}({shape}, "{dtype}")' for name, (scope, shape, dtype) in writer.tiles.items()]
+    bands = f"T.ceildiv(m, {writer.band})" if "m" in dynamic else "bands"
+    grid, indices, options = f"{bands}, g", "(bx, by)", ""
+    way = writer.spelling("plain", "reversed", "guard", "prelude", "ptx", "swizzle", "heads first", "flat")
+    if writer.chance(0.08):
+        grid, indices = "workers", "worker"
+        loops = (
+            [f"for bx, by in T.Persistent([{bands}, g], workers, worker):"],
+            [f"for tile in T.serial(worker, {bands} * g, workers):", "    bx = tile // g", "    by = tile % g"],
+        )
+        body = [*writer.pick(*loops), *indented(body)]
+    elif way == "reversed":
+        indices, body = "(place, by)", [f"bx = {bands} - 1 - place", *body]
+    elif way == "guard":
+        grid, body = f"{bands} + 1, g", [f"if bx >= {bands}:", "    T.thread_return()", *body]
+    elif way == "prelude":
+        options = ', prelude="// no declarations"'
+    elif way == "ptx":
+        body = ["if HAS_PTX:", f"    {_PTX}", *body]
+    elif way == "swizzle":
+        body = ["T.use_swizzle(2)", *body]
+    elif way == "heads first":
+        grid, indices = f"g, {bands}", "(by, bx)"
+    elif way == "flat":
+        grid, indices, body = f"{bands} * g", "block", ["bx = block // g", "by = block % g", *body]
+    return [f"with T.Kernel({grid}, threads={writer.threads}{options}) as {indices}:", *indented([*tiles, *body])]
+
+
+def _draft(rng, family):
+    """The program's text, or None if its tiles are too large for some chip."""
+    two_groups = rng.random() < {families.wide_attention: 1, families.attention: 0.4}.get(family, 0.2)
+    band, threads = (128, 256) if two_groups else (64, 128)
+    if family in (families.products, families.quantized) and rng.random() < 0.15:
+        band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])
+    dtypes = ["float16"] * 6 + ["bfloat16"] * 2 + ["int8", "float32"] * (family is families.products)
+    writer = Writer(rng, band, threads, rng.choice(dtypes), rng.choice([0, 0, 0, 0.1, 0.2, 0.35]))
+    attends = family in (families.attention, families.wide_attention)
+    writer.causal = writer.chance(0.4 if attends or family is families.backward else 0.08)
+    if writer.causal and attends and writer.chance(0.25):
+        writer.window = writer.pick(24, 64, 100)
+    depth, body = writer.pick(32, 64, 64), []
+    second = [writer.pick(families.products, family)] * writer.chance(0.1)
+    for each in (family, *second):
+        writer.spare = [name for name, (scope, *_) in writer.tiles.items() if scope == "shared" and writer.chance(0.8)]
+        writer.loop, writer.policy = Loop(depth), ""
+        each(writer)
+        body += _loop_lines(writer)
+    if writer.shared_bytes() > _LEAST_SHARED_BYTES:
+        return None
+
+    bands, heads = writer.pick((1, 1), (2, 1), (2, 1), (1, 2), (2, 2), (3, 1))
+    dynamic = writer.pick("", "n", "g", "g", "gn", "m", "m", "mn", "gmn")
+    if writer.causal:
+        bands, heads = writer.pick((2, 1), (2, 1), (2, 2), (3, 1))
+    elif "g" in dynamic or "m" in dynamic:
+        bands, heads = writer.pick((2, 2), (2, 2), (bands, heads))
+    trips = writer.pick(1, 2, 3, 4, 5, 6, 7 if bands * heads > 2 else 9)
+    sizes = {
+        "g": heads,
+        "m": bands * band - writer.pick(0, 0, 0, 8, band - 16 or 8),
+        "n": trips * depth - writer.pick(0, 0, 0, 16),
+    }
+    crowded = {}
+    if "g" in dynamic:
+        crowded = {"g": _CROWD // bands}
+    elif "m" in dynamic and not writer.causal:
+        crowded = {"m": sizes["m"] + _CROWD // heads * band}
+    launch = _launch(writer, body, dynamic)
+    switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.08) else {}
+    settings = {
+        "SIZES": {name: sizes[name] for name in dynamic},
+        "SIZES_ON_GPU": crowded if writer.chance(0.5) else {},
+        "RANGES": writer.ranges,
+        "OPTIONS": {"gt.fast_math": writer.chance(0.5), **switched_off},
+        "SIMULATOR": {"sm_count": writer.pick(1, 2, 2), "seed": writer.pick(None, rng.randrange(100))},
+        "TOLERANCE": writer.tolerance,
+        "HAS_PTX": True,
+    }
+    # Every dynamic size is in this tensor's shape, so a call needs no sizes by name.
+    tensors = {**writer.tensors, **{f"Size_{name}": f'T.Tensor(({name},), "int8")' for name in dynamic}}
+    lines = [
+        f'"""{family.__name__}"""\n\nimport glasstile.language as T\n',
+        *(f"{name} = {value!r}" for name, value in settings.items()),
+        *(f'{name} = T.dynamic("{name}")' if name in dynamic else f"{name} = {size}" for name, size in sizes.items()),
+        f"bands, workers = (m + {band - 1}) // {band}, {writer.pick(1, 2, 3)}",
+        "\n\n@T.prim_func\ndef main(",
+        *indented(f"{name}: {annotation}," for name, annotation in tensors.items()),
+        "):",
+        *indented(launch),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def generate(seed):
+    """The source of a module that defines the kernel `main`, and the constants that `check` runs it with."""
+    rng = random.Random(seed)
+    (family,) = rng.choices(list(_FAMILIES), list(_FAMILIES.values()))
+    while (source := _draft(rng, family)) is None:
+        pass
+    return source
