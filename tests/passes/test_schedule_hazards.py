@@ -200,7 +200,7 @@ def test_turns_leave_the_users_barrier_alone(barrier, turns):
                 T.gemm(weight, q, c, policy=T.GemmWarpPolicy.FullRow)
             T.copy(c, Out)
 
-    assert ("take turns" in final_ir(chained)) == turns
+    assert ("ping_pong" in final_ir(chained)) == turns
 
 
 def test_a_sum_into_a_view_is_made_in_the_type_of_the_view(target):

@@ -78,8 +78,8 @@ def test_a_switch_removes_its_optimisation(switch, trace):
 
 def test_a_loop_limited_by_its_arithmetic_waits_late_and_takes_no_turns():
     narrow, wide = (final_ir(attention(1, 1, 512, width, False, (128, 128), 2, 256)) for width in (64, 128))
-    assert "scheduling_break" in narrow and "take turns" not in narrow
-    assert "scheduling_break" not in wide and "take turns" in wide
+    assert "scheduling_break" in narrow and "ping_pong" not in narrow
+    assert "scheduling_break" not in wide and "ping_pong" in wide
 
 
 @pytest.mark.parametrize(

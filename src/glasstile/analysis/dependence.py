@@ -57,14 +57,13 @@ def is_pinned(stmt: ir.Stmt) -> bool:
     """Whether it does something that its effects on buffers do not tell, so that nothing may move across it."""
     return any(
         isinstance(each, _PINNED)
-        or (isinstance(each, ir.Call) and (each.instruction.orders or not (each.instruction.pure or _is_shuffle(each))))
+        or (
+            isinstance(each, ir.Call)
+            and (each.instruction.orders or not (each.instruction.pure or each.instruction.lane_exchange))
+        )
         or (isinstance(each, ir.Atomic) and each.order != "relaxed")
         for each in ir.walk((stmt,))
     )
-
-
-def _is_shuffle(call: ir.Call) -> bool:
-    return call.instruction.name == "shuffle"
 
 
 def depends(later: ir.Stmt, earlier: ir.Stmt) -> bool:

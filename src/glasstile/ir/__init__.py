@@ -84,6 +84,7 @@ from glasstile.ir.stmt import (
     LoopKind,
     Mode,
     Move,
+    Pin,
     Return,
     Stmt,
     Store,

@@ -112,7 +112,9 @@ class _Printer:
             case For(var, extent, _, kind, stages):
                 function = "range" if kind is LoopKind.SERIAL else kind.value
                 function = "blocks" if stmt.over_blocks else function
-                return f"for {self.declaration(var)} in {function}({self.expr(extent)}{f', {stages=}' * bool(stages)})"
+                pins = [(each.stage, each.order, len(each.lines)) for each in stmt.pins]
+                details = f", {stages=}" * (bool(stages) or stmt.asked) + f", {pins=}" * bool(pins)
+                return f"for {self.declaration(var)} in {function}({self.expr(extent)}{details})"
             case Parallel(variables, extents):
                 details = "".join(f", {each}" for each in self.arguments(stmt, ("vars", "extents")))
                 return f"for {', '.join(map(self.declaration, variables))} in parallel({self.items(extents)}{details})"

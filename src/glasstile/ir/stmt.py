@@ -214,11 +214,27 @@ class LoopKind(Enum):
     VECTORIZED = "vectorized"
 
 
+class Pin(NamedTuple):
+    """The stage and the order that the user gives some statements of a loop. Either is -1 to leave it open.
+
+    `lines` holds the locations of those statements and of all that is nested in them, by which the scheduler knows
+    what later passes made of them. `operations` counts their copies and products.
+    """
+
+    stage: int
+    order: int
+    lines: tuple[Location, ...]
+    operations: int
+
+
 @node
 class For(Stmt):
-    """`for var in range(extent)`. The extent is evaluated once. `stages > 0` invites software pipelining.
+    """`for var in range(extent)`. The extent is evaluated once.
 
-    In a loop `over_blocks`, each iteration does the work of another block of the user's grid.
+    stages       Above 0, the loop is software-pipelined with that many versions of each tile that it loads.
+    asked        The user chose `stages`, even if it is 0. Otherwise the compiler may.
+    pins         The user's own schedule.
+    over_blocks  Each iteration does the work of another block of the user's grid.
     """
 
     var: Var
@@ -227,6 +243,8 @@ class For(Stmt):
     kind: LoopKind = LoopKind.SERIAL
     stages: int = 0
     over_blocks: bool = False
+    asked: bool = False
+    pins: tuple[Pin, ...] = ()
 
 
 @node
@@ -255,7 +273,8 @@ class Barrier(Stmt):
     """Hardware barrier `id`, for `count` threads (whole warps) or by default the whole block.
 
     Without `wait` the thread only arrives. A barrier placed by the compiler has a `reason`, and the locations of the
-    two accesses that it separates in `between`.
+    two accesses that it separates in `between`. One marked `ping_pong` passes the tensor cores from one warpgroup to
+    the next, and orders no memory.
     """
 
     id: Expr | int = 0
@@ -263,6 +282,7 @@ class Barrier(Stmt):
     wait: bool = True
     reason: str = ""
     between: tuple[Location, ...] = ()
+    ping_pong: bool = False
 
 
 @node

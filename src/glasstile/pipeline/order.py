@@ -5,8 +5,10 @@ from __future__ import annotations
 from glasstile.isa.chips import Chip
 from glasstile.passes import printing
 from glasstile.passes.context import Pass
+from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
+from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
 from glasstile.passes.layouts.swizzle import swizzle_shared
 from glasstile.passes.legalize.fast_math import fast_math
@@ -23,13 +25,11 @@ from glasstile.passes.normalize.overruns import check_fragment_indices
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.target import bind_chip, specialize
-from glasstile.passes.schedule.order import order_blocks
 from glasstile.passes.schedule.overlap import overlap_products
 from glasstile.passes.schedule.prefetch import prefetch_tiles
 from glasstile.passes.schedule.reading import read_ahead
 from glasstile.passes.schedule.second_stage import add_second_stage
 from glasstile.passes.schedule.specialize import specialize_warps
-from glasstile.passes.schedule.stores import store_with_tma
 from glasstile.passes.schedule.user_budgets import check_register_budgets
 from glasstile.passes.tile_opts.deferred_sums import defer_sums
 from glasstile.passes.tile_opts.fold_clear import fold_clear

@@ -10,6 +10,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.language.ops.branches import decide
 from glasstile.language.ops.hints import fragment_layout
+from glasstile.language.ops.pins import PinnedSchedule
 from glasstile.language.tracer import limits, moments
 from glasstile.language.tracer.extents import Extent, distance, to_extent
 from glasstile.language.tracer.sharing import finish_parallel
@@ -46,12 +47,18 @@ def _names(names: Sequence[str], count: int) -> Sequence[str]:
 
 class Range(Loop):
     def __init__(
-        self, start: Any, stop: Any, step: Any, kind: ir.LoopKind = ir.LoopKind.SERIAL, stages: int = 0
+        self,
+        start: Any,
+        stop: Any,
+        step: Any,
+        kind: ir.LoopKind = ir.LoopKind.SERIAL,
+        stages: int | None = None,
+        pinned: PinnedSchedule | None = None,
     ) -> None:
         start, stop = (0, start) if stop is None else (start, stop)
         bounds = (start, stop, 1 if step is None else step)
         self.start, self.stop, self.step = (to_index(each, "the bound of a loop") for each in bounds)
-        self.kind, self.stages, self.moment = kind, stages, moments.now()
+        self.kind, self.stages, self.pinned, self.moment = kind, stages, pinned, moments.now()
         if ir.as_int(self.step) == 0:
             raise error("value", "the step of a loop cannot be zero")
 
@@ -79,7 +86,9 @@ class Range(Loop):
     def close(self) -> None:
         body = current().close(self.block)
         if body and self.extent != 0:
-            emit(ir.For(self.var, ir.as_expr(self.extent), body, self.kind, self.stages, loc=self.block.loc))
+            loc, extent, asked = self.block.loc, ir.as_expr(self.extent), self.stages is not None
+            pins = self.pinned.pins(body, loc) if self.pinned else ()
+            emit(ir.For(self.var, extent, body, self.kind, self.stages or 0, asked=asked, pins=pins, loc=loc))
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Range:
@@ -108,17 +117,19 @@ def vectorized(start: Any, stop: Any = None, *, annotations: Any = None) -> Rang
 def Pipelined(
     start: Any,
     stop: Any = None,
-    num_stages: int = 0,
+    num_stages: int | None = None,
     order: Any = None,
     stage: Any = None,
     sync: Any = None,
     group: Any = None,
     annotations: Any = None,
 ) -> Range:
-    """A serial loop whose copies from global memory may run `num_stages` iterations ahead."""
-    stages = to_int(num_stages, "`num_stages`", least=0) or (max(stage) + 1 if stage else 0)
-    check_limit(stages, limits.STAGES, "stages")
-    return Range(start, stop, None, stages=stages)
+    """A serial loop whose loads may run ahead, into `num_stages` versions of their tiles. 0 keeps it as written."""
+    pinned = PinnedSchedule(order, stage, group) if order or stage else None
+    stages = None if num_stages is None else to_int(num_stages, "`num_stages`", least=0)
+    stages = (stages or pinned.stages) if pinned else stages
+    check_limit(stages or 0, limits.STAGES, "stages")
+    return Range(start, stop, None, stages=stages, pinned=pinned)
 
 
 class Parallel(Loop):

@@ -13,7 +13,6 @@ from glasstile.passes.context import Context
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling, has_tensor_core_form, warp_atom, warpgroup_atom
 from glasstile.passes.layouts.swizzle import Candidates, layout_through
-from glasstile.passes.schedule.budget import registers_at_launch
 
 _MOST_REPLICAS = 2  # with more warpgroups repeating each other's work, `mma.sync` is faster
 
@@ -39,7 +38,7 @@ def _least_work(tilings: list[Tiling]) -> list[Tiling]:
 def _most_columns(kernel: ir.Kernel, chip: Chip) -> int:
     """The widest wgmma that the registers at launch allow, also after a pipelined loop has been given a producer."""
     producer = WARPGROUP * any(isinstance(stmt, ir.For) and stmt.stages for stmt in ir.walk(kernel.body))
-    registers = registers_at_launch(min(kernel.threads + producer, chip.threads_per_block), kernel.min_blocks, chip)
+    registers = chip.register_limit(min(kernel.threads + producer, chip.threads_per_block), kernel.min_blocks)
     return max(2 * (registers - wgmma.WORKING_REGISTERS), 8)
 
 

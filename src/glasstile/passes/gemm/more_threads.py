@@ -7,12 +7,12 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory
 from glasstile.analysis.groups import Place, walk_places
+from glasstile.analysis.registers import peak_registers
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia import wgmma
 from glasstile.layout import dealt
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.schedule.budget import peak_registers
 from glasstile.passes.tile_opts.tiles import copy_loop
 
 _CONTROL = (ir.Let, ir.If, ir.For, ir.While, ir.Break, ir.Continue, ir.Assume)

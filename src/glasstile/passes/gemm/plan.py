@@ -177,6 +177,11 @@ class Plan:
         return Plan("fma", dealt(shape, group.count, first=group.first))
 
     @property
+    def asynchronous(self) -> bool:
+        """Whether the threads go on while the tensor cores work, until a `WaitGemm`."""
+        return self.kind == "wgmma"
+
+    @property
     def launch_registers(self) -> int:
         """The least that the kernel can be compiled for, whatever `setmaxnreg` later grants."""
         return self.tiling.atom.c.layout.slots + wgmma.WORKING_REGISTERS if self.tiling and self.kind == "wgmma" else 0

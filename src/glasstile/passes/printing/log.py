@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.diagnostics import remark
 from glasstile.isa.records import LOG, LogFormat, record_of
 from glasstile.passes.context import Context, program_pass
-from glasstile.passes.schedule.order import depends_on_block_order
 
 
 def _fails(stmt: ir.Stmt) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from glasstile import ir
-from glasstile.analysis.dependence import leaves_loop, storage, writes
+from glasstile.analysis.dependence import storage
 from glasstile.analysis.groups import Place, walk_places
-from glasstile.isa.nvidia.sync import Ordering
+from glasstile.analysis.repeatable import Repeatable
 from glasstile.passes.context import Context
 from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.schedule.rings import NO_RING, can_be_ring, keeps_alignment
@@ -28,42 +28,6 @@ def loaded_within(stmt: ir.Stmt) -> set[ir.Buffer | None]:
     return set(map(loaded_root, ir.walk((stmt,))))
 
 
-class Repeatable:
-    """The values that any thread can compute for itself: from indices and from tensors that the kernel only reads."""
-
-    def __init__(self, kernel: ir.Kernel) -> None:
-        # `vars` and `storage` hold what is not repeatable.
-        self.vars: set[ir.Var] = {ir.THREAD}
-        self.storage = {each for each in writes(*kernel.body) if each.scope is not ir.Scope.LOCAL}
-        known = -1
-        while known != len(self.vars) + len(self.storage):
-            known = len(self.vars) + len(self.storage)
-            self._visit(kernel.body, True)
-
-    def holds(self, *exprs: ir.Expr) -> bool:
-        return all(self.vars.isdisjoint(e.vars) and self.storage.isdisjoint(map(storage, e.buffers)) for e in exprs)
-
-    def controls(self, stmt: ir.Stmt) -> bool:
-        """Whether any thread can follow the path through a branch or a loop."""
-        match stmt:
-            case ir.If(condition):
-                return self.holds(condition)
-            case ir.For(extent=limit, body=body) | ir.While(condition=limit, body=body):
-                return self.holds(limit) and not leaves_loop(body)
-        return False
-
-    def _visit(self, body: ir.Body, followed: bool) -> None:
-        for stmt in body:
-            if nested := ir.bodies(stmt):
-                inside = followed and self.controls(stmt)
-                self.vars.update(() if inside else ir.loop_vars(stmt))
-                for inner in nested:
-                    self._visit(inner, inside)
-            elif not (followed and isinstance(stmt, ir.Let | ir.Store) and self.holds(*ir.expressions(stmt))):
-                self.vars.update(stmt.defines())
-                self.storage |= writes(stmt)
-
-
 @dataclass
 class Channels:
     """`stages` has the shared roots that a producer can fill; `refused` has the pipelined loads that it cannot."""
@@ -81,9 +45,7 @@ def _kernel_obstacle(kernel: ir.Kernel, context: Context) -> str | None:
     ):
         return f"no warp can be added to a block of {kernel.threads} threads"
     for stmt in ir.walk(kernel.body):
-        by_hand = isinstance(stmt, ir.Call) and (
-            isinstance(stmt.instruction, Ordering) or "bar" in getattr(stmt.instruction, "text", "")
-        )
+        by_hand = isinstance(stmt, ir.Call) and stmt.instruction.synchronizes
         if by_hand or isinstance(stmt, ir.Role | ir.GridBarrier | ir.Return) or not kernel.implicit_barriers:
             return "the kernel schedules its own threads"
     return None

@@ -14,14 +14,15 @@ from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.dependence import depends, is_pinned, leaves_loop, storage_of, touches, writes
 from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.analysis.products import is_async_mma, wait_for
+from glasstile.analysis.registers import peak_registers
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.sync import SchedulingBreak
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.target import split_promises
-from glasstile.passes.schedule.budget import budget_for, peak_registers
+from glasstile.passes.schedule.budget import budget_for
 from glasstile.passes.schedule.channels import find_channels, loaded_root
-from glasstile.passes.schedule.products import is_wgmma, wait_for
 from glasstile.passes.schedule.turns import Turns, is_turn
 
 _SPECIAL_FUNCTIONS = ("exp", "exp2", "exp10", "log", "log2", "log10", "tanh", "rsqrt", "sin", "cos")
@@ -31,7 +32,7 @@ _MULTIPLIES_PER_FUNCTION = 128  # 16-bit multiplies that a multiprocessor makes 
 
 def _arithmetic_limits(loop: ir.For) -> bool:
     """Whether the loop's special functions take about as long as its products, or longer."""
-    multiplies = sum(math.prod(stmt.mnk) * stmt.a.buffer.dtype.bytes // 2 for stmt in loop.body if is_wgmma(stmt))
+    multiplies = sum(math.prod(stmt.mnk) * stmt.a.buffer.dtype.bytes // 2 for stmt in loop.body if is_async_mma(stmt))
     functions = sum(
         math.prod(ir.as_int(extent) or 1 for extent in stmt.extents)
         for stmt in loop.body
@@ -44,7 +45,7 @@ def _arithmetic_limits(loop: ir.For) -> bool:
 
 def _conflicts(stmt: ir.Stmt, product: ir.Gemm) -> bool:
     """Products on one accumulator run in order by themselves."""
-    if is_wgmma(stmt) and stmt.c == product.c and stmt.plan == product.plan:
+    if is_async_mma(stmt) and stmt.c == product.c and stmt.plan == product.plan:
         return product.c.buffer in (stmt.a.buffer, stmt.b.buffer)
     return depends(stmt, product)
 
@@ -73,7 +74,7 @@ def _sink_waits(body: ir.Body) -> ir.Body:
         stops = _stops_products(stmt)
         needed = [position + 1 for position, product in enumerate(flying) if stops or _conflicts(stmt, product)]
         retire(max(needed, default=0), stmt)
-        if is_wgmma(stmt):
+        if is_async_mma(stmt):
             stmt = replace(stmt, wait=False)
             flying.append(stmt)
         result.append(stmt if isinstance(stmt, ir.Parallel) else ir.map_bodies(stmt, _sink_waits))
@@ -103,7 +104,7 @@ def _needed_by(targets: list[ir.Stmt], earlier: ir.Body) -> list[ir.Stmt]:
 
 def _plan_rotation(loop: ir.For, stages: dict[ir.Buffer, int]) -> _Rotation | str:
     """The parts, or why there are none."""
-    products = [stmt for stmt in loop.body if is_wgmma(stmt)]
+    products = [stmt for stmt in loop.body if is_async_mma(stmt)]
     opening, closing = products[0], products[-1]
     if leaves_loop(loop.body) or any(map(is_pinned, loop.body)):
         return "its body has statements that cannot be moved"
@@ -154,7 +155,7 @@ def _describe_waits(kernel: ir.Kernel) -> ir.Kernel:
         products = [
             each
             for each in ir.walk(kernel.body)
-            if is_wgmma(each)
+            if is_async_mma(each)
             and not each.wait
             and each.plan.c.first < sum(place.group)
             and place.group.first < each.plan.c.first + each.plan.c.threads
@@ -169,15 +170,15 @@ def overlap_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     statements = list(ir.walk(kernel.body))
     if any(isinstance(stmt, ir.WaitGemm) or (isinstance(stmt, ir.Gemm) and not stmt.wait) for stmt in statements):
         return _describe_waits(kernel)
-    if not context.options.overlap_products or sum(map(is_wgmma, statements)) < 2:
+    if not context.options.overlap_products or sum(map(is_async_mma, statements)) < 2:
         return kernel
     stages, ids = find_channels(kernel, context).stages, BarrierIds(kernel, context.chip)
     all_turns: list[Turns] = []
 
     def rotate(stmt: ir.Stmt, place: Place) -> ir.Body | None:
-        if not isinstance(stmt, ir.For) or not stmt.stages or sum(map(is_wgmma, stmt.body)) < 2:
+        if not isinstance(stmt, ir.For) or not stmt.stages or sum(map(is_async_mma, stmt.body)) < 2:
             return None
-        if all(is_wgmma(each) or isinstance(each, ir.Copy | ir.Let) for each in stmt.body):
+        if all(is_async_mma(each) or isinstance(each, ir.Copy | ir.Let) for each in stmt.body):
             return None
         parts = _plan_rotation(stmt, stages)
         if not isinstance(parts, str):

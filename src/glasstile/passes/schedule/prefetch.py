@@ -22,6 +22,8 @@ from glasstile.analysis.dependence import (
     writes,
 )
 from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.analysis.products import is_async_mma, wait_for
+from glasstile.analysis.registers import registers_of
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
 from glasstile.passes.context import Context, kernel_pass
@@ -29,9 +31,7 @@ from glasstile.passes.layouts.coalesce import coalesced
 from glasstile.passes.layouts.infer import is_static
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.normalize.simplify import inline_lets
-from glasstile.passes.schedule.budget import registers_of
 from glasstile.passes.schedule.channels import is_load
-from glasstile.passes.schedule.products import is_wgmma, wait_for
 from glasstile.passes.schedule.rings import NO_RING, Ring, can_be_ring
 from glasstile.passes.schedule.turns import is_turn
 from glasstile.passes.tile_opts.tiles import copy_loop, temporary
@@ -143,7 +143,7 @@ def _replaced(body: ir.Body, new: dict[ir.Stmt, ir.Body]) -> ir.Body:
 
 def _beside_product(work: ir.Body, body: ir.Body) -> ir.Body:
     """`body`, with `work` done while its first wgmma runs, or else at its start."""
-    position, product = next(((at, stmt) for at, stmt in enumerate(body) if is_wgmma(stmt)), (0, None))
+    position, product = next(((at, stmt) for at, stmt in enumerate(body) if is_async_mma(stmt)), (0, None))
     if product is None or any(is_turn(stmt) for stmt in body):
         return (*work, *body)
     finish = (wait_for([product], 0, product),) if product.wait else ()

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from glasstile import ir
+from glasstile.analysis.products import is_async_mma, wait_for
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierArriveRemote, MbarrierWait
@@ -17,7 +18,6 @@ from glasstile.isa.warp import SyncWarp
 from glasstile.passes.context import Context
 from glasstile.passes.lower.tma import CLUSTER
 from glasstile.passes.schedule.channels import loaded_root
-from glasstile.passes.schedule.products import is_wgmma, wait_for
 from glasstile.passes.schedule.rings import Ring
 from glasstile.passes.schedule.turns import is_turn
 
@@ -60,7 +60,7 @@ def _all_bodies(body: ir.Body) -> list[ir.Body]:
 
 
 def _only_products_read(roots: list[ir.Buffer], body: ir.Body) -> bool:
-    others = (stmt for stmt in ir.walk(body) if not is_wgmma(stmt) and not isinstance(stmt, ir.WaitGemm))
+    others = (stmt for stmt in ir.walk(body) if not is_async_mma(stmt) and not isinstance(stmt, ir.WaitGemm))
     effects = (effect for stmt in others for effect in ir.own_effects(stmt))
     return not any(each.mode is ir.Mode.READ and each.buffer.root in roots for each in effects)
 
@@ -69,7 +69,7 @@ def streams(stmt: ir.Stmt, rings: set[ir.Buffer], context: Context) -> bool:
     """Whether a loop only multiplies tiles from `rings`, so that nothing in it needs a product to have ended."""
     if not isinstance(stmt, ir.For) or not context.options.overlap_products:
         return False
-    products = [each for each in stmt.body if is_wgmma(each) and each.plan.a is None]
+    products = [each for each in stmt.body if is_async_mma(each) and each.plan.a is None]
     loads = [loaded_root(each) for each in stmt.body if loaded_root(each) in rings]
     others = [each for each in stmt.body if each not in products and loaded_root(each) not in rings]
 
@@ -209,7 +209,7 @@ class Protocol:
             replace(s, wait=False) if isinstance(s, ir.Gemm) else s for s in loop.body if not isinstance(s, ir.WaitGemm)
         )
         body = self.consumer(kept, slots)
-        products = [stmt for stmt in body if is_wgmma(stmt)]
+        products = [stmt for stmt in body if is_async_mma(stmt)]
 
         def release_before(slot_of: dict[_Channel, ir.Expr], when: ir.Expr) -> ir.Stmt:
             previous = {c: ir.select(ir.eq(slot, 0), c.stages - 1, slot - 1) for c, slot in slot_of.items()}

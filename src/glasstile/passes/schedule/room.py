@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from glasstile import ir
+from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context
-from glasstile.passes.schedule.order import depends_on_block_order
+from glasstile.passes.epilogue.staging import Result, find_results, with_staging
 from glasstile.passes.schedule.protocol import streams
-from glasstile.passes.schedule.results import Result, find_results, with_staging
 
 Stages = dict[ir.Buffer, int]
 

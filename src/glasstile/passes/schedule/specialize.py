@@ -5,27 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from glasstile import ir
+from glasstile.analysis.blocks import block_count, depends_on_block_order, growing_axis, observes_blocks, uneven_axes
+from glasstile.analysis.repeatable import Repeatable
 from glasstile.diagnostics import Location, collect_remarks, remark
 from glasstile.isa.nvidia.sync import ClusterBarrier, SetMaxRegisters
 from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.grid.order import Order, cache_order, load_bytes, renumbered
 from glasstile.passes.lower.tma import CLUSTER, can_multicast
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.budget import Budget, choose_budget
-from glasstile.passes.schedule.channels import Repeatable, find_channels, loaded_root, producer_slice
+from glasstile.passes.schedule.channels import find_channels, loaded_root, producer_slice
 from glasstile.passes.schedule.idle import without_idle_ends
-from glasstile.passes.schedule.order import (
-    TYPICAL_SM_COUNT,
-    Order,
-    block_count,
-    cache_order,
-    depends_on_block_order,
-    growing_axis,
-    load_bytes,
-    observes_blocks,
-    renumbered,
-    uneven_axes,
-)
 from glasstile.passes.schedule.prefetch import with_all_stages
 from glasstile.passes.schedule.protocol import Protocol
 from glasstile.passes.schedule.room import Room, Rooms, Stages
@@ -62,7 +53,7 @@ def _plan_persistence(kernel: ir.Kernel, stages: Stages, blocks: int, context: C
         return "it is switched off"
     if blocks > 1 and (uneven_axes(kernel) or not _pairing(kernel, stages)):
         return "several share a multiprocessor"
-    if total is not None and not TYPICAL_SM_COUNT * (2 * blocks - 1) < total < 1 << 31:
+    if total is not None and not context.chip.sm_count * (2 * blocks - 1) < total < 1 << 31:
         return f"the grid has {total} blocks"
     if depends_on_block_order(kernel) or observes_blocks(kernel):
         return "its blocks wait for each other, print, or tell which they are"
@@ -72,8 +63,8 @@ def _plan_persistence(kernel: ir.Kernel, stages: Stages, blocks: int, context: C
             return "its blocks differ in their amount of work, which the hardware balances better"
         return _Persistence(Order(axis, folded=True))
     if options.multicast and (pairing := _pairing(kernel, stages)) is not None:
-        return _Persistence(cache_order(kernel, pairing[0]), pairing[1], blocks)
-    return _Persistence(cache_order(kernel), blocks=blocks)
+        return _Persistence(cache_order(kernel, context.chip, pairing[0]), pairing[1], blocks)
+    return _Persistence(cache_order(kernel, context.chip), blocks=blocks)
 
 
 def _workers(kernel: ir.Kernel, persistence: _Persistence) -> ir.Expr:
@@ -150,7 +141,7 @@ def _fitting_stages(kernel: ir.Kernel, stages: Stages, context: Context) -> Stag
 
 def _choose_room(rooms: Rooms, budget: Budget, context: Context) -> tuple[Room, _Persistence | str]:
     """With the plan for persistent blocks, or why there is none."""
-    share = budget.shared_bytes(context.chip)
+    share = context.chip.shared_limit_bytes(budget.blocks)
 
     def best(plan: _Persistence | None) -> Room | None:
         return rooms.best(lambda room: _shared_bytes(room, plan, context) <= share)

@@ -7,8 +7,6 @@ from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import WARPGROUP
 
-_REASON = "warpgroups take turns at the tensor cores"
-
 
 class Turns:
     """Each warpgroup waits at its own barrier to `take` its turn, and the one before arrives there to `give` it."""
@@ -18,7 +16,9 @@ class Turns:
         base = min(ids.take(loc) for _ in range(count))
 
         def barrier(of: ir.Expr | int, wait: bool) -> ir.Barrier:
-            return ir.Barrier(base + of, 2 * WARPGROUP, wait, _REASON, loc=loc)
+            return ir.Barrier(
+                base + of, 2 * WARPGROUP, wait, "the warpgroups ping-pong at the tensor cores", ping_pong=True, loc=loc
+            )
 
         self.take, self.give = barrier(group, True), barrier((group + 1) % count, False)
         self.start = ir.If(ir.eq(group, count - 1), (barrier(0, False),), loc=loc)
@@ -28,4 +28,4 @@ class Turns:
 def is_turn(stmt: ir.Stmt) -> bool:
     """Whether it is one of the four statements of `Turns`."""
     inner = stmt.then[0] if isinstance(stmt, ir.If) and len(stmt.then) == 1 else stmt
-    return isinstance(inner, ir.Barrier) and inner.reason == _REASON
+    return isinstance(inner, ir.Barrier) and inner.ping_pong

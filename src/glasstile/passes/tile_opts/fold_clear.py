@@ -7,10 +7,10 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.dependence import covers, leaves_loop, storage_of, touches
 from glasstile.analysis.groups import Place
+from glasstile.analysis.products import is_async_mma
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.schedule.products import is_wgmma
 
 
 def _for_all(condition: ir.Expr, loop: ir.Parallel, facts: Facts) -> ir.Expr | None:
@@ -54,11 +54,13 @@ def _when_all_become(value: ir.Expr, stored: ir.Expr, loop: ir.Parallel, facts: 
 
 def _cleared(stmt: ir.Stmt, fragment: ir.Buffer, when: ir.Expr, facts: Facts) -> ir.Stmt | None:
     """`stmt`, if the first thing that it does to `fragment` is a product, which now overwrites it `when` that holds."""
-    if is_wgmma(stmt) and stmt.c.buffer is fragment and fragment not in (stmt.a.buffer, stmt.b.buffer):
+    if is_async_mma(stmt) and stmt.c.buffer is fragment and fragment not in (stmt.a.buffer, stmt.b.buffer):
         return replace(stmt, clear=stmt.clear | when) if fragment not in storage_of(ir.expressions(stmt)) else None
     if isinstance(stmt, ir.For) and when is ir.TRUE and facts.prove(stmt.extent > 0) and not leaves_loop(stmt.body):
         first = next(position for position, each in enumerate(stmt.body) if fragment in touches(each))
-        if is_wgmma(stmt.body[first]) and (product := _cleared(stmt.body[first], fragment, ir.eq(stmt.var, 0), facts)):
+        if is_async_mma(stmt.body[first]) and (
+            product := _cleared(stmt.body[first], fragment, ir.eq(stmt.var, 0), facts)
+        ):
             return replace(stmt, body=(*stmt.body[:first], product, *stmt.body[first + 1 :]))
     return None
 

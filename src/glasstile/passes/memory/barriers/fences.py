@@ -9,17 +9,17 @@ from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import storage, writes
+from glasstile.analysis.products import is_async_mma
 from glasstile.isa.nvidia.copies import CpAsync, CpAsyncArrive, CpAsyncWait
 from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierWait
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.memory.barriers.accesses import share_bytes
-from glasstile.passes.schedule.products import is_wgmma
 
 
 def _read_asynchronously(stmt: ir.Stmt) -> set[ir.Buffer]:
     if isinstance(stmt, ir.Copy):
         return {storage(stmt.src.buffer)}
-    return {root for root in ir.roots_read(stmt) if root.scope is ir.Scope.SHARED} if is_wgmma(stmt) else set()
+    return {root for root in ir.roots_read(stmt) if root.scope is ir.Scope.SHARED} if is_async_mma(stmt) else set()
 
 
 def _refilled(kernel: ir.Kernel) -> set[ir.Buffer]:
@@ -76,7 +76,7 @@ def place_fences(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return (landing and any(map(lands, ir.walk((stmt,))))) or any(
             effect.buffer.root in refilled or (effect.mode is not ir.Mode.READ and storage(effect.buffer) in watched)
             for each in _outside(stmt, in_flight)
-            if not isinstance(each, ir.Copy | ir.WaitGemm) and not is_wgmma(each)
+            if not isinstance(each, ir.Copy | ir.WaitGemm) and not is_async_mma(each)
             for effect in ir.own_effects(each)
         )
 

@@ -22,7 +22,6 @@ from glasstile.isa.nvidia.sync import ClusterBarrier
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.memory.barriers.accesses import Access, Conflicts, common_group, is_cp_async
 from glasstile.passes.memory.barriers.split import split_branch, with_even_trips, with_roles
-from glasstile.passes.schedule.turns import is_turn
 
 _MOST_PROOFS = 32  # for one access against the earlier ones
 
@@ -153,7 +152,7 @@ class _Placer:
             parts.append(self.statement(stmt, place))
             place = place.after(stmt)
         # A warpgroup that waited at a barrier during its turn would keep the others from getting there.
-        turns = [position for position, stmt in enumerate(body) if isinstance(stmt, ir.Barrier) and is_turn(stmt)]
+        turns = [position for position, stmt in enumerate(body) if isinstance(stmt, ir.Barrier) and stmt.ping_pong]
         for take, give in zip(turns[::2], turns[1::2]):
             parts[take] = replace(
                 parts[take], exposed=tuple(each for part in parts[take:give] for each in part.exposed)
@@ -170,7 +169,7 @@ class _Placer:
                 return self.loop(stmt, place)
             case ir.Role():
                 return self.role(stmt, place)
-            case ir.Barrier(count=count, wait=True) if not is_turn(stmt):
+            case ir.Barrier(count=count, wait=True, ping_pong=False):
                 everyone = count is None or ir.as_int(count) == place.group.count
                 return _Summary((stmt,), cuts=(place.group,) * everyone)
             case ir.GridBarrier() | ir.Call(instruction=ClusterBarrier()):

@@ -1,4 +1,4 @@
-"""Small questions about products that the scheduling passes share."""
+"""Products that run beside the threads that issue them, and the waits that retire them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import TypeGuard
 from glasstile import ir
 
 
-def is_wgmma(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
-    return isinstance(stmt, ir.Gemm) and stmt.plan.kind == "wgmma"
+def is_async_mma(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
+    """Whether it is a product that can stay in flight. Those of one group of threads complete in order."""
+    return isinstance(stmt, ir.Gemm) and stmt.plan.asynchronous
 
 
 def wait_for(products: list[ir.Gemm], pending: int, at: ir.Stmt) -> ir.WaitGemm:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from glasstile import ir
 from glasstile.analysis.dependence import overwritten, users
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
+from glasstile.analysis.repeatable import Repeatable
 from glasstile.layout import Layout, Swizzled
 from glasstile.layout.fragment import slot
 from glasstile.layout.memory import LINE_BYTES
 from glasstile.passes.context import Context
-from glasstile.passes.schedule.channels import Repeatable
-from glasstile.passes.schedule.stores import box_of, is_store, only_write, why_threads_store
+from glasstile.passes.epilogue.tma_stores import box_of, is_store, only_write, why_threads_store
 from glasstile.passes.tile_opts.tiles import temporary
 
 _LEAST_BYTES = 4096  # a smaller result does not repay two barriers

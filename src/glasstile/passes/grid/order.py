@@ -10,64 +10,19 @@ import math
 from dataclasses import dataclass, replace
 
 from glasstile import ir
+from glasstile.analysis.blocks import (
+    block_count,
+    block_dependent,
+    block_sources,
+    depends_on_block_order,
+    growing_axis,
+    observes_blocks,
+)
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
+from glasstile.isa.chips import Chip
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.target import split_promises
-
-TYPICAL_SM_COUNT = 132  # for choices that affect speed only
-
-Sources = dict[object, set[ir.Var]]  # by variable or local buffer
-
-
-def block_dependent(body: ir.Body) -> Sources:
-    """The block indices that each variable and each local buffer is computed from."""
-    sources: Sources = {var: {var} for var in ir.BLOCK}
-    known = -1
-    while known != sum(map(len, sources.values())):
-        known = sum(map(len, sources.values()))
-        for stmt in ir.walk(body):
-            used = block_sources(ir.expressions(stmt), sources)
-            local = (root for root in ir.roots_written(stmt) if root.scope is ir.Scope.LOCAL)
-            for each in (*stmt.defines(), *local):
-                sources.setdefault(each, set()).update(used)
-    return sources
-
-
-def block_sources(exprs: list[ir.Expr], sources: Sources) -> set[ir.Var]:
-    return {
-        var for expr in exprs for each in (*expr.vars, *(b.root for b in expr.buffers)) for var in sources.get(each, ())
-    }
-
-
-def _controls(kernel: ir.Kernel) -> list[ir.Expr]:
-    """What decides how often a block multiplies or loads."""
-    heavy = (
-        s for s in ir.walk(kernel.body) if ir.bodies(s) and any(isinstance(e, ir.Gemm | ir.Copy) for e in ir.walk((s,)))
-    )
-    return [expr for stmt in heavy for expr in ir.expressions(stmt) if expr not in ir.loop_vars(stmt)]
-
-
-def uneven_axes(kernel: ir.Kernel) -> set[int]:
-    """The axes of the grid along which blocks may differ in their amount of work."""
-    return {ir.BLOCK.index(var) for var in block_sources(_controls(kernel), block_dependent(kernel.body))}
-
-
-def growing_axis(kernel: ir.Kernel) -> int | None:
-    """The one axis along which the work differs, if it grows steadily, as under a causal mask."""
-    axes = uneven_axes(kernel)
-    if len(axes) != 1:
-        return None
-    (axis,) = axes
-    loops = [s for s in ir.walk(kernel.body) if isinstance(s, ir.For) and ir.BLOCK[axis] in s.extent.vars]
-    if not loops or loops[0].extent.buffers:
-        return None
-    guesses = dict.fromkeys(loops[0].extent.vars, 1 << 20)
-    try:
-        trips = [ir.evaluate(loops[0].extent, {**guesses, ir.BLOCK[axis]: index}) for index in range(16)]
-    except (ir.NotAnIndex, ZeroDivisionError):
-        return None
-    return axis if trips == sorted(trips) and trips[0] < trips[-1] else None
 
 
 @dataclass(frozen=True)
@@ -101,10 +56,6 @@ class Order:
         return {ir.BLOCK[axis]: value for axis, value in zip(axes, (along, across, plane))}
 
 
-def block_count(kernel: ir.Kernel) -> ir.Expr:
-    return ir.maximum(kernel.grid[0], 0) * ir.maximum(kernel.grid[1], 0) * ir.maximum(kernel.grid[2], 0)
-
-
 def renumbered(kernel: ir.Kernel, body: ir.Body, number: ir.Expr, order: Order) -> ir.Body:
     """`body` as the block with that running number."""
     names = {var: ir.Var(f"tile_{var.name[-1]}") for var in ir.BLOCK}
@@ -135,31 +86,16 @@ def load_bytes(kernel: ir.Kernel) -> dict[int, dict[ir.Copy, int]]:
     }
 
 
-def cache_order(kernel: ir.Kernel, fast: int | None = None) -> Order:
+def cache_order(kernel: ir.Kernel, chip: Chip, fast: int | None = None) -> Order:
     """Panels of the shape for which one wave of blocks loads the fewest distinct bytes."""
     common = {axis: sum(loads.values()) for axis, loads in load_bytes(kernel).items()}
     if all(common.values()):
         fast = 1 if fast is None else fast
-        ideal = math.sqrt(TYPICAL_SM_COUNT * common[fast] / common[1 - fast])
+        ideal = math.sqrt(chip.sm_count * common[fast] / common[1 - fast])
         return Order(fast, 1 << max(round(math.log2(ideal)), 1))
     if fast is None and kernel.block_order is not None:
         return Order(int(kernel.block_order[1] == "row"), kernel.block_order[0])
     return Order(fast or 0)
-
-
-def depends_on_block_order(kernel: ir.Kernel) -> bool:
-    """Blocks that wait for each other rely on which of them run together."""
-    return kernel.cooperative or any(
-        (isinstance(stmt, ir.Atomic) and (stmt.order != "relaxed" or stmt.op == "load"))
-        or (isinstance(stmt, ir.While) and any(isinstance(each, ir.Atomic) for each in ir.walk(stmt.body)))
-        for stmt in ir.walk(kernel.body)
-    )
-
-
-def observes_blocks(kernel: ir.Kernel) -> bool:
-    """Printing, assertions and foreign code tell which block of the launch they are in."""
-    tells = ir.Print | ir.Assert | ir.Breakpoint
-    return bool(kernel.prelude) or any(isinstance(stmt, tells) for stmt in ir.walk(kernel.body))
 
 
 @kernel_pass(needs={"specialize_warps"}, before={"lower_to_threads"})

@@ -1,0 +1,1 @@
+"""How results leave a block: through shared memory, and by TMA."""
