@@ -1,6 +1,6 @@
 """One interpreter for the IR at every stage, and the checks that go with it. See docs/simulator.md."""
 
-from glasstile.sim.checks.watch import Edge
+from glasstile.sim.engine.watch import Edge
 from glasstile.sim.settings import Access, Settings
 from glasstile.sim.simulator import Simulator
 

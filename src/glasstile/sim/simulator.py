@@ -14,20 +14,20 @@ from glasstile.diagnostics import ArgumentError, Location
 from glasstile.isa.chips import Chip
 from glasstile.isa.machine import Array
 from glasstile.sim.checks.jitter import Jitter
-from glasstile.sim.checks.watch import Edge
 from glasstile.sim.engine import control, workers  # noqa: F401 (registers its statements)
 from glasstile.sim.engine.code import Builder
+from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
-from glasstile.sim.engine.plan import Plan
-from glasstile.sim.engine.storage import Place, bind_tensor, with_sizes
+from glasstile.sim.engine.watch import Edge
 from glasstile.sim.instructions import machine, parallel, statements, warpgroups  # noqa: F401 (as above)
 from glasstile.sim.settings import Settings
+from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes
 
 _DEFAULTS = Settings()
 
 
 def _compile(kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None) -> Builder:
-    builder = Builder(Plan(kernel, chip, settings, jitter))
+    builder = Builder(KernelInfo(kernel, chip, settings, jitter))
     builder.body(kernel.body)
     builder.emit(lambda strand: strand.block.end(strand, returned=False))
     return builder
@@ -49,7 +49,7 @@ def _progress(shown: bool, name: str, total: int) -> Iterator[Callable[[], objec
 
 
 def _run_launch(launch: Launch) -> None:
-    settings, name, clusters = launch.plan.settings, launch.plan.kernel.name, launch.clusters()
+    settings, name, clusters = launch.info.settings, launch.info.kernel.name, launch.clusters()
     if min(settings.workers, len(clusters)) > 1:
         obstacle = workers.obstacle(launch)
         if obstacle is None:
@@ -72,10 +72,10 @@ class Simulator:
         self.edges: list[Edge] = []
         self._codes = [_compile(kernel, chip, settings, jitter) for kernel in program.kernels]
 
-    def _bind(self, tensors: Sequence[Array], scalars: Mapping[ir.Var, Any]) -> dict[ir.Buffer, Place]:
+    def _bind(self, tensors: Sequence[Array], scalars: Mapping[ir.Var, Any]) -> dict[ir.Buffer, BoundBuffer]:
         program = self.program
         undefined = {*program.scratch, *(program.params[position] for position in program.outputs)}
-        written = {root for code in self._codes for root in ir.roots_written(*code.plan.kernel.body)}
+        written = {root for code in self._codes for root in ir.roots_written(*code.info.kernel.body)}
         places = {}
         for number, (root, array) in enumerate(zip(program.tensors, tensors, strict=True)):
             if root in written and not array.flags.writeable:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from glasstile.sim.engine import threadsets
+from glasstile.sim.state import threadsets
 
 if TYPE_CHECKING:
     from glasstile.sim.instructions.printing import Stop

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from glasstile.isa.machine import Array
-from glasstile.sim.checks.events import Event, Footprint
-from glasstile.sim.engine.arrays import greatest, least
+from glasstile.sim.state.arrays import greatest, least
+from glasstile.sim.state.events import Event, Footprint
 
 _PAGE_BYTES = 1024
 _DENSE_BYTES = 256 * 1024  # up to this size a table is not paged

@@ -14,9 +14,9 @@ import numpy as np
 
 from glasstile.isa.machine import Array
 from glasstile.sim.checks import reports
-from glasstile.sim.checks.events import Event, Footprint, Use
 from glasstile.sim.checks.history import Clash, Log, Stamps, Table
-from glasstile.sim.engine.clocks import Clocks
+from glasstile.sim.state.clocks import Clocks
+from glasstile.sim.state.events import Event, Footprint, Use
 
 WIDEST_CELL_BYTES = 16
 _FRESH_RECORDS = 128  # enough for the reads of a deep ring, which leave the log as their slots are refilled

@@ -1,19 +1,10 @@
-"""The wording of races and of uses of never-written values."""
+"""The wording of races."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
-
-from glasstile import ir
-from glasstile.diagnostics import KernelFault, Location
-from glasstile.sim.checks.events import Event, Use
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.strand import Strand, describe_lane, describe_loops
-
-if TYPE_CHECKING:
-    from glasstile.sim.engine.storage import Place
+from glasstile.diagnostics import KernelFault
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.events import Event, Use, describe_lane, describe_loops
 
 CP_ASYNC, TMA_LOAD, TMA_STORE, PRODUCT = "an asynchronous copy", "a TMA load", "a TMA store", "a gemm"
 _WAITS = {
@@ -102,53 +93,4 @@ def race(old: Event, old_lane: int, new: Event, new_lane: int, address: int, unf
     labels = [_label(event, lane, old.block != new.block) for event, lane in ((new, new_lane), (old, old_lane))]
     return KernelFault(
         "race", message, new.site.loc, old.site.loc, labels=labels, notes=[*notes, f"why: {why}"], fix=fix
-    )
-
-
-class Origin(NamedTuple):
-    """A read of a never-written element, at a byte of a place's storage."""
-
-    loc: Location
-    place: Place
-    offset_bytes: int
-
-    @property
-    def name(self) -> str:
-        return self.place.name_at(self.offset_bytes)
-
-
-class Undefined(NamedTuple):
-    """A result that the hardware leaves open."""
-
-    loc: Location
-    name: str
-
-
-def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -> KernelFault:
-    """A tainted value is put to a `use` that shows."""
-    origin = strand.block.launch.origins[int(np.ravel(taint)[np.argmax(taint != 0)]) - 1]
-    name, here = origin.name, strand.site.loc
-    who = strand.describe(taint != 0 if per_lane else None)
-    locations, labels = [here], [f"uses it, {who}" if who else "uses it"]
-    if origin.loc != here:
-        locations.append(origin.loc)
-        labels.append("reads it")
-    if isinstance(origin, Undefined):
-        return KernelFault(
-            "uninitialized",
-            f"the result of {name} {use}",
-            *locations,
-            labels=labels,
-            notes=[f"in block {strand.block.index}"],
-            fix="give that lane a defined value, or leave its result unused",
-        )
-    is_global = origin.place.buffer.scope is ir.Scope.GLOBAL
-    return KernelFault(
-        "uninitialized",
-        f"a never-written element of `{name}` {use}",
-        *locations,
-        labels=labels,
-        notes=[f"never written: {origin.place.element(origin.offset_bytes)} in block {strand.block.index}"],
-        fix=f"write all of `{name}` that is read first, "
-        + ("in an earlier launch" if is_global else "as with `T.clear`"),
     )

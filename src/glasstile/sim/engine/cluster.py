@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from glasstile import ir
 from glasstile.diagnostics import KernelFault
-from glasstile.sim.engine import threadsets
 from glasstile.sim.engine.block import Block
-from glasstile.sim.engine.clocks import Clocks
 from glasstile.sim.engine.code import behind
-from glasstile.sim.engine.strand import Site, Strand, Stuck, describe_loops
+from glasstile.sim.engine.strand import Strand, Stuck
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.clocks import Clocks
+from glasstile.sim.state.events import ProgramPoint, describe_loops
 
 if TYPE_CHECKING:
     from glasstile.sim.engine.launch import Launch
@@ -39,11 +40,11 @@ class Cluster:
     """`at_barrier` and `at_grid` hold the strands that wait for the whole cluster and for the whole grid."""
 
     def __init__(self, launch: Launch, number: int) -> None:
-        plan, self.launch = launch.plan, launch
-        firsts = [rank * plan.lanes for rank in range(plan.kernel.cluster)]
-        live = sum(threadsets.span(first, plan.kernel.threads) for first in firsts)
-        groups = [] if plan.kernel.per_thread else [group << first for first in firsts for group in plan.groups]
-        self.clocks = Clocks(number, plan.lanes * len(firsts), live, groups, plan.channels * len(firsts))
+        info, self.launch = launch.info, launch
+        firsts = [rank * info.lanes for rank in range(info.kernel.cluster)]
+        live = sum(threadsets.span(first, info.kernel.threads) for first in firsts)
+        groups = [] if info.kernel.per_thread else [group << first for first in firsts for group in info.groups]
+        self.clocks = Clocks(number, info.lanes * len(firsts), live, groups, info.channels * len(firsts))
         self.at_barrier: list[Strand] = []
         self.at_grid: list[Strand] = []
         self.blocks = [Block(self, launch.block_index(number, rank), rank) for rank in range(len(firsts))]
@@ -143,7 +144,7 @@ class Cluster:
 
 def deadlock(clusters: list[Cluster]) -> KernelFault:
     """Say who waits for what."""
-    waiters: dict[tuple[tuple[int, ...], Site, tuple[int, ...], Stuck], int] = {}
+    waiters: dict[tuple[tuple[int, ...], ProgramPoint, tuple[int, ...], Stuck], int] = {}
     for strand in (strand for cluster in clusters for strand in cluster.strands):
         if strand.waiting is not None:
             key = strand.block.index, strand.waiting.site, strand.path, strand.waiting.explain()

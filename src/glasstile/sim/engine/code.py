@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 from glasstile import ir
 from glasstile.diagnostics import NOWHERE, CompileError
 from glasstile.isa.nvidia.sync import MbarrierArrive
-from glasstile.sim.engine import threadsets
 from glasstile.sim.engine.expressions import Expressions
-from glasstile.sim.engine.plan import Plan
-from glasstile.sim.engine.strand import Site, Step, Strand
+from glasstile.sim.engine.kernel_info import KernelInfo
+from glasstile.sim.engine.strand import Step, Strand
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.events import ProgramPoint
+from glasstile.sim.state.storage import Guard
 
 Rule = Callable[["Builder", Any], None]
 _R = TypeVar("_R", bound=Rule)
@@ -38,18 +40,20 @@ class Builder:
 
     in_vector    It is in a loop that runs as one array, where nothing may block.
     in_parallel  It is in a `Parallel`, where no barrier is implied.
+    guards       For the roots whose registers are checked: what makes a block's guard, given the size in bytes.
     varying      The variables that may differ between threads.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, info: KernelInfo) -> None:
+        self.info = info
         self.steps: list[Step] = []
-        self.sites: list[Site] = []
-        self.expressions = Expressions(plan.settings.check, plan.settings.find_nan, plan.jitter)
+        self.sites: list[ProgramPoint] = []
+        self.guards: dict[ir.Buffer, Callable[[int], Guard]] = {}
+        self.expressions = Expressions(info.settings.check, info.settings.find_nan, info.jitter)
         self.value, self.clean = self.expressions.value, self.expressions.clean
-        self.stmt: ir.Stmt = ir.Return(loc=plan.kernel.loc)
-        self.loc = plan.kernel.loc
-        self.group = threadsets.span(0, plan.kernel.threads)
+        self.stmt: ir.Stmt = ir.Return(loc=info.kernel.loc)
+        self.loc = info.kernel.loc
+        self.group = threadsets.span(0, info.kernel.threads)
         self.scope: tuple[Any, ...] = ()
         self.loops: tuple[str | None, ...] = ()
         self.exits: tuple[Label, Label] | None = None  # where `Continue` and `Break` go
@@ -66,7 +70,7 @@ class Builder:
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
-        self.sites.append(Site(self.stmt, self.loc, self.group, self.scope, self.loops))
+        self.sites.append(ProgramPoint(self.stmt, self.loc, self.group, self.scope, self.loops))
 
     def bind(self, key: Any, varying: bool = False, static: bool = False) -> None:
         """Strands hold a value under `key` from the next step on."""
@@ -111,12 +115,12 @@ class Builder:
 
     def _ends_for_all_at_once(self, stmt: ir.Stmt) -> bool:
         """A role that comes later is ordered after it; or it is a product, which wgmma ends for a whole warpgroup."""
-        has_roles = any(group != self.group and group & self.group == group for group in self.plan.groups)
+        has_roles = any(group != self.group and group & self.group == group for group in self.info.groups)
         return isinstance(stmt, ir.Gemm) or (has_roles and not isinstance(stmt, ir.If | ir.For | ir.While))
 
     def _is_ordered_for_the_user(self, buffer: ir.Buffer) -> bool:
         """With implicit barriers turned off, those for the compiler's own shared buffers are still to come."""
-        kernel = self.plan.kernel
+        kernel = self.info.kernel
         if buffer.scope is ir.Scope.SHARED and not kernel.per_thread and not buffer.root.by_hand:
             return True
         return kernel.implicit_barriers and buffer.scope in (ir.Scope.SHARED, ir.Scope.GLOBAL)
@@ -158,7 +162,7 @@ class Builder:
 
     def implicit_barrier(self) -> None:
         self.gather_group()
-        if self.plan.settings.check:
+        if self.info.settings.check:
             self.emit(_order_group)
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa.machine import Immediate
 from glasstile.isa.nvidia.copies import CpAsync
-from glasstile.sim.engine import memory, threadsets
-from glasstile.sim.engine.arrays import greatest
+from glasstile.sim.engine import memory
 from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.strand import Step, Strand, Stuck, Value, Wait
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import greatest
 
 _DECIDES = "decides a branch"
 _POLLS_BEFORE_YIELDING = 64
@@ -51,7 +52,7 @@ def _jump(label: Label) -> Step:
 
 def _is_choice(builder: Builder, stmt: ir.If) -> bool:
     """Whether all that it decides is what some elements of the block's own buffers hold, as a `select` would."""
-    if not builder.plan.settings.check or builder.expressions.is_static(stmt.condition):
+    if not builder.info.settings.check or builder.expressions.is_static(stmt.condition):
         return False
     return all(
         isinstance(each, ir.Store) and each.buffer.scope is not ir.Scope.GLOBAL and not ir.loads(*each.indices)
@@ -113,7 +114,7 @@ def serial_loop(
 ) -> None:
     """`head` emits what precedes each test and gives the test. `again` runs between iterations."""
     top, next_iteration, end = Label(), Label(), Label()
-    first_pc, limit = len(builder.steps), builder.plan.settings.step_limit
+    first_pc, limit = len(builder.steps), builder.info.settings.step_limit
     steps = _WHILE_STEPS if isinstance(builder.stmt, ir.While) else 1
     over_blocks = isinstance(builder.stmt, ir.For) and builder.stmt.over_blocks  # each of them gets the whole limit
 
@@ -233,10 +234,10 @@ def independent_loop(builder: Builder, var: ir.Var, count: int, body: Callable[[
 def _for(builder: Builder, stmt: ir.For) -> None:
     count = ir.as_int(stmt.extent)
     if stmt.kind is ir.LoopKind.INDEPENDENT and count is not None and can_be_vector(stmt.body):
-        if builder.plan.kernel.implicit_barriers and not builder.in_parallel:
+        if builder.info.kernel.implicit_barriers and not builder.in_parallel:
             builder.gather_group()
         elif any(isinstance(each, ir.Call) and each.instruction.warp_wide for each in ir.walk(stmt.body)):
-            builder.gather_teams(builder.plan.chip.warp_size)
+            builder.gather_teams(builder.info.chip.warp_size)
         independent_loop(builder, stmt.var, max(count, 0), lambda: builder.body(stmt.body))
     else:
         name = None if stmt.kind is ir.LoopKind.INDEPENDENT else stmt.var.name
@@ -285,7 +286,7 @@ def _while(builder: Builder, stmt: ir.While) -> None:
     shared = any(each.scope in (ir.Scope.SHARED, ir.Scope.GLOBAL) for each in stmt.condition.buffers)
 
     def head() -> Value:
-        if shared and builder.plan.kernel.implicit_barriers and not builder.in_parallel:
+        if shared and builder.info.kernel.implicit_barriers and not builder.in_parallel:
             builder.implicit_barrier()
         return builder.clean(stmt.condition, _DECIDES)
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.isa import scalar
-from glasstile.sim.checks import watch
 from glasstile.sim.checks.jitter import Jitter
-from glasstile.sim.engine import memory
-from glasstile.sim.engine.arrays import either, greatest
-from glasstile.sim.engine.storage import Place, subscript
+from glasstile.sim.engine import memory, watch
 from glasstile.sim.engine.strand import Strand, Value
+from glasstile.sim.state.arrays import either, greatest
+from glasstile.sim.state.storage import BoundBuffer, subscript
 
 USED_AS_ADDRESS = "is used as an address"
 _KEPT_VALUES = 48  # for each expression
@@ -218,7 +217,7 @@ class Expressions:
 
     def locate(
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], count: int = 0
-    ) -> Callable[[Strand, Place], Located]:
+    ) -> Callable[[Strand, BoundBuffer], Located]:
         """Where the lanes' elements are. With a `count`, that many adjacent ones are one unguarded element."""
         values = [self.clean(index, USED_AS_ADDRESS) for index in indices]
         item, width = buffer.dtype.bytes, buffer.dtype.bytes * max(count, 1)
@@ -226,7 +225,7 @@ class Expressions:
         guarded = buffer.scope is ir.Scope.GLOBAL and not by_address
         by_dimension = not by_address or (buffer.scope is ir.Scope.SHARED and not buffer.physical)
 
-        def locate(strand: Strand, place: Place) -> Located:
+        def locate(strand: Strand, place: BoundBuffer) -> Located:
             at = [value(strand).astype(np.int64) for value in values]
             sized, inside = place.buffer, None
             for dim, index in enumerate(at if by_dimension else ()):
@@ -280,12 +279,12 @@ class Expressions:
 
         return address
 
-    def registers(self, operand: ir.Registers) -> Callable[[Strand, Place], Any]:
+    def registers(self, operand: ir.Registers) -> Callable[[Strand, BoundBuffer], Any]:
         """The index of each register, `[register, ..., lane]`."""
         base, offsets = self.clean(operand.base, USED_AS_ADDRESS), np.array(operand.offsets, np.int64)
         buffer = operand.buffer
 
-        def locate(strand: Strand, place: Place) -> Any:
+        def locate(strand: Strand, place: BoundBuffer) -> Any:
             first = base(strand).astype(np.int64)
             for index in (first + offsets.min(), first + offsets.max()):
                 if (wrong := _beyond(index, buffer.dims[0])) is not None:
@@ -298,7 +297,7 @@ class Expressions:
         return lambda strand, place: known(strand)
 
 
-def _in_registers(strand: Strand, place: Place, offset: Any) -> Any:
+def _in_registers(strand: Strand, place: BoundBuffer, offset: Any) -> Any:
     return offset + strand.threads.astype(np.int64) * (place.pitch_bytes // place.buffer.dtype.bytes)
 
 

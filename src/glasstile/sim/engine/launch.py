@@ -14,12 +14,20 @@ from glasstile.diagnostics import ArgumentError, Location
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
 from glasstile.sim.checks.races import Shadow
-from glasstile.sim.checks.reports import Origin, Undefined
-from glasstile.sim.checks.watch import Edge
 from glasstile.sim.engine.cluster import Cluster, deadlock
 from glasstile.sim.engine.code import Builder
-from glasstile.sim.engine.storage import ADDRESS_SPACE_BITS, WRITTEN, Place, Storage, overlapping, with_sizes
 from glasstile.sim.engine.strand import Strand
+from glasstile.sim.engine.taints import Origin, Undefined
+from glasstile.sim.engine.watch import Edge
+from glasstile.sim.state.storage import (
+    ADDRESS_SPACE_BITS,
+    WRITTEN,
+    BoundBuffer,
+    RaceChecker,
+    Storage,
+    overlapping,
+    with_sizes,
+)
 
 
 def _value_of(expr: ir.Expr, env: Mapping[Any, Any]) -> Any:
@@ -41,16 +49,16 @@ class Launch:
     def __init__(
         self,
         code: Builder,
-        tensors: Mapping[ir.Buffer, Place],
+        tensors: Mapping[ir.Buffer, BoundBuffer],
         scalars: Mapping[ir.Var, Any],
         edges: dict[tuple[Location, str], Edge],
     ) -> None:
-        self.code, self.plan, self.edges = code, code.plan, edges
-        kernel, settings = self.plan.kernel, self.plan.settings
+        self.code, self.info, self.edges = code, code.info, edges
+        kernel, settings = self.info.kernel, self.info.settings
         self.env: dict[Any, Any] = {
             var: var.dtype.numpy.type(ir.representable(value, var.dtype)) for var, value in scalars.items()
         }
-        self.env |= {ir.SM_COUNT: np.int32(settings.sm_count), ir.WARP_SIZE: np.int32(self.plan.chip.warp_size)}
+        self.env |= {ir.SM_COUNT: np.int32(settings.sm_count), ir.WARP_SIZE: np.int32(self.info.chip.warp_size)}
         self.sizes = {var: int(value) for var, value in self.env.items() if not var.dtype.is_float}
         self.env |= {each.var: np.uint64(number) for number, each in enumerate(kernel.tensor_maps)}
         width, height, depth = (max(int(_value_of(extent, self.env)), 0) for extent in kernel.grid)
@@ -58,18 +66,18 @@ class Launch:
         self._tensors = list(tensors.values())
         used = (*kernel.buffers, *(each.buffer for each in kernel.tensor_maps))
         self.places = {each: self._view(each, tensors[each.root]) for each in used if each.scope is ir.Scope.GLOBAL}
-        self.tensor_map_places: dict[int, Place] = {}
+        self.tensor_map_places: dict[int, BoundBuffer] = {}
         self.boxes: dict[object, dict[tuple[int, ...], Any]] = {}  # where regions of tensors have been found to lie
         self.random = None if settings.seed is None else np.random.default_rng(settings.seed)
         self.changes = 0
-        self.mailboxes: dict[tuple[Shadow | None, int], dict[int, Array]] = {}
+        self.mailboxes: dict[tuple[RaceChecker | None, int], dict[int, Array]] = {}
         self.origins: list[Origin | Undefined] = []
         self._taints: dict[tuple[Location, str], int] = {}
         self._some_missed_the_grid_barrier = False
-        self._targets = [tensors[root].storage for root in self.plan.written]
+        self._targets = [tensors[root].storage for root in self.info.written]
         self.written: list[list[Storage]] = []
 
-    def _view(self, buffer: ir.Buffer, root: Place) -> Place:
+    def _view(self, buffer: ir.Buffer, root: BoundBuffer) -> BoundBuffer:
         safe = buffer.safe_value if buffer.safe_value is not None else buffer.root.safe_value
         value = scalar.cast(np.int32(0) if safe is None else _value_of(safe, self.env), buffer.dtype)
         return replace(root, buffer=with_sizes(buffer, self.sizes), safe_value=value)
@@ -80,7 +88,7 @@ class Launch:
         for storages in overlapping([place.storage for place in self._tensors]):
             is_written = any(storage in storages for storage in self._targets)
             size_bytes = max(each.shadow_offset + len(each.bytes) for each in storages)
-            shadow = Shadow(size_bytes, lasting=True) if is_written and self.plan.settings.check else None
+            shadow = Shadow(size_bytes, lasting=True) if is_written and self.info.settings.check else None
             for storage in storages:
                 storage.shadow = shadow
             self.written += [storages] * is_written
@@ -90,7 +98,7 @@ class Launch:
             for place in self._tensors:
                 place.storage.shadow = None
 
-    def tensors_at(self, strand: Strand, address: Any, mask: Any) -> list[tuple[Place, Any]]:
+    def tensors_at(self, strand: Strand, address: Any, mask: Any) -> list[tuple[BoundBuffer, Any]]:
         """The tensors that raw addresses point into, each with its lanes."""
         numbers = (address + (1 << ADDRESS_SPACE_BITS - 1) >> ADDRESS_SPACE_BITS) - 1
         low = int(numbers.min())
@@ -116,7 +124,7 @@ class Launch:
         return np.uint8(taint)
 
     def block_index(self, cluster: int, rank: int) -> tuple[int, int, int]:
-        rest, x = divmod(cluster * self.plan.kernel.cluster + rank, self.grid[0])
+        rest, x = divmod(cluster * self.info.kernel.cluster + rank, self.grid[0])
         return x, rest % self.grid[1], rest // self.grid[1]
 
     def has_block(self, index: Sequence[int]) -> bool:
@@ -124,12 +132,12 @@ class Launch:
 
     def clusters(self) -> Sequence[int]:
         """The numbers of those to run, in order."""
-        (width, height, depth), size = self.grid, self.plan.kernel.cluster
+        (width, height, depth), size = self.grid, self.info.kernel.cluster
         if width % size:
             message = f"the grid's x extent {width} is no multiple of the cluster size {size}"
-            raise ArgumentError("grid", message, self.plan.kernel.loc)
+            raise ArgumentError("grid", message, self.info.kernel.loc)
         numbers: Any = range(width * height * depth // size)
-        chosen: Any = self.plan.settings.blocks
+        chosen: Any = self.info.settings.blocks
         if chosen is not None:
             numbers = sorted({((z * height + y) * width + x) // size for x, y, z in filter(self.has_block, chosen)})
         return numbers if self.random is None else self.random.permutation(numbers).tolist()

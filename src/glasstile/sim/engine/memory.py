@@ -11,30 +11,42 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array, exchange
-from glasstile.sim.checks import reports, watch
-from glasstile.sim.checks.events import Agent, Event, Footprint, Use
-from glasstile.sim.engine.arrays import greatest, least, spread
-from glasstile.sim.engine.storage import NEVER, WRITTEN, WRITTEN_BY_ANY, Place, bytes_of, raw
+from glasstile.sim.engine import taints, watch
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.settings import Access
+from glasstile.sim.state.arrays import greatest, least, spread
+from glasstile.sim.state.events import Agent, Event, Footprint, Use
+from glasstile.sim.state.storage import NEVER, WRITTEN, WRITTEN_BY_ANY, BoundBuffer, bytes_of, raw
 
 STORED_TO_GLOBAL = "is stored to global memory"
 _SEEN_BY_OTHERS = (ir.Scope.SHARED, ir.Scope.GLOBAL)
 
 
 def record(
-    strand: Strand, place: Place, use: Use, agent: Agent, footprint: Footprint, data: Callable[[], Array] | None = None
+    strand: Strand,
+    place: BoundBuffer,
+    use: Use,
+    agent: Agent,
+    footprint: Footprint,
+    data: Callable[[], Array] | None = None,
 ) -> None:
     """Show an access to the race checker. A write gives its `data`, `[entry, byte]`, before memory changes."""
     storage = place.storage
     if storage.journal is not None:
         storage.journal.append((use, footprint))
     if storage.shadow is not None:
-        storage.shadow.access(Event(strand, agent, use, place), footprint, strand.block.clocks, data)
+        block = strand.block
+        event = Event(agent, use, place, strand.site, strand.path, block.index, block.first_thread, block.clocks)
+        storage.shadow.access(event, footprint, block.clocks, data)
 
 
 def record_bulk(
-    strand: Strand, place: Place, use: Use, agent: Agent, footprint: Footprint, data: Callable[[], Array] | None = None
+    strand: Strand,
+    place: BoundBuffer,
+    use: Use,
+    agent: Agent,
+    footprint: Footprint,
+    data: Callable[[], Array] | None = None,
 ) -> None:
     """`record` for an access that has no lanes."""
     record(strand, place, use, agent, footprint, data)
@@ -57,18 +69,25 @@ def record_bulk(
         )
 
 
-def is_watched(strand: Strand, place: Place) -> bool:
+def is_watched(strand: Strand, place: BoundBuffer) -> bool:
     storage = place.storage
     return storage.shadow is not None or storage.journal is not None or strand.block.settings.observer is not None
 
 
 def _watch(
-    strand: Strand, place: Place, use: Use, index: Any, width: int, mask: Any, values: Any, by: tuple[Agent, Any] | None
+    strand: Strand,
+    place: BoundBuffer,
+    use: Use,
+    index: Any,
+    width: int,
+    mask: Any,
+    values: Any,
+    by: tuple[Agent, Any] | None,
 ) -> None:
     storage, shape = place.storage, strand.shape
     skew = -storage.address % width
-    if storage.operands is not None:
-        storage.operands.touch(strand, place, use, spread(index, shape, mask) * width)
+    if storage.guard is not None:
+        storage.guard.touch(strand, place, use, spread(index, shape, mask) * width)
     if storage.shadow is not None or storage.journal is not None:
         agent, numbers = by or strand.agent()
         starts = spread(index, shape, mask) * width + (skew + storage.shadow_offset)
@@ -98,19 +117,21 @@ def _clean_mark(mark: int, width: int) -> Any:
     return np.frombuffer(_repeated(mark, width), raw(width))[0]
 
 
-def is_clean(marks: Any, place: Place) -> bool:
+def is_clean(marks: Any, place: BoundBuffer) -> bool:
     """Whether these marks, of any width, were all left by the place's own writes."""
     return marks.tobytes() == _repeated(place.mark, marks.nbytes)
 
 
-def never_written(marks: Array, place: Place) -> Array:
+def never_written(marks: Array, place: BoundBuffer) -> Array:
     """For marks in bytes."""
     if place.mark == WRITTEN_BY_ANY:
         return marks == NEVER
     return (marks == NEVER) | (marks >= WRITTEN) & (marks != place.mark) & (marks != WRITTEN_BY_ANY)
 
 
-def taint_of(strand: Strand, place: Place, marks: Any, offsets: Callable[[], Any], mask: Any = None) -> Array | None:
+def taint_of(
+    strand: Strand, place: BoundBuffer, marks: Any, offsets: Callable[[], Any], mask: Any = None
+) -> Array | None:
     """The taint, `[..., byte]`, of elements that are read. `offsets` gives their bytes in the storage."""
     marks = bytes_of(marks)
     never = never_written(marks, place)
@@ -120,11 +141,11 @@ def taint_of(strand: Strand, place: Place, marks: Any, offsets: Callable[[], Any
     if never.any():
         lanes = never.any(-1)
         offset = np.broadcast_to(offsets(), lanes.shape).flat[lanes.argmax()]
-        taint = np.where(never, strand.block.launch.origin(reports.Origin(strand.site.loc, place, int(offset))), taint)
+        taint = np.where(never, strand.block.launch.origin(taints.Origin(strand.site.loc, place, int(offset))), taint)
     return taint if taint.any() else None
 
 
-def marks_for(place: Place, taint: Array | None, width: int) -> Any:
+def marks_for(place: BoundBuffer, taint: Array | None, width: int) -> Any:
     """What a write of elements with this taint, `[..., byte]`, leaves."""
     if taint is None:
         return _clean_mark(place.mark, width)
@@ -135,14 +156,14 @@ def marks_for(place: Place, taint: Array | None, width: int) -> Any:
 
 
 def load(
-    strand: Strand, place: Place, index: Any, dtype: np.dtype[Any], mask: Any, by: tuple[Agent, Any] | None = None
+    strand: Strand, place: BoundBuffer, index: Any, dtype: np.dtype[Any], mask: Any, by: tuple[Agent, Any] | None = None
 ) -> tuple[Any, Array | None]:
     """The values, and their taint by byte. Lanes outside `mask` may have any index, and get any value."""
     storage = place.storage
     data, marks = storage.typed(dtype)
     if not len(data):
         return np.zeros((), dtype)[()], None
-    if storage.operands is not None or is_watched(strand, place):
+    if storage.guard is not None or is_watched(strand, place):
         _watch(strand, place, Use.READ, index, dtype.itemsize, mask, None, by)
     values = data.take(index, mode="clip")
     if marks is None or is_clean(found := marks.take(index, mode="clip"), place):
@@ -152,7 +173,7 @@ def load(
     return values, taint_of(strand, place, found, lambda: index * dtype.itemsize, mask)
 
 
-def _lowest_replicas(strand: Strand, place: Place, mask: Any) -> Any:
+def _lowest_replicas(strand: Strand, place: BoundBuffer, mask: Any) -> Any:
     iterations = strand.iterations
     if iterations is None or iterations.replica is None or place.buffer.scope not in _SEEN_BY_OTHERS:
         return mask
@@ -163,12 +184,12 @@ def require_clean(strand: Strand, taint: Any, mask: Any, use: str) -> None:
     if taint is not None and strand.block.settings.check:
         taint = np.broadcast_to(taint if mask is None else taint * mask, strand.shape)
         if taint.any():
-            raise reports.uninitialized(strand, taint, use)
+            raise taints.uninitialized(strand, taint, use)
 
 
 def store(
     strand: Strand,
-    place: Place,
+    place: BoundBuffer,
     index: Any,
     values: Any,
     taint: Array | None,
@@ -178,7 +199,7 @@ def store(
     """`taint` is `[..., byte]`, or `[..., 1]`."""
     storage, shape, width = place.storage, strand.shape, values.dtype.itemsize
     mask = _lowest_replicas(strand, place, mask)
-    if storage.operands is not None or is_watched(strand, place):
+    if storage.guard is not None or is_watched(strand, place):
         _watch(strand, place, Use.WRITE, index, width, mask, values, by)
     if place.buffer.scope in _SEEN_BY_OTHERS:
         strand.block.launch.changes += 1
@@ -186,7 +207,7 @@ def store(
     storage.typed(values.dtype)[0][spread(index, shape, mask)] = spread(values, shape, mask) if values.ndim else values
 
 
-def mark(strand: Strand, place: Place, index: Any, taint: Array | None, width: int, mask: Any) -> None:
+def mark(strand: Strand, place: BoundBuffer, index: Any, taint: Array | None, width: int, mask: Any) -> None:
     """Note that elements are written."""
     if taint is not None and place.buffer.scope is ir.Scope.GLOBAL:
         require_clean(strand, taint.max(-1), mask, STORED_TO_GLOBAL)
@@ -212,7 +233,7 @@ def _in_turn(data: Array, at: Array, update: Callable[..., Array], operands: lis
 
 def atomic(
     strand: Strand,
-    place: Place,
+    place: BoundBuffer,
     index: Any,
     dtype: np.dtype[Any],
     update: Callable[..., Array] | None,
@@ -236,9 +257,9 @@ def atomic(
         require_clean(strand, kept.max(-1), mask, "is updated atomically")
     _watch(strand, place, Use.UPDATE if update else Use.PEEK, index, dtype.itemsize, mask, None, None)
     if update:
-        if launch.plan.jitter and scalar.dtype_of(result).is_float:
-            update = launch.plan.jitter.update(update)
-        if launch.plan.settings.find_nan and taint is None and scalar.dtype_of(result).is_float:
+        if launch.info.jitter and scalar.dtype_of(result).is_float:
+            update = launch.info.jitter.update(update)
+        if launch.info.settings.find_nan and taint is None and scalar.dtype_of(result).is_float:
             update = watch.checked_update(strand, update)
         lanes = np.arange(len(at)) if launch.random is None else launch.random.permutation(len(at))
         old = _in_turn(data, at, update, [spread(each, shape, mask) for each in operands], lanes)
@@ -248,7 +269,7 @@ def atomic(
     else:
         old = data[at]
     if storage.shadow is not None:
-        _synchronise(strand, place, at * dtype.itemsize, mask, launch.plan.order_of(order), bool(update), reads)
+        _synchronise(strand, place, at * dtype.itemsize, mask, launch.info.order_of(order), bool(update), reads)
     result[np.broadcast_to(True if mask is None else mask, shape)] = old
     if strand.iterations is not None and strand.iterations.replica is not None:
         result = result[..., np.arange(shape[-1]) - strand.iterations.replica]
@@ -256,7 +277,7 @@ def atomic(
 
 
 def _synchronise(
-    strand: Strand, place: Place, offsets: Array, mask: Any, order: str, writes: bool, reads: bool
+    strand: Strand, place: BoundBuffer, offsets: Array, mask: Any, order: str, writes: bool, reads: bool
 ) -> None:
     """Pass knowledge through the atomic variables at `offsets` (PTX ISA, "Release and Acquire Patterns")."""
     releases = writes and order in ("release", "acq_rel", "seq_cst")
@@ -280,7 +301,7 @@ def _synchronise(
 
 def resolve(
     strand: Strand, space: ir.Scope, address: Any, width: int, mask: Any, root: ir.Buffer | None
-) -> list[tuple[Place, Any, Any]]:
+) -> list[tuple[BoundBuffer, Any, Any]]:
     """The place, the index and the lanes of each buffer that raw addresses name. A shared `root` confines them."""
     address = address.astype(np.int64)
     if space is ir.Scope.SHARED:
@@ -293,7 +314,7 @@ def resolve(
     ]
 
 
-def checked_index(strand: Strand, place: Place, offset: Any, width: int, mask: Any) -> Any:
+def checked_index(strand: Strand, place: BoundBuffer, offset: Any, width: int, mask: Any) -> Any:
     """The index of `width` bytes at an `offset` of the storage, which must be aligned and within the root."""
     low = 0 if place.buffer.scope is ir.Scope.GLOBAL else place.start
     shift, has_gaps = width.bit_length() - 1, place.buffer.scope is ir.Scope.GLOBAL and place.has_gaps
@@ -317,7 +338,7 @@ def checked_index(strand: Strand, place: Place, offset: Any, width: int, mask: A
     return offset >> shift
 
 
-def _bad_address(strand: Strand, kind: str, place: Place, offset: int, width: int, lanes: Any) -> Exception:
+def _bad_address(strand: Strand, kind: str, place: BoundBuffer, offset: int, width: int, lanes: Any) -> Exception:
     root = place.buffer.root
     if kind == "misaligned":
         return strand.fault(

@@ -11,14 +11,13 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.isa.machine import Array
-from glasstile.sim.checks import reports, watch
-from glasstile.sim.checks.events import Agent, Footprint, Use
-from glasstile.sim.engine import memory
-from glasstile.sim.engine.arrays import either
+from glasstile.sim.engine import memory, taints, watch
 from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
-from glasstile.sim.engine.storage import WRITTEN, WRITTEN_BY_ANY, Place, bytes_of, subscript
 from glasstile.sim.engine.strand import Strand, Value
+from glasstile.sim.state.arrays import either
+from glasstile.sim.state.events import Agent, Footprint, Use
+from glasstile.sim.state.storage import WRITTEN, WRITTEN_BY_ANY, BoundBuffer, bytes_of, subscript
 
 _KEPT_BOXES, _KEPT_GLOBAL_BOXES = 64, 2048  # for each region
 
@@ -39,7 +38,7 @@ def uniform(strand: Strand, values: Sequence[Value]) -> list[int]:
 class Geometry:
     """Where a box lies in a place's storage. Its `inner` part is what is within the buffer."""
 
-    def __init__(self, place: Place, origin: Sequence[int], extents: Sequence[int]) -> None:
+    def __init__(self, place: BoundBuffer, origin: Sequence[int], extents: Sequence[int]) -> None:
         self._buffer, self._start, self._shadow_offset = place.buffer, place.start, place.storage.shadow_offset
         inner, lengths = [], []
         for start, extent, size in zip(origin, extents, place.buffer.shape):
@@ -103,7 +102,7 @@ class Box:
     __slots__ = ("_may_race", "_strand", "geometry", "place", "shape")
 
     def __init__(
-        self, strand: Strand, place: Place, geometry: Geometry, shape: tuple[int, ...], may_race: bool = True
+        self, strand: Strand, place: BoundBuffer, geometry: Geometry, shape: tuple[int, ...], may_race: bool = True
     ) -> None:
         self._strand, self.place, self.geometry, self.shape, self._may_race = strand, place, geometry, shape, may_race
 
@@ -141,9 +140,9 @@ class Box:
 
     def _watch(self, use: Use, agent: Agent | None, data: Callable[[], Array] | None = None) -> None:
         strand, place = self._strand, self.place
-        if place.storage.operands is not None and agent is not None:
+        if place.storage.guard is not None and agent is not None:
             item = place.buffer.dtype.bytes
-            place.storage.operands.touch(strand, place, use, self.geometry.indices.ravel() * item)
+            place.storage.guard.touch(strand, place, use, self.geometry.indices.ravel() * item)
         if agent is not None and self._may_race and memory.is_watched(strand, place):
             memory.record_bulk(strand, place, use, agent, self.geometry.footprint, data)
 
@@ -212,7 +211,7 @@ class Box:
 
         values, taint = inner(values), None if taint is None else inner(taint)
         if taint is not None and place.buffer.scope is ir.Scope.GLOBAL and strand.block.settings.check and taint.any():
-            raise reports.uninitialized(strand, taint, memory.STORED_TO_GLOBAL, per_lane=False)
+            raise taints.uninitialized(strand, taint, memory.STORED_TO_GLOBAL, per_lane=False)
         self._watch(Use.WRITE, agent, as_entries)
         strand.block.launch.changes += 1
         data, marks, at = self._arrays()
@@ -229,7 +228,7 @@ def box(builder: Builder, region: ir.Region, checked: bool = True) -> Callable[[
     variable = [position for position, constant in enumerate(constants) if constant is None]
     operands = [operands[position] for position in variable]
     is_global = buffer.scope is ir.Scope.GLOBAL
-    may_race = buffer.scope is not ir.Scope.FRAGMENT and not builder.plan.cannot_race(builder.stmt, buffer)
+    may_race = buffer.scope is not ir.Scope.FRAGMENT and not builder.info.cannot_race(builder.stmt, buffer)
     known: dict[tuple[int, ...], tuple[Geometry, tuple[int, ...]]] = {}
 
     def evaluate(strand: Strand) -> Box:

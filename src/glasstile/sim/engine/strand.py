@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,27 +11,16 @@ import numpy as np
 from glasstile import ir
 from glasstile.diagnostics import KernelFault, Location
 from glasstile.isa.machine import Array
-from glasstile.sim.checks.events import Agent
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.arrays import expanded, greatest, least, spread
-from glasstile.sim.engine.clocks import Kind
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import expanded, greatest, least, spread
+from glasstile.sim.state.clocks import Kind
+from glasstile.sim.state.events import Agent, ProgramPoint, describe_lane, describe_loops
 
 if TYPE_CHECKING:
     from glasstile.sim.engine.block import Block
 
 Step = Callable[["Strand"], "bool | None"]  # true if the scheduler must choose who goes on
 Value = Callable[["Strand"], Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Site:
-    """Where a step stands. `group` is a set of the block's threads, and `scope` what the strands hold there."""
-
-    stmt: ir.Stmt
-    loc: Location
-    group: int
-    scope: tuple[Any, ...]
-    loops: tuple[str | None, ...]  # the enclosing serial loops' names, for those that the user wrote
 
 
 class Stuck(NamedTuple):
@@ -47,7 +35,7 @@ class Stuck(NamedTuple):
 class Wait(NamedTuple):
     """A strand is blocked. `explain` is asked if it never wakes."""
 
-    site: Site
+    site: ProgramPoint
     explain: Callable[[], Stuck]
     spins_since: int | None = None  # for a loop that polls memory: the launch's `changes`, or -1 if it only yields
 
@@ -96,7 +84,7 @@ class Strand:
         self.memo: dict[ir.Expr, Any] = {}
 
     @property
-    def site(self) -> Site:
+    def site(self) -> ProgramPoint:
         """That of the step that is running."""
         return self.block.sites[self.pc - 1]
 
@@ -262,16 +250,3 @@ class Strand:
 @lru_cache(maxsize=256)
 def _group_agent(column: int, bits: int, engine: str) -> Agent:
     return Agent(column, bits, engine=engine)
-
-
-def describe_loops(site: Site, path: tuple[int, ...]) -> list[str]:
-    counts = [str(count) for name, count in zip(site.loops, path[1::2]) if name is not None]
-    return [f"iteration {counts[0] if len(counts) == 1 else '(' + ', '.join(counts) + ')'}"] if counts else []
-
-
-def describe_lane(agent: Agent, lane: int) -> str:
-    """One lane of an agent whose lanes are threads or iterations."""
-    if agent.iterations is None:
-        return f"thread {agent.first_lane + lane}"
-    index = ", ".join(map(str, ir.unravel(lane, agent.iterations[1])))
-    return f"parallel index ({index})"

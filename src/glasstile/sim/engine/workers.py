@@ -19,9 +19,9 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa.machine import Array
 from glasstile.isa.records import record_of
-from glasstile.sim.checks.events import Footprint, Use
 from glasstile.sim.engine.launch import Launch
-from glasstile.sim.engine.storage import WRITTEN_BY_ANY, Storage
+from glasstile.sim.state.events import Footprint, Use
+from glasstile.sim.state.storage import WRITTEN_BY_ANY, Storage
 
 _PIECE_BYTES = 1 << 20
 
@@ -107,7 +107,7 @@ def _interfere(launch: Launch, results: list[list[_Touched]]) -> bool:
 
 def obstacle(launch: Launch) -> str | None:
     """Why workers cannot share it. The blocks must not talk to each other, or to the user."""
-    kernel, settings = launch.plan.kernel, launch.plan.settings
+    kernel, settings = launch.info.kernel, launch.info.settings
     statements = list(ir.walk(kernel.body))
     if sys.platform != "linux":
         return "`workers` needs Linux"
@@ -128,7 +128,7 @@ def obstacle(launch: Launch) -> str | None:
 
 def run(launch: Launch, clusters: Sequence[int], on_end: Callable[[], object]) -> str | None:
     """Run the clusters in several processes. If that turns out not to work, change nothing and say why."""
-    count = min(launch.plan.settings.workers, len(clusters))
+    count = min(launch.info.settings.workers, len(clusters))
     context, storages = multiprocessing.get_context("fork"), [each for group in launch.written for each in group]
     processes, pipes = [], []
     results: dict[Connection, list[_Touched]] = {}

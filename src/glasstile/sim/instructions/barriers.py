@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from glasstile import ir
 from glasstile.diagnostics import KernelFault
 from glasstile.isa.nvidia.sync import ClusterBarrier
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.clocks import Knowledge
+from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
-from glasstile.sim.engine.strand import Site, Strand, Stuck, Wait
-
-if TYPE_CHECKING:
-    from glasstile.sim.engine.block import Block
+from glasstile.sim.engine.strand import Strand, Stuck, Wait
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.clocks import Knowledge
+from glasstile.sim.state.events import ProgramPoint
 
 _MOVE_IT = "move the barrier out of the branch or loop that only some threads take"
 
@@ -26,7 +24,7 @@ class _Round:
     count: int | None
     warps: int = 0
     stragglers: int = 0  # the threads of warps that do not count yet
-    arrivals: list[tuple[Site, int]] = field(default_factory=list)
+    arrivals: list[tuple[ProgramPoint, int]] = field(default_factory=list)
     waiters: list[Strand] = field(default_factory=list)
     knowledge: Knowledge | None = None
 
@@ -38,24 +36,27 @@ class _Round:
         return total
 
 
-class Barriers:
+class Barriers(Unit):
     """A block's numbered barriers."""
 
     def __init__(self, block: Block) -> None:
-        self._block, self._warp = block, block.plan.chip.warp_size
+        super().__init__(block)
+        self._warp = block.info.chip.warp_size
         self._rounds: dict[int, _Round] = {}
-        self._mixed: list[tuple[Site, int]] = []  # the first round of the whole block that met on different lines
+        self._mixed: list[
+            tuple[ProgramPoint, int]
+        ] = []  # the first round of the whole block that met on different lines
 
     def _who(self, bits: int) -> str:
         return threadsets.describe(bits >> self._block.first_thread)
 
     def arrive(self, strand: Strand, number: int, count: int | None, wait: bool) -> None:
         block = self._block
-        if not 0 <= number < block.plan.chip.barriers or not (count is None or 0 < count <= block.plan.lanes):
+        if not 0 <= number < block.info.chip.barriers or not (count is None or 0 < count <= block.info.lanes):
             raise strand.fault(
                 "divergent_barrier",
                 f"barrier {number} for {count or 'all'} threads does not exist in this block",
-                fix=f"use a number below {block.plan.chip.barriers}, and count only the block's threads",
+                fix=f"use a number below {block.info.chip.barriers}, and count only the block's threads",
             )
         if wait and count is None and number not in self._rounds and strand.bits == block.bits & ~block.returned:
             return block.clocks.meet(block.bits)
@@ -151,7 +152,7 @@ def _barrier(builder: Builder, stmt: ir.Barrier) -> None:
 
     def barrier(strand: Strand) -> bool:
         for part, (number, *count) in strand.split(*(operand(strand) for operand in operands)):
-            part.block.barriers.arrive(part, number, count[0] if count else None, stmt.wait)
+            Barriers.of(part.block).arrive(part, number, count[0] if count else None, stmt.wait)
         return strand.waiting is not None or len(strand.window) > 1
 
     builder.emit(barrier)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,19 +14,18 @@ from glasstile.diagnostics import KernelFault
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import copies
 from glasstile.sim.checks import reports
-from glasstile.sim.checks.events import Agent, Footprint, Use
-from glasstile.sim.engine import memory, threadsets
-from glasstile.sim.engine.arrays import either
-from glasstile.sim.engine.clocks import Kind
+from glasstile.sim.engine import memory
+from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.regions import Box, Geometry
-from glasstile.sim.engine.storage import Place, bytes_of, raw
-from glasstile.sim.engine.strand import Site, Strand
-from glasstile.sim.instructions.mbarriers import barrier_address
-
-if TYPE_CHECKING:
-    from glasstile.sim.engine.block import Block
+from glasstile.sim.engine.strand import Strand
+from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import either
+from glasstile.sim.state.clocks import Kind
+from glasstile.sim.state.events import Agent, Footprint, ProgramPoint, Use
+from glasstile.sim.state.storage import BoundBuffer, bytes_of, raw
 
 _KEPT_GROUPS = 64  # more than any wait leaves pending
 _TMA_UNIT_BYTES, _MOST_BOX_EXTENT = 16, 256
@@ -50,12 +49,12 @@ class _Groups:
         return self._times[last % _KEPT_GROUPS, self._threads[members]] * (last >= 0)
 
 
-class Copies:
+class Copies(Unit):
     """A block's commit groups: those of `Kind.COPY` are `cp.async`'s, and those of `Kind.BULK_READ` TMA's."""
 
     def __init__(self, block: Block) -> None:
-        self._block, self._clocks = block, block.clocks
-        self._stores: dict[int, tuple[int, Site]] = {}  # each thread's latest
+        super().__init__(block)
+        self._stores: dict[int, tuple[int, ProgramPoint]] = {}  # each thread's latest
 
     @cached_property
     def _groups(self) -> dict[Kind, _Groups]:
@@ -99,7 +98,7 @@ class Copies:
 @compiles(copies.CpAsyncCommit, copies.BulkCommit)
 def _commit(builder: Builder, stmt: ir.Call) -> None:
     kind = Kind.COPY if isinstance(stmt.instruction, copies.CpAsyncCommit) else Kind.BULK_READ
-    builder.emit(lambda strand: strand.block.copies.commit(kind, strand.bits))
+    builder.emit(lambda strand: Copies.of(strand.block).commit(kind, strand.bits))
 
 
 @compiles(copies.CpAsyncWait, copies.BulkWait)
@@ -109,7 +108,7 @@ def _wait(builder: Builder, stmt: ir.Call) -> None:
     kinds: tuple[Kind, ...] = (Kind.COPY,)
     if isinstance(instruction, copies.BulkWait):
         kinds = (Kind.BULK_READ,) if instruction.read else (Kind.BULK_READ, Kind.BULK_WRITE)
-    builder.emit(lambda strand: strand.block.copies.wait(kinds, strand.bits, instruction.pending))
+    builder.emit(lambda strand: Copies.of(strand.block).wait(kinds, strand.bits, instruction.pending))
 
 
 @compiles(copies.PrefetchTensorMap)
@@ -130,7 +129,7 @@ def _fetch(strand: Strand, address: Any, width: int, mask: Any, by: tuple[Agent,
 @compiles(copies.CpAsync)
 def _cp_async(builder: Builder, stmt: ir.Call) -> None:
     assert isinstance(stmt.instruction, copies.CpAsync)
-    width, root = stmt.instruction.size_bytes, builder.plan.shared_root(stmt.inputs[0])
+    width, root = stmt.instruction.size_bytes, builder.info.shared_root(stmt.inputs[0])
     target, source, present = (builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs)
 
     def partly(strand: Strand, address: Any, count: Any, lanes: Any, by: tuple[Agent, Any]) -> tuple[Array, Any]:
@@ -173,7 +172,7 @@ def _tile(tensor_map: ir.TensorMap, address: int) -> _Tile:
     return _Tile(addresses.reshape(-1) // item, Footprint.covering(addresses, item))
 
 
-def _mapped_place(strand: Strand, number: int, tensor_map: ir.TensorMap) -> Place:
+def _mapped_place(strand: Strand, number: int, tensor_map: ir.TensorMap) -> BoundBuffer:
     """The tensor as its map describes it, which must be as `cuTensorMapEncodeTiled` demands."""
     launch = strand.block.launch
     if number not in launch.tensor_map_places:
@@ -201,8 +200,8 @@ def _mapped_place(strand: Strand, number: int, tensor_map: ir.TensorMap) -> Plac
     return launch.tensor_map_places[number]
 
 
-def _boxes(strand: Strand, number: int, coordinates: list[int], shared: Place, address: int) -> tuple[Box, _Tile]:
-    tensor_map = strand.block.plan.kernel.tensor_maps[number]
+def _boxes(strand: Strand, number: int, coordinates: list[int], shared: BoundBuffer, address: int) -> tuple[Box, _Tile]:
+    tensor_map = strand.block.info.kernel.tensor_maps[number]
     place, tile = _mapped_place(strand, number, tensor_map), _tile(tensor_map, address)
     if address % copies.TMA_ALIGNMENT_BYTES or coordinates[0] * place.buffer.dtype.bytes % _TMA_UNIT_BYTES:
         raise strand.fault(
@@ -216,7 +215,7 @@ def _boxes(strand: Strand, number: int, coordinates: list[int], shared: Place, a
     return box, tile
 
 
-def require_within(strand: Strand, place: Place, footprint: Footprint, what: str) -> None:
+def require_within(strand: Strand, place: BoundBuffer, footprint: Footprint, what: str) -> None:
     if footprint.low < place.start or footprint.high > place.end:
         low, high, size = (each - place.start for each in (footprint.low, footprint.high, place.end))
         raise strand.fault(
@@ -228,7 +227,7 @@ def require_within(strand: Strand, place: Place, footprint: Footprint, what: str
 
 
 def read_shared(
-    strand: Strand, place: Place, agent: Agent, indices: Array, footprint: Footprint, dtype: ir.DType
+    strand: Strand, place: BoundBuffer, agent: Agent, indices: Array, footprint: Footprint, dtype: ir.DType
 ) -> tuple[Array, Array | None]:
     """Elements that TMA or a wgmma reads, and their taint."""
     memory.record_bulk(strand, place, Use.READ, agent, footprint)
@@ -253,15 +252,17 @@ def _each_thread(strand: Strand, values: list[Any]) -> list[tuple[int, list[int]
 @compiles(copies.TmaLoad)
 def _tma_load(builder: Builder, stmt: ir.Call) -> None:
     assert isinstance(stmt.instruction, copies.TmaLoad)
-    multicast, root = stmt.instruction.multicast, builder.plan.shared_root(stmt.inputs[0])
+    multicast, root = stmt.instruction.multicast, builder.info.shared_root(stmt.inputs[0])
     operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
     operands[2] = barrier_address(builder, stmt.inputs[2])
     ranks, proxy = (
         [rank for rank in range(multicast.bit_length()) if multicast >> rank & 1],
-        builder.plan.kernel.per_thread,
+        builder.info.kernel.per_thread,
     )
 
-    def deliver(strand: Strand, place: Place, agent: Agent, tile: _Tile, values: Array, taint: Array | None) -> None:
+    def deliver(
+        strand: Strand, place: BoundBuffer, agent: Agent, tile: _Tile, values: Array, taint: Array | None
+    ) -> None:
         def in_address_order() -> Array:
             return bytes_of(values[tile.indices.argsort()]).reshape(-1, tile.footprint.width)
 
@@ -278,7 +279,7 @@ def _tma_load(builder: Builder, stmt: ir.Call) -> None:
         for bits, (address, number, at, *coordinates) in _each_thread(strand, [each(strand) for each in operands]):
             box, tile = _boxes(strand, number, coordinates, block.shared_place(root), address)
             targets = [block.cluster.peer(strand, rank) for rank in ranks] or [block]
-            barriers = [target.mbarriers.at(strand, at, bits) for target in targets]
+            barriers = [Mbarriers.of(target).at(strand, at, bits) for target in targets]
             agents = [Agent(barrier.channel, bits, engine=reports.TMA_LOAD, proxy=proxy) for barrier in barriers]
             values, taint = box.read(agents[targets.index(block) if block in targets else 0])
             for target, barrier, agent in zip(targets, barriers, agents):
@@ -293,7 +294,7 @@ def _tma_load(builder: Builder, stmt: ir.Call) -> None:
 @compiles(copies.TmaStore)
 def _tma_store(builder: Builder, stmt: ir.Call) -> None:
     operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
-    root, proxy = builder.plan.shared_root(stmt.inputs[1]), builder.plan.kernel.per_thread
+    root, proxy = builder.info.shared_root(stmt.inputs[1]), builder.info.kernel.per_thread
     adds = isinstance(stmt.instruction, copies.TmaStore) and stmt.instruction.adds
 
     def store(strand: Strand) -> None:
@@ -303,7 +304,7 @@ def _tma_store(builder: Builder, stmt: ir.Call) -> None:
                 message = f"a TMA store starts at the negative coordinates {coordinates[::-1]}"
                 raise strand.fault("out_of_bounds", message, fix="only a TMA load may start before the tensor")
             box, tile = _boxes(strand, number, coordinates, place, address)
-            reader, writer = strand.block.copies.start_store(strand, bits, proxy)
+            reader, writer = Copies.of(strand.block).start_store(strand, bits, proxy)
             (box.add if adds else box.write)(writer, *read_shared(strand, place, reader, *tile, box.place.buffer.dtype))
 
     builder.emit(store)

@@ -16,14 +16,15 @@ from glasstile import ir
 from glasstile.diagnostics import Error, KernelFault
 from glasstile.isa.machine import Array, Immediate
 from glasstile.isa.warp import SyncWarp
-from glasstile.sim.checks import reports, watch
-from glasstile.sim.checks.events import Agent
-from glasstile.sim.engine import memory, threadsets
-from glasstile.sim.engine.arrays import either, spread
+from glasstile.sim.engine import memory, watch
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
-from glasstile.sim.engine.storage import bytes_of, raw
 from glasstile.sim.engine.strand import Strand
+from glasstile.sim.engine.taints import Undefined, uninitialized
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import either, spread
+from glasstile.sim.state.events import Agent
+from glasstile.sim.state.storage import bytes_of, raw
 
 Tainted = tuple[Any, Any]  # values, and their taint as `[..., byte]` or `[..., 1]`, or `None`
 
@@ -40,7 +41,7 @@ class Lanes:
 
     def __init__(self, strand: Strand, root: ir.Buffer | None, as_warp: bool = False) -> None:
         self._strand, self._root, self._as_warp = strand, root, as_warp
-        self.warp_size, self.threads, self.active = strand.block.plan.chip.warp_size, strand.threads, strand.active
+        self.warp_size, self.threads, self.active = strand.block.info.chip.warp_size, strand.threads, strand.active
         self.trace: list[tuple[Any, ...]] = []
         self.taint: Any = None  # of all that it has loaded, as one number
 
@@ -119,9 +120,7 @@ class Lanes:
                 block.clocks.meet(bits << first, within_warp=True)
 
     def undefined(self, stand_in: Array, what: str) -> Array:
-        self.taint = either(
-            self.taint, self._strand.block.launch.origin(reports.Undefined(self._strand.site.loc, what))
-        )
+        self.taint = either(self.taint, self._strand.block.launch.origin(Undefined(self._strand.site.loc, what)))
         return stand_in
 
     def fault(self, kind: str, message: str, fix: str = "") -> NoReturn:
@@ -136,7 +135,7 @@ class _Replay(Lanes):
         self._recorded, self.taint = iter(first.trace), taint
 
     def _refuse(self, use: str) -> NoReturn:
-        raise reports.uninitialized(self._strand, self.taint, use, per_lane=False)
+        raise uninitialized(self._strand, self.taint, use, per_lane=False)
 
     def _next(self, address: Array, mask: Array) -> tuple[Any, ...]:
         old_address, old_mask, *rest = next(self._recorded, (address, ~mask))
@@ -233,7 +232,7 @@ def _worst(operands: Sequence[Tainted]) -> Any:
 
 @compiles(Immediate)
 def _immediate(builder: Builder, stmt: ir.Call) -> None:
-    instruction, loc, root = stmt.instruction, builder.loc, builder.plan.shared_root(*stmt.inputs)
+    instruction, loc, root = stmt.instruction, builder.loc, builder.info.shared_root(*stmt.inputs)
     assert isinstance(instruction, Immediate)
     try:
         instruction.check_executable()
@@ -263,21 +262,19 @@ def _immediate(builder: Builder, stmt: ir.Call) -> None:
             except KernelFault as fault:
                 if fault.kind == "uninitialized":
                     raise
-                raise reports.uninitialized(
-                    strand, taint, f"decides what `{instruction}` does", per_lane=False
-                ) from None
+                raise uninitialized(strand, taint, f"decides what `{instruction}` does", per_lane=False) from None
             differences = ((bytes_of(a) != bytes_of(b)) & strand.active[..., None] for a, b in zip(results, again))
             taints = [each * taint if each.any() else None for each in differences]
         elif strand.block.settings.find_nan:
             watch.check_instruction(strand, str(instruction), results, [value for value, _ in (*inputs, *old)])
-        if jitter := strand.block.plan.jitter:
+        if jitter := strand.block.info.jitter:
             results = jitter.instruction(instruction, results)
         pairs = zip(results, taints)
         for write in writers:
             write(strand, pairs)
 
     if instruction.warp_wide:
-        builder.gather_teams(builder.plan.chip.warp_size)
+        builder.gather_teams(builder.info.chip.warp_size)
     builder.emit(call)
     for var in stmt.defines():
         builder.bind(var, varying=True)
@@ -286,5 +283,5 @@ def _immediate(builder: Builder, stmt: ir.Call) -> None:
 @compiles(SyncWarp)
 def _sync_warp(builder: Builder, stmt: ir.Call) -> None:
     members = builder.clean(stmt.inputs[0] if stmt.inputs else ir.Const(-1, ir.UINT64), "is a warp's mask")
-    builder.gather_teams(builder.plan.chip.warp_size)
+    builder.gather_teams(builder.info.chip.warp_size)
     builder.emit(lambda strand: Lanes(strand, None).converge(members(strand), strand.active, orders_memory=True))

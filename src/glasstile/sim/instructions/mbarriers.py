@@ -6,7 +6,6 @@ A TMA load lands as soon as it starts. It counts as complete only for those who 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,15 +14,15 @@ from glasstile.diagnostics import KernelFault
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import sync
 from glasstile.isa.nvidia.copies import CpAsyncArrive
-from glasstile.sim.engine import memory, threadsets
-from glasstile.sim.engine.arrays import greatest
-from glasstile.sim.engine.clocks import Kind, Knowledge
+from glasstile.sim.engine import memory
+from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
-from glasstile.sim.engine.strand import Site, Strand, Stuck, Value, Wait
-
-if TYPE_CHECKING:
-    from glasstile.sim.engine.block import Block
+from glasstile.sim.engine.strand import Strand, Stuck, Value, Wait
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import greatest
+from glasstile.sim.state.clocks import Kind, Knowledge
+from glasstile.sim.state.events import ProgramPoint
 
 _BYTES = 8
 _MOST = (1 << 20) - 1  # arrivals, or bytes outstanding
@@ -32,7 +31,9 @@ _MOST = (1 << 20) - 1  # arrivals, or bytes outstanding
 class Mbarrier:
     """`phase` counts the completed phases. `born` is the thread and the tick that initialised it."""
 
-    def __init__(self, block: Block, address: int, count: int, site: Site | None, born: tuple[int, int]) -> None:
+    def __init__(
+        self, block: Block, address: int, count: int, site: ProgramPoint | None, born: tuple[int, int]
+    ) -> None:
         self._block, self._address, self._clocks = block, address, block.clocks
         self.count = self.pending = count
         self.outstanding_bytes = self.phase = 0
@@ -42,9 +43,11 @@ class Mbarrier:
         self._gathered: Knowledge | None = None
         self._published: Knowledge | None = None
         self._waiters: list[Strand] = []
-        self._last_arrival: Site | None = None
+        self._last_arrival: ProgramPoint | None = None
         self.hazard: KernelFault | None = None  # raised last, since a race that comes of it says more
-        self._passed: dict[Site, tuple[int, int]] = {}  # who has seen the last phase end at each wait, and first when
+        self._passed: dict[
+            ProgramPoint, tuple[int, int]
+        ] = {}  # who has seen the last phase end at each wait, and first when
 
     @property
     def name(self) -> str:
@@ -109,7 +112,7 @@ class Mbarrier:
             self._gathered = clocks.completed(columns, clocks.now, self._gathered)
         if strand.block is not self._block:
             self._require_fence(strand)
-            self._block.mbarriers.visitors[threadsets.lowest(bits)] = clocks.now, strand.site
+            Mbarriers.of(self._block).visitors[threadsets.lowest(bits)] = clocks.now, strand.site
         self.pending, self._last_arrival = self.pending - arrivals, strand.site
         self._advance()
 
@@ -124,7 +127,7 @@ class Mbarrier:
         """Count a TMA load whose accesses have just been recorded."""
         self._require_fence(strand)
         self._gathered = self._clocks.completed(self.channel, self._clocks.tick(), self._gathered)
-        self._block.mbarriers.visitors[self.channel] = self._clocks.now, strand.site
+        Mbarriers.of(self._block).visitors[self.channel] = self._clocks.now, strand.site
         self.outstanding_bytes -= size_bytes
         self._advance()
 
@@ -159,14 +162,14 @@ class Mbarrier:
         return Stuck("deadlock", state, fix, related)
 
 
-class Mbarriers:
+class Mbarriers(Unit):
     """A block's mbarriers by address. `visitors` has, by clock column, the last use of one by TMA or another block."""
 
     def __init__(self, block: Block) -> None:
-        self._block = block
+        super().__init__(block)
         self._barriers: dict[int, Mbarrier] = {}
-        self.visitors: dict[int, tuple[int, Site]] = {}
-        for root, tenancy in () if block.plan.kernel.per_thread else block.plan.shared.items():
+        self.visitors: dict[int, tuple[int, ProgramPoint]] = {}
+        for root, tenancy in () if block.info.kernel.per_thread else block.info.shared.items():
             for number, count in enumerate((root.arrivals or ())[: math.prod(root.dims)]):
                 address = tenancy.start + number * _BYTES
                 self._barriers[address] = Mbarrier(block, address, count, None, (0, 0))
@@ -232,7 +235,7 @@ class Mbarriers:
 
 def barrier_address(builder: Builder, expr: ir.Expr) -> Value:
     """The address of an mbarrier, which must lie within its buffer."""
-    compute, root = builder.clean(expr, USED_AS_ADDRESS), builder.plan.shared_root(expr)
+    compute, root = builder.clean(expr, USED_AS_ADDRESS), builder.info.shared_root(expr)
     sound: set[np.generic] = set()
 
     def address(strand: Strand) -> Array:
@@ -258,7 +261,7 @@ def _init(builder: Builder, stmt: ir.Call) -> None:
 
     def init(strand: Strand) -> None:
         for bits, (address, count) in strand.cases(*(operand(strand) for operand in operands)):
-            strand.block.mbarriers.initialise(strand, bits, address, count)
+            Mbarriers.of(strand.block).initialise(strand, bits, address, count)
 
     builder.emit(init)
 
@@ -273,7 +276,7 @@ def _signal(builder: Builder, stmt: ir.Call) -> None:
     def signal(strand: Strand) -> bool:
         for bits, (address, *rest) in strand.cases(*(operand(strand) for operand in operands)):
             block = strand.block.cluster.peer(strand, rest[0]) if remote else strand.block
-            barrier = block.mbarriers.at(strand, address, bits)
+            barrier = Mbarriers.of(block).at(strand, address, bits)
             if expects:
                 barrier.expect(strand, rest[0] * bits.bit_count())
             if arrives:
@@ -289,7 +292,7 @@ def _wait(builder: Builder, stmt: ir.Call) -> None:
 
     def wait(strand: Strand) -> bool:
         for part, (at, number) in strand.split(address(strand), parity(strand)):
-            part.block.mbarriers.at(part, at).wait(part, number & 1)
+            Mbarriers.of(part.block).at(part, at).wait(part, number & 1)
         return strand.waiting is not None or len(strand.window) > 1
 
     builder.emit(wait)
@@ -300,7 +303,7 @@ def _fence(builder: Builder, stmt: ir.Call) -> None:
     instruction = stmt.instruction
 
     def fence(strand: Strand) -> None:
-        strand.block.mbarriers.fence(strand.bits)
+        Mbarriers.of(strand.block).fence(strand.bits)
         if isinstance(instruction, sync.FenceProxyAsync):
             strand.block.clocks.fence_proxy(strand.bits, strand.block.bits, instruction.everywhere)
 

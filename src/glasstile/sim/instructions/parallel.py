@@ -10,11 +10,12 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.sim.checks.races import Shadow
-from glasstile.sim.engine import control, threadsets
+from glasstile.sim.engine import control
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.regions import uniform
 from glasstile.sim.engine.strand import Iterations, Strand
 from glasstile.sim.instructions.tiles import once_per_group
+from glasstile.sim.state import threadsets
 
 
 def _needs_threads(builder: Builder, stmt: ir.Parallel) -> bool:
@@ -49,7 +50,7 @@ def _watching(builder: Builder, fragments: list[ir.Buffer], body: Callable[[], N
             for storage in (strand.block.place(each).storage for each in fragments):
                 storage.shadow = Shadow(len(storage.bytes), lasting=False) if on else None
 
-        if fragments and builder.plan.settings.check:
+        if fragments and builder.info.settings.check:
             builder.emit(step)
 
     watch(True)

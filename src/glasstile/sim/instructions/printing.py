@@ -19,8 +19,8 @@ from glasstile.isa.records import Log, Record, Tile
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import Expressions
 from glasstile.sim.engine.regions import Box, Geometry
-from glasstile.sim.engine.storage import Place
 from glasstile.sim.engine.strand import Strand, Value
+from glasstile.sim.state.storage import BoundBuffer
 
 
 class Stop(NamedTuple):
@@ -82,16 +82,16 @@ def listening(listener: Listener) -> Iterator[None]:
 def _unseen(strand: Strand, buffers: Sequence[ir.Buffer]) -> Iterator[None]:
     block, settings = strand.block, strand.block.settings
     storages = {block.place(each).storage: None for each in buffers}
-    watchers = [(each, each.shadow, each.journal, each.operands) for each in storages]
+    watchers = [(each, each.shadow, each.journal, each.guard) for each in storages]
     for each in storages:
-        each.shadow = each.journal = each.operands = None
+        each.shadow = each.journal = each.guard = None
     block.settings = replace(settings, check=False, observer=None, report_edges=False, find_nan=False)
     try:
         yield
     finally:
         block.settings = settings
-        for each, shadow, journal, operands in watchers:
-            each.shadow, each.journal, each.operands = shadow, journal, operands
+        for each, shadow, journal, guard in watchers:
+            each.shadow, each.journal, each.guard = shadow, journal, guard
 
 
 def _unchecked(builder: Builder, exprs: Sequence[ir.Expr]) -> list[Value]:
@@ -135,9 +135,9 @@ def _record(builder: Builder, stmt: ir.Call) -> None:
     builder.emit(write)
 
 
-def _per_thread(strand: Strand, place: Place) -> Array:
+def _per_thread(strand: Strand, place: BoundBuffer) -> Array:
     """`[thread, element]` of a local buffer."""
-    rows = place.storage.bytes.reshape(-1, place.pitch_bytes)[: strand.block.plan.kernel.threads]
+    rows = place.storage.bytes.reshape(-1, place.pitch_bytes)[: strand.block.info.kernel.threads]
     return rows[:, : place.end].copy().view(place.buffer.dtype.numpy)
 
 
@@ -206,7 +206,7 @@ def _breakpoint(builder: Builder, stmt: ir.Breakpoint) -> None:
                     continue
         strand.take_taint()
         threads = strand.threads[strand.active.reshape(-1, len(strand.threads)).any(0)]
-        listener.on_stop(Stop(strand.site.loc, block.plan.kernel.name, block.index, threads, values))
+        listener.on_stop(Stop(strand.site.loc, block.info.kernel.name, block.index, threads, values))
 
     builder.gather_group()
     builder.emit(stop)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,18 +14,17 @@ from glasstile.diagnostics import KernelFault
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import wgmma
-from glasstile.sim.checks import reports, watch
-from glasstile.sim.checks.events import Agent, Use
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.arrays import either, greatest
+from glasstile.sim.checks import reports
+from glasstile.sim.engine import watch
+from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.regions import Box, box, uniform
-from glasstile.sim.engine.storage import Place, raw
-from glasstile.sim.engine.strand import Site, Strand, describe_loops
+from glasstile.sim.engine.strand import Strand
 from glasstile.sim.instructions.tiles import once_per_group
-
-if TYPE_CHECKING:
-    from glasstile.sim.engine.block import Block
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import either, greatest
+from glasstile.sim.state.events import Agent, ProgramPoint, Use, describe_loops
+from glasstile.sim.state.storage import BoundBuffer, raw
 
 WORD_BYTES = 4
 
@@ -36,7 +35,7 @@ class Flight(NamedTuple):
     operands: Operands
     words: Array
     accumulates: bool
-    site: Site
+    site: ProgramPoint
     path: tuple[int, ...]
     who: str
 
@@ -50,9 +49,9 @@ class Operands:
         self._unfenced = np.full(size_bytes // WORD_BYTES, needs_fence)  # touched since the last `WgmmaFence`
         self._unpinned = np.zeros_like(self._unfenced)  # written since their last `PinRegisters`
         self._any_unpinned = False
-        self._last_touch: Site | None = None
+        self._last_touch: ProgramPoint | None = None
 
-    def touch(self, strand: Strand, place: Place, use: Use, offsets: Array, by_product: bool = False) -> None:
+    def touch(self, strand: Strand, place: BoundBuffer, use: Use, offsets: Array, by_product: bool = False) -> None:
         """Check an access to the registers at these bytes."""
         words = offsets // WORD_BYTES
         flights = [each for each in self.flights if (not by_product if each.accumulates else use is not Use.READ)]
@@ -80,8 +79,8 @@ class Operands:
             self._unfenced.reshape(lanes, -1)[threads] = False
             self._any_unfenced = greatest(self._unfenced)
 
-    def require_fence(self, strand: Strand, place: Place, index: tuple[slice, Any]) -> None:
-        if self._any_unfenced and self._unfenced.reshape(strand.block.plan.lanes, -1)[index].any():
+    def require_fence(self, strand: Strand, place: BoundBuffer, index: tuple[slice, Any]) -> None:
+        if self._any_unfenced and self._unfenced.reshape(strand.block.info.lanes, -1)[index].any():
             raise KernelFault(
                 "race",
                 f"a wgmma uses `{place.buffer.root.name}` with no `wgmma.fence` since other instructions used it",
@@ -93,7 +92,18 @@ class Operands:
             )
 
 
-def _in_flight(strand: Strand, place: Place, use: Use, flight: Flight, offset: int) -> KernelFault:
+def operands_of(place: BoundBuffer) -> Operands | None:
+    guard = place.storage.guard
+    return guard if isinstance(guard, Operands) else None
+
+
+def guard_operands(builder: Builder) -> None:
+    """Have each block check the registers that products in flight hold."""
+    for root in builder.info.product_roots:
+        builder.guards[root] = partial(Operands, needs_fence=root.scope is ir.Scope.LOCAL)
+
+
+def _in_flight(strand: Strand, place: BoundBuffer, use: Use, flight: Flight, offset: int) -> KernelFault:
     verb, doing = "read" if use is Use.READ else "overwritten", "writing" if flight.accumulates else "reading"
     return KernelFault(
         "race",
@@ -119,21 +129,21 @@ class _Queue:
     done: int = 0
 
 
-class Products:
+class Products(Unit):
     """A block's products in flight."""
 
     def __init__(self, block: Block) -> None:
-        self._block, self._clocks = block, block.clocks
+        super().__init__(block)
         self._queues: dict[int, _Queue] = {}
 
     def queue(self, bits: int) -> _Queue:
         if bits not in self._queues:
-            proxy = self._block.plan.kernel.per_thread
+            proxy = self._block.info.kernel.per_thread
             self._queues[bits] = _Queue(Agent(self._clocks.channel(bits), bits, engine=reports.PRODUCT, proxy=proxy))
         return self._queues[bits]
 
-    def hold(self, strand: Strand, bits: int, place: Place, words: Array, accumulates: bool) -> None:
-        operands = place.storage.operands
+    def hold(self, strand: Strand, bits: int, place: BoundBuffer, words: Array, accumulates: bool) -> None:
+        operands = operands_of(place)
         if operands is not None:
             who = threadsets.describe(bits >> self._block.first_thread)
             flight = Flight(operands, words, accumulates, strand.site, strand.path, who)
@@ -152,7 +162,7 @@ class Products:
                     queue.done, flights = queue.committed.popleft()
                     for flight in flights:
                         flight.operands.flights = [each for each in flight.operands.flights if each is not flight]
-                if self._block.plan.kernel.per_thread:
+                if self._block.info.kernel.per_thread:
                     self._clocks.retire_products(owners, queue.agent.column, queue.done)
                 else:
                     self._clocks.acquire(owners & bits, self._clocks.completed(queue.agent.column, queue.done))
@@ -192,7 +202,8 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
         [box(builder, each) for each in (stmt.a, stmt.b, stmt.c)],
         builder.clean(stmt.clear, "decides a branch"),
     )
-    dtype, jitter = stmt.c.buffer.dtype, builder.plan.jitter
+    dtype, jitter = stmt.c.buffer.dtype, builder.info.jitter
+    guard_operands(builder)
 
     def matrix(operand: Box, agent: Agent, transposed: bool) -> tuple[Array, Any]:
         values, taint = (
@@ -218,7 +229,7 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
         c.write(agent, result, taint)
 
     def gemm(strand: Strand) -> None:
-        products, group = strand.block.products, strand.group
+        products, group = Products.of(strand.block), strand.group
         a, b, c = (region(strand) for region in regions)
         if stmt.wait:
             products.wait(group, 0)
@@ -226,8 +237,8 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
         left, right = matrix(a, agent, stmt.transpose_a), matrix(b, agent, stmt.transpose_b)
         total, taint, sources = multiplied(strand, left, right)
         accumulator = agent if c.place.buffer.scope is not ir.Scope.FRAGMENT else None
-        if c.place.storage.operands is not None:
-            c.place.storage.operands.touch(strand, c.place, Use.WRITE, words(c) * WORD_BYTES, by_product=True)
+        if (held := operands_of(c.place)) is not None:
+            held.touch(strand, c.place, Use.WRITE, words(c) * WORD_BYTES, by_product=True)
         accumulates = not uniform(strand, [clear])[0]
         is_plain = accumulates and taint is None and not sources and total.dtype == dtype.numpy
         old = c.read(None)[0].reshape(total.shape).copy() if jitter and accumulates else np.float64(0)
@@ -239,7 +250,7 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
             c.write(None, jitter.product(c.read(None)[0].reshape(total.shape), left[0], right[0], old), None)
         if not stmt.wait:
             for operand in (a, b, c):
-                if operand.place.storage.operands is not None:
+                if operands_of(operand.place) is not None:
                     products.hold(strand, group, operand.place, words(operand), accumulates=operand is c)
             products.commit(group)
 
@@ -250,4 +261,4 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
 @compiles(ir.WaitGemm)
 def _wait_gemm(builder: Builder, stmt: ir.WaitGemm) -> None:
     builder.gather_group()
-    builder.emit(lambda strand: strand.block.products.wait(strand.bits, stmt.pending))
+    builder.emit(lambda strand: Products.of(strand.block).wait(strand.bits, stmt.pending))

@@ -12,8 +12,8 @@ from glasstile.isa import scalar
 from glasstile.isa.machine import Array, exchange
 from glasstile.sim.engine import memory
 from glasstile.sim.engine.code import Builder, compiles
-from glasstile.sim.engine.storage import bytes_of, raw
 from glasstile.sim.engine.strand import Strand
+from glasstile.sim.state.storage import bytes_of, raw
 
 
 @compiles(ir.Let)

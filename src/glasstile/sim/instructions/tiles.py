@@ -11,14 +11,16 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
-from glasstile.sim.checks import reports, watch
-from glasstile.sim.checks.events import Agent
-from glasstile.sim.engine.arrays import either
-from glasstile.sim.engine.clocks import Kind
+from glasstile.sim.checks import reports
+from glasstile.sim.engine import watch
 from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.regions import box, uniform
 from glasstile.sim.engine.strand import Strand
-from glasstile.sim.instructions.mbarriers import barrier_address
+from glasstile.sim.instructions.copies import Copies
+from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
+from glasstile.sim.state.arrays import either
+from glasstile.sim.state.clocks import Kind
+from glasstile.sim.state.events import Agent
 
 
 @contextmanager
@@ -67,10 +69,10 @@ def _copy_agents(builder: Builder, stmt: ir.Copy) -> Callable[[Strand], tuple[Ag
             block.clocks.expect(Kind.COPY)
             agent = strand.group_agent(Kind.COPY, reports.CP_ASYNC)
         elif barrier:
-            column = block.mbarriers.at(strand, uniform(strand, [barrier])[0]).channel
+            column = Mbarriers.of(block).at(strand, uniform(strand, [barrier])[0]).channel
             agent = Agent(column, group, engine=reports.TMA_LOAD)
         else:
-            return block.copies.start_store(strand, group, proxy=False)
+            return Copies.of(block).start_store(strand, group, proxy=False)
         return agent, agent
 
     return agents
@@ -92,7 +94,7 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
         if in_place:  # it reads everything before it writes
             block.clocks.meet(strand.group)
         converted = scalar.cast(values, dtype)
-        if jitter := block.plan.jitter:
+        if jitter := block.info.jitter:
             converted = jitter.cast(values, converted)
         if block.settings.find_nan:
             watch.check_tile(strand, "the copy", converted, [values], taint)
@@ -101,9 +103,9 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
         elif stmt.src.buffer is not stmt.dst.buffer or src.geometry.origin != dst.geometry.origin:
             dst.write(writer, converted, taint)
         if stmt.engine is ir.Engine.TMA and barrier:
-            block.mbarriers.at(strand, uniform(strand, [barrier])[0]).land(strand, 0)
+            Mbarriers.of(block).at(strand, uniform(strand, [barrier])[0]).land(strand, 0)
         elif stmt.engine is ir.Engine.TMA:
-            block.copies.commit(Kind.BULK_READ, strand.group & -strand.group)
+            Copies.of(block).commit(Kind.BULK_READ, strand.group & -strand.group)
 
     with once_per_group(builder):
         builder.emit(copy)
@@ -169,7 +171,7 @@ def _reduce(builder: Builder, stmt: ir.Reduce) -> None:
         old, old_taint = (start, None) if stmt.clear else dst.read(None)
         if old is not None:
             result = combine(old, result)
-        if (jitter := strand.block.plan.jitter) and stmt.op.endswith("sum"):
+        if (jitter := strand.block.info.jitter) and stmt.op.endswith("sum"):
             terms = terms if old is None else np.concatenate([terms, old.reshape(1, *dst.shape)])
             result = jitter.sum(result, terms, lambda each: each.sum(0), len(terms))
         if strand.block.settings.find_nan:
@@ -202,7 +204,7 @@ def _scan(builder: Builder, stmt: ir.Scan) -> None:
         if in_place:  # it has barriers of its own between reading and writing
             strand.block.clocks.meet(strand.group)
         result = scanned(scalar.cast(values, dtype), combine)
-        if (jitter := strand.block.plan.jitter) and stmt.op == "sum":
+        if (jitter := strand.block.info.jitter) and stmt.op == "sum":
             result = jitter.sum(result, values, lambda each: scanned(each, np.add), src.geometry.extents[stmt.dim])
         if strand.block.settings.find_nan:
             watch.check_tile(strand, "the scan", result, [scanned(np.abs(values.astype(np.float64)), np.maximum)], None)

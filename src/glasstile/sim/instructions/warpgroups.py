@@ -12,16 +12,16 @@ from glasstile import ir
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import sync, wgmma
-from glasstile.sim.checks import watch
-from glasstile.sim.checks.events import Agent, Footprint, Use
-from glasstile.sim.engine import memory, threadsets
-from glasstile.sim.engine.arrays import either
+from glasstile.sim.engine import memory, watch
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS, overrun
-from glasstile.sim.engine.storage import Place
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.instructions.copies import read_shared, require_within
-from glasstile.sim.instructions.products import WORD_BYTES, multiplied
+from glasstile.sim.instructions.products import WORD_BYTES, Products, guard_operands, multiplied, operands_of
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import either
+from glasstile.sim.state.events import Agent, Footprint, Use
+from glasstile.sim.state.storage import BoundBuffer
 
 _ACCUMULATES = attrgetter("accumulates")
 
@@ -39,18 +39,18 @@ def _warpgroups(strand: Strand) -> list[int]:
 @compiles(wgmma.WgmmaFence, wgmma.WgmmaCommit, wgmma.WgmmaWait, sync.SetMaxRegisters)
 def _bookkeeping(builder: Builder, stmt: ir.Call) -> None:
     instruction = stmt.instruction
-    registers = [root for root in builder.plan.product_roots if root.scope is ir.Scope.LOCAL]
+    registers = [root for root in builder.info.product_roots if root.scope is ir.Scope.LOCAL]
 
     def step(strand: Strand) -> None:
         block = strand.block
         for team in _warpgroups(strand):
             if isinstance(instruction, wgmma.WgmmaCommit):
-                block.products.commit(team)
+                Products.of(block).commit(team)
             elif isinstance(instruction, wgmma.WgmmaWait):
-                block.products.wait(team, instruction.pending)
+                Products.of(block).wait(team, instruction.pending)
             elif isinstance(instruction, wgmma.WgmmaFence):
-                for operands in filter(None, (block.place(root).storage.operands for root in registers)):
-                    operands.fence(threadsets.members(team >> block.first_thread), block.plan.lanes)
+                for operands in filter(None, (operands_of(block.place(root)) for root in registers)):
+                    operands.fence(threadsets.members(team >> block.first_thread), block.info.lanes)
 
     builder.gather_teams(WARPGROUP)
     builder.emit(step)
@@ -63,8 +63,8 @@ def _pin(builder: Builder, stmt: ir.Call) -> None:
 
     def pin(strand: Strand) -> None:
         block = strand.block
-        if (operands := block.place(registers.buffer).storage.operands) is not None:
-            operands.pin(threadsets.members(strand.bits >> block.first_thread), block.plan.lanes)
+        if (operands := operands_of(block.place(registers.buffer))) is not None:
+            operands.pin(threadsets.members(strand.bits >> block.first_thread), block.info.lanes)
 
     builder.emit(pin)
 
@@ -106,7 +106,7 @@ class _RegisterOperand:
         self._offsets = np.array(operand.offsets)
         self._known: dict[tuple[int, int], _Held] = {}
 
-    def locate(self, strand: Strand, team: int, base: int, use: Use) -> tuple[Place, _Held]:
+    def locate(self, strand: Strand, team: int, base: int, use: Use) -> tuple[BoundBuffer, _Held]:
         place, first = strand.block.place(self.buffer), threadsets.lowest(team) - strand.block.first_thread
         if (first, base) not in self._known:
             slots, order = base + self._offsets, self._offsets.argsort()
@@ -117,11 +117,11 @@ class _RegisterOperand:
             columns = slice(slots.min(), slots.max() + 1) if np.ptp(slots) + 1 == len(slots) else slots[order]
             self._known[first, base] = _Held(words, (slice(first, first + WARPGROUP), columns), order)
         held = self._known[first, base]
-        if (operands := place.storage.operands) is not None:
+        if (operands := operands_of(place)) is not None:
             if (use is Use.READ) in map(_ACCUMULATES, operands.flights):
                 operands.touch(strand, place, use, held.words * WORD_BYTES, by_product=use is Use.WRITE)
             operands.require_fence(strand, place, held.grid)
-            strand.block.products.hold(strand, team, place, held.words, accumulates=use is Use.WRITE)
+            Products.of(strand.block).hold(strand, team, place, held.words, accumulates=use is Use.WRITE)
         return place, held
 
 
@@ -159,17 +159,18 @@ def _wgmma(builder: Builder, stmt: ir.Call) -> None:
     assert isinstance(instruction, wgmma.Wgmma) and isinstance(output, ir.Registers)
     a_registers = _RegisterOperand(builder, a_input) if isinstance(a_input, ir.Registers) else None
     accumulators = _RegisterOperand(builder, output)
+    guard_operands(builder)
     values = [a_registers.base if a_registers else builder.clean(a_input, USED_AS_ADDRESS)]
     values += [
         builder.clean(b_input, USED_AS_ADDRESS),
         builder.clean(keep_input, "decides a branch"),
         accumulators.base,
     ]
-    a_root, b_root = builder.plan.shared_root(a_input), builder.plan.shared_root(b_input)
+    a_root, b_root = builder.info.shared_root(a_input), builder.info.shared_root(b_input)
     elements = np.ascontiguousarray(_accumulator_elements(instruction.columns)[:, np.argsort(output.offsets)])
 
     def multiply(strand: Strand, team: int, a: int, b: int, keep: int, base: int) -> None:
-        agent = strand.block.products.queue(team).agent
+        agent = Products.of(strand.block).queue(team).agent
         if a_registers:
             left = _from_registers(strand, a_registers, team, a, instruction.a_dtype)
         else:
@@ -179,7 +180,7 @@ def _wgmma(builder: Builder, stmt: ir.Call) -> None:
         )
         product, taint, sources = multiplied(strand, left, (right.T, None if right_taint is None else right_taint.T))
         place, held = accumulators.locate(strand, team, base, Use.WRITE)
-        data, marks = (each.reshape(strand.block.plan.lanes, -1) for each in place.storage.typed(output.dtype.numpy))
+        data, marks = (each.reshape(strand.block.info.lanes, -1) for each in place.storage.typed(output.dtype.numpy))
         total = product.take(elements).astype(data.dtype, copy=False)
         taint = None if taint is None else taint.take(elements)
         sources = [np.broadcast_to(each, product.shape).take(elements) for each in sources]

@@ -32,7 +32,7 @@ from glasstile.runtime.targets import PLATFORMS, Target, parse_target
 from glasstile.runtime.tensors import HOST, Tensor, describe
 from glasstile.sim import Access, Settings, Simulator
 from glasstile.sim.checks.jitter import Jitter
-from glasstile.sim.engine.storage import POISON, address_of
+from glasstile.sim.state.storage import POISON, address_of
 from glasstile.tools.miscompile.agreement import Agreement, Difference, Sample
 
 LAUNCH = "launch"

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from glasstile import ir
+from glasstile.diagnostics import Location
 from glasstile.isa.machine import Array
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.arrays import greatest, least
-from glasstile.sim.engine.clocks import Clocks, Kind, Knowledge
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import greatest, least
+from glasstile.sim.state.clocks import Clocks, Kind, Knowledge
 
 if TYPE_CHECKING:
-    from glasstile.sim.engine.storage import Place
-    from glasstile.sim.engine.strand import Site, Strand
+    from glasstile.sim.state.storage import BoundBuffer
 
 _serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramPoint:
+    """Where a step stands. `group` is a set of the block's threads, and `scope` what the strands hold there."""
+
+    stmt: ir.Stmt
+    loc: Location
+    group: int
+    scope: tuple[Any, ...]
+    loops: tuple[str | None, ...]  # the enclosing serial loops' names, for those that the user wrote
+
+
+def describe_loops(site: ProgramPoint, path: tuple[int, ...]) -> list[str]:
+    counts = [str(count) for name, count in zip(site.loops, path[1::2]) if name is not None]
+    return [f"iteration {counts[0] if len(counts) == 1 else '(' + ', '.join(counts) + ')'}"] if counts else []
 
 
 class Use(Enum):
@@ -55,6 +72,14 @@ class Agent(NamedTuple):
     proxy: bool = False
     first_lane: int = 0
     team: int = 0
+
+
+def describe_lane(agent: Agent, lane: int) -> str:
+    """One lane of an agent whose lanes are threads or iterations."""
+    if agent.iterations is None:
+        return f"thread {agent.first_lane + lane}"
+    index = ", ".join(map(str, ir.unravel(lane, agent.iterations[1])))
+    return f"parallel index ({index})"
 
 
 class Footprint:
@@ -113,12 +138,20 @@ class Event:
         "use",
     )
 
-    def __init__(self, strand: Strand, agent: Agent, use: Use, place: Place) -> None:
-        block = strand.block
+    def __init__(
+        self,
+        agent: Agent,
+        use: Use,
+        place: BoundBuffer,
+        site: ProgramPoint,
+        path: tuple[int, ...],
+        block: tuple[int, int, int],
+        first_thread: int,
+        clocks: Clocks,
+    ) -> None:
         self.agent, self.use, self.place = agent, use, place
-        self.site: Site = strand.site
-        self.path, self.block, self.first_thread = strand.path, block.index, block.first_thread
-        self.cluster, self.time = block.clocks.cluster, block.clocks.tick()
+        self.site, self.path, self.block, self.first_thread = site, path, block, first_thread
+        self.cluster, self.time = clocks.cluster, clocks.tick()
         self.serial = next(_serials)  # `time` counts within one cluster only
         self.seen_by = -1  # the serial of the last row that was found to know all of it
 

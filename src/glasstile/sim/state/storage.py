@@ -8,10 +8,10 @@ a mark of its own, so that it finds another root's bytes never-written.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -19,11 +19,8 @@ from numpy.lib.stride_tricks import as_strided
 from glasstile import ir
 from glasstile.isa.chips import ALLOCATION_ALIGNMENT_BYTES
 from glasstile.isa.machine import Array
-from glasstile.sim.checks.events import Footprint, Use
-from glasstile.sim.checks.races import Shadow
-
-if TYPE_CHECKING:
-    from glasstile.sim.instructions.products import Operands
+from glasstile.sim.state.clocks import Clocks
+from glasstile.sim.state.events import Event, Footprint, Use
 
 NEVER, WRITTEN, WRITTEN_BY_ANY = 0, 128, 255
 POISON = 0xFF  # what never-written bytes hold: NaN, or -1
@@ -41,16 +38,31 @@ def bytes_of(values: Any) -> Array:
     return np.asarray(values, order="C")[..., None].view(np.uint8)
 
 
+class RaceChecker(Protocol):
+    """See `checks.races.Shadow`."""
+
+    def access(self, event: Event, new: Footprint, clocks: Clocks, data: Callable[[], Array] | None = None) -> None: ...
+
+    def forget(self) -> None: ...
+
+
+class Guard(Protocol):
+    """Checks the accesses to registers, which the race checker does not follow."""
+
+    def touch(self, strand: Any, place: BoundBuffer, use: Use, offsets: Array) -> None:
+        """Raise a fault if the strand may not access the elements at these bytes."""
+
+
 class Storage:
     """Flat bytes from `address` on. In a view of wider elements, the one at byte `n` has the index `n // width`."""
 
     def __init__(self, data: Array, address: int = 0, marked: bool = False) -> None:
         self.bytes, self.address = data, address
         self.marks = np.zeros(len(data), np.uint8) if marked else None
-        self.shadow: Shadow | None = None
+        self.shadow: RaceChecker | None = None
         self.shadow_offset = 0
         self.journal: list[tuple[Use, Footprint]] | None = None  # a worker's accesses
-        self.operands: Operands | None = None  # set on the registers of asynchronous products
+        self.guard: Guard | None = None
         self.clean: set[int] = set()  # the starts of roots whose every byte is known to be written, and untainted
         self._views: dict[np.dtype[Any], tuple[Array, Any]] = {}
 
@@ -71,7 +83,7 @@ class Storage:
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class BoundBuffer:
     """A buffer, with static sizes, whose root's first element is at byte `start` of `storage`.
 
     The root ends before byte `end`. A local buffer has a copy for each thread, `pitch_bytes` apart. `mark` is what a
@@ -85,7 +97,7 @@ class Place:
     mark: int = WRITTEN_BY_ANY
     pitch_bytes: int = 0
     safe_value: Any = 0
-    tenants: tuple[Place, ...] = ()
+    tenants: tuple[BoundBuffer, ...] = ()
 
     @property
     def address(self) -> int:
@@ -180,16 +192,16 @@ def address_of(array: Array, number: int, index: Sequence[int]) -> int:
     return place.address + sum(at * stride for at, stride in zip(index, array.strides))
 
 
-def bind_tensor(buffer: ir.Buffer, array: Array, number: int, marked: bool) -> Place:
+def bind_tensor(buffer: ir.Buffer, array: Array, number: int, marked: bool) -> BoundBuffer:
     """Give the `number`th tensor its place, over the array's own bytes."""
     reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides)]
     if not array.size:
-        return Place(buffer, Storage(np.zeros(0, np.uint8), number + 1 << ADDRESS_SPACE_BITS), 0, 0)
+        return BoundBuffer(buffer, Storage(np.zeros(0, np.uint8), number + 1 << ADDRESS_SPACE_BITS), 0, 0)
     before, size_bytes = -sum(each for each in reaches if each < 0), sum(map(abs, reaches)) + array.itemsize
     lowest = array[(*(slice(-1, None) if each < 0 else slice(1) for each in reaches), None)].view(np.uint8)
     data = as_strided(lowest, (size_bytes,), (1,))
     address = (number + 1 << ADDRESS_SPACE_BITS) + data.ctypes.data % ALLOCATION_ALIGNMENT_BYTES
-    return Place(buffer, Storage(data, address, marked), before, size_bytes)
+    return BoundBuffer(buffer, Storage(data, address, marked), before, size_bytes)
 
 
 def overlapping(storages: Sequence[Storage]) -> list[list[Storage]]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import Location
-from glasstile.sim.engine.storage import subscript
 from glasstile.sim.engine.strand import Strand, Value
+from glasstile.sim.state.storage import subscript
 
 
 @dataclass

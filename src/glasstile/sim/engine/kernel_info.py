@@ -11,9 +11,9 @@ from glasstile.isa.machine import Immediate
 from glasstile.isa.nvidia.sync import MbarrierWait
 from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.sim.checks.jitter import Jitter
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.storage import WRITTEN, WRITTEN_BY_ANY
 from glasstile.sim.settings import Settings
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.storage import WRITTEN, WRITTEN_BY_ANY
 
 _OWN_RANGE_ALIGNMENT_BYTES = 1024
 _SPARE_CHANNELS = 64  # for queues of products, and mbarriers that no buffer declares
@@ -27,7 +27,7 @@ class Tenancy(NamedTuple):
     mark: int
 
 
-class Plan:
+class KernelInfo:
     """`groups` are the thread sets of the block and its roles. A `window` of threads starts as one strand."""
 
     def __init__(self, kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None = None) -> None:

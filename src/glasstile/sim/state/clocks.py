@@ -15,8 +15,8 @@ from enum import IntEnum
 import numpy as np
 
 from glasstile.isa.machine import Array
-from glasstile.sim.engine import threadsets
-from glasstile.sim.engine.arrays import least
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import least
 
 _ALWAYS = np.iinfo(np.int32).max
 _serials = itertools.count()

@@ -1,0 +1,61 @@
+"""Where an undefined value comes from, and the fault for using it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.diagnostics import KernelFault, Location
+from glasstile.sim.engine.strand import Strand
+from glasstile.sim.state.storage import BoundBuffer
+
+
+class Origin(NamedTuple):
+    """A read of a never-written element, at a byte of a place's storage."""
+
+    loc: Location
+    place: BoundBuffer
+    offset_bytes: int
+
+    @property
+    def name(self) -> str:
+        return self.place.name_at(self.offset_bytes)
+
+
+class Undefined(NamedTuple):
+    """A result that the hardware leaves open."""
+
+    loc: Location
+    name: str
+
+
+def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -> KernelFault:
+    """A tainted value is put to a `use` that shows."""
+    origin = strand.block.launch.origins[int(np.ravel(taint)[np.argmax(taint != 0)]) - 1]
+    name, here = origin.name, strand.site.loc
+    who = strand.describe(taint != 0 if per_lane else None)
+    locations, labels = [here], [f"uses it, {who}" if who else "uses it"]
+    if origin.loc != here:
+        locations.append(origin.loc)
+        labels.append("reads it")
+    if isinstance(origin, Undefined):
+        return KernelFault(
+            "uninitialized",
+            f"the result of {name} {use}",
+            *locations,
+            labels=labels,
+            notes=[f"in block {strand.block.index}"],
+            fix="give that lane a defined value, or leave its result unused",
+        )
+    is_global = origin.place.buffer.scope is ir.Scope.GLOBAL
+    return KernelFault(
+        "uninitialized",
+        f"a never-written element of `{name}` {use}",
+        *locations,
+        labels=labels,
+        notes=[f"never written: {origin.place.element(origin.offset_bytes)} in block {strand.block.index}"],
+        fix=f"write all of `{name}` that is read first, "
+        + ("in an earlier launch" if is_global else "as with `T.clear`"),
+    )

@@ -1,0 +1,1 @@
+"""What a run keeps: bytes with their marks, sets of threads, vector clocks, and accesses."""
