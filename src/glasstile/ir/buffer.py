@@ -51,6 +51,8 @@ class Buffer:
     safe_value    What a load past the edge of a global tensor gives, if not zero.
     arrivals      Set on a shared uint64 buffer of mbarriers: the arrival count of each.
     holds         Set on the local buffer that a fragment has become: its layout, by which reports name elements.
+    loop          The run-time loop that it is allocated in. Each iteration finds its contents undefined.
+    stream        Set on a local root of `T.rng_init`, which may carry from one parallel iteration to another.
     """
 
     name: str
@@ -69,6 +71,8 @@ class Buffer:
     safe_value: Expr | None = None
     arrivals: tuple[int, ...] | None = None
     holds: Any = None
+    loop: Location | None = None
+    stream: bool = False
     loc: Location = NOWHERE
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
+from glasstile.passes.layouts.round_robin import assign_round_robin
 from glasstile.passes.layouts.swizzle import swizzle_shared
 from glasstile.passes.legalize.fast_math import fast_math
 from glasstile.passes.legalize.flatten import clean_up, flatten
@@ -47,6 +48,7 @@ _MEANING = (
 # Which thread holds each element, and where it lies in shared memory.
 _LAYOUTS = (
     specialize,
+    assign_round_robin,
     simplify,
     check_fragment_indices,
     check_register_budgets,

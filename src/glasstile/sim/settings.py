@@ -12,6 +12,10 @@ from glasstile.diagnostics import CompileError, Location
 from glasstile.isa.machine import Array
 
 
+class Default(int):
+    """A number that the user did not give."""
+
+
 class Access(NamedTuple):
     """One execution of one access to shared or global memory.
 
@@ -41,7 +45,7 @@ class Settings:
     workers       The processes that share a launch's blocks.
     progress      Show a progress bar on stderr.
     step_limit    The steps after which a block counts as endless. A `for` iteration is one, and a `while` one five.
-    sm_count      The multiprocessors that the simulated device reports.
+    sm_count      The multiprocessors of the simulated device. They limit how many blocks can wait for each other.
     report_edges  List on stderr the lines that reach past the edge of a global tensor.
     find_nan      Stop at the first line that makes a NaN or an infinity.
     observer      Called for every access to shared or global memory.
@@ -53,7 +57,7 @@ class Settings:
     workers: int = 1
     progress: bool = False
     step_limit: int = 1_000_000
-    sm_count: int = 4
+    sm_count: int = Default(4)
     report_edges: bool = False
     find_nan: bool = False
     observer: Callable[[Access], object] | None = None

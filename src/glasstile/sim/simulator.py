@@ -19,15 +19,15 @@ from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
 from glasstile.sim.engine.watch import Edge
-from glasstile.sim.instructions import machine, parallel, statements, warpgroups  # noqa: F401 (as above)
+from glasstile.sim.instructions import barriers, machine, parallel, statements, warpgroups  # noqa: F401 (as above)
 from glasstile.sim.settings import Settings
 from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes
 
 _DEFAULTS = Settings()
 
 
-def _compile(kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None) -> Builder:
-    builder = Builder(KernelInfo(kernel, chip, settings, jitter))
+def _compile(kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None, as_written: bool) -> Builder:
+    builder = Builder(KernelInfo(kernel, chip, settings, jitter, as_written))
     builder.body(kernel.body)
     builder.emit(lambda strand: strand.block.end(strand, returned=False))
     return builder
@@ -63,14 +63,22 @@ def _run_launch(launch: Launch) -> None:
 
 
 class Simulator:
-    """Compiles `program`, at any stage of lowering, to closures. `edges` is what the last run found, if asked to."""
+    """Compiles `program`, at any stage of lowering, to closures. `edges` is what the last run found, if asked to.
+
+    `as_written` says that no pass has moved or added arithmetic, loops or buffers, which allows more checks.
+    """
 
     def __init__(
-        self, program: ir.Program, chip: Chip, settings: Settings = _DEFAULTS, jitter: Jitter | None = None
+        self,
+        program: ir.Program,
+        chip: Chip,
+        settings: Settings = _DEFAULTS,
+        jitter: Jitter | None = None,
+        as_written: bool = False,
     ) -> None:
         self.program, self.chip, self.settings = program, chip, settings
         self.edges: list[Edge] = []
-        self._codes = [_compile(kernel, chip, settings, jitter) for kernel in program.kernels]
+        self._codes = [_compile(kernel, chip, settings, jitter, as_written) for kernel in program.kernels]
 
     def _bind(self, tensors: Sequence[Array], scalars: Mapping[ir.Var, Any]) -> dict[ir.Buffer, BoundBuffer]:
         program = self.program

@@ -1,11 +1,10 @@
-"""Options of the simulator that speak of the program as written, although a chip's final IR is what runs."""
+"""The options and checks of the simulator that speak of the program as written, when a chip's final IR is what runs."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.uniformity import may_split_tile_ops
 from glasstile.diagnostics import KernelFault
 from glasstile.isa.chips import Chip
 from glasstile.kernels.call.calls import Call
@@ -22,28 +21,35 @@ def with_blocks_in_place(program: ir.Program, config: Config) -> tuple[ir.Progra
     return replace(program, kernels=kernels), replace(config, options=options)
 
 
-def _is_in_doubt(program: ir.Program) -> bool:
-    """A kernel with a breakpoint is left out, since it would stop there twice."""
-    stops = any(isinstance(stmt, ir.Breakpoint) for kernel in program.kernels for stmt in ir.walk(kernel.body))
-    return not stops and any(may_split_tile_ops(kernel.body) for kernel in program.kernels)
+def _kinds_in_doubt(call: Call, chip: Chip) -> set[str]:
+    """A program with a breakpoint is left out, since it would stop there twice."""
+    from glasstile.sim.checks.doubts import kinds_in_doubt
+
+    config, kernels = call.variant.config, call.variant.program.kernels
+    if not config.check or any(isinstance(stmt, ir.Breakpoint) for each in kernels for stmt in ir.walk(each.body)):
+        return set()
+    scalars = {**call.values, ir.WARP_SIZE: chip.warp_size}
+    return {kind for kernel in kernels for kind in kinds_in_doubt(kernel, scalars)}
 
 
 def look_first(call: Call, chip: Chip) -> None:
-    """List edges, find NaNs and find tile operations that threads disagree on, with copies of the tensors.
+    """Run the program as written on copies of the tensors, if it may show something that the chip's final IR cannot.
 
-    Lowering turns edges into branches, packs floats, and gives each thread its share whatever the others do.
+    Lowering turns edges into branches, packs floats, simplifies indices, reuses registers from one iteration to the
+    next, and gives each thread its share of a tile operation whatever the others do.
     """
     from glasstile.sim import Simulator
 
     settings = call.variant.config.sim
     is_asked = settings is not None and (settings.report_edges or settings.find_nan)
-    if not is_asked and not (call.variant.config.check and _is_in_doubt(call.variant.program)):
+    kinds = _kinds_in_doubt(call, chip)
+    if not is_asked and not kinds:
         return
     build = call.variant.build_for(Case(chip, sharing=call.sharing, tile_level=True))
     if build.passes:
         quiet = replace(build.simulator.settings, observer=None, progress=False)
         try:
-            Simulator(build.program, chip, quiet).run(staging.detached(call.given), call.values)
+            Simulator(build.program, chip, quiet, as_written=True).run(staging.detached(call.given), call.values)
         except KernelFault as fault:
-            if is_asked or fault.kind == "divergent_barrier":  # the chip's own run reports the others
+            if is_asked or fault.kind in kinds:  # the chip's own run reports the others
                 raise

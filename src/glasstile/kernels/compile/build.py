@@ -219,7 +219,8 @@ class Build:
         settings = self.config.sim or sim.Settings()
         program = self.program
         with our_fault("preparing the simulator", self.traced.loc):
-            return sim.Simulator(program, self.chip, settings if self.config.check else replace(settings, check=False))
+            settings = settings if self.config.check else replace(settings, check=False)
+            return sim.Simulator(program, self.chip, settings, as_written=self.case.tile_level and bool(self.passes))
 
     @lazy
     def plan(self) -> Plan:

@@ -13,7 +13,7 @@ from glasstile import ir
 from glasstile.language.ops import maths
 from glasstile.language.ops.branches import Else, If, Then
 from glasstile.language.ops.kernel import get_block_binding, get_block_extent
-from glasstile.language.ops.memory import alloc_var
+from glasstile.language.ops.memory import allocate
 from glasstile.language.tracer.buffers import Variable
 from glasstile.language.tracer.tracing import error, launch, let
 from glasstile.language.tracer.values import Value, to_expr, type_of
@@ -37,7 +37,8 @@ def _named(name: str, value: Any, dtype: str) -> Value:
 
 
 def _variable(name: str, dtype: str, value: Any = 0) -> Variable:
-    variable = alloc_var(dtype, value)
+    variable = Variable(allocate("variable", (), dtype, "local", stream=True).buffer)
+    variable.store(value)
     variable.handle.christen(f"rng_{name}")
     return variable
 

@@ -15,7 +15,16 @@ from glasstile.language.tracer.buffers import Handle, Variable, to_buffer
 from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type
 from glasstile.language.tracer.extents import Extent, expanded, to_shape
 from glasstile.language.tracer.narrow import NarrowTile, packed_shape, packed_strides
-from glasstile.language.tracer.tracing import DYNAMIC_SIZES, check_limit, current, error, here, is_dynamic_size, launch
+from glasstile.language.tracer.tracing import (
+    DYNAMIC_SIZES,
+    Kind,
+    check_limit,
+    current,
+    error,
+    here,
+    is_dynamic_size,
+    launch,
+)
 from glasstile.language.tracer.values import Addressable, Value, is_scalar, to_address, to_index, to_int
 
 _SCOPES = {
@@ -162,7 +171,8 @@ def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Ha
     most = limits.LOCAL_ELEMENTS if where is ir.Scope.LOCAL else limits.TILE_ELEMENTS
     dims = tuple(to_int(extent, f"a dimension of a {where.value} buffer", least=1) for extent in extents)
     check_limit(math.prod(dims), most, f"elements of a {where.value} buffer", "work on smaller tiles, in a loop")
-    return Handle(ir.Buffer(name, as_dtype(dtype), dims, where, loc=here(), **fields))
+    loop = next((block.loc for block in current().block.outwards() if block.kind is Kind.LOOP), None)
+    return Handle(ir.Buffer(name, as_dtype(dtype), dims, where, loop=loop, loc=here(), **fields))
 
 
 def global_tensor(name: str, shape: Any, dtype: Any) -> Handle:

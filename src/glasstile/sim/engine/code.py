@@ -49,7 +49,7 @@ class Builder:
         self.steps: list[Step] = []
         self.sites: list[ProgramPoint] = []
         self.guards: dict[ir.Buffer, Callable[[int], Guard]] = {}
-        self.expressions = Expressions(info.settings.check, info.settings.find_nan, info.jitter)
+        self.expressions = Expressions(info.settings.check, info.settings.find_nan, info.jitter, info.integer_checks)
         self.value, self.clean = self.expressions.value, self.expressions.clean
         self.stmt: ir.Stmt = ir.Return(loc=info.kernel.loc)
         self.loc = info.kernel.loc

@@ -15,6 +15,7 @@ from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.strand import Step, Strand, Stuck, Value, Wait
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.arrays import greatest
+from glasstile.sim.state.storage import NEVER
 
 _DECIDES = "decides a branch"
 _POLLS_BEFORE_YIELDING = 64
@@ -109,6 +110,30 @@ def _role(builder: Builder, stmt: ir.Role) -> None:
     builder.join(end)
 
 
+def _renew_buffers(builder: Builder) -> None:
+    """Make the buffers that the loop allocates never-written again.
+
+    A shared one or a fragment keeps its contents while some of the group's threads are at another iteration.
+    """
+    roots = builder.info.allocated_in_loops.get(builder.stmt)
+    if not roots or builder.in_vector:
+        return
+    if not builder.in_parallel and any(root.scope is not ir.Scope.LOCAL for root in roots):
+        builder.gather_group()
+
+    def renew(strand: Strand) -> None:
+        for place in map(strand.block.place, roots):
+            marks = place.storage.marks
+            assert marks is not None
+            if place.pitch_bytes:
+                marks.reshape(-1, place.pitch_bytes)[strand.threads[strand.active]] = NEVER
+            elif strand.iterations is None and strand.bits == strand.group & strand.block.clocks.live:
+                marks[place.start : place.end] = NEVER
+                place.storage.clean.discard(place.start)
+
+    builder.emit(renew)
+
+
 def serial_loop(
     builder: Builder, name: str | None, head: Callable[[], Value], body: Callable[[], None], again: Step | None = None
 ) -> None:
@@ -143,6 +168,7 @@ def serial_loop(
         builder.place(top)
         with builder.nested():
             builder.emit(_branch(builder, head(), end))
+            _renew_buffers(builder)
             body()
         builder.join(next_iteration)
         builder.emit(repeat)

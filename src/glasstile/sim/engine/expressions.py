@@ -10,8 +10,9 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.isa import scalar
+from glasstile.sim.checks.integers import IntegerChecks, drops_high_bits
 from glasstile.sim.checks.jitter import Jitter
-from glasstile.sim.engine import memory, watch
+from glasstile.sim.engine import integers, memory, watch
 from glasstile.sim.engine.strand import Strand, Value
 from glasstile.sim.state.arrays import either, greatest
 from glasstile.sim.state.storage import BoundBuffer, subscript
@@ -100,14 +101,15 @@ def overrun(strand: Strand, buffer: ir.Buffer, dim: int, indices: Sequence[Any],
 class Expressions:
     """`static` holds the variables that depend only on the thread and on the loops that run as arrays."""
 
-    def __init__(self, check: bool, find_nan: bool, jitter: Jitter | None) -> None:
+    def __init__(self, check: bool, find_nan: bool, jitter: Jitter | None, integer_checks: IntegerChecks) -> None:
+        self._integers = integer_checks
         self.static: set[ir.Var] = {ir.THREAD}
         self._check, self._find_nan, self._jitter = check, find_nan, jitter
         self._repeated: set[ir.Expr] = set()
         self._compiled: dict[tuple[ir.Expr, bool], Value] = {}
 
     def is_static(self, expr: ir.Expr) -> bool:
-        if expr.buffers or not expr.vars <= self.static:
+        if expr.buffers or not expr.vars <= self.static or self._integers.covers(expr):
             return False
         nodes = ir.subexpressions(expr)
         return not any(map(_short_circuits, nodes)) or not any(isinstance(node, ir.Bounded) for node in nodes)
@@ -130,7 +132,7 @@ class Expressions:
             arg for node in ir.subexpressions(expr, within=lambda node: node.size >= _SHARED_SIZE) for arg in node.args
         )
         repeated = (node for node, count in uses.items() if count > 1 and node.size >= _SHARED_SIZE)
-        self._repeated, self._compiled = {node for node in repeated if not _has_checks(node)}, {}
+        self._repeated, self._compiled = {node for node in repeated if not self._has_checks(node)}, {}
         compute, shares = self._node(expr, False), bool(self._repeated)
         worth_it = (expr.size >= _MEMOISED_SIZE or expr.buffers) and not self.is_static(expr)
         if worth_it and not expr.dtype.is_float and (key := self._key(expr)) is not None:
@@ -205,15 +207,24 @@ class Expressions:
                 index = self._node(expr.index, in_cache)
                 return _bounded(expr, index) if self._check else index
         assert isinstance(expr, ir.Op), f"{expr!r} is no value"
+        if expr in self._integers.exact:
+            return integers.overflow_checked(expr, self._node(self._integers.exact[expr], in_cache))
         args = [self._node(arg, in_cache) for arg in expr.args]
         function = scalar.meaning(expr)
         if self._jitter:
             function = self._jitter.operator(expr, function)
         if _short_circuits(expr) and not in_cache:
-            return _choice(expr, function, args)
+            return _choice(expr, function, args, lazy=any(map(self._has_checks, expr.args[1:])))
         if self._find_nan and expr.dtype.is_float and expr.name not in ("select", "bitcast"):
             return watch.nan_checked(expr.name, function, args)
-        return _applied(function, args)
+        is_division = expr in self._integers.divisions
+        compute = integers.division_checked(expr, function, *args) if is_division else _applied(function, args)
+        forgives = self._integers.exact and not in_cache and drops_high_bits(expr)
+        return integers.forgiving_overflow(compute) if forgives else compute
+
+    def _has_checks(self, expr: ir.Expr) -> bool:
+        is_bounded = any(isinstance(node, ir.Bounded) for node in ir.subexpressions(expr))
+        return bool(expr.buffers) or is_bounded or self._integers.covers(expr)
 
     def locate(
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], count: int = 0
@@ -305,10 +316,6 @@ def _short_circuits(expr: ir.Expr) -> bool:
     return isinstance(expr, ir.Op) and (expr.name == "select" or (expr.name in ("and", "or") and expr.dtype == ir.BOOL))
 
 
-def _has_checks(expr: ir.Expr) -> bool:
-    return bool(expr.buffers) or any(isinstance(node, ir.Bounded) for node in ir.subexpressions(expr))
-
-
 def _remembered(expr: ir.Expr, compute: Value) -> Value:
     def value(strand: Strand) -> Any:
         if strand.tainted or expr not in strand.memo:
@@ -354,11 +361,11 @@ def _applied(function: scalar.Function, args: list[Value]) -> Value:
     return lambda strand: function(*[arg(strand) for arg in args])
 
 
-def _choice(expr: ir.Op, function: scalar.Function, args: list[Value]) -> Value:
+def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: bool) -> Value:
     """`select`, `and` and `or`, whose later operands are evaluated only in the lanes that need them."""
     first, *rest = args
     needed_if = (True, False) if expr.name == "select" else (expr.name == "and",)
-    is_select, lazy = expr.name == "select", any(map(_has_checks, expr.args[1:]))
+    is_select = expr.name == "select"
 
     def overruled(strand: Strand, condition: Any, doubt: Any) -> Any:
         """A clean second operand that settles the result alone makes a never-written first one harmless."""

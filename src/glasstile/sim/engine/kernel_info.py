@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 from glasstile import ir
@@ -10,8 +11,10 @@ from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.machine import Immediate
 from glasstile.isa.nvidia.sync import MbarrierWait
 from glasstile.isa.nvidia.wgmma import Wgmma
+from glasstile.sim.checks.integers import IntegerChecks, integer_checks
 from glasstile.sim.checks.jitter import Jitter
-from glasstile.sim.settings import Settings
+from glasstile.sim.checks.lifetimes import allocated_in_loops, least_shared_bytes
+from glasstile.sim.settings import Default, Settings
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.storage import WRITTEN, WRITTEN_BY_ANY
 
@@ -27,11 +30,29 @@ class Tenancy(NamedTuple):
     mark: int
 
 
-class KernelInfo:
-    """`groups` are the thread sets of the block and its roles. A `window` of threads starts as one strand."""
+class Residency(NamedTuple):
+    sm_count: int
+    blocks_per_sm: int
+    shared_bytes: int
 
-    def __init__(self, kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None = None) -> None:
+    @property
+    def blocks(self) -> int:
+        return self.sm_count * self.blocks_per_sm
+
+
+class KernelInfo:
+    """`groups` are the thread sets of the block and its roles. A `window` of threads starts as one strand.
+
+    With `checks_source`, the kernel is as the user wrote it, and the faults of `checks.doubts` are looked for too.
+    """
+
+    def __init__(
+        self, kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None, as_written: bool
+    ) -> None:
         self.kernel, self.chip, self.settings, self.jitter = kernel, chip, settings, jitter
+        self.checks_source = as_written and settings.check
+        self.integer_checks = integer_checks(kernel) if self.checks_source else IntegerChecks()
+        self.allocated_in_loops = allocated_in_loops(kernel) if self.checks_source else {}
         statements = list(ir.walk(kernel.body))
         self._calls = [stmt for stmt in statements if isinstance(stmt, ir.Call)]
         self.lanes = ir.ceildiv(kernel.threads, chip.warp_size) * chip.warp_size
@@ -52,6 +73,7 @@ class KernelInfo:
         self.product_roots = {root for stmt in statements for root in _held_in_flight(stmt)}
         self.written = self._written(statements)
         self._in_step = kernel.implicit_barriers and not kernel.per_thread and not any(map(_runs_apart, statements))
+        self.may_wait_for_blocks = kernel.cooperative or any(isinstance(stmt, ir.While) for stmt in statements)
         self._fenced = any(call.instruction.memory_fence for call in self._calls)
 
     def _roots_behind(self, expr: ir.Expr) -> set[ir.Buffer]:
@@ -85,6 +107,15 @@ class KernelInfo:
             return False
         is_updated = root in ir.roots_read(stmt) and root in ir.roots_written(stmt)
         return isinstance(stmt, ir.TileOp) and root.offset_bytes is None and not is_updated
+
+    @cached_property
+    def residency(self) -> Residency:
+        """How many blocks the device runs at once. Registers are not counted, so a real one may run fewer."""
+        kernel, count = self.kernel, self.settings.sm_count
+        if isinstance(count, Default) and not any(ir.SM_COUNT in extent.vars for extent in kernel.grid):
+            count = self.chip.sm_count  # a grid that ignores the simulated device is meant for a real one
+        shared_bytes = least_shared_bytes(kernel)
+        return Residency(int(count), max(self.chip.occupancy(kernel.threads, 0, shared_bytes), 1), shared_bytes)
 
     def order_of(self, order: str) -> str:
         """Fences in inline assembly are not followed one by one: with any, every atomic counts as ordering."""

@@ -1,23 +1,28 @@
-"""One launch. Clusters run one after another, and more are started only while all that have begun are waiting."""
+"""One launch. Clusters run one after another, and more start only while all that have begun wait and the device has
+room.
+"""
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from glasstile import ir
-from glasstile.diagnostics import ArgumentError, Location
+from glasstile.diagnostics import ArgumentError, KernelFault, Location
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
 from glasstile.sim.checks.races import Shadow
 from glasstile.sim.engine.cluster import Cluster, deadlock
 from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.strand import Strand
-from glasstile.sim.engine.taints import Origin, Undefined
+from glasstile.sim.engine.taints import AnyOrigin
 from glasstile.sim.engine.watch import Edge
 from glasstile.sim.state.storage import (
     ADDRESS_SPACE_BITS,
@@ -71,7 +76,7 @@ class Launch:
         self.random = None if settings.seed is None else np.random.default_rng(settings.seed)
         self.changes = 0
         self.mailboxes: dict[tuple[RaceChecker | None, int], dict[int, Array]] = {}
-        self.origins: list[Origin | Undefined] = []
+        self.origins: list[AnyOrigin] = []
         self._taints: dict[tuple[Location, str], int] = {}
         self._some_missed_the_grid_barrier = False
         self._targets = [tensors[root].storage for root in self.info.written]
@@ -116,7 +121,7 @@ class Launch:
                 raise strand.fault("out_of_bounds", "a global address lies in no tensor", lanes, fix=fix)
         return [(self._tensors[number], lanes) for number, lanes in found]
 
-    def origin(self, origin: Origin | Undefined) -> np.uint8:
+    def origin(self, origin: AnyOrigin) -> np.uint8:
         """The taint for a read. One line and buffer have one taint, which stands for their latest such read."""
         key = origin.loc, origin.name
         taint = self._taints.setdefault(key, min(len(self._taints) + 1, WRITTEN - 1))
@@ -140,13 +145,49 @@ class Launch:
         chosen: Any = self.info.settings.blocks
         if chosen is not None:
             numbers = sorted({((z * height + y) * width + x) // size for x, y, z in filter(self.has_block, chosen)})
-        return numbers if self.random is None else self.random.permutation(numbers).tolist()
+        if self.random is None:
+            return numbers
+        # A GPU starts blocks in order as it gets room, and a block that waits for an earlier one relies on that.
+        step = self._most_resident if self.info.may_wait_for_blocks else max(len(numbers), 1)
+        waves = (self.random.permutation(numbers[first : first + step]) for first in range(0, len(numbers), step))
+        return [number for wave in waves for number in wave.tolist()]
+
+    @cached_property
+    def _most_resident(self) -> int:
+        """In clusters."""
+        if not self.info.settings.check or not self.info.may_wait_for_blocks:
+            return sys.maxsize
+        return max(self.info.residency.blocks // self.info.kernel.cluster, 1)
+
+    def _not_resident(self, *locations: Location, labels: Sequence[str]) -> KernelFault:
+        room, total = self.info.residency, math.prod(self.grid)
+        return KernelFault(
+            "deadlock",
+            f"the blocks wait for each other, but only {room.blocks} of the {total} can be resident at once",
+            *locations,
+            labels=labels,
+            notes=[
+                f"why: each of {room.sm_count} multiprocessors of {self.info.chip} holds {room.blocks_per_sm} of them,"
+                f" at {self.info.kernel.threads} threads and {room.shared_bytes} bytes of shared memory",
+            ],
+            fix=f"launch at most {room.blocks} blocks and loop in each, or split the launch where they wait",
+        )
+
+    def _check_cooperative(self) -> None:
+        """The driver refuses such a launch, whether or not a block would reach the barrier."""
+        kernel = self.info.kernel
+        if kernel.cooperative and math.prod(self.grid) > self._most_resident * kernel.cluster:
+            barrier = next(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.GridBarrier))
+            raise self._not_resident(barrier.loc, kernel.loc, labels=["waits for every block", "launches them"])
 
     def run(self, clusters: Sequence[int], on_end: Callable[[], object]) -> None:
-        pending, resident = iter(clusters), []
+        self._check_cooperative()
+        started = 0
+        resident: list[Cluster] = []
         while True:
-            if (number := next(pending, None)) is not None:
-                resident.append(Cluster(self, number))
+            if starts := started < len(clusters) and len(resident) < self._most_resident:
+                resident.append(Cluster(self, clusters[started]))
+                started += 1
             elif not resident:
                 return
             ran = [cluster.run() for cluster in resident if not cluster.all_in(cluster.at_grid)]
@@ -155,10 +196,10 @@ class Launch:
                 self._some_missed_the_grid_barrier |= any(block.bits & ~block.returned for block in cluster.blocks)
                 cluster.dismantle()
                 on_end()
-            if number is None and resident and not any(ran):
-                self._unblock(resident)
+            if not starts and resident and not any(ran):
+                self._unblock(resident, all_started=started == len(clusters))
 
-    def _unblock(self, resident: list[Cluster]) -> None:
+    def _unblock(self, resident: list[Cluster], all_started: bool) -> None:
         if all(each.all_in(each.at_grid) for each in resident) and not self._some_missed_the_grid_barrier:
             for cluster in resident:
                 cluster.let_through(cluster.at_grid)
@@ -166,4 +207,8 @@ class Launch:
                 if storages[0].shadow is not None:
                     storages[0].shadow.forget()
         elif not any(cluster.stop_gathering() for cluster in resident):
-            raise deadlock(resident)
+            stuck = deadlock(resident)
+            if all_started or stuck.kind != "deadlock":
+                raise stuck
+            waits = dict(zip(stuck.locations[::-1], stuck.labels[::-1]))
+            raise self._not_resident(*waits, labels=list(waits.values()))

@@ -31,6 +31,27 @@ class Undefined(NamedTuple):
     name: str
 
 
+class BadInteger(NamedTuple):
+    """A result that is wrong since it has wrapped, or was divided by zero. `name` is the kind of the fault."""
+
+    loc: Location
+    name: str
+    operation: str
+
+
+AnyOrigin = Origin | Undefined | BadInteger
+_INTEGER_FAULTS = {
+    "overflow": (
+        "an integer that has overflowed",
+        'compute it in int64, as in `T.cast(row, "int64") * width`; to wrap on purpose, mask it with `&` or `%`',
+    ),
+    "division_by_zero": (
+        "the result of an integer division by zero",
+        "test the divisor first, or divide by `T.max(divisor, 1)`",
+    ),
+}
+
+
 def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -> KernelFault:
     """A tainted value is put to a `use` that shows."""
     origin = strand.block.launch.origins[int(np.ravel(taint)[np.argmax(taint != 0)]) - 1]
@@ -39,7 +60,11 @@ def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -
     locations, labels = [here], [f"uses it, {who}" if who else "uses it"]
     if origin.loc != here:
         locations.append(origin.loc)
-        labels.append("reads it")
+        labels.append("computes it" if isinstance(origin, BadInteger) else "reads it")
+    if isinstance(origin, BadInteger):
+        what, fix = _INTEGER_FAULTS[name]
+        notes = [f"{origin.operation}, in block {strand.block.index}"]
+        return KernelFault(name, f"{what} {use}", *locations, labels=labels, notes=notes, fix=fix)
     if isinstance(origin, Undefined):
         return KernelFault(
             "uninitialized",
@@ -49,13 +74,13 @@ def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -
             notes=[f"in block {strand.block.index}"],
             fix="give that lane a defined value, or leave its result unused",
         )
-    is_global = origin.place.buffer.scope is ir.Scope.GLOBAL
+    root = origin.place.buffer.root
+    notes = [f"never written: {origin.place.element(origin.offset_bytes)} in block {strand.block.index}"]
+    fix = f"write all of `{name}` that is read first, "
+    fix += "in an earlier launch" if root.scope is ir.Scope.GLOBAL else "as with `T.clear`"
+    if root.loop is not None:
+        notes.append(f"why: `{name}` is allocated in the loop at {root.loop}, and each iteration starts afresh")
+        fix += ", or allocate it before the loop"
     return KernelFault(
-        "uninitialized",
-        f"a never-written element of `{name}` {use}",
-        *locations,
-        labels=labels,
-        notes=[f"never written: {origin.place.element(origin.offset_bytes)} in block {strand.block.index}"],
-        fix=f"write all of `{name}` that is read first, "
-        + ("in an earlier launch" if is_global else "as with `T.clear`"),
+        "uninitialized", f"a never-written element of `{name}` {use}", *locations, labels=labels, notes=notes, fix=fix
     )

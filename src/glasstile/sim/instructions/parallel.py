@@ -1,19 +1,22 @@
-"""`Parallel`: all iterations as one array, or dealt out to threads where the body can tell who runs it."""
+"""`Parallel`: all iterations as one array, or round-robin over the threads where the body can tell who runs it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from glasstile import ir
+from glasstile.analysis.private_state import observed_in_loop
 from glasstile.sim.checks.races import Shadow
 from glasstile.sim.engine import control
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.regions import uniform
 from glasstile.sim.engine.strand import Iterations, Strand
+from glasstile.sim.instructions.carried_state import CarriedState
 from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.state import threadsets
 
@@ -115,22 +118,32 @@ def _on_threads(builder: Builder, stmt: ir.Parallel) -> None:
         for each in ir.walk(stmt.body)
     )
 
+    watched = observed_in_loop(stmt) if builder.info.checks_source and not synchronises else set()
+    builder.guards.update(dict.fromkeys(watched, CarriedState))
+
+    def guards(strand: Strand) -> list[Any]:
+        return [strand.block.place(root).storage.guard for root in watched]
+
     def begin(strand: Strand) -> None:
         longest = tuple(int(size(strand).max()) for size in sizes)
         strand.iterations = Iterations(None, None) if synchronises else _begin(strand, longest)
+        for guard in guards(strand):
+            guard.begin(strand.iterations.agent)
 
     def end(strand: Strand) -> None:
+        for guard in guards(strand):
+            guard.end(strand.iterations and strand.iterations.agent)
         strand.iterations = None
 
     def one_wave() -> None:
         numbers, replicas = builder.value(number), builder.value(replica)
 
-        def deal(strand: Strand) -> None:
+        def assign(strand: Strand) -> None:
             assert strand.iterations is not None
             distance = replicas(strand) if isinstance(replica, ir.Expr) else None
             strand.iterations = Iterations(strand.iterations.agent, numbers(strand).astype(np.int64), distance)
 
-        builder.emit(deal)
+        builder.emit(assign)
         builder.statement(ir.If(ir.all_of(valid), (*lets, *stmt.body), loc=stmt.loc))
 
     def all_waves() -> None:

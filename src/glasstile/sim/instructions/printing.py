@@ -16,6 +16,7 @@ from glasstile.diagnostics import KernelFault, Location
 from glasstile.isa import records
 from glasstile.isa.machine import Array
 from glasstile.isa.records import Log, Record, Tile
+from glasstile.sim.checks.integers import IntegerChecks
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import Expressions
 from glasstile.sim.engine.regions import Box, Geometry
@@ -95,7 +96,7 @@ def _unseen(strand: Strand, buffers: Sequence[ir.Buffer]) -> Iterator[None]:
 
 
 def _unchecked(builder: Builder, exprs: Sequence[ir.Expr]) -> list[Value]:
-    expressions = Expressions(False, False, None)
+    expressions = Expressions(False, False, None, IntegerChecks())
     expressions.static = builder.expressions.static
     return [expressions.value(each) for each in exprs]
 

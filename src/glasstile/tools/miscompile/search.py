@@ -118,7 +118,7 @@ class _Search:
         unaligned = signature.unaligned(call.irregular, [each.address for each in self.tensors])
         self.build = Build(variant.program, variant.config, Case(chip, unaligned, call.sharing))
         self.context = Context(chip, variant.config.options, unaligned, call.sharing.overlapping)
-        self.settings: Settings = variant.config.sim or Settings(sm_count=device.sm_count if device else 4)
+        self.settings: Settings = variant.config.sim or (Settings(sm_count=device.sm_count) if device else Settings())
         self.settings = replace(self.settings, check=self.settings.check and variant.config.check, report_edges=False)
         self.meaning = self.runnable(self.build.traced, ())
         expected = self.run(self.meaning)[: signature.parameter_count]
@@ -141,7 +141,8 @@ class _Search:
 
     def run(self, program: ir.Program, jitter: Jitter | None = None, **changes: Any) -> list[Array]:
         arrays = self.arrays(program)
-        Simulator(program, self.chip, replace(self.settings, **changes), jitter).run(arrays, self.call.values)
+        settings, as_written = replace(self.settings, **changes), program is self.meaning and bool(self.build.passes)
+        Simulator(program, self.chip, settings, jitter, as_written).run(arrays, self.call.values)
         return arrays
 
     def samples(self, hardware: bool) -> Iterator[Sample]:

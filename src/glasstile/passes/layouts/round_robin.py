@@ -1,0 +1,49 @@
+"""Fix which thread runs each iteration of a parallel loop, where the program's result shows it."""
+
+from __future__ import annotations
+
+import math
+
+from glasstile import ir
+from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.analysis.private_state import stored_after_loop
+from glasstile.diagnostics import remark
+from glasstile.layout import Layout, thread
+from glasstile.passes.context import Context, kernel_pass
+
+
+@kernel_pass(before={"simplify"})
+def assign_round_robin(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Give iteration `n` to thread `n % threads`, as "sim" does, if each thread stores what its iterations left.
+
+    for i in Parallel(1024):            for t in Parallel(128):  # on thread t
+        total += A[i]           ->          for turn in range(8):
+    Y[thread] = total                           total += A[turn * 128 + t]
+    """
+
+    def rule(stmt: ir.Stmt, place: Place) -> ir.Stmt | None:
+        if not isinstance(stmt, ir.Parallel) or not (roots := stored_after_loop(stmt, kernel)):
+            return None
+        names = ", ".join(sorted(f"`{root.name}`" for root in roots))
+        message = (
+            f"each thread stores its own {names} after this loop, so the threads take one iteration each in turn and"
+            " make no wide accesses; to allow those, combine the threads' values with a reduction or an atomic"
+        )
+        remark("layout", "round-robin-loop", message, stmt.loc, slow=True)
+        first, count = place.group
+        extents = [ir.maximum(ir.as_expr(each), 0) for each in stmt.extents]
+        total = ir.as_expr(math.prod(extents))
+        lane, turn = ir.Var("lane"), ir.Var("turn", total.dtype)
+        number = turn * count + lane
+        names_of_indices = (
+            ir.Let(var, ir.cast(index, var.dtype), loc=stmt.loc)
+            for var, index in zip(stmt.vars, ir.unravel(number, extents))
+        )
+        iteration = ir.If(number < total, (*names_of_indices, *stmt.body), loc=stmt.loc)
+        turns = ir.For(turn, ir.ceildiv(total, count), (iteration,), loc=stmt.loc)
+        return ir.Parallel(
+            (lane,), (count,), (turns,), Layout((count,), [[thread(count, 1)]], count, first), loc=stmt.loc
+        )
+
+    has_state = any(buffer.scope is ir.Scope.LOCAL for buffer in kernel.buffers)
+    return rewrite_kernel(kernel, rule) if has_state else kernel

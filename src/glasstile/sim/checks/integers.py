@@ -1,0 +1,143 @@
+"""Which integer operations of a kernel may overflow on the way to an index or an extent, or divide by zero.
+
+Integers wrap, and a hash relies on that. So only the arithmetic that an index is computed from is checked, back to the
+first operation that keeps just some of the bits: `&`, `^`, `%`, a cast to a type that is no wider, or an unsigned `>>`.
+A tree of `+`, `-`, `*` and `<<` is checked at its root, where it is right if its exact value fits.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from glasstile import ir
+from glasstile.arith import Facts
+
+_WRAPPING = ("add", "sub", "mul", "neg")
+_KEEPS_MAGNITUDE = (*_WRAPPING, "floordiv", "truncdiv", "ceildiv", "min", "max", "abs", "or", "shl", "select")
+
+
+@dataclass
+class IntegerChecks:
+    """`exact` has, for each expression that may overflow, the same one in int64. `divisions` may divide by zero."""
+
+    exact: dict[ir.Expr, ir.Expr] = field(default_factory=dict)
+    divisions: set[ir.Expr] = field(default_factory=set)
+
+    def covers(self, expr: ir.Expr) -> bool:
+        """Whether `expr` or a part of it is checked."""
+        if not self.exact and not self.divisions:
+            return False
+        return any(node in self.exact or node in self.divisions for node in ir.subexpressions(expr))
+
+
+def drops_high_bits(node: ir.Op) -> bool:
+    """Whether an integer result is as good when an operand has wrapped."""
+    if not node.dtype.is_integer:
+        return False
+    if node.name == "cast":
+        source = node.args[0].dtype
+        return source.is_integer and source.bits >= node.dtype.bits and not _narrows_offset(node)
+    return node.dtype.kind == "uint" if node.name == "shr" else node.name not in _KEEPS_MAGNITUDE
+
+
+def _narrows_offset(node: ir.Op) -> bool:
+    return node.name == "cast" and (node.args[0].dtype, node.dtype) == (ir.INT64, ir.INT32)
+
+
+def _may_wrap(expr: ir.Expr, is_shifted_back: bool) -> bool:
+    """A left shift that is shifted back extends a sign, and is meant to lose bits."""
+    if not isinstance(expr, ir.Op) or not expr.dtype.is_integer or expr.dtype.bits > 32:
+        return False
+    if expr.name == "shl":
+        return not is_shifted_back and ir.as_int(expr.args[1]) in range(expr.dtype.bits)
+    return expr.name in _WRAPPING or _narrows_offset(expr)
+
+
+def _in_int64(root: ir.Expr, is_shifted_back: bool) -> tuple[ir.Expr, list[ir.Expr]]:
+    """Return the exact value of a tree of wrapping operations, and the tree's leaves."""
+    wide: dict[ir.Expr, ir.Expr] = {}
+    leaves = []
+    for node in ir.subexpressions(root, within=lambda each: _may_wrap(each, is_shifted_back)):
+        assert isinstance(node, ir.Op)
+        leaves += [arg for arg in node.args if arg not in wide]
+        args = [wide[arg] if arg in wide else ir.cast(arg, ir.INT64) for arg in node.args]
+        wide[node] = args[0] if node.name == "cast" else ir.op(node.name, *args)
+    return wide[root], leaves
+
+
+def _indices(stmt: ir.Stmt) -> Iterator[ir.Expr]:
+    """With the extents of loops and regions."""
+    extents = (stmt.extent,) if isinstance(stmt, ir.For) else stmt.extents if isinstance(stmt, ir.Parallel) else ()
+    for numbers in (extents, *(part for effect in stmt.effects() for part in (effect.origin, effect.extents))):
+        yield from (each for each in numbers or () if isinstance(each, ir.Expr))
+    for node in ir.subexpressions(*ir.expressions(stmt), within=lambda each: each.buffers):
+        if isinstance(node, ir.Element):
+            yield from node.indices
+    if isinstance(stmt, ir.Call):
+        yield from (
+            each for at, each in enumerate(stmt.inputs) if each.dtype == ir.UINT64 and stmt.instruction.modes(at)
+        )
+
+
+def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
+    """Return each tree that an index is computed from, through names and the block's buffers, and its exact value."""
+    sources: dict[ir.Var | ir.Buffer, list[Any]] = defaultdict(list)
+    pending: list[tuple[Any, bool]] = []
+    for stmt in ir.walk(kernel.body):
+        pending += [(index, False) for index in _indices(stmt)]
+        match stmt:
+            case ir.Let(var, value):
+                sources[var].append(value)
+            case ir.Store(buffer, _, value) | ir.Fill(ir.Region(buffer), value):
+                sources[buffer.root].append(value)
+            case ir.Copy(src=src, dst=dst) | ir.Reduce(src=src, dst=dst) | ir.Scan(src=src, dst=dst):
+                sources[dst.buffer.root].append(src.buffer.root)
+    found, seen = {}, set()
+    while pending:
+        node, is_shifted_back = item = pending.pop()
+        if item in seen or not node.dtype.is_integer:
+            continue
+        seen.add(item)
+        if isinstance(node, ir.Load):
+            operands: Any = [node.buffer.root]
+        elif isinstance(node, ir.Buffer):
+            operands = () if node.scope is ir.Scope.GLOBAL else sources[node]
+        elif _may_wrap(node, is_shifted_back):
+            found[node], operands = _in_int64(node, is_shifted_back)
+        elif isinstance(node, ir.Op) and not drops_high_bits(node):
+            operands, is_shifted_back = node.args, is_shifted_back or node.name == "shr"
+        else:
+            operands = sources.get(node, ())
+        pending += [(each, is_shifted_back) for each in operands]
+    return found
+
+
+def _with_ranges(body: ir.Body, facts: Facts) -> Iterator[tuple[ir.Stmt, Facts]]:
+    """`ir.walk` with the ranges of loops and names. A condition teaches nothing: it may have overflowed."""
+    for stmt in body:
+        yield stmt, facts
+        for nested in ir.bodies(stmt):
+            yield from _with_ranges(nested, facts.inside(stmt) if ir.loop_vars(stmt) else facts)
+        facts = facts.after(stmt) if isinstance(stmt, ir.Let) else facts
+
+
+def integer_checks(kernel: ir.Kernel, scalars: Mapping[ir.Var, Any] | None = None) -> IntegerChecks:
+    """Return the operations that ranges do not prove safe: for any arguments, or for these `scalars`."""
+    known = {var: ir.Const(value, var.dtype) for var, value in (scalars or {}).items() if var.dtype.is_integer}
+    facts = Facts.of(replace(kernel, grid=ir.substitute(kernel.grid, known)))
+    facts = facts.given(*(ir.eq(var, value) for var, value in known.items()))
+    trees, checks = _index_arithmetic(kernel), IntegerChecks()
+    for stmt, here in _with_ranges(kernel.body, facts):
+        for node in ir.subexpressions(*ir.expressions(stmt)):
+            if node in trees:
+                (low, high), (least, most) = here.bounds(trees[node]), ir.finite_range(node.dtype)
+                if high > most or (low < least and node.dtype.kind == "int"):
+                    checks.exact[node] = trees[node]
+            elif isinstance(node, ir.Op) and node.dtype.is_integer and node.name in (*ir.DIVISIONS, "ceildiv", "fmod"):
+                low, high = here.bounds(node.args[1])
+                if low <= 0 <= high:
+                    checks.divisions.add(node)
+    return checks

@@ -1,0 +1,67 @@
+"""Integer operations that taint their result if it overflows or divides by zero. `checks.integers` chooses them.
+
+It is no fault until the result is used, since lanes of padding and sides of a choice compute with any values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.isa import scalar
+from glasstile.sim.engine.strand import Strand, Value
+from glasstile.sim.engine.taints import BadInteger
+from glasstile.sim.state.arrays import either
+
+
+def _taint(strand: Strand, wrong: Any, kind: str, shown: Any, describe: Callable[[int], str]) -> None:
+    strand.suspect = True
+    lanes = strand.narrowed(wrong) if strand.taint is None else strand.narrowed(wrong & (strand.taint == 0))
+    if lanes.any():
+        first = np.broadcast_to(shown, strand.shape).flat[np.broadcast_to(lanes, strand.shape).argmax()]
+        strand.add_taint(lanes * strand.block.launch.origin(BadInteger(strand.site.loc, kind, describe(int(first)))))
+
+
+def overflow_checked(expr: ir.Expr, exact: Value) -> Value:
+    """Return the value of `expr`, given its `exact` one. An unsigned one below zero is past every edge either way."""
+    dtype, is_signed = expr.dtype.numpy, expr.dtype.kind == "int"
+
+    def value(strand: Strand) -> Any:
+        wide = exact(strand)
+        wrapped = wide.astype(dtype)
+        if (wrong := wrapped != wide if is_signed else wrapped < wide).any():
+            _taint(strand, wrong, "overflow", wide, lambda it: f"`{expr!r}` is {it}, which does not fit {expr.dtype}")
+        return wrapped
+
+    return value
+
+
+def division_checked(expr: ir.Expr, function: scalar.Function, dividend: Value, divisor: Value) -> Value:
+    def value(strand: Strand) -> Any:
+        above, below = dividend(strand), divisor(strand)
+        if not below.all():
+            _taint(strand, below == 0, "division_by_zero", above, lambda it: f"`{expr!r}` divides {it} by 0")
+        return function(above, below)
+
+    return value
+
+
+def forgiving_overflow(compute: Value) -> Value:
+    """For an operation that keeps only low bits, which are right although an operand has wrapped."""
+
+    def value(strand: Strand) -> Any:
+        outer = strand.take_taint()
+        result, taint = compute(strand), strand.take_taint()
+        if taint is not None:
+            origins = strand.block.launch.origins
+            stays = np.array(
+                [False, *(not isinstance(each, BadInteger) or each.name != "overflow" for each in origins)]
+            )
+            taint = taint * stays[taint] if stays[taint].any() else None
+        strand.taint = either(outer, taint)
+        return result
+
+    return value
