@@ -7,7 +7,7 @@ A tree of `+`, `-`, `*` and `<<` is checked at its root, where it is right if it
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.arith import Facts
 
+_LastStores = dict[ir.Buffer, ir.Stmt]
 _WRAPPING = ("add", "sub", "mul", "neg")
 _KEEPS_MAGNITUDE = (*_WRAPPING, "floordiv", "truncdiv", "ceildiv", "min", "max", "abs", "or", "shl", "select")
 
@@ -82,36 +83,52 @@ def _indices(stmt: ir.Stmt) -> Iterator[ir.Expr]:
         )
 
 
-def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
-    """Return each tree that an index is computed from, through names and the block's buffers, and its exact value."""
-    sources: dict[ir.Var | ir.Buffer, list[Any]] = defaultdict(list)
-    pending: list[tuple[Any, bool]] = []
+def _with_last_stores(body: ir.Body, last: _LastStores) -> Iterator[tuple[ir.Stmt, _LastStores]]:
+    """`ir.walk`, with the store that each variable is sure to have its value from, where there is one."""
+    for stmt in body:
+        written = ir.roots_written(stmt)
+        unchanged = {root: store for root, store in last.items() if root not in written} if written else last
+        yield stmt, unchanged if isinstance(stmt, ir.While) else last
+        for nested in ir.bodies(stmt):
+            yield from _with_last_stores(nested, unchanged)
+        is_variable = isinstance(stmt, ir.Store) and stmt.buffer.scope is ir.Scope.LOCAL
+        is_variable = is_variable and all(math.prod(root.dims) == 1 for root in written)
+        last = unchanged | dict.fromkeys(written, stmt) if is_variable else unchanged
+
+
+def _definitions(kernel: ir.Kernel) -> dict[ir.Var | ir.Buffer, list[tuple[Any, ir.Stmt]]]:
+    """Return the values, or whole roots, that each name and each of the block's buffers gets, and where."""
+    found: dict[ir.Var | ir.Buffer, list[tuple[Any, ir.Stmt]]] = {}
     for stmt in ir.walk(kernel.body):
-        pending += [(index, False) for index in _indices(stmt)]
         match stmt:
             case ir.Let(var, value):
-                sources[var].append(value)
+                found[var] = [(value, stmt)]
             case ir.Store(buffer, _, value) | ir.Fill(ir.Region(buffer), value):
-                sources[buffer.root].append(value)
+                found.setdefault(buffer.root, []).append((value, stmt))
             case ir.Copy(src=src, dst=dst) | ir.Reduce(src=src, dst=dst) | ir.Scan(src=src, dst=dst):
-                sources[dst.buffer.root].append(src.buffer.root)
+                found.setdefault(dst.buffer.root, []).append((src.buffer.root, stmt))
+    return {key: each for key, each in found.items() if isinstance(key, ir.Var) or key.scope is not ir.Scope.GLOBAL}
+
+
+def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
+    """Return each tree that an index is computed from, through names and the block's buffers, and its exact value."""
+    definitions, last_stores = _definitions(kernel), dict(_with_last_stores(kernel.body, {}))
+    pending: list[tuple[Any, ir.Stmt, bool]] = [(each, stmt, False) for stmt in last_stores for each in _indices(stmt)]
     found, seen = {}, set()
     while pending:
-        node, is_shifted_back = item = pending.pop()
+        node, stmt, is_shifted_back = item = pending.pop()
         if item in seen or not node.dtype.is_integer:
             continue
         seen.add(item)
-        if isinstance(node, ir.Load):
-            operands: Any = [node.buffer.root]
-        elif isinstance(node, ir.Buffer):
-            operands = () if node.scope is ir.Scope.GLOBAL else sources[node]
-        elif _may_wrap(node, is_shifted_back):
-            found[node], operands = _in_int64(node, is_shifted_back)
+        if _may_wrap(node, is_shifted_back):
+            found[node], leaves = _in_int64(node, is_shifted_back)
+            pending += [(each, stmt, is_shifted_back) for each in leaves]
         elif isinstance(node, ir.Op) and not drops_high_bits(node):
-            operands, is_shifted_back = node.args, is_shifted_back or node.name == "shr"
+            pending += [(each, stmt, is_shifted_back or node.name == "shr") for each in node.args]
         else:
-            operands = sources.get(node, ())
-        pending += [(each, is_shifted_back) for each in operands]
+            key = node.buffer.root if isinstance(node, ir.Load) else node
+            only = last_stores[stmt].get(key)
+            pending += [(value, at, is_shifted_back) for value, at in definitions.get(key, ()) if only in (None, at)]
     return found
 
 
