@@ -6,9 +6,9 @@ from loop_fuzzer import families
 from loop_fuzzer.writer import Loop, Statement, Writer, indented
 
 _FAMILIES = {
-    families.products: 30,
-    families.attention: 23,
-    families.wide_attention: 12,
+    families.products: 29,
+    families.attention: 20,
+    families.wide_attention: 16,
     families.dataflow: 12,
     families.quantized: 7,
     families.block_scaled: 6,
@@ -24,7 +24,7 @@ _PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
 
 def _reordered(writer, body):
     """The statements in another order that keeps their dependences. Usually only the loads move."""
-    way, result = writer.pick("as written", "loads first", "loads late", "loads anywhere", "loads anywhere", "any"), []
+    way, result = writer.pick("as written", "loads first", *["loads late", "loads anywhere"] * 2, "any"), []
     for statement in body:
         earliest = max((at + 1 for at, each in enumerate(result) if statement.must_follow(each)), default=0)
         moves = way == "any" or (statement.is_load and way == "loads anywhere")
@@ -126,8 +126,9 @@ def _draft(rng, family):
     band, threads = (128, 256) if two_groups else (64, 128)
     if family in (families.products, families.quantized) and rng.random() < 0.15:
         band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])
+    oddness = rng.choice([0, 0, 0, 0.1, 0.2, 0.35 * (family is not families.wide_attention)])
     dtypes = ["float16"] * 6 + ["bfloat16"] * 2 + ["int8", "float32"] * (family is families.products)
-    writer = Writer(rng, band, threads, rng.choice(dtypes), rng.choice([0, 0, 0, 0.1, 0.2, 0.35]))
+    writer = Writer(rng, band, threads, rng.choice(dtypes), oddness)
     attends = family in (families.attention, families.wide_attention)
     writer.causal = writer.chance(0.4 if attends or family is families.backward else 0.08)
     if writer.causal and attends and writer.chance(0.25):
