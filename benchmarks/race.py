@@ -1,111 +1,183 @@
-"""Times the examples beside the vendor's libraries on a GPU, compiled by glasstile or by a peer.
+"""Time kernels on a GPU beside the vendor's libraries, as compiled by glasstile and by other contenders.
 
-    python benchmarks/race.py glasstile|tilelang|triton [WORKLOAD_PREFIX ...]
+    python benchmarks/race.py                                   the examples and the everyday kernels
+    python benchmarks/race.py --suite everyday attention        only rows whose names hold one of these words
+    python benchmarks/race.py --against ../old --against tilelang --json results.jsonl
 
-Each workload tries a few tilings, checks each against the vendor's result, and reports the best. A time is the median
-of 5 rounds, taken in turn with the vendor's, on random data, with L2 flushed before every launch. `ratio` is the
-vendor's time over ours: above 1, ours is faster. TileLang compiles the same source; Triton has kernels of its own.
+The suites are the examples, everyday kernels as people first write them, and specialists: both against hand-written
+libraries. A contender is `tilelang`, which compiles the same source; `triton`, which has kernels of its own; or the
+folder of another checkout of glasstile.
+
+Each row has a few tilings, which compile in parallel and are checked against the peer's result. Each contender's
+fastest is then timed in turn with the others' and with the peers, on random data, with L2 flushed before every launch.
+A time is the median of the rounds. A ratio is the best peer's time over the contender's, so above 1 is faster.
 """
 
-import functools
-import importlib
+import argparse
+import contextlib
 import json
+import multiprocessing
+import os
 import statistics
 import sys
-import time
+import tempfile
 from pathlib import Path
 
-import torch
-from triton.testing import do_bench
+from contender import SUITES, ask
 
-FAST_MATH = {"tl.enable_fast_math": True}
-MODULES = {"glasstile": "glasstile", "tilelang": "on_tilelang", "triton": "on_triton"}
-
-
-def microseconds(call):
-    return 1e3 * do_bench(call, warmup=10, rep=50, return_mode="median")
+PROCESSES = multiprocessing.get_context("spawn")
+COMPILE_SHARES = {"tilelang": 3, "triton": 0}  # of the processes, beside 1 for a glasstile
 
 
-def race(makers, args, vendors):
-    """`makers` each give a kernel to be called with `args`."""
-    expected = next(iter(vendors.values()))().float()
-    kernels, compile_times = [], []
-    for make in makers:
-        started = time.perf_counter()
-        kernel = make()
-        args[-1].fill_(float("nan"))
-        kernel(*args)
-        compile_times.append(time.perf_counter() - started)
-        error = ((args[-1].float() - expected).norm() / expected.norm()).item()
-        assert error < 1e-2, f"wrong result: relative error {error}"
-        kernels.append(functools.partial(kernel, *args))
-    trials = [(each, microseconds(each)) for each in (*kernels, *reversed(kernels))]  # the first meets a cooler card
-    best = min(kernels, key=lambda kernel: sum(time for each, time in trials if each is kernel))
-    calls = {"ours": best, **vendors}
-    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(5)]
-    times = {name: round(statistics.median(each[name] for each in rounds), 1) for name in calls}
-    ratio = min(times[name] for name in vendors) / times["ours"]
-    compile_s = round(statistics.median(compile_times), 2)
-    return {"ratio": round(ratio, 3), "us": times, "tiling": kernels.index(best), "compile_s": compile_s}
+class Entrant:
+    """A contender's processes: some that compile into its cache, and one that launches."""
+
+    def __init__(self, name, jobs, args):
+        self.name, self.args, self.settings = name, args, (name, args.target, tuple(args.also))
+        self.launcher, self.compiles = PROCESSES.Pool(1), {}
+        self.compilers = PROCESSES.Pool(jobs) if jobs else None
+        for _ in range(jobs):  # so that they import now
+            self.compilers.apply_async(ask, (self.settings, "rows"))
+
+    def start(self, method, *args):
+        return self.launcher.apply_async(ask, (self.settings, method, *args))
+
+    def call(self, method, *args):
+        return self.start(method, *args).get(self.args.patience)
+
+    def compile(self, row, count):
+        tasks = ((self.settings, "fill_cache", row, tiling) for tiling in range(count if self.compilers else 0))
+        self.compiles[row] = [self.compilers.apply_async(ask, task) for task in tasks]
+
+    def restart(self):
+        """A fault or a hang on the GPU leaves the process's context unusable."""
+        self.launcher.terminate()
+        self.launcher = PROCESSES.Pool(1)
+
+    def stop(self):
+        for pool in filter(None, (self.launcher, self.compilers)):
+            pool.terminate()
 
 
-def host_microseconds(call, count=500):
-    samples = []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(count):
-            call()
-        samples.append((time.perf_counter() - started) / count * 1e6)
-    return round(statistics.median(samples), 2)
+def race(row, entrants, args):
+    """The times of the peers, and each contender's result. One that fails has an "error", and drops out."""
+    results, running, checks, peers = {each.name: {} for each in entrants}, list(entrants), {}, {}
+
+    @contextlib.contextmanager
+    def attempt(entrant):
+        try:
+            yield results[entrant.name]
+        except Exception as error:
+            results[entrant.name]["error"] = repr(error)[-300:]
+            running.remove(entrant)
+            if not isinstance(error, AssertionError | ImportError):
+                entrant.restart()
+
+    for entrant in entrants:
+        with attempt(entrant) as result:
+            built = [each.get(args.patience) for each in entrant.compiles[row]]
+            tilings = [position for position, each in enumerate(built) if not isinstance(each, str)]
+            if refused := {position: each for position, each in enumerate(built) if position not in tilings}:
+                result["refused"] = refused
+            assert tilings or not built, "every tiling was refused"
+            result["compile_s"] = [built[each] for each in tilings]
+            checks[entrant] = entrant.start("prepare", row, tilings)
+    for entrant in list(running):  # every check ends before any timing starts
+        with attempt(entrant):
+            checks[entrant] = checks[entrant].get(args.patience)
+            if not checks[entrant][0]:
+                running.remove(entrant)
+    for entrant in list(running):
+        with attempt(entrant) as result:
+            tilings = range(checks[entrant][0])
+            # There and back, since the first meets a cooler card.
+            times = [entrant.call("time", each, args.milliseconds / 2) for each in (*tilings, *reversed(tilings))]
+            result["tilings_us"] = [round((times[each] + times[-1 - each]) / 2, 1) for each in tilings]
+            result["rounds_us"] = []
+    for turn in range(args.rounds):
+        for entrant in running[:: -1 if turn % 2 else 1]:
+            with attempt(entrant) as result:
+                best = result["tilings_us"].index(min(result["tilings_us"]))
+                result["rounds_us"].append(round(entrant.call("time", best, args.milliseconds), 2))
+        for entrant in running[:1]:
+            with attempt(entrant):
+                for peer in checks[entrant][1]:
+                    peers.setdefault(peer, []).append(entrant.call("time", peer, args.milliseconds))
+    peers = {name: round(statistics.median(times), 2) for name, times in peers.items()}
+    for result in (results[each.name] for each in running):
+        result["us"] = statistics.median(result["rounds_us"])
+        result["ratio"] = round(min(peers.values()) / result["us"], 3)
+    return {"peers_us": peers, "contenders": results}
 
 
-def launch_cost(compiler):
-    from rmsnorm import rmsnorm
-    from workloads import normal
-
-    x, w, y = normal(1, 1024), normal(1024), normal(1, 1024)
-    kernel = compiler.compile(rmsnorm(1, 1024, 1, 128), target="cuda")
-    calls = {"ours": lambda: kernel(x, w, y), "torch.add": lambda: torch.add(x, x, out=y)}
-    return {"us": {name: host_microseconds(call) for name, call in calls.items()}}
-
-
-def jobs_for(contender, module):
-    from example_workloads import EXAMPLE_WORKLOADS
-    from workloads import WORKLOADS
-
-    if contender == "triton":
-        return {
-            name: lambda case=case, kernels=kernels: race([lambda k=k: k for k in kernels], *case()[1:])
-            for name, case in WORKLOADS.items()
-            if (kernels := module.candidates(name))
-        }
-    compiler = importlib.import_module("glasstile")  # TileLang, once `on_tilelang` is imported
-    build = functools.partial(compiler.compile, target="cuda", pass_configs=FAST_MATH)
-
-    def run(case):
-        programs, args, vendors = case()
-        return race([functools.partial(build, program) for program in programs], args, vendors)
-
-    jobs = {name: functools.partial(run, case) for name, case in (WORKLOADS | EXAMPLE_WORKLOADS).items()}
-    return jobs | {"launch": functools.partial(launch_cost, compiler)}
+def show(row, outcome):
+    time, peer = min(((time, name) for name, time in outcome["peers_us"].items()), default=(0, ""))
+    results = outcome["contenders"]
+    cells = (f"{each['ratio']:.3f}" if "ratio" in each else "error" * ("error" in each) for each in results.values())
+    print(f"{row:40}{peer:>19}{time:9.1f}" + "".join(f"{cell:>11}" for cell in cells))
+    for name, result in results.items():
+        for tiling, why in result.get("refused", {}).items():
+            print(f"    {name} refused tiling {tiling}: {why}")
+        if "error" in result:
+            print(f"    {name}: {result['error']}")
+    sys.stdout.flush()
 
 
-def main(contender, *prefixes):
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-    jobs = jobs_for(contender, importlib.import_module(MODULES[contender]))
-    versions = {"torch": torch.__version__, contender: importlib.import_module(contender).__version__}
-    print(json.dumps({"card": torch.cuda.get_device_name(), "contender": contender, **versions}), flush=True)
+def run(entrants, args, record):
+    """Return whether glasstile failed in any row."""
+    rows = {
+        row: about
+        for row, about in entrants[0].call("rows").items()
+        if about[0] in args.suite and any(word in row for word in args.words or [""])
+    }
+    if not rows:
+        sys.exit(f"no row of {' or '.join(args.suite)} has one of those words in its name")
+    for row, (_, count) in rows.items():
+        for entrant in entrants:
+            entrant.compile(row, count)
+    about = {each.name: each.call("describe") for each in entrants}
+    versions = {name: each["version"] for name, each in about.items()}
+    record({"card": about["glasstile"]["card"], "torch": about["glasstile"]["torch"], "versions": versions})
+    names = "".join(f"{Path(each.name).name[-10:]:>11}" for each in entrants)
+    print(f"{about['glasstile']['card']:40}{'best peer':>19}{'us':>9}{names}")
     failed = False
-    for name, job in jobs.items():
-        if name.startswith(prefixes or ""):
-            try:
-                result = job()
-            except Exception as error:
-                result, failed = {"error": repr(error)[-300:]}, True
-            print(json.dumps({"workload": name, **result}), flush=True)
+    for row, (suite, _) in rows.items():
+        outcome = race(row, entrants, args)
+        record({"workload": row, "suite": suite, **outcome})
+        show(row, outcome)
+        failed |= "error" in outcome["contenders"]["glasstile"]
     return failed
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", help="run only the rows whose names hold one of these")
+    parser.add_argument("--suite", action="append", choices=SUITES, help="may be repeated")
+    parser.add_argument("--against", action="append", default=[], metavar="CONTENDER", help="may be repeated")
+    parser.add_argument("--json", type=Path, default=os.devnull, help="write a line for each row, as it ends")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--milliseconds", type=float, default=25, help="of launches, for each time")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 16), help="processes that compile")
+    parser.add_argument("--patience", type=float, default=60, help="seconds after which a step counts as hung")
+    parser.add_argument("--target", default="cuda")
+    parser.add_argument("--also", action="append", default=[], metavar="FILE.py", help="more everyday workloads")
+    args = parser.parse_intermixed_args()
+    args.suite = args.suite or ["examples", "everyday"]
+    for name in args.against:
+        if name not in COMPILE_SHARES and not (Path(name) / "src" / "glasstile").is_dir():
+            parser.error(f"{name} is not tilelang, triton, or a folder that holds src/glasstile")
+    shares = {name: COMPILE_SHARES.get(name, 1) for name in ("glasstile", *args.against)}
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        for name in ("GLASSTILE_CACHE_DIR", "TILELANG_CACHE_DIR"):
+            os.environ.setdefault(name, str(Path(cache, name)))
+        entrants = []
+        for name, share in shares.items():
+            entrants.append(Entrant(name, -(-args.jobs * share // sum(shares.values())), args))
+            stack.callback(entrants[-1].stop)
+        file = stack.enter_context(open(args.json, "w", encoding="utf-8"))
+        return run(entrants, args, lambda line: print(json.dumps(line), file=file, flush=True))
+
+
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) > 1 and sys.argv[1] in MODULES else __doc__)
+    sys.exit(main())
