@@ -21,9 +21,13 @@ from glasstile.passes.lower import lower_to_threads
 from glasstile.passes.lower.copies import expand_copies
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
+from glasstile.passes.normalize.elementwise import merge_stores
+from glasstile.passes.normalize.exponentials import fuse_exponentials
 from glasstile.passes.normalize.live_ranges import split_live_ranges
+from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
 from glasstile.passes.normalize.roles import find_roles
+from glasstile.passes.normalize.scales import move_scales
 from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.schedule.overlap import overlap_products
@@ -52,12 +56,14 @@ _LAYOUTS = (
     simplify,
     check_fragment_indices,
     check_register_budgets,
+    merge_stores,
     demote_fragments,
     add_threads,
     expand_scans,
     plan_products,
     swizzle_shared,
     expand_tiles,
+    move_scales,
     split_live_ranges,
     printing.detach_prints,
     infer_layouts,
@@ -66,6 +72,8 @@ _LAYOUTS = (
 # What follows from those layouts.
 _ON_LAYOUTS = (
     printing.lower_prints,
+    fuse_exponentials,
+    elide_masks,
     fold_clear,
     defer_sums,
     expand_reductions,

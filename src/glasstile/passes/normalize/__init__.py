@@ -1,1 +1,23 @@
-"""The normal form: programs that mean the same become the same IR before anything is scheduled."""
+"""The normal form: programs that mean the same become the same IR before anything is scheduled.
+
+| Pass                | Afterwards                                                                                    |
+|---------------------|-----------------------------------------------------------------------------------------------|
+| `simplify`          | An index is one polynomial in loop, block and thread variables                                |
+| `merge_stores`      | An element gets one store, with selects in place of branches                                  |
+| `move_scales`       | Fast math: a scale has joined a multiplication that is made anyway, and `exp` is `exp2`       |
+| `split_live_ranges` | A buffer holds one value at a time                                                            |
+| `fuse_exponentials` | Fast math: the argument of a softmax's exponential is one fused multiply-add                  |
+| `elide_masks`       | A mask stands under a uniform branch, which skips it where it hides nothing                   |
+
+To add a rule:
+
+1. State it as an identity with side conditions, and not as a spelling. Ask `arith.Facts` for ranges,
+   `analysis.dependence` for what may change places, and `analysis.uniformity` for what all threads agree on.
+2. Rewrite towards the form that the later passes already make fast. If a pass here has that form as its result, the
+   rule belongs in that pass. Otherwise give it a file, whose docstring shows the IR before and after, and list it
+   above and in `pipeline/order.py`. A rule that needs to know who holds an element runs after `infer_layouts`.
+3. A rule that changes a rounding applies only under `context.options.fast_math`.
+4. Where the rule was wanted and a side condition failed, call `remark` with the line, the reason and what to change.
+5. Test the result, and that `instructions` of `tests/passes/spellings.py` gives the same counts as for the plainest
+   spelling. Add a program for each side condition, in which the rule must not apply.
+"""

@@ -1,0 +1,232 @@
+"""However a running softmax and its mask are written, they give the right result and the same instructions."""
+
+import functools
+
+import numpy as np
+import pytest
+from lowering import expect, integers
+from spellings import FAST, codes, instructions
+
+import glasstile as gt
+import glasstile.language as T
+
+LENGTH, TILE, WIDTH, WINDOW, SCALE = 200, 64, 32, 150, 32**-0.5
+SEEN = {
+    "causal": lambda query, key, length: key <= query,
+    "window": lambda query, key, length: (key <= query) & (key > query - WINDOW),
+    "band": lambda query, key, length: (abs(query - key) <= WINDOW) & (key < length),
+    "prefix": lambda query, key, length: (key <= query) | (key < 70),
+    "blocks": lambda query, key, length: (key // 24 <= query // 24) & (key < length),
+    "length": lambda query, key, length: (key < length) & (query >= 0),
+}
+
+
+def attention(mask="select", total="plain", seen="causal", hidden=-np.inf, length=LENGTH, run_time=False):
+    shape = (length, WIDTH)
+
+    @T.prim_func
+    def attend(
+        Q: T.Tensor(shape, "float16"),
+        K: T.Tensor(shape, "float16"),
+        V: T.Tensor(shape, "float16"),
+        given: T.float32,
+        Out: T.Tensor(shape, "float32"),
+    ):
+        with T.Kernel(T.ceildiv(length, TILE), threads=128) as band:
+            q, k, v = (T.alloc_shared((TILE, WIDTH), "float16") for _ in range(3))
+            score = T.alloc_fragment((TILE, TILE), "float32")
+            weight = T.alloc_fragment((TILE, TILE), "float16")
+            mix = T.alloc_fragment((TILE, WIDTH), "float32")
+            peak, top, shrink, added, mass = (T.alloc_fragment((TILE,), "float32") for _ in range(5))
+            scale = given if run_time else SCALE
+            T.copy(Q[band * TILE, 0], q)
+            T.clear(mix)
+            T.clear(mass)
+            T.fill(peak, hidden)
+            for step in T.Pipelined(T.ceildiv(length, TILE), num_stages=2):
+
+                def visible(i, j, step=step):
+                    return SEEN[seen](band * TILE + i, step * TILE + j, length)
+
+                T.copy(K[step * TILE, 0], k)
+                T.copy(V[step * TILE, 0], v)
+                T.clear(score)
+                if mask == "before":
+                    for i, j in T.Parallel(TILE, TILE):
+                        if not visible(i, j):
+                            score[i, j] = hidden
+                T.gemm(q, k, score, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
+                if mask in ("before", "two loops"):
+                    for i, j in T.Parallel(TILE, TILE):
+                        score[i, j] *= scale
+                for i, j in T.Parallel(TILE, TILE):
+                    if mask == "select":
+                        score[i, j] = T.if_then_else(visible(i, j), score[i, j] * scale, hidden)
+                    elif mask == "branch":
+                        if visible(i, j):
+                            score[i, j] = scale * score[i, j]
+                        else:
+                            score[i, j] = hidden
+                    elif mask == "named":
+                        scaled = score[i, j] / (1 / scale)
+                        score[i, j] = T.if_then_else(not visible(i, j), hidden, scaled)
+                    elif mask == "added":
+                        score[i, j] = score[i, j] * scale + T.if_then_else(visible(i, j), 0.0, hidden)
+                    elif mask == "two loops" and not visible(i, j):
+                        score[i, j] = hidden
+                T.reduce_max(score, top, dim=1)
+                for i in T.Parallel(TILE):
+                    top[i] = T.max(top[i], peak[i])
+                    shrink[i] = T.exp(peak[i] - top[i])
+                    peak[i] = top[i]
+                if total == "two steps":
+                    for i, j in T.Parallel(TILE, TILE):
+                        score[i, j] -= peak[i]
+                for i, j in T.Parallel(TILE, TILE):
+                    if total == "exp2":
+                        score[i, j] = T.exp2((score[i, j] - peak[i]) * 1.44269504)
+                    else:
+                        score[i, j] = T.exp(score[i, j] if total == "two steps" else score[i, j] - peak[i])
+                T.reduce_sum(score, added, dim=1)
+                for i in T.Parallel(TILE):
+                    mass[i] = T.fma(mass[i], shrink[i], added[i]) if total == "fma" else mass[i] * shrink[i] + added[i]
+                    if total == "mixed":
+                        top[i] = shrink[i]
+                for i, j in T.Parallel(TILE, WIDTH):
+                    mix[i, j] *= top[i] if total == "mixed" else shrink[i]
+                T.copy(score, weight)
+                T.gemm(weight, v, mix, policy=T.GemmWarpPolicy.FullRow)
+            for i, j in T.Parallel(TILE, WIDTH):
+                Out[band * TILE + i, j] = mix[i, j] / mass[i]
+
+    return attend
+
+
+def check(func, target, seen="causal", scale=SCALE, size=1.0):
+    q, k, v = np.random.default_rng(0).standard_normal((3, LENGTH, WIDTH)).astype(np.float16)
+    q, k, out = q * np.float16(size), k * np.float16(size), np.full((LENGTH, WIDTH), np.nan, np.float32)
+    gt.compile(func, target=target, pass_configs=FAST)(q, k, v, scale, out)
+    visible = SEEN[seen](*np.ogrid[:LENGTH, :LENGTH], LENGTH)
+    score = np.where(visible, q.astype(float) @ k.astype(float).T * scale, -np.inf)
+    weight = np.exp(score - score.max(1, keepdims=True))
+    np.testing.assert_allclose(out, weight / weight.sum(1, keepdims=True) @ v, rtol=1e-2, atol=5e-3)
+
+
+@pytest.fixture
+def hopper(request):
+    return "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
+
+
+@functools.cache
+def plainest():
+    return instructions(attention(), pass_configs=FAST)
+
+
+def test_the_scale_and_the_base_cost_one_fused_multiply_add_for_each_element(target):
+    check(attention(), target)
+    counts, per_thread = plainest(), TILE * TILE // 128
+    assert counts["sub.f32"] <= 4 and counts["mul.f32"] < 2 * per_thread, counts
+    assert {"scale-moved", "mask-elided", "deferred-sum", "rotated"} <= codes(attention(), pass_configs=FAST)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [{"mask": each} for each in ("branch", "named", "two loops")]
+    + [{"total": each} for each in ("exp2", "two steps", "fma", "mixed")],
+    ids=str,
+)
+def test_each_spelling_gives_the_instructions_of_the_plainest(hopper, spelling):
+    check(attention(**spelling), hopper)
+    assert instructions(attention(**spelling), pass_configs=FAST) == plainest()
+
+
+@pytest.mark.parametrize(("mask", "also"), [("added", "rotated"), ("before", "folded-clear")])
+def test_an_added_mask_costs_nothing_where_it_hides_nothing(hopper, mask, also):
+    check(attention(mask), hopper)
+    assert {"scale-moved", "mask-elided", also} <= codes(attention(mask), pass_configs=FAST)
+
+
+@pytest.mark.parametrize("seen", list(SEEN)[1:])
+def test_masks_of_any_shape_are_elided(hopper, seen):
+    """A window hides whole rows of its first tile, which a finite stand-in for infinity must survive."""
+    func = attention("branch", seen=seen, hidden=-1e30, length=T.dynamic("length"))
+    check(func, hopper, seen)
+    assert {"scale-moved", "mask-elided"} <= codes(func, pass_configs=FAST)
+
+
+def test_the_most_negative_number_can_mask(hopper):
+    func = attention(seen="window", hidden=float(np.finfo(np.float32).min))
+    check(func, hopper, "window")
+    assert "mask-elided" in codes(func, pass_configs=FAST)
+
+
+def test_huge_scores_do_not_overflow_the_exponential(hopper):
+    check(attention(run_time=True), hopper, scale=3.3, size=1e4)
+
+
+def test_a_run_time_scale_may_have_any_sign(hopper):
+    func = attention(run_time=True)
+    for scale in (0.2, -0.2, 0.0):
+        check(func, hopper, scale=scale)
+    assert {"scale-moved", "mask-elided"} <= codes(func, pass_configs=FAST)
+
+
+def test_without_fast_math_no_scale_moves():
+    said = codes(attention())
+    assert "mask-elided" in said and "scale-moved" not in said
+
+
+@pytest.mark.parametrize("factor", [0.25, -0.25])
+def test_every_reader_of_a_scaled_maximum_sees_its_true_value(target, factor):
+    @T.prim_func
+    def peaks(X: T.Tensor((3, 32, 64), "float32"), Out: T.Tensor((3, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_fragment((32, 64), "float32")
+            peak, first = T.alloc_fragment((32,), "float32"), T.alloc_fragment((32,), "float32")
+            T.fill(peak, 0.75)
+            for step in T.serial(3):
+                T.copy(X[step, :, :], x)
+                for i, j in T.Parallel(32, 64):
+                    x[i, j] = T.if_then_else(j < 2, x[i, j] * factor, -3.0)
+                T.reduce_max(x, peak, dim=1, clear=False)
+                if step == 0:
+                    T.copy(peak, first)
+            for i in T.Parallel(32):
+                Out[0, i] = peak[i] + 1
+                Out[1, i] = T.if_then_else(peak[i] == 0.75, 1, 0)
+                Out[2, i] = peak[i] - first[i]
+
+    x = integers(3, 32, 64)
+    running = np.maximum.accumulate(np.maximum((x[..., :2] * factor).max(2), 0.75))
+    expected = np.stack([running[2] + 1, running[2] == 0.75, running[2] - running[0]]).astype(np.float32)
+    kernel = expect(peaks, target, [x], expected, pass_configs=FAST)
+    assert target == "sim" or ("scale-moved" in {each.code for each in kernel.remarks}) == (factor > 0)
+
+
+def test_stores_under_a_branch_keep_their_order_and_their_condition(target):
+    @T.prim_func
+    def branches(X: T.Tensor((32, 32), "float32"), Out: T.Tensor((3, 32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            x, y, fresh = (T.alloc_fragment((32, 32), "float32") for _ in range(3))
+            T.copy(X, x)
+            T.fill(y, 7)
+            for i, j in T.Parallel(32, 32):
+                old = x[i, j]
+                if x[i, j] > 0:
+                    x[i, j] = -1
+                    y[i, j] = old
+                if i < j:
+                    fresh[i, j] = 1
+                if y[i, j] > 3:
+                    y[i, j] = 0
+                else:
+                    x[i, j] += 10
+            for i, j in T.Parallel(32, 32):
+                Out[0, i, j] = x[i, j]
+                Out[1, i, j] = y[i, j]
+                Out[2, i, j] = T.if_then_else(i < j, fresh[i, j], 0)
+
+    x = integers(32, 32)
+    y = np.where(x > 0, x, 7)
+    expected = [np.where(x > 0, -1, x) + 10 * (y <= 3), np.where(y > 3, 0, y), 1 - np.tri(32)]
+    expect(branches, target, [x], np.stack(expected).astype(np.float32))
