@@ -28,6 +28,7 @@ def pytest_configure(config):
     for name in _SETTINGS:
         os.environ.pop(name, None)
     folder = os.environ["GLASSTILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="glasstile-tests-")
+    os.environ["XDG_DATA_HOME"] = os.path.join(folder, "data")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

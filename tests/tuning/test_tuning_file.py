@@ -1,20 +1,26 @@
 """Stored results: when they are used, and that none is ever lost."""
 
 import json
+import runpy
 import shutil
+import sys
 import warnings
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import stored_searches
 import tuning_kernels
 from tuning_kernels import LENGTH, assert_accumulates
 
 import glasstile as gt
 import glasstile.language as T
-from glasstile.autotuner import runners, store
+from glasstile import ir
+from glasstile.autotuner import runners
+from glasstile.autotuner.results import show
 
 VERSION_1 = Path(__file__).with_name("tuning_version_1.json")  # never regenerate it: every release must open it
+FIRST_RELEASE, BY_SOURCE = (VERSION_1.with_name(f"tuning_{each}.json") for each in ("of_0.1.0", "by_source"))
 CONFIGS = {"flaw": ["wrong", None]}
 
 
@@ -90,7 +96,7 @@ def test_options_that_a_body_asks_for_are_those_of_its_trials():
     assert not asking(True).trials and asking(False).trials
 
 
-@pytest.mark.parametrize("change", [{"index": 0}, {"index": 9}, {"program": "another"}], ids=str)
+@pytest.mark.parametrize("change", [{"index": 0}, {"index": 9}, {"index": 0, "config": "flaw='wrong'"}], ids=str)
 def test_an_entry_that_no_longer_fits_the_kernel_is_tuned_again(tuning_file, change):
     tune()
     stored = json.loads(tuning_file.read_text())
@@ -105,14 +111,106 @@ def test_a_file_of_version_1_opens_and_keeps_its_entries(tuning_file):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         tune(3 * LENGTH)
-        for key, entry in entries(VERSION_1).items():
-            found = store.read(tuning_file, key)
-            assert (found.kernel, found.index, found.latency_ms) == (
-                entry["kernel"],
-                entry["index"],
-                entry["latency_ms"],
-            )
-    assert len(entries(tuning_file)) == len(entries(VERSION_1)) + 1 > 1
+    assert entries(VERSION_1).items() < entries(tuning_file).items()
+
+
+def print_otherwise(monkeypatch):
+    """As a release with another tracer or printer does."""
+    lines = ir.program_lines
+    monkeypatch.setattr(ir, "program_lines", lambda program: [(f"{text};", at) for text, at in lines(program)])
+
+
+@pytest.mark.parametrize("has_same_text", [True, False])
+@pytest.mark.parametrize("fixture", [FIRST_RELEASE, BY_SOURCE], ids=lambda path: path.stem)
+def test_stored_results_are_used_without_tuning(tuning_file, monkeypatch, fixture, has_same_text):
+    shutil.copy(fixture, tuning_file)
+    if not has_same_text:
+        print_otherwise(monkeypatch)
+    for _ in range(2):
+        kernels = [search() for search in stored_searches.SEARCHES.values()]
+        assert not any(kernel.trials for kernel in kernels)
+        found = [(show(best.config), best.latency) for kernel in kernels for best in kernel.best]
+        assert sorted(found) == sorted((each["config"], each["latency_ms"]) for each in entries(fixture).values())
+        monkeypatch.setattr(runners.Worker, "ask", lambda *_: pytest.fail("a winner is checked only once"))
+    assert entries(fixture).keys() <= entries(tuning_file).keys()
+
+
+def test_keys_are_the_same_under_every_python(tuning_file):
+    for search in stored_searches.SEARCHES.values():
+        search()
+    assert entries(tuning_file).keys() == entries(BY_SOURCE).keys()
+
+
+def test_an_old_entry_serves_one_search_and_only_if_its_winner_is_right(tuning_file, monkeypatch):
+    shutil.copy(FIRST_RELEASE, tuning_file)
+    print_otherwise(monkeypatch)
+    scale, tiles, tuned = stored_searches.scale, stored_searches.TILES, stored_searches.tuned
+    with pytest.raises(gt.CompileError, match="every configuration"):
+        tuned(scale, tiles, ref_prog=lambda x: 3 * x)(300, 4)
+    assert not tuned(scale, tiles)(200, 2).trials
+    assert tuned(scale, tiles)(200, 5).trials and tuned(scale, tiles)(201, 2).trials
+
+
+EDITED = """
+import glasstile.language as T
+OFFSET = 1
+def helper(x):
+    return x + OFFSET
+def fill(threads):
+    @T.prim_func
+    def kernel(X: T.Tensor((8,), "float32")):
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(8):
+                X[i] = helper(X[i]) * 2
+    return kernel
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_tuned"),
+    [("* 2", "* 3", True), ("x + OFFSET", "x - OFFSET", True), ("= 1", "= 2", True), ("def f", "# note\ndef f", False)],
+)
+def test_an_edit_is_tuned_again_but_a_comment_is_not(tmp_path, monkeypatch, old, new, is_tuned):
+    def search(text, name):
+        (tmp_path / name).write_text(text)
+        return stored_searches.tuned(runpy.run_path(tmp_path / name)["fill"], {"threads": [32, 64]}, None)()
+
+    assert search(EDITED, "before.py").trials
+    print_otherwise(monkeypatch)
+    assert bool(search(EDITED.replace(old, new), "after.py").trials) == is_tuned
+
+
+def test_references_on_one_line_are_told_apart():
+    references = lambda x, y: y + 2 * x, lambda x, y: y + 3 * x
+    assert [tune(ref_prog=each).config["flaw"] for each in references] == [None, "wrong"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the data folder is moved by XDG_DATA_HOME")
+def test_results_are_carried_out_of_the_cache_once_and_outlive_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("GLASSTILE_TUNING_FILE")
+    monkeypatch.setenv("GLASSTILE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    (tmp_path / "cache").mkdir()
+    shutil.copy(FIRST_RELEASE, tmp_path / "cache/tuning.json")
+    kept = tmp_path / "data/glasstile/tuning.json"
+    assert not stored_searches.SEARCHES["no reference"]().trials
+    stored = json.loads(kept.read_text())
+    stored["entries"] = {key: each for key, each in stored["entries"].items() if each["kernel"] != "shift"}
+    kept.write_text(json.dumps(stored))
+    assert stored_searches.SEARCHES["eager"]().trials
+    shutil.rmtree(tmp_path / "cache")
+    assert not stored_searches.SEARCHES["a lambda"]().trials
+
+
+def test_a_link_stays_a_link_and_a_read_only_file_is_read_and_left(tuning_file, tmp_path):
+    tuning_file.symlink_to(real := tmp_path / "real.json")
+    tune()
+    real.write_bytes(content := real.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    real.chmod(0o444)
+    assert tuning_file.is_symlink() and not tune().trials
+    with pytest.warns(UserWarning, match="read-only"):
+        tune(2 * LENGTH)
+    assert real.read_bytes() == content
 
 
 DAMAGE = {

@@ -17,6 +17,7 @@ from glasstile.kernels.compile.options import nearest
 from glasstile.kernels.decorator import JITFunction
 from glasstile.kernels.kernel import JITKernel
 from glasstile.language.frontend.function import PrimFunc
+from glasstile.runtime.tensors import describe, is_tensor
 
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
 
@@ -29,6 +30,11 @@ def set_autotune_inputs(*args: Any) -> Iterator[None]:
         yield
     finally:
         _inputs.reset(token)
+
+
+def _seen_by_a_trace(value: Any) -> Any:
+    tensor = describe(value)
+    return value if tensor is None else (tensor.dtype, tensor.shape, tensor.strides)
 
 
 class TunedFunction(JITFunction):
@@ -73,7 +79,11 @@ class TunedFunction(JITFunction):
             self._bind(args, keywords | config, complete)
             return JITFunction.get_tir(self, *args, **keywords, **config)
 
-        search = Search(self._traceable.name, configs, trace, self.options, self._settings, given)
+        def source() -> Any:
+            values = [*enumerate(args), *sorted(keywords.items())]
+            return self.func, *[(name, _seen_by_a_trace(value) if self.is_eager else value) for name, value in values]
+
+        search = Search(self._traceable.name, configs, trace, source, self.options, self._settings, given)
         key = search.key(), active_hooks()
         kernel = self._tuned.get(key)
         if kernel is None or not search.would_give(kernel):
@@ -85,7 +95,7 @@ class TunedFunction(JITFunction):
         parameters = self.signature.parameters
         values = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         values |= dict(zip(parameters, args)) | keywords
-        names = [name for name in parameters if name in self._run_time or hasattr(values.get(name), "__dlpack__")]
+        names = [name for name in parameters if name in self._run_time or is_tensor(values.get(name))]
         if any(name not in values for name in names):
             return None
         return [values[name] for name in names if values[name] is not None]
@@ -101,6 +111,7 @@ def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
 
     configs   A list of keyword dicts, a dict of lists whose every combination is tried, or a function giving either.
     ref_prog  Takes the kernel's arguments and gives its results. A candidate that differs is dropped.
+              Without it, the candidates are compared with each other.
     sizes     Representative values of dynamic sizes, as in `{"m": [16, 256]}`. Each is tuned, giving a family.
     executor  A `concurrent.futures` executor to run the candidates with.
 

@@ -18,7 +18,7 @@ class Trial:
     """How one configuration fared at one set of `sizes`. Unless `status` is `"ok"`, it was dropped for `reason`.
 
     unfit    It does not compile, or does not take the inputs.
-    wrong    Its results differ from the reference's.
+    wrong    Its results differ from the reference's, or without one from the other configurations'.
     fault    The simulator or the GPU stopped it.
     crashed  It took its process down.
     timeout  It had not finished in time.

@@ -9,10 +9,11 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
-from glasstile.autotuner.store import locked
+from filelock import FileLock
+
 from glasstile.autotuner.trial import Bench, Job, Outcome, Site, attempt
 from glasstile.autotuner.worker import Worker
 from glasstile.runtime import cache
@@ -21,12 +22,17 @@ Work = Mapping[int, tuple[Job, Bench | None]]
 _MOST_WORKERS = 32
 
 
-def _gpu_to_ourselves(site: Site) -> AbstractContextManager[None]:
+@contextmanager
+def _gpu_to_ourselves(site: Site) -> Iterator[None]:
     """Candidates that ran side by side would spoil each other's times."""
-    if site.is_simulator:
-        return nullcontext()
     visible = [os.environ.get(f"{each}_VISIBLE_DEVICES") for each in ("CUDA", "HIP")]
-    return locked(cache.folder() / f"gpu-{zlib.crc32(ascii((platform.node(), visible, site.ordinal)).encode()):x}")
+    name = f"gpu-{zlib.crc32(ascii((platform.node(), visible, site.ordinal)).encode()):x}.lock"
+    with ExitStack() as held:
+        if not site.is_simulator:
+            with suppress(OSError):  # like all that is in the cache, it is done without on a read-only disk
+                cache.folder().mkdir(0o700, parents=True, exist_ok=True)
+                held.enter_context(FileLock(cache.folder() / name))
+        yield
 
 
 def _collect(futures: dict[Future[Outcome], int]) -> Iterator[tuple[int, Outcome]]:
@@ -88,7 +94,7 @@ class LocalRunner:
             job, bench = work[index]
             with _gpu_to_ourselves(job.site):
                 outcome = self._ask(replace(job, effort=replace(job.effort, give_up_above_ms=limit_ms)), bench)
-            if stop_factor and outcome.latency_ms and outcome.results is None:
+            if stop_factor and outcome.latency_ms and not (outcome.results and bench and bench.expected):
                 limit_ms = min(outcome.latency_ms * stop_factor, limit_ms or float("inf"))
             yield index, outcome
 

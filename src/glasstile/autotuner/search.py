@@ -7,10 +7,11 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
-from glasstile.autotuner import progress, runners, store, transport
+from glasstile.autotuner import first_keys, progress, runners, store, transport
+from glasstile.autotuner.agreement import Agreement
 from glasstile.autotuner.digests import digest, fingerprint, program_digest
 from glasstile.autotuner.results import Config, Trial, TunedKernel, show
 from glasstile.autotuner.settings import Settings
@@ -58,24 +59,28 @@ class _Case:
     expected: dict[str, Any]
 
 
-def _shown(value: Any) -> str:
-    tensor = describe(value)
-    return repr(value) if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+def _shown(args: Sequence[Any]) -> str:
+    pairs = zip(args, map(describe, args))
+    return ", ".join(repr(value) if each is None else f"{each.dtype}{list(each.shape)}" for value, each in pairs)
 
 
 class Search:
-    """`trace` gives a configuration's function. `given` are the arguments to tune on, if the user has any."""
+    """`trace` gives a configuration's function. `source` gives the user's function and the call's arguments.
+
+    `given` are the arguments to tune on, if the user has any.
+    """
 
     def __init__(
         self,
         name: str,
         configs: Sequence[Config],
         trace: Callable[[Config], Any],
+        source: Callable[[], Any],
         options: Mapping[str, Any],
         settings: Settings,
         given: Sequence[Any] | None,
     ) -> None:
-        self._name, self._configs, self._trace = name, configs, trace
+        self._name, self._configs, self._trace, self._source = name, configs, trace, source
         self._options, self._settings = options, settings
         tensors = [tensor for each in given or () if (tensor := describe(each))]
         self._leader = leader_of(tensors)
@@ -119,23 +124,29 @@ class Search:
             raise found
         return found
 
-    def _key(self, sizes: dict[str, int]) -> str:
-        settings = self._settings
+    def _conditions(self, sizes: dict[str, int]) -> tuple[Any, ...]:
+        """All that decides the winner, but for the kernel and the check."""
         options = {name: value for name, value in self._options.items() if name != "target"}
         if (first := self._first.portable).pass_configs or first.compile_flags:
             options["annotated"] = first.pass_configs, first.compile_flags
-        checks = settings.reference and (
-            *map(fingerprint, (settings.reference, settings.manual_check_prog)),
-            (settings.rtol, settings.atol, settings.max_mismatched_ratio),
-        )
         tensors = [each for each in map(describe, self._given or ()) if each]
         given = [(each.shape, each.strides) for each in tensors if self._first.signature.shape_vars]
-        site = self._site.target, self._site.name
-        return digest(self._first.digest, self._configs, sorted(options.items()), sizes, given, site, checks)
+        return self._configs, sorted(options.items()), sizes, given, (self._site.target, self._site.name)
+
+    @cached_property
+    def _checks(self) -> Any:
+        settings = self._settings
+        functions = (settings.reference, settings.reference and settings.manual_check_prog)
+        tolerances = settings.rtol, settings.atol, settings.max_mismatched_ratio
+        return not settings.skip_check and ([fingerprint(each, is_deep=False) for each in functions], tolerances)
+
+    def _key(self, sizes: dict[str, int]) -> str:
+        """The first half of a stored key. The second is a digest of the kernel's source."""
+        return digest(fingerprint(self._conditions(sizes)), self._checks)
 
     def key(self) -> str:
-        """Equal for searches that would find the same."""
-        return digest([self._key(sizes) for sizes in self._settings.size_points()])
+        """Equal for searches in this process that would find the same."""
+        return digest(self._first.digest, [*map(self._conditions, self._settings.size_points())], self._checks)
 
     def would_give(self, kernel: TunedKernel) -> bool:
         """Whether the winners of an earlier search with this key still trace to the same programs."""
@@ -146,7 +157,7 @@ class Search:
     def run(self) -> TunedKernel:
         points, trials = self._settings.size_points(), list[Trial]()
         with closing(runners.LocalRunner(self._settings.workers, self._settings.timeout)) as runner:
-            found = [self._stored(sizes) or self._tune(sizes, runner, trials) for sizes in points]
+            found = [self._stored(sizes, runner) or self._tune(sizes, runner, trials) for sizes in points]
         members = [(limits, self._winner(index)) for limits, index in _limits(points, [each[0] for each in found])]
         family = dispatch([(limits, each.portable) for limits, each in members])
         kernels = [(limits, compiler.compile(each.func, **each.options)) for limits, each in members]
@@ -172,24 +183,68 @@ class Search:
         times = timing.measure(run, self._effort)[0] if self._reference_clock == "gpu" else [timing.host_time(run)]
         return Milliseconds(statistics.median(times), self._reference_clock)
 
-    def _stored(self, sizes: dict[str, int]) -> tuple[int, Trial, Milliseconds | None] | None:
+    def _stored_key(self, sizes: dict[str, int]) -> str:
+        return f"{self._key(sizes)}-{digest(fingerprint(self._source()))}"
+
+    def _programs(self, index: int) -> str:
+        return digest(self._first.digest, self._winner(index).digest)
+
+    def _fits(self, entry: store.Entry) -> bool:
+        return entry.index < len(self._configs) and isinstance(self._candidate(entry.index), Candidate)
+
+    def _stored(
+        self, sizes: dict[str, int], runner: runners.LocalRunner
+    ) -> tuple[int, Trial, Milliseconds | None] | None:
+        """A result for this very IR is taken as it is, and one for the same source if its winner is still right."""
         path = store.tuning_file(self._settings.file)
-        entry = path and store.read(path, self._key(sizes))
-        if not entry or entry.index >= len(self._configs):
-            return None
-        candidate = self._candidate(entry.index)
-        if not isinstance(candidate, Candidate) or candidate.digest != entry.program:
-            return None
+        entries = {name: each for name, each in store.read(path).items() if each.gpu == self._site.name} if path else {}
+        key = self._key(sizes)
+        ours = (each for name, each in entries.items() if name.startswith(key) and self._fits(each))
+        entry = next((each for each in ours if each.program == self._programs(each.index)), None)
+        if entry is None:
+            entry = entries.get(self._stored_key(sizes)) or self._of_first_release(entries, sizes)
+            if not path or not entry or not self._is_named_by(entry) or not self._is_right(entry.index, sizes, runner):
+                return None
+            store.write(path, self._stored_key(sizes), replace(entry, program=self._programs(entry.index)), False)
         best = Trial(self._configs[entry.index], latency=self._time(entry.latency_ms), sizes=sizes)
         ref_ms = entry.ref_latency_ms
         return entry.index, best, None if ref_ms is None else Milliseconds(ref_ms, self._reference_clock)
+
+    def _is_named_by(self, entry: store.Entry) -> bool:
+        """Whether the configuration at the entry's index is the one that its text names."""
+        return self._fits(entry) and digest(entry.config) == digest(show(self._configs[entry.index]))
+
+    def _of_first_release(self, entries: Mapping[str, store.Entry], sizes: dict[str, int]) -> store.Entry | None:
+        exact = entries.get(first_keys.key(self._first.digest, self._conditions(sizes), self._settings))
+        if exact:
+            return exact
+        found = first_keys.by_texts(
+            {name: each for name, each in entries.items() if each.kernel == self._name and self._is_named_by(each)},
+            cache(lambda index: _shown(self._arguments(self._winner(index).signature, sizes)[0])),
+            lambda index: self._winner(index).digest,
+        )
+        if len({each.index for each in found}) != 1:
+            return None
+        # With the same IR and no bytecode in it, the key differs only if the options or the configurations do.
+        is_same_ir = found[0].program == self._winner(found[0].index).digest
+        return None if is_same_ir and not self._settings.reference and "sim" not in self._options else found[0]
+
+    def _is_right(self, index: int, sizes: dict[str, int], runner: runners.LocalRunner) -> bool:
+        """Runs a stored winner once. Without a reference, the first and the last configuration stand in for one."""
+        settings, indices = self._settings, {index}
+        if not settings.reference and not settings.skip_check:
+            indices |= {0, len(self._configs) - 1}
+        subject = f"the stored winner of `{self._name}`"
+        outcomes, _, agreement = self._try(sorted(indices), subject, sizes, runner, timing.Effort(0, 0))
+        return outcomes[index].status == "ok" and agreement.is_unanimous
 
     def _tune(
         self, sizes: dict[str, int], runner: runners.LocalRunner, log: list[Trial]
     ) -> tuple[int, Trial, Milliseconds | None]:
         subject = f"`{self._name}`" + f" at {show(sizes)}" * bool(sizes)
         where = self._first.signature.program.loc
-        outcomes, cases = self._try_all(subject, sizes, runner)
+        outcomes, cases, agreement = self._try(range(len(self._configs)), subject, sizes, runner, self._effort)
+        outcomes |= {index: Outcome("wrong", reason) for index, reason in agreement.dropped(subject, where).items()}
         trials = [
             Trial(self._configs[index], each.status, each.reason, self._time(each.latency_ms), sizes)
             for index, each in sorted(outcomes.items())
@@ -206,21 +261,25 @@ class Search:
             return index, best, None
         ref_ms = self._time_reference(cases[index].args)
         if (path := store.tuning_file(self._settings.file)) and all(trial.status != "lost" for trial in trials):
-            shown = ", ".join(map(_shown, cases[index].args))
-            texts = self._name, shown, self._site.name, show(best.config)
-            store.write(
-                path, self._key(sizes), store.Entry(*texts, index, self._winner(index).digest, best.latency, ref_ms)
-            )
+            texts = self._name, _shown(cases[index].args), self._site.name, show(best.config)
+            entry = store.Entry(*texts, index, self._programs(index), best.latency, ref_ms)
+            store.write(path, self._stored_key(sizes), entry)
         return index, best, ref_ms
 
-    def _try_all(
-        self, subject: str, sizes: dict[str, int], runner: runners.LocalRunner
-    ) -> tuple[dict[int, Outcome], dict[int, _Case]]:
+    def _try(
+        self,
+        indices: Sequence[int],
+        subject: str,
+        sizes: dict[str, int],
+        runner: runners.LocalRunner,
+        effort: timing.Effort,
+    ) -> tuple[dict[int, Outcome], dict[int, _Case], Agreement]:
         outcomes: dict[int, Outcome] = {}
         cases: dict[int, _Case] = {}
         by_signature: dict[str, _Case] = {}
         work: dict[int, tuple[Job, Bench | None]] = {}
-        for index in range(len(self._configs)):
+        agreement = Agreement(self._configs, self._settings.tolerance)
+        for index in indices:
             candidate = self._candidate(index)
             if isinstance(candidate, Exception):
                 reason = str(candidate) if isinstance(candidate, Error) else f"{type(candidate).__name__}: {candidate}"
@@ -239,12 +298,16 @@ class Search:
                 )
                 cases[index] = by_signature[shapes] = by_signature.get(shapes) or self._case(signature, sizes)
             recipe = candidate.portable, candidate.options, replace(active_hooks(), observers=())
-            work[index] = Job(recipe, self._site, self._effort), cases[index].bench if index in cases else None
+            work[index] = Job(recipe, self._site, effort), cases[index].bench if index in cases else None
         with progress.bars([f"compiling {subject}", "measuring"], len(work)) as (compiled, finished):
             for index, outcome in self._run(work, runner, compiled):
-                outcomes[index] = self._checked_by_hand(outcome, cases[index]) if outcome.results else outcome
+                if outcome.results and cases[index].expected:
+                    outcome = self._checked_by_hand(outcome, cases[index])
+                elif outcome.results:
+                    agreement.add(index, self._winner(index).signature, cases[index].bench, outcome.results)
+                outcomes[index] = replace(outcome, results=None)
                 finished()
-        return outcomes, cases
+        return outcomes, cases, agreement
 
     def _run(
         self, work: runners.Work, runner: runners.LocalRunner, compiled: Callable[[], None]
@@ -274,7 +337,8 @@ class Search:
         for index in unsent:
             yield index, runners.run_here(*work[index])
 
-    def _case(self, signature: Signature, sizes: dict[str, int]) -> _Case:
+    def _arguments(self, signature: Signature, sizes: dict[str, int]) -> tuple[list[Any], dict[str, int]]:
+        """What candidates are called with, by position and by name."""
         settings, by_name = self._settings, {}
         if self._given is not None:
             args = list(self._given)
@@ -286,13 +350,15 @@ class Search:
             like = self._like if settings.ref_prog else None
             args = inputs.make_inputs(signature, settings.supply_type, sizes, like)
             by_name = inputs.sizes_by_name(signature, sizes)
+        return args, by_name
+
+    def _case(self, signature: Signature, sizes: dict[str, int]) -> _Case:
+        settings, (args, by_name) = self._settings, self._arguments(signature, sizes)
         snapshot = Snapshot(args)
         expected = compare.expected_results(signature, settings.reference, args) if settings.reference else {}
-        tolerance = compare.Tolerance(settings.rtol, settings.atol, settings.max_mismatched_ratio)
+        is_judged_here = settings.manual_check_prog if expected else not settings.skip_check
         on_host = {name: to_numpy(value) for name, value in expected.items()}
-        return _Case(
-            Bench(snapshot, by_name, on_host, None if settings.manual_check_prog else tolerance), args, expected
-        )
+        return _Case(Bench(snapshot, by_name, on_host, None if is_judged_here else settings.tolerance), args, expected)
 
     def _checked_by_hand(self, outcome: Outcome, case: _Case) -> Outcome:
         assert outcome.results and self._settings.manual_check_prog
@@ -302,7 +368,7 @@ class Search:
                 return Outcome("wrong", "`manual_check_prog` returned False")
         except Exception as error:
             return Outcome("wrong", f"`manual_check_prog` raised {type(error).__name__}: {error}")
-        return replace(outcome, results=None)
+        return outcome
 
 
 def _limits(points: Sequence[dict[str, int]], winners: Sequence[int]) -> list[tuple[Limits, int]]:

@@ -15,6 +15,7 @@ from typing import Any
 from glasstile.autotuner.results import Config
 from glasstile.diagnostics import CompileError
 from glasstile.kernels.compile.options import nearest
+from glasstile.profiler.compare import Tolerance
 from glasstile.profiler.inputs import TensorSupplyType
 
 # TileLang's keywords that choose among ways of which we have one.
@@ -36,8 +37,8 @@ class Settings:
     ref_prog: Callable[..., Any] | None = None
     manual_check_prog: Callable[..., Any] | None = None
     rtol: float = 0.01
-    atol: float = 0.01
-    max_mismatched_ratio: float = 0.01
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
     skip_check: bool = False
     early_stop: bool = False
     early_stop_factor: float = 2.0
@@ -58,7 +59,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("warmup", "rep", "timeout", "rtol", "atol", "max_mismatched_ratio", "early_stop_factor"):
             value = getattr(self, name)
-            self._require(name, isinstance(value, int | float) and 0 <= value < math.inf, "a number, zero or more")
+            if value is not None or name not in ("atol", "max_mismatched_ratio"):
+                self._require(name, isinstance(value, int | float) and 0 <= value < math.inf, "a number, zero or more")
         for name in ("supply_prog", "ref_prog", "manual_check_prog"):
             self._require(name, getattr(self, name) is None or callable(getattr(self, name)), "a function")
         self._require("timeout", self.timeout > 0, "more than zero")
@@ -83,6 +85,10 @@ class Settings:
             self._require("sizes", are_counts and bool(values), wanted)
             axes[str(getattr(size, "name", size))] = sorted({int(each) for each in values})
         return _combinations(axes)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol, self.max_mismatched_ratio)
 
     @property
     def reference(self) -> Callable[..., Any] | None:

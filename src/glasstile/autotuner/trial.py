@@ -24,7 +24,7 @@ from glasstile.runtime.launches import check_fits
 from glasstile.runtime.targets import Target, parse_target
 from glasstile.runtime.tensors import Place
 
-_POISON_BYTE = 0xFF  # NaN in every floating-point type
+POISON_BYTE = 0xFF  # NaN in every floating-point type
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,10 @@ def find_site(spelling: str, ordinal: int | None) -> Site:
 
 @dataclass(frozen=True)
 class Bench:
-    """The inputs, and the results expected of them. Without a `tolerance`, those results are sent back instead."""
+    """The inputs, and the results expected of them.
+
+    Without a `tolerance` those results are sent back instead, or all of them if none is expected.
+    """
 
     inputs: Snapshot
     sizes_by_name: dict[str, int]
@@ -112,7 +115,7 @@ def _run(kernel: JITKernel, job: Job, bench: Bench) -> Outcome:
     signature = call.variant.signature
     for position in signature.outputs:  # or else an earlier candidate's results might still be in this memory
         output = call.allocate(position, None).array()
-        output[...] = np.full(output.itemsize, _POISON_BYTE, np.uint8).view(output.dtype)[0]
+        output[...] = np.full(output.itemsize, POISON_BYTE, np.uint8).view(output.dtype)[0]
     if job.site.is_simulator:
         latency_ms = timing.host_time(lambda: simulated.run(call, kernel.target.chip))
     else:
@@ -120,6 +123,6 @@ def _run(kernel: JITKernel, job: Job, bench: Bench) -> Outcome:
         latency_ms = float(np.median(resident_times(kernel, call, device, job.effort)))
     results = compare.results(signature, args, call.result())
     if bench.tolerance is None:
-        return Outcome(latency_ms=latency_ms, results={name: results[name] for name in bench.expected})
+        return Outcome(latency_ms=latency_ms, results={name: results[name] for name in bench.expected or results})
     problem = bench.tolerance.first_problem(results, bench.expected)
     return Outcome("wrong", problem) if problem else Outcome(latency_ms=latency_ms)

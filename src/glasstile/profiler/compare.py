@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,44 +16,106 @@ from glasstile.profiler.snapshot import copy_of, to_numpy
 from glasstile.runtime.signature import Signature
 
 _CHUNK = 2**18  # elements compared at a time, so that the temporaries stay in the cache
+_SAMPLE = 2**14  # elements from which a tensor's typical magnitude is taken
+_DEFAULT = 0.01
+_ROUNDING_RTOLS = 5  # how far rounding may take an element, in `rtol` times its own magnitude and its row's
+_NEVER_ROUNDING = 0.25  # of the same magnitudes
+
+
+def _scales(wanted: NDArray[Any], width: int, typical: float, ceiling: float) -> NDArray[Any]:
+    """For each element, the magnitude of its neighbours. The error of a sum follows that, and not its own value."""
+    sizes = np.abs(wanted).reshape(-1, width)
+    means = np.where(sizes < ceiling, sizes, 0).mean(1, dtype=np.float64)
+    return np.repeat(np.maximum(means, typical), width)
+
+
+def _magnitudes(values: NDArray[Any]) -> tuple[float, float]:
+    """The median magnitude of the nonzero values, and the bound below which they count.
+
+    The largest is left out if it occurs again and again, as the value that fills a mask does.
+    """
+    picked = values if values.size <= _SAMPLE else values[np.random.default_rng(0).integers(0, values.size, _SAMPLE)]
+    sizes = np.abs(picked.astype(np.float64))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not sizes.size:
+        return 0.0, np.inf
+    rest = sizes[sizes < sizes.max()]
+    is_filled = 0 < rest.size < sizes.size - 1
+    return (float(np.median(rest)), float(sizes.max())) if is_filled else (float(np.median(sizes)), np.inf)
+
+
+def _last_places(dtype: np.dtype[Any], wanted: NDArray[Any], scales: NDArray[Any]) -> Any:
+    """How far rounding to `dtype` may move a value. Small integers are flags or counts, and are not rounded."""
+    if dtype.kind in "iub":
+        return scales >= 4
+    limits = ml_dtypes.finfo(dtype)
+    return float(limits.eps) * np.abs(wanted) + float(limits.smallest_subnormal)
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element matches within `atol + rtol * abs(expected)`. A share of them may miss, but not by being NaN."""
+    """An element matches within `atol + rtol * abs(expected)`. A share of them may miss, but not by being NaN.
 
-    rtol: float = 0.01
-    atol: float = 0.01
-    max_mismatched_ratio: float = 0.01
+    Without a `max_mismatched_ratio`, `rounded_share` of them may miss, each by no more than rounding explains.
+    Without an `atol` it is 0.01, but never so much that small values, such as a softmax's, could all be zero.
+    """
 
-    def problem(self, name: str, actual: NDArray[Any], expected: NDArray[Any]) -> str | None:
-        if actual.shape != expected.shape:
-            return f"`{name}` has the shape {actual.shape}, but the reference gives {expected.shape}"
+    rtol: float = _DEFAULT
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
+    rounded_share: float = _DEFAULT
+
+    def misses(self, actual: NDArray[Any], expected: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Two flat masks: the elements that do not match, and those of them that no share excuses."""
         mine, theirs = actual.reshape(-1), expected.reshape(-1)
+        missed, fatal = np.zeros((2, mine.size), bool)
         wide = np.float32 if max(mine.itemsize, theirs.itemsize) < 4 else np.float64
         is_exact = mine.dtype.kind in "iu" and mine.dtype == theirs.dtype  # floats cannot hold every int64
-        count, first, first_nan = 0, -1, -1
-        for start in range(0, mine.size, _CHUNK):
-            got, wanted = (each[start : start + _CHUNK].astype(wide) for each in (mine, theirs))
-            if is_exact:
-                pair = mine[start : start + _CHUNK], theirs[start : start + _CHUNK]
-                gap = (np.maximum(*pair) - np.minimum(*pair)).view(f"u{mine.itemsize}")
-                wrong = np.flatnonzero(gap > self.atol + self.rtol * np.abs(wanted))
-            else:
-                wrong = np.flatnonzero(~np.isclose(got, wanted, self.rtol, self.atol, equal_nan=True))
-            if wrong.size and first < 0:
-                first = start + wrong[0]
-            if first_nan < 0 and (nans := wrong[np.isnan(got[wrong])]).size:
-                first_nan = start + nans[0]
-            count += wrong.size
-        if first_nan < 0 and count <= self.max_mismatched_ratio * mine.size:
+        atol = _DEFAULT if self.atol is None else self.atol
+        width = actual.shape[-1] if actual.ndim and 0 < actual.shape[-1] <= _CHUNK else _CHUNK
+        step, (typical, ceiling) = _CHUNK // width * width, _magnitudes(theirs)
+        for start in range(0, mine.size, step):
+            part = slice(start, start + step)
+            got: NDArray[Any] = mine[part].astype(wide)
+            wanted: NDArray[Any] = theirs[part].astype(wide)
+            with np.errstate(invalid="ignore", over="ignore"):
+                if is_exact:
+                    pair = mine[part], theirs[part]
+                    gap = (np.maximum(*pair) - np.minimum(*pair)).view(f"u{mine.itemsize}").astype(wide)
+                else:
+                    gap = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.abs(got - wanted))
+                size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+                missed[part] = ~(gap <= atol + self.rtol * size)
+                fatal[part] = missed[part] & np.isnan(got)
+                scales = _scales(size, min(width, size.size), typical, ceiling)
+                rounding = _last_places(mine.dtype, size, scales) * (self.rtol > 0)
+                if self.atol is None and typical:
+                    share = max(_NEVER_ROUNDING, _ROUNDING_RTOLS * self.rtol)
+                    missed[part] |= gap > share * (size + scales) + rounding
+                    atol_here: Any = np.minimum(atol, share * (size + scales))
+                else:
+                    atol_here = atol
+                if self.max_mismatched_ratio is None:
+                    allowed = atol_here + _ROUNDING_RTOLS * self.rtol * (size + scales) + rounding
+                    fatal[part] |= missed[part] & ~(gap <= allowed)
+        return missed, fatal
+
+    def problem(
+        self, name: str, actual: NDArray[Any], expected: NDArray[Any], other: str = "the reference"
+    ) -> str | None:
+        if actual.shape != expected.shape:
+            return f"`{name}` has the shape {actual.shape}, but {other} gives {expected.shape}"
+        missed, fatal = self.misses(actual, expected)
+        count, ratio = np.count_nonzero(missed), self.max_mismatched_ratio
+        if not fatal.any() and count <= (self.rounded_share if ratio is None else ratio) * actual.size:
             return None
-        shown = first if first_nan < 0 else first_nan
-        index = ", ".join(str(each) for each in np.unravel_index(shown, actual.shape))
-        found, due = (str(each[shown]) if is_exact else f"{float(each[shown]):.6g}" for each in (mine, theirs))
+        shown = np.unravel_index((fatal if fatal.any() else missed).argmax(), actual.shape)
+        are_integers = actual.dtype.kind in "iu" and expected.dtype.kind in "iu"
+        found, due = (str(x[shown]) if are_integers else f"{float(x[shown]):.6g}" for x in (actual, expected))
+        atol = f"up to {_DEFAULT}" if self.atol is None else self.atol
         return (
-            f"{count} of the {mine.size} elements of `{name}` differ from the reference (rtol={self.rtol}, "
-            f"atol={self.atol}): `{name}[{index}]` is {found}, not {due}"
+            f"{count} of the {actual.size} elements of `{name}` differ from {other} (rtol={self.rtol}, "
+            f"atol={atol}): `{name}[{', '.join(map(str, shown))}]` is {found}, not {due}"
         )
 
     def first_problem(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:

@@ -75,9 +75,9 @@ class Profiler:
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[Any] | None = None,
-        atol: float = 0.01,
+        atol: float | None = None,
         rtol: float = 0.01,
-        max_mismatched_ratio: float = 0.01,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
         """The reference takes the kernel's arguments, and returns its results or updates the arguments as it does."""
         args = self._inputs(input_tensors)

@@ -6,15 +6,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from ctypes import c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
 
-from glasstile.diagnostics import Error
+from glasstile.diagnostics import ArgumentError, Error
 from glasstile.runtime.driver import Cuda, Driver, Hip
 from glasstile.runtime.targets import chip_named
 from glasstile.runtime.tensors import Place
 
 _DRIVERS: dict[str, type[Driver]] = {"cuda": Cuda, "hip": Hip}
+_DEVICE_ORDINAL = 9  # CUpointer_attribute
 
 
 class Device:
@@ -79,6 +80,14 @@ def driver(platform: str) -> Driver:
 @cache
 def device(place: Place) -> Device:
     return Device(driver(place.platform), place.ordinal)
+
+
+def place_of(address: int, argument: str) -> Place:
+    """The CUDA device whose memory holds `address`."""
+    try:
+        return Place("cuda", driver("cuda").query("PointerGetAttribute", c_int, _DEVICE_ORDINAL, c_void_p(address)))
+    except Error as error:
+        raise ArgumentError("device", f"`{argument}` is in no GPU's memory: {error.message}") from None
 
 
 def current_device(platform: str) -> Device:

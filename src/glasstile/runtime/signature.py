@@ -189,7 +189,7 @@ class Signature:
             error.at(buffer.loc)
             raise
         if tensor is None:
-            fix = "pass a PyTorch tensor, a NumPy array or anything with DLPack"
+            fix = "pass a PyTorch tensor, a NumPy array or anything with DLPack or the CUDA Array Interface"
             raise self.error("type", buffer, f"must be a tensor, not {type(value).__name__}", fix)
         if tensor.dtype != buffer.dtype:
             raise self.error("dtype", buffer, f"has dtype {tensor.dtype}, but {buffer.dtype} is declared")

@@ -33,7 +33,11 @@ HOST = Place("cpu")
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`strides` count elements. `library` is `numpy`, `torch`, `cupy`, `jax`, or `dlpack` for any other."""
+    """`strides` count elements.
+
+    `library` is `numpy`, `torch`, `cupy` or `jax`. For any other it is the protocol: `dlpack`, or `interface` for the
+    CUDA Array Interface, whose producer may name a `stream` that has work on the tensor.
+    """
 
     owner: Any
     library: str
@@ -44,6 +48,7 @@ class Tensor:
     place: Place = HOST
     writable: bool = True
     keeps: Any = None  # what else the memory's life depends on
+    stream: int | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -122,6 +127,11 @@ def _from_strided(array: Any, argument: str, library: str, address: int, place: 
     return Tensor(array, library, dtype, array.shape, strides, address, place, writable)
 
 
+def held_bytes(tensor: Any) -> int:
+    """What the storage of a PyTorch tensor holds, from the tensor's first element on."""
+    return tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
+
+
 def _from_torch(torch: Any, tensor: Any, argument: str) -> Tensor:
     dtype = _dtype(str(tensor.dtype).removeprefix("torch."), argument)
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -132,8 +142,7 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Tensor:
         raise ArgumentError("device", f"`{argument}` is on {tensor.device}", fix="move it to the CPU or to a GPU")
     place = Place("hip" if torch.version.hip else "cuda", tensor.get_device()) if tensor.is_cuda else HOST
     described = Tensor(tensor, "torch", dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), place)
-    held_bytes = tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.bytes
-    if not described.is_empty and held_bytes < described.span_bytes:  # as a sharded parameter is between its uses
+    if not described.is_empty and held_bytes(tensor) < described.span_bytes:  # as a sharded parameter between its uses
         raise ArgumentError("device", f"`{argument}` has no memory for its elements: its storage was freed or shrunk")
     return described
 
@@ -157,6 +166,24 @@ def _from_dlpack(producer: Any, argument: str) -> Tensor:
     return Tensor(producer, library, dtype, shape, strides, address, place, writable, exported.capsule)
 
 
+def _from_interface(producer: Any, argument: str) -> Tensor:
+    """Version 3 of the CUDA Array Interface, as Numba specifies it. Only the driver knows an address's device."""
+    from glasstile.runtime import devices
+
+    try:
+        given = producer.__cuda_array_interface__
+        shape, (address, is_read_only), dtype = tuple(given["shape"]), given["data"], np.dtype(given["typestr"])
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError("type", f"`{argument}` has no usable `__cuda_array_interface__`: {error!r}") from error
+    if given.get("mask") is not None:
+        raise ArgumentError("type", f"`{argument}` is a masked array", fix="pass its data")
+    strides = given.get("strides") or [step * dtype.itemsize for step in ir.row_major(shape)]
+    layout = SimpleNamespace(dtype=dtype, shape=shape, strides=tuple(strides))
+    place = devices.place_of(address, argument) if address else devices.current_device("cuda").place
+    tensor = _from_strided(layout, argument, "interface", address or 0, place, not is_read_only)
+    return replace(tensor, owner=producer, stream=given.get("stream"))
+
+
 def describe(value: Any, argument: str = "a tensor") -> Tensor | None:
     """`None` if `value` is no tensor. Errors call it `argument`."""
     if isinstance(value, np.ndarray):
@@ -170,7 +197,19 @@ def describe(value: Any, argument: str = "a tensor") -> Tensor | None:
     if cupy is not None and isinstance(value, cupy.ndarray):
         place = Place("hip" if cupy.cuda.runtime.is_hip else "cuda", value.device.id)
         return _from_strided(value, argument, "cupy", value.data.ptr, place, True)
-    return _from_dlpack(value, argument) if hasattr(type(value), "__dlpack__") else None
+    if hasattr(type(value), "__dlpack__"):
+        return _from_dlpack(value, argument)
+    return _from_interface(value, argument) if _has_interface(value) else None
+
+
+def _has_interface(value: Any) -> bool:
+    name = "__cuda_array_interface__"
+    return hasattr(type(value), name) or (not isinstance(value, type) and name in getattr(value, "__dict__", ()))
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `describe` takes `value` for one. It asks nothing of the value's library."""
+    return hasattr(type(value), "__dlpack__") or _has_interface(value)
 
 
 def leader_of(tensors: Iterable[Tensor]) -> Tensor | None:
