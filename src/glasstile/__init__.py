@@ -88,12 +88,17 @@ _NAMES_AT_HOME = {"as_tilelang": "install", "SimOptions": "Settings"}
 _SUBMODULES = ("autotuner", "language", "layout", "math", "profiler", "testing")
 
 
+def _load(module: str) -> Any:
+    with import_module("glasstile.diagnostics.forks").postponed():
+        return import_module(f"glasstile.{module}")
+
+
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
-        return import_module(f"glasstile.{name}")
+        return _load(name)
     for home, names in _HOMES.items():
         if name in names:
-            value = globals()[name] = getattr(import_module(f"glasstile.{home}"), _NAMES_AT_HOME.get(name, name))
+            value = globals()[name] = getattr(_load(home), _NAMES_AT_HOME.get(name, name))
             return value
     raise AttributeError(f"module 'glasstile' has no attribute {name!r}")
 

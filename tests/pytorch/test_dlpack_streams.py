@@ -3,6 +3,7 @@
 Without a GPU they are imitated over NumPy's memory, which the stand-in driver takes for a GPU's.
 """
 
+import ctypes
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -86,10 +87,27 @@ def test_the_first_tensor_chooses_the_stream_and_the_other_library_is_told(gpu, 
     assert [each.stream for each in gpu.launches] == [stream] and y.streams[-1] == told and gpu["waits"] == 1
 
 
-def test_a_stream_is_waited_for_if_its_library_cannot_export_the_array(gpu):
+@pytest.mark.parametrize(("stream", "waits"), [(None, 1), (NAMED, 2)])
+def test_the_cuda_array_interface_is_read_and_its_stream_waited_for(gpu, stream, waits):
+    def array(memory, **changes):
+        fields = {"shape": (LENGTH,), "typestr": "<f4", "data": (memory.ctypes.data, False), "version": 3}
+        return SimpleNamespace(__cuda_array_interface__=fields | changes)
+
+    gpu.parameters, kernel = (ctypes.c_void_p,) * 2, gt.compile(double)
+    x, y = np.zeros((2, LENGTH), np.float32)
+    kernel(array(x, stream=stream), array(y))
+    assert gpu.launches[0].arguments == [x.ctypes.data, y.ctypes.data] and gpu["waits"] == waits
+    for kind, changes in {"read_only": {"data": (y.ctypes.data, True)}, "stride": {"strides": (8,)}}.items():
+        with pytest.raises(gt.ArgumentError) as caught:
+            kernel(array(x), array(y, **changes))
+        assert caught.value.kind == kind
+
+
+@pytest.mark.parametrize("failure", [BufferError, RuntimeError])
+def test_a_stream_is_waited_for_if_its_library_cannot_export_the_array(gpu, failure):
     class Unexportable(CuPy):
         def __dlpack__(self, **options):
-            raise BufferError("DLPack has no such dtype")
+            raise failure("DLPack has no such dtype")
 
     waits_at_launch = []
     gpu.effect = lambda: waits_at_launch.append(gpu["waits"])
@@ -160,3 +178,16 @@ def test_real_jax_with_work_pending(names_stream, monkeypatch):
     for start in (1, 2, 3):
         y = kernel(slowly_add_100(jax.numpy.full(2**26, start, "float32")), **options)
         assert isinstance(y, jax.Array) and (y + 1).tolist() == [2 * (start + 100) + 1] * LENGTH
+
+
+@pytest.mark.gpu
+def test_an_output_for_a_named_stream_is_not_memory_that_the_current_one_still_writes():
+    torch = pytest.importorskip("torch")
+    kernel, x, side = gt.compile(double, out_idx=1), torch.ones(LENGTH, device="cuda"), torch.cuda.Stream()
+    kernel(x)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10**8)
+    torch.full((LENGTH,), 7.0, device="cuda")  # freed at once, and filled only after the sleep
+    y = kernel(x, stream=side)
+    torch.cuda.synchronize()
+    assert y.tolist() == [2] * LENGTH

@@ -1,14 +1,22 @@
 """Many threads keep their hooks and prints apart, and many compiles leave nothing behind."""
 
 import gc
+import os
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
+import pytest
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile import ir
+from glasstile.ir import expr
+from glasstile.kernels.compile import hooks
+from glasstile.language.frontend import source
 
 THREADS = 6
 
@@ -64,3 +72,25 @@ def test_the_same_program_compiled_again_and_again_leaves_nothing():
 
     before = objects_after(20)
     assert objects_after(80) - before < 40
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_inherits_no_held_lock():
+    locks = [expr._interning, source.PARSING, hooks._registering, getattr(ir.Kernel.buffers, "lock", nullcontext())]
+    held, done = threading.Event(), threading.Event()
+
+    def hold():
+        with locks[0], locks[1], locks[2], locks[3]:
+            held.set()
+            done.wait()
+
+    (thread := threading.Thread(target=hold)).start()
+    held.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(5)
+        with locks[0], locks[1], locks[2], getattr(ir.Kernel.buffers, "lock", nullcontext()):
+            os._exit(0)
+    done.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0

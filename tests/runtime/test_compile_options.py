@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import glasstile as gt
 import glasstile.language as T
 from glasstile.isa.chips import CHIPS
+from glasstile.kernels.compile import options
 from glasstile.kernels.compile.options import parse_pass_configs
 from glasstile.passes.context import Options
 from glasstile.runtime import devices
@@ -177,3 +179,8 @@ def test_a_family_shows_each_variant():
 def test_a_wrong_family_is_refused(limits, dtypes, words):
     with pytest.raises(gt.CompileError, match=words):
         gt.dispatch([(each, stamp(1, dtype)) for each, dtype in zip(limits, dtypes)])
+
+
+def test_on_windows_a_path_in_the_flags_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr(options, "sys", SimpleNamespace(platform="win32"))
+    assert options.parse_flags(r'-IC:\kernels -I"C:\my headers"') == (r"-IC:\kernels", r"-IC:\my headers")

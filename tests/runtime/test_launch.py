@@ -158,6 +158,36 @@ def test_checks_still_hold_after_good_calls(connect):
     assert len(gpu.launches) == 3
 
 
+def test_autograd_sees_repeated_calls_too(connect):
+    connect()
+    kernel, x, y = gt.compile(axpy()), torch.zeros(8), torch.zeros(8)
+    for count in (1, 2, 3):
+        kernel(x, y, 1.0)
+        assert (x._version, y._version) == (0, count)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(gt.ArgumentError, match="forward-mode"):
+        kernel(torch.autograd.forward_ad.make_dual(x, x), y, 1.0)
+    x.requires_grad_()
+    for _ in range(2):
+        with torch.no_grad():
+            kernel(x, y, 1.0)
+    assert not y.requires_grad
+    kernel(x, y, 1.0)
+    with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+        y.sum().backward()
+
+
+def test_a_view_of_freed_storage_is_refused_after_good_calls(connect):
+    gpu = connect()
+    kernel, whole, y = gt.compile(axpy()), torch.zeros(512), torch.zeros(256)
+    x = whole[256:]
+    for _ in range(2):
+        kernel(x, y, 1.0)
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(gt.ArgumentError) as caught:
+        kernel(x, y, 1.0)
+    assert "freed" in caught.value.message and len(gpu.launches) == 2
+
+
 def test_an_untouched_tensor_may_be_none_and_is_checked_if_it_is_not(connect):
     gpu = connect()
     gpu.parameters, program = AXPY, axpy()

@@ -166,6 +166,7 @@ int cuCtxSetCurrent(int *context) { current = context ? *context : -1; return OK
 int cuCtxGetDevice(int *device) { *device = current; return current < 0 ? INVALID_CONTEXT : OK; }
 int cuCtxPushCurrent_v2(int *context) { pushed[depth++] = current; current = *context; return OK; }
 int cuCtxPopCurrent_v2(int **context) { cuCtxGetCurrent(context); current = pushed[--depth]; return OK; }
+int cuPointerGetAttribute(int *value, int attribute, void *address) { *value = 0; return attribute == 9 ? OK : INVALID_VALUE; }
 int cuMemAlloc_v2(void **address, size_t size) { return allocate(address, size); }
 int cuMemFree_v2(void *address) { return release(address); }
 int cuMemcpyHtoD_v2(void *to, const void *from, size_t size) { return copy(to, from, size); }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any
 
-from glasstile.diagnostics import CompileError
+from glasstile.diagnostics import CompileError, forks
 from glasstile.isa.chips import Chip
 from glasstile.isa.machine import check_executable
 from glasstile.kernels.compile import dumps
@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = ("execution_backend", "target_host", "verbose", "debug_root_pa
 _KEYWORDS = ("out_idx", "target", "pass_configs", "dump", "check", "sim", "compile_flags", *_WITHOUT_EFFECT)
 
 
+@forks.postponed()
 def compile(
     func: Any,
     out_idx: Any = None,

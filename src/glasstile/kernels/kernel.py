@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glasstile import ir
-from glasstile.diagnostics import ArgumentError, Remark
+from glasstile.diagnostics import ArgumentError, Remark, forks
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
-from glasstile.kernels.call import calls, dynamo
+from glasstile.kernels.call import autograd, calls, dynamo
 from glasstile.kernels.compile import edits
 from glasstile.kernels.compile.build import Build, Case
 from glasstile.kernels.compile.dispatch import Limits, choose
@@ -73,18 +73,24 @@ class JITKernel:
         call = calls.prepare(self.variants, args, named)
         if not call.given and (self.target.kind == "auto" or "tilelang" in sys.modules):  # its scripts expect PyTorch's
             call = replace(call, stand_in=torch_stand_in())
-        leader = call.leader
+        leader, recording = call.leader, autograd.Recording(call)
         if self.target.is_gpu or (self.target.kind == "auto" and leader and leader.place != HOST):
             route = self._launcher.run(call, stream)
             if not named:
                 self._call = self._launcher.shortcut(call, args, route) or self._call
-            return call.result()
-        from glasstile.kernels.call import simulated
+        else:
+            self._simulate(call)
+        recording.finish()
+        return call.result()
+
+    def _simulate(self, call: calls.Call) -> None:
+        with forks.postponed():
+            from glasstile.kernels.call import simulated
 
         if self.target.kind == "auto":
             _mention_simulator()
             self._mention_unseen_rewrite()
-        return simulated.run(call, self.target.chip)
+        simulated.run(call, self.target.chip)
 
     def _mention_unseen_rewrite(self) -> None:
         """Called when this kernel is known to be simulated. Says so once, if that ignores a rewrite or an edit."""

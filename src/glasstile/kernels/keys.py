@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from glasstile.language.tracer.values import Value
-from glasstile.runtime.tensors import describe
+from glasstile.runtime.tensors import describe, is_tensor
 
 _DEPTH = 6  # of the attributes and items that are followed
 
@@ -44,13 +44,13 @@ def argument_key(value: Any) -> Any:
     try:
         return value.shape, value.stride(), value.dtype
     except (AttributeError, RuntimeError):  # it is no dense tensor of PyTorch's
-        return _tensor_key(value) if hasattr(value, "__dlpack__") else type(value)
+        return _tensor_key(value) if is_tensor(value) else type(value)
 
 
 def tensor_or_value_key(value: Any) -> Any:
     if type(value) is int:
         return value
-    return argument_key(value) if hasattr(type(value), "__dlpack__") else value_key(value)
+    return argument_key(value) if is_tensor(value) else value_key(value)
 
 
 def value_key(value: Any, depth: int = _DEPTH) -> Any:
@@ -72,7 +72,7 @@ def value_key(value: Any, depth: int = _DEPTH) -> Any:
         return kind, frozenset(value_key(each, depth - 1) for each in value)
     if isinstance(value, np.ndarray):
         return kind, _tensor_key(value), hashlib.sha256(value.tobytes()).digest()
-    if hasattr(value, "__dlpack__"):
+    if is_tensor(value):
         return _Same(value), _tensor_key(value), getattr(value, "_version", None)
     if isinstance(value, MethodType):
         return _Same(value.__func__), value_key(value.__self__, depth - 1)

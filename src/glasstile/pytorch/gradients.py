@@ -10,7 +10,7 @@ from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels.compile.options import nearest
 from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler.compare import as_list
-from glasstile.pytorch.operators import Operator, qualified, unique_name
+from glasstile.pytorch.operators import Operator, claim_name, unique_name
 from glasstile.pytorch.sources import Source
 
 _PREFIXES = ("d", "grad_")
@@ -102,7 +102,10 @@ def differentiable(
         message = f"`{kernel.program.name}` writes to its argument `{updated}`, so autograd cannot differentiate it"
         raise CompileError("backward", message, kernel.program.loc, fix="name its outputs with `out_idx`")
     plans = {source.fixed: _Backward(forward, source.fixed)} if source and source.fixed else {}
-    op = forward.register(qualified(name) if name and is_exact_name else unique_name(name, kernel, *plans))
+    if name and is_exact_name:
+        op = forward.register(claim_name(name, [kernel, *plans], source and not source.fixed and source.fingerprint()))
+    else:
+        op = forward.register(unique_name(name, kernel, *plans))
     if source is None:
         return op
 

@@ -7,10 +7,13 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
+from importlib import import_module
 from typing import Any
 
 from glasstile import ir
+from glasstile.autotuner.digests import digest
 from glasstile.diagnostics import CompileError
+from glasstile.kernels.call import autograd
 from glasstile.kernels.kernel import JITKernel
 from glasstile.kernels.keys import value_key
 from glasstile.profiler.compare import as_list
@@ -20,6 +23,7 @@ from glasstile.pytorch.sources import Source
 _LIBRARY = "glasstile"
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _uses = Counter[str]()
+_versions: dict[str, str] = {}  # by the names that users gave
 
 
 def check_name(name: Any) -> None:
@@ -31,11 +35,32 @@ def qualified(name: str) -> str:
     return name if "::" in name else f"{_LIBRARY}::{name}"
 
 
+def _digest(kernels: Sequence[JITKernel]) -> str:
+    text = "".join(repr(variant.program) + str(kernel.out_idx) for kernel in kernels for _, variant in kernel.variants)
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def claim_name(name: str, kernels: Sequence[JITKernel], further: Any) -> str:
+    """The user's own name for an operator. PyTorch finds compiled graphs by it, so it is told what the name now means.
+
+    `further` stands for the backward kernels that are yet to be made.
+    """
+    torch, name, version = sys.modules["torch"], qualified(name), digest(_digest(kernels), further)
+    if _versions.setdefault(name, version) != version:
+        _versions[name] = version
+        torch.compiler.reset()  # the graphs in memory
+    config: Any = import_module("torch._inductor.config")
+    if hasattr(config, "unsafe_marked_cacheable_functions"):  # its values are versions, and go into each graph's key
+        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: version}
+    else:
+        config.force_disable_caches = True
+    return name
+
+
 def unique_name(stem: str | None, *kernels: JITKernel) -> str:
     """PyTorch lets a later operator replace one of the same name, and keeps compiled graphs on disk by name."""
-    text = "".join(repr(variant.program) + str(kernel.out_idx) for kernel in kernels for _, variant in kernel.variants)
     stem = stem or (kernels[0].program.name if re.fullmatch(_WORD, kernels[0].program.name) else "kernel")
-    name = qualified(f"{stem}_{zlib.crc32(text.encode()):08x}")
+    name = qualified(f"{stem}_{_digest(kernels)}")
     _uses[name] += 1
     return name + f"_{_uses[name]}" * (_uses[name] > 1)
 
@@ -99,7 +124,30 @@ class Operator:
         op = define(name, self._run, mutates_args=[names[at] for at in self.updated], schema=f"({taken}) -> {given}")
         op.register_fake(self._describe)
         op.__deepcopy__ = lambda memo: op  # so that a model which holds it can be copied
+        self._watch_derivatives(op)
         return op
+
+    def _watch_derivatives(self, op: Any) -> None:
+        """PyTorch's own autograd kernel drops tangents, and takes an argument that was written for a constant.
+
+        It is registered for all devices at once, so one for a single device comes first, and can call it.
+        """
+        torch, program = sys.modules["torch"], self.kernel.program
+        usual = torch._library.autograd.make_autograd_impl(op._opoverload, op)
+
+        def watched(keys: Any, *args: Any) -> Any:
+            tensors = [args[at] for at, _ in self._tensors]
+            if not self.updated:
+                autograd.refuse_tangents(program, tensors)
+                return usual(keys, *args)
+            updated = [args[at] for at in self.updated]
+            sources = autograd.sources(program, tensors, updated)
+            results = usual(keys, *args)
+            autograd.cut_off(program, updated, sources)
+            return results
+
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            op._lib.impl(op._name, watched, key, with_keyset=True)
 
 
 def _kind(param: shapes.Parameter) -> str:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
+from glasstile.autotuner.digests import fingerprint
 from glasstile.autotuner.interface import TunedFunction
 from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels import compiler
@@ -76,6 +77,10 @@ class Source:
             return compiler.compile(func, **self._options)
         self._refuse_options(func)
         return func
+
+    def fingerprint(self) -> Any:
+        """Of the function that makes the kernels."""
+        return fingerprint((self._given, self._options))
 
     def resolve(
         self, args: Sequence[Any], keywords: Mapping[str, Any]

@@ -26,6 +26,7 @@ class Call:
     geometries: tuple[Geometry, ...]
     irregular: frozenset[int]
     sharing: Sharing
+    scalar_tensors: Sequence[Any] = ()  # PyTorch's tensors that were given for scalars
     stand_in: Tensor | None = None  # leads a call that has no tensor arguments
 
     @property
@@ -61,4 +62,7 @@ def prepare(variants: Sequence[tuple[Limits, Variant]], args: Sequence[Any], nam
     signature = variant.signature
     geometries = tuple(signature.geometry(buffer, binding.values) for buffer in signature.buffers)
     irregular = frozenset(at for at, geometry in enumerate(geometries) if signature.is_irregular(at, geometry))
-    return Call(variant, binding.tensors, binding.values, geometries, irregular, signature.sharing(binding.tensors))
+    given = dict(zip((param.name for param in signature.inputs), args)) | dict(named)
+    scalars = [given.get(param.name) for param in signature.inputs if isinstance(param, ir.Var)]
+    sharing, scalar_tensors = signature.sharing(binding.tensors), [x for x in scalars if hasattr(x, "requires_grad")]
+    return Call(variant, binding.tensors, binding.values, geometries, irregular, sharing, scalar_tensors)

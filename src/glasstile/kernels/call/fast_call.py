@@ -20,12 +20,14 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
-from glasstile.kernels.call import dynamo
+from glasstile.kernels.call import autograd, dynamo
 from glasstile.kernels.call.route import Route
+from glasstile.kernels.compile.dispatch import Limits
+from glasstile.kernels.compile.variant import Variant
 from glasstile.runtime.driver import Driver, Invocation
 from glasstile.runtime.launches import invoke
 from glasstile.runtime.signature import UNSHARED, Geometry, Signature, scalar_value
-from glasstile.runtime.tensors import describe
+from glasstile.runtime.tensors import describe, held_bytes
 
 _REMEMBERED = 1024  # entries in each table; a full one is emptied
 
@@ -43,6 +45,9 @@ def call({parameters}, /, *extra, **named):
             known = None
         if known is None or extra or named:
             return checked(*[each for each in ({names}) if each is not absent], *extra, **named)
+    if (known.requires_grad and is_grad_enabled()) or forward_ad._current_level >= 0:
+        return checked({names})
+{bump}
 {allocations}
     try:
         invocations = packed[known, raw_stream(known.ordinal), {addresses}{scalars}]
@@ -70,13 +75,14 @@ class _Known:
     allocate: list[Callable[[], Any]]  # for each output
     matches: Callable[..., bool]
     scalar_layout: tuple[Any, ...]
+    requires_grad: bool  # whether any of the tensors does
 
 
 def _listed(items: Any) -> str:
     return "".join(f"{item}, " for item in items)
 
 
-def _source(signature: Signature, limited: Collection[str], may_be_elsewhere: bool) -> str:
+def _source(signature: Signature, limited: Collection[str], written: Collection[int], may_be_elsewhere: bool) -> str:
     """Only our own names go into the text."""
     names = {param: f"a{index}" for index, param in enumerate(signature.inputs)}
     outputs = {signature.buffers[position]: f"out{index}" for index, position in enumerate(signature.outputs)}
@@ -88,6 +94,7 @@ def _source(signature: Signature, limited: Collection[str], may_be_elsewhere: bo
             # A negated view, such as the imaginary part of a conjugate, is never contiguous.
             strides = [f"{name}.stride()", f"{name}.is_neg()"] if param.strides else [f"{name}.is_contiguous()"]
             tensor_layout += [f"{name}.shape", *strides, f"{name}.dtype", f"{name}.get_device()"]
+            tensor_layout.append(f"{name}.requires_grad")
             given.append(name)
         else:
             picks_route = param in signature.shape_vars or param.name in limited
@@ -98,7 +105,11 @@ def _source(signature: Signature, limited: Collection[str], may_be_elsewhere: bo
         f"0 if {x} is None else " * (each in signature.optional) + f"{x}.data_ptr()" for x, each in tensors.items()
     ]
     allocations = [f"    {name} = known.allocate[{index}]()" for index, name in enumerate(outputs.values())]
+    updated = [
+        name for param, name in names.items() if param in signature.buffers and signature.positions[param] in written
+    ]
     return _TEMPLATE.format(
+        bump=f"    bump_versions(({_listed(updated)}))" if updated else "",
         names=_listed(names.values()),
         parameters=", ".join(f"{name}=absent" for name in names.values()),
         given=_listed(given),
@@ -117,13 +128,13 @@ def _source(signature: Signature, limited: Collection[str], may_be_elsewhere: bo
 def _any_layout(tensor: Any) -> Any:
     """Of an argument that may be `None`, which the guard cannot take. What is no dense tensor matches nothing."""
     try:
-        return tensor.shape, tensor.stride(), tensor.is_neg(), tensor.dtype, tensor.get_device()
+        return tensor.shape, tensor.stride(), tensor.is_neg(), tensor.dtype, tensor.get_device(), tensor.requires_grad
     except (AttributeError, RuntimeError):
         return object()
 
 
 def _guard(torch: Any, *tensors: Any) -> Callable[..., bool]:
-    """Tells whether other tensors have the same class, dtype, device, shape and strides. It keeps none of these."""
+    """Tells whether other tensors have the same class, dtype, device, shape, strides and `requires_grad`."""
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
@@ -131,9 +142,10 @@ def _guard(torch: Any, *tensors: Any) -> Callable[..., bool]:
 def _guards_work(torch: Any) -> bool:
     """They are no public part of PyTorch, so they are used only where they are seen to behave."""
     try:
-        plain = torch.empty(2, 2, dtype=torch.int8, device="cpu")
+        plain = torch.empty(2, 2, dtype=torch.float32, device="cpu")
         matches = _guard(torch, plain)
-        return matches(plain) and not any(map(matches, (plain[:1], plain.T, plain.int(), plain.to("meta"), None)))
+        others = plain[:1], plain.T, plain.int(), plain.to("meta"), plain.clone().requires_grad_(), None
+        return matches(plain) and not any(map(matches, others))
     except (AttributeError, TypeError, RuntimeError):
         return False
 
@@ -157,11 +169,13 @@ def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 class FastCall:
-    """`limited` names the sizes that choose among variants. `function` may be called once a route is remembered."""
+    """`function` may be called once a route is remembered."""
 
     def __init__(
-        self, signature: Signature, limited: Collection[str], torch: Any, driver: Driver, checked: Callable[..., Any]
+        self, variants: Sequence[tuple[Limits, Variant]], torch: Any, driver: Driver, checked: Callable[..., Any]
     ) -> None:
+        signature, limited = variants[0][1].signature, {name for each, _ in variants for name in each}
+        written = {position for _, variant in variants for position in variant.signature.written}
         self._torch, self._checked = torch, checked
         self._raw_stream = torch._C._cuda_getCurrentRawStream
         self._table: dict[Any, _Known] = {}
@@ -173,8 +187,10 @@ class FastCall:
             **{"table": self._table, "packed": self._packed, "checked": checked, "slowly": self._slowly},
             **{"raw_stream": self._raw_stream, "current_ordinal": driver.current_ordinal, "invoke": invoke},
             **{"name": signature.program.name, "absent": object(), "any_layout": _any_layout},
+            **{"is_grad_enabled": torch.is_grad_enabled, "forward_ad": torch.autograd.forward_ad},
+            "bump_versions": autograd.version_bumper(),
         }
-        source = _source(signature, limited, driver.device_count > 1)
+        source = _source(signature, limited, written, driver.device_count > 1)
         exec(compile(source, f"<launcher of {signature.program.name}>", "exec"), self._scope)
         self.function: Callable[..., Any] = dynamo.opaque(self._scope["call"])
 
@@ -193,7 +209,9 @@ class FastCall:
                 _allocator(self._torch, tensors[0], is_only_gpu, geometry, signature.buffers[position].dtype)
                 for position, geometry in zip(signature.outputs, route.outputs)
             ]
-            known = self._scope["recent"] = _Known(route, route.device.ordinal, allocate, matches, layouts[1])
+            requires_grad = any(getattr(each, "requires_grad", False) for each in args)
+            known = _Known(route, route.device.ordinal, allocate, matches, layouts[1], requires_grad)
+            self._scope["recent"] = known
             _store(self._table, layouts, known)
         return True
 
@@ -225,6 +243,10 @@ class FastCall:
             key += addresses
         invocations = self._packed.get(tuple(key))
         if invocations is None:
+            # A view of storage that was freed, as a sharded parameter's is between its uses, keeps its offset.
+            for tensor, size_bytes in zip(tensors, route.spans_bytes):
+                if tensor is not None and size_bytes and held_bytes(tensor) < size_bytes:
+                    return self._checked(*args)
             invocations = loaded.invocations(addresses, scalars, stream)
             _store(self._packed, tuple(key), invocations)
         invoke(route.device, invocations, signature.program.name)

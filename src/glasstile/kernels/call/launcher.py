@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -90,13 +90,17 @@ class Launcher:
         """Launch, and leave the outputs in `call`. Whoever names a `stream` answers for the order of work on it."""
         device, leader, signature = self._device(call), call.leader, call.variant.signature
         route = self._route(call, device)
-        for position in signature.outputs:
-            call.allocate(position, leader)
         own_stream = current_stream(leader.library if leader else "numpy", device.place)
+        named = None if stream is None else _stream_handle(stream)
+        for position in signature.outputs:
+            if named is None or named == own_stream:
+                call.allocate(position, leader)
+            else:
+                _allocate_for(named, call, position)
         on_gpu = [each for each in call.given if each.place != HOST]
         ours_to_order = [each for each in on_gpu if stream is None or each.library not in _HAVE_STREAMS]
-        stream = own_stream if stream is None else _stream_handle(stream)
-        elsewhere = [each for each in ours_to_order if current_stream(each.library, each.place) != stream]
+        stream = own_stream if named is None else named
+        elsewhere = [each for each in ours_to_order if _stream_of(each) != stream]
         pool = leader if leader and leader.library in _HAVE_STREAMS and stream == own_stream else None
         with device.using(), ExitStack() as temporaries:
             capturing = device.driver.is_capturing(stream)
@@ -169,8 +173,7 @@ class Launcher:
         if route.has_log or call.stand_in or not call.given or any(tensor.library != "torch" for tensor in call.given):
             return None
         if self._fast is None:
-            signature, limited = self._variants[0][1].signature, {name for each, _ in self._variants for name in each}
-            self._fast = FastCall(signature, limited, sys.modules["torch"], route.device.driver, self._checked_call)
+            self._fast = FastCall(self._variants, sys.modules["torch"], route.device.driver, self._checked_call)
         fast = self._fast
         return fast.function if fast.remember(args, route) else None
 
@@ -189,6 +192,28 @@ def _run_with_log(loaded: LoadedPlan, addresses: Sequence[int], route: Route, st
             output.deliver(log.read())
 
 
+def _stream_of(tensor: Tensor) -> int | None:
+    return tensor.stream if tensor.library == "interface" else current_stream(tensor.library, tensor.place)
+
+
+def _allocating_on(like: Tensor | None, stream: int) -> AbstractContextManager[Any]:
+    """An allocator hands out memory that earlier work on its current stream may still use, so that must be `stream`."""
+    if like and like.library == "cupy":
+        return sys.modules["cupy"].cuda.ExternalStream(stream, like.place.ordinal)
+    if like and like.library == "torch" and (device := like.owner.device).type == "cuda":
+        cuda = sys.modules["torch"].cuda
+        return cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device))
+    return nullcontext()
+
+
+def _allocate_for(stream: int, call: Call, position: int) -> None:
+    """An output that is written on `stream`, and that the caller will probably read on the current one."""
+    with _allocating_on(call.leader, stream):
+        output = call.allocate(position, call.leader)
+    if output.library == "torch" and (device := output.owner.device).type == "cuda":
+        output.owner.record_stream(sys.modules["torch"].cuda.current_stream(device))
+
+
 def _stream_handle(stream: Any) -> int:
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 2**64:
@@ -198,8 +223,12 @@ def _stream_handle(stream: Any) -> int:
 
 def _order_before(tensor: Tensor, stream: int, device: Device) -> None:
     """Have `stream` wait for the work that the tensor's own library has queued, which DLPack does as it exports."""
+    if tensor.library == "interface":
+        if tensor.stream is not None:
+            device.wait(tensor.stream)
+        return
     owner = tensor.owner.detach() if tensor.library == "torch" else tensor.owner
     try:
         dlpack.export(owner, tensor.place.platform, stream)
-    except BufferError:  # not every dtype of every library can be exported
+    except (BufferError, RuntimeError):  # not every dtype can be exported; PyTorch up to 2.7 raises the second for fp8
         device.wait(current_stream(tensor.library, tensor.place))

@@ -25,8 +25,8 @@ class Route:
         self._load = load
         self._loaded: dict[Hashable, LoadedPlan] = {}
         buffers = signature.buffers[: signature.parameter_count]
-        self._spans_bytes = [span(*each) * buffer.dtype.bytes for buffer, each in zip(buffers, call.geometries)]
-        given = [at for at, size in enumerate(self._spans_bytes) if size and at not in signature.outputs]
+        self.spans_bytes = [span(*each) * buffer.dtype.bytes for buffer, each in zip(buffers, call.geometries)]
+        given = [at for at, size in enumerate(self.spans_bytes) if size and at not in signature.outputs]
         self._elements_bytes = [(at, buffers[at].dtype.bytes) for at in given]
         self._may_clash = [(a, b) for a in given for b in given if a < b and {a, b} & signature.written]
 
@@ -40,7 +40,7 @@ class Route:
 
     def is_plain(self, addresses: Sequence[int]) -> bool:
         """Whether these addresses need no closer look: none is null or misaligned, and no written range is shared."""
-        sizes = self._spans_bytes
+        sizes = self.spans_bytes
         for position, element_bytes in self._elements_bytes:
             if not addresses[position] or addresses[position] % element_bytes:
                 return False

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from glasstile import ir
-from glasstile.diagnostics import Location, Remark, collect_remarks
+from glasstile.diagnostics import Location, Remark, collect_remarks, forks
 from glasstile.diagnostics.internal import our_fault
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
@@ -95,7 +95,7 @@ class Build:
     @contextmanager
     def _timed(self, step: str) -> Iterator[None]:
         start = time.perf_counter()
-        with our_fault(f"the step `{step}` for {self.chip}", self.traced.loc):
+        with forks.postponed(), our_fault(f"the step `{step}` for {self.chip}", self.traced.loc):
             yield
         self.seconds[step] = time.perf_counter() - start
 
@@ -213,6 +213,7 @@ class Build:
             return binaries.disassemble(image)
 
     @lazy
+    @forks.postponed()
     def simulator(self) -> Any:
         from glasstile import sim
 

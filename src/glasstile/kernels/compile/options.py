@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 import shlex
+import sys
 from collections.abc import Mapping, Sized
 from dataclasses import fields
 from enum import Enum
@@ -119,10 +120,13 @@ def parse_flags(flags: Any) -> tuple[str, ...]:
     parts = [] if flags is None else [flags] if isinstance(flags, str) else flags
     if not isinstance(parts, list | tuple) or not all(isinstance(part, str) and "\0" not in part for part in parts):
         raise CompileError("option", f"compiler flags must be a string or a list of strings, not {flags!r}")
+    joined = re.sub(r"(-Xcompiler|--compiler-options|-Xptxas|--ptxas-options)\s+", r"\1=", " ".join(parts))
+    lexer = shlex.shlex(joined, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if sys.platform == "win32":  # a backslash parts a path there, and escapes nothing
+        lexer.escape = ""
     try:
-        words = shlex.split(
-            re.sub(r"(-Xcompiler|--compiler-options|-Xptxas|--ptxas-options)\s+", r"\1=", " ".join(parts))
-        )
+        words = list(lexer)
     except ValueError as error:
         raise CompileError("option", f"the compiler flags {flags!r} cannot be split: {error}") from None
     return tuple(each for word in words if not _FOR_NVCC.fullmatch(word) for each in _one_by_one(word))

@@ -1,0 +1,111 @@
+"""A derivative through a kernel is right or raises, and no compiled graph outlives the kernels that it was made for."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import glasstile as gt
+import glasstile.language as T
+
+torch = pytest.importorskip("torch")
+forward_ad = torch.autograd.forward_ad
+Vector = T.Tensor((4,), "float32")
+
+
+@T.prim_func
+def scale(X: Vector, gain: T.float32, Y: Vector):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(4):
+            Y[i] = gain * X[i]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ones(request):
+    return lambda *shape, **options: torch.ones(shape, device=request.param, **options)
+
+
+@pytest.mark.parametrize("make", [gt.compile, gt.torch_op])
+def test_a_gradient_through_a_written_argument_raises(ones, make):
+    kernel, x = make(scale), ones(4, requires_grad=True)
+    for _ in range(3):
+        whole = ones(2, 4)
+        kernel(x, 2.0, whole[1])
+        assert whole.tolist() == [[1] * 4, [2] * 4]
+        with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+            (whole + x).sum().backward()
+
+
+def test_overwriting_a_value_that_has_a_history_ends_that_history(ones):
+    y = 3 * ones(4, requires_grad=True)
+    gt.compile(scale)(ones(4), 2.0, y)
+    with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+        y.sum().backward()
+
+
+def test_a_scalar_that_requires_a_gradient_counts_too(ones):
+    with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+        gt.compile(scale, out_idx=-1)(ones(4), ones(requires_grad=True)).sum().backward()
+
+
+def test_a_parameter_may_be_updated_and_stays_a_leaf(ones):
+    kernel, weight = gt.compile(scale), ones(4, requires_grad=True)
+    kernel(weight, 3.0, weight)
+    (weight * weight).sum().backward()
+    assert weight.is_leaf and weight.grad.tolist() == [6] * 4
+    with pytest.raises(gt.ArgumentError, match="writes to a leaf"):
+        kernel(ones(4, requires_grad=True), 2.0, weight)
+    assert weight.tolist() == [3] * 4
+
+
+def test_inference_and_a_function_of_the_users_are_left_alone(ones):
+    kernel = gt.compile(scale, out_idx=-1)
+
+    class Doubled(torch.autograd.Function):
+        forward = backward = jvp = staticmethod(lambda context, x: kernel(x.contiguous(), 2.0))
+
+    x = ones(4, requires_grad=True)
+    Doubled.apply(x).sum().backward()
+    assert x.grad.tolist() == [2] * 4
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(Doubled.apply(forward_ad.make_dual(x, ones(4)))).tangent.tolist() == [2] * 4
+    with torch.inference_mode():
+        gt.compile(scale)(x, 2.0, y := ones(4))
+        assert not kernel(x, 2.0).requires_grad and y.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("make", [gt.compile, gt.torch_op])
+def test_a_forward_mode_derivative_raises(ones, make):
+    kernel, x = make(scale, out_idx=-1), ones(4)
+    with forward_ad.dual_level():
+        assert kernel(x, 2.0).tolist() == [2] * 4
+        with pytest.raises(gt.ArgumentError, match="no forward-mode derivative"):
+            kernel(forward_ad.make_dual(x, x), 2.0)
+    for derive in (lambda f: torch.func.jvp(f, (x,), (x,)), lambda f: torch.func.jacfwd(f)(x)):
+        with pytest.raises(gt.ArgumentError):
+            derive(lambda x: x + kernel(x, 2.0))
+
+
+NAMED = """
+import sys, torch, glasstile as gt, glasstile.language as T
+
+def filled(length):
+    @T.prim_func
+    def kernel(X: T.Tensor((4,), "float32"), Y: T.Tensor((length,), "float32")):
+        with T.Kernel(1, threads=32):
+            T.fill(Y, X[0])
+    return kernel
+
+function = torch.compile(lambda x: torch.ops.tests.filled(x), fullgraph=True)
+for length in map(int, sys.argv[1:]):
+    op = gt.torch_op(filled(length), out_idx=-1, name="tests::filled", target="sim")
+    assert function(torch.ones(4)).tolist() == [1] * length
+"""
+
+
+def test_a_named_operator_meets_no_graph_of_its_earlier_kernel(tmp_path):
+    """The second graph would be found in memory, and else on the disk."""
+    (tmp_path / "named.py").write_text(NAMED)
+    variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    subprocess.run([sys.executable, tmp_path / "named.py", "4", "8"], env=variables, check=True)
