@@ -35,6 +35,8 @@ class Contender:
         if name == "tilelang":
             importlib.import_module("on_tilelang")
         self.compiler = importlib.import_module(name if name in ("tilelang", "triton") else "glasstile")
+        if self.compiler.__name__ == "glasstile":
+            assert checkout in Path(self.compiler.__file__).resolve().parents, f"{self.compiler} is not in {checkout}"
         self.harness = importlib.import_module("harness")
         for suite, (files, _) in SUITES.items():
             self._register(suite, [SUITE_FILES / each for each in files])
