@@ -1,54 +1,117 @@
-"""Each part of the package imports only from the layers above its own, and importing the package stays light."""
+"""The shape of the package: its layers, no cycle between its folders, small folders, and a light import."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import glasstile
+from glasstile import pipeline
+from glasstile.isa.chips import CHIPS
 
 PACKAGE = Path(glasstile.__file__).parent
-LAYERS = (
-    ("diagnostics",),
+LAYERS = (  # a part imports only from the rows above its own
+    ("diagnostics", "math", "testing"),
     ("ir",),
     ("arith",),
     ("layout",),
     ("isa",),
     ("analysis",),
-    ("language", "passes", "codegen", "sim"),  # none of these imports another
+    ("language", "passes", "codegen", "sim"),
     ("pipeline",),
     ("runtime",),
+    ("kernels", "pytest_plugin"),
+    ("tools", "profiler"),
+    ("api",),
+    ("autotuner",),
+    ("pytorch", "compat"),
+    ("__init__",),
+    ("cli", "demo"),
+    ("__main__",),
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-FILES = [path for name in DEPTH for path in sorted((PACKAGE / name).rglob("*.py"))]
+FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
+# Imports that are still to be turned round, from a file to a folder.
+EXCUSED = {
+    ("compat/host.py", "."),
+    ("language/tracer/tracing.py", "language/frontend"),
+    ("language/tracer/tracing.py", "language/ops"),
+}
 
 
-def imported_parts(path):
-    """The part of glasstile that each import names, inside functions too. The package itself is `""`."""
-    package = path.relative_to(PACKAGE.parent).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            modules = [alias.name.split(".") for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else ()
-            modules = [[*base, *(node.module.split(".") if node.module else ()), alias.name] for alias in node.names]
-        else:
-            continue
-        yield from ((node.lineno, "".join(module[1:2])) for module in modules if module[0] == "glasstile")
+UNDESCRIBED = {'overlap_products', 'number_prints', 'mark_uniform_warps', 'specialize_warps', 'store_with_tma', 'allocate_shared', 'expand_copies', 'read_ahead', 'pack_pairs', 'fast_math', 'check_register_budgets', 'lower_prints', 'expand_reductions', 'lower_to_threads', 'clean_up', 'attach_log', 'split_live_ranges', 'add_second_stage'}
 
 
-@pytest.mark.parametrize("part", DEPTH)
-def test_a_part_imports_only_from_above(part):
+def file_of(module):
+    """The file that defines a module, or the name in one, given by its parts below `glasstile`."""
+    for count in range(len(module), -1, -1):
+        for path in (Path(*module[:count], "__init__.py"), Path("/".join(module[:count]) + ".py")):
+            if (PACKAGE / path).is_file():
+                return path
+
+
+@cache
+def imports():
+    """Each import of one of our files by another, also inside a function or only for types: `(file, line, other)`."""
+    found = []
+    for path in FILES:
+        package = ("glasstile", *path.parts[:-1])
+        for node in ast.walk(ast.parse((PACKAGE / path).read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                modules = [alias.name.split(".") for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) - node.level + 1] if node.level else ()
+                modules = [[*base, *(node.module or "").split("."), alias.name] for alias in node.names]
+            else:
+                continue
+            found += [(path, node.lineno, file_of([*filter(None, x[1:])])) for x in modules if x[0] == "glasstile"]
+    return [each for each in found if (each[0].as_posix(), each[2].parent.as_posix()) not in EXCUSED]
+
+
+def part_of(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def test_every_part_has_a_layer():
+    assert {part_of(path) for path in FILES} == DEPTH.keys()
+
+
+def test_a_part_imports_only_from_above():
     wrong = [
-        f"{path.relative_to(PACKAGE)}:{line} imports glasstile.{other}"
-        for path in FILES
-        if path.is_relative_to(PACKAGE / part)
-        for line, other in imported_parts(path)
-        if other != part and DEPTH.get(other, len(LAYERS)) >= DEPTH[part]
+        f"{path}:{line} imports {other}"
+        for path, line, other in imports()
+        if part_of(other) != part_of(path) and DEPTH[part_of(other)] >= DEPTH[part_of(path)]
     ]
     assert wrong == []
+
+
+def test_no_folders_import_each_other():
+    """The files at the top are parts of their own, which the layers order."""
+    edges = {(path.parent, other.parent): f"{path}:{line} imports {other}" for path, line, other in imports()}
+    order = graphlib.TopologicalSorter()
+    for importer, imported in edges:
+        if importer != imported and Path() not in (importer, imported):
+            order.add(importer, imported)
+    try:
+        order.prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        pytest.fail("\n".join(edges[pair] for pair in zip(cycle[1:], cycle)))
+
+
+def test_no_folder_has_more_than_20_files():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.*") if path.suffix != ".pyc")
+    assert {folder: count for folder, count in counts.items() if count > 20} == {}
+
+
+def test_every_pass_says_what_it_does():
+    passes = {each.name: each for chip in CHIPS.values() for each in pipeline.passes_for(chip)}
+    assert {name for name, each in passes.items() if not each.run.__doc__} <= UNDESCRIBED
 
 
 def test_importing_loads_no_heavy_module():

@@ -6,7 +6,12 @@ Importing it loads next to nothing: each public name brings its module on first 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from glasstile.diagnostics.version import __version__ as __version__
+
 if TYPE_CHECKING:  # at run time `_HOMES` gives these
+    from glasstile.api.compiler import compile
+    from glasstile.api.decorator import jit
+    from glasstile.api.kernel import JITKernel
     from glasstile.autotuner import AutoTuner, autotune, set_autotune_inputs
     from glasstile.compat import install as as_tilelang
     from glasstile.diagnostics import ArgumentError, CompileError, Error, KernelFault
@@ -20,9 +25,6 @@ if TYPE_CHECKING:  # at run time `_HOMES` gives these
         rewrite,
     )
     from glasstile.kernels.compile.options import PassConfigKey
-    from glasstile.kernels.compiler import compile
-    from glasstile.kernels.decorator import jit
-    from glasstile.kernels.kernel import JITKernel
     from glasstile.math import cdiv, next_power_of_2
     from glasstile.profiler import Profiler, TensorSupplyType, do_bench
     from glasstile.pytorch import torch_op
@@ -31,7 +33,6 @@ if TYPE_CHECKING:  # at run time `_HOMES` gives these
     from glasstile.sim import Settings as SimOptions
     from glasstile.tools.miscompile.search import find_miscompile
 
-__version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "AutoTuner",
@@ -71,11 +72,11 @@ _HOMES = {
     "runtime.prints.capture": ("capture",),
     "tools.miscompile.search": ("find_miscompile",),
     "diagnostics": ("ArgumentError", "CompileError", "Error", "KernelFault"),
-    "kernels.compiler": ("compile",),
-    "kernels.decorator": ("jit",),
+    "api.compiler": ("compile",),
+    "api.decorator": ("jit",),
     "kernels.compile.dispatch": ("dispatch",),
     "kernels.compile.hooks": ("insert_pass", "observe", "register_cuda_postproc", "register_hip_postproc", "rewrite"),
-    "kernels.kernel": ("JITKernel",),
+    "api.kernel": ("JITKernel",),
     "diagnostics.notices": ("set_log_level",),
     "kernels.compile.options": ("PassConfigKey",),
     "math": ("cdiv", "next_power_of_2"),

@@ -111,5 +111,5 @@ def test_the_manual_states_each_limit():
     page = (Path(__file__).parents[2] / "docs" / "running.md").read_text("utf-8")
     stated = set(re.findall(r"\d[\d,]*\d", page.partition("## Limits")[2]))
     values = [value for name, value in vars(limits).items() if name.isupper() and name not in ("GRID", "INLINE_NODES")]
-    values += [*limits.GRID, OPERAND_REGISTERS, largest_size(ir.INT32)]
+    values += [*ir.MAX_GRID, OPERAND_REGISTERS, largest_size(ir.INT32)]
     assert {f"{value:,}" for value in values} <= stated

@@ -16,7 +16,6 @@ from glasstile.arith.normal import SIGNED, Interval, Normalizer
 from glasstile.arith.poly import Poly
 
 _PROOF_DEPTH = 3
-_MAX_GRID = (2**31 - 1, 65535, 65535)
 _starts: ContextVar[dict[Hashable, Facts] | None] = ContextVar("starts", default=None)
 
 
@@ -55,7 +54,7 @@ class Facts(Normalizer):
         if known is not None and key in known:
             return known[key]
         ranges: dict[ir.Expr, Interval] = {ir.SM_COUNT: (1, 1 << 16), ir.THREAD: (0, kernel.threads - 1)}
-        for var, extent, most in zip(ir.BLOCK, kernel.grid, _MAX_GRID):
+        for var, extent, most in zip(ir.BLOCK, kernel.grid, ir.MAX_GRID):
             ranges[var] = 0, max(min(ir.as_int(extent) or most, most) - 1, 0)
         facts = Facts(ranges)
         for var, extent in zip(ir.BLOCK, kernel.grid):

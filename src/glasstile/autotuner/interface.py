@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from glasstile.api.decorator import JITFunction
+from glasstile.api.kernel import JITKernel
 from glasstile.autotuner.results import Config, TunedKernel
 from glasstile.autotuner.search import Search
 from glasstile.autotuner.settings import Settings, list_configs
 from glasstile.diagnostics import CompileError
 from glasstile.kernels.compile.hooks import active_hooks
 from glasstile.kernels.compile.options import nearest
-from glasstile.kernels.decorator import JITFunction
-from glasstile.kernels.kernel import JITKernel
 from glasstile.language.frontend.function import PrimFunc
 from glasstile.runtime.tensors import describe, is_tensor
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from glasstile.api.kernel import JITKernel
 from glasstile.kernels.compile.dispatch import Family, Limits
-from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler.timing import Milliseconds
 
 Config = dict[str, Any]

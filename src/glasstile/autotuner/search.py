@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from glasstile.api import compiler
 from glasstile.autotuner import first_keys, progress, runners, store, transport
 from glasstile.autotuner.agreement import Agreement
 from glasstile.autotuner.digests import digest, fingerprint, program_digest
@@ -18,7 +19,6 @@ from glasstile.autotuner.settings import Settings
 from glasstile.autotuner.trial import Bench, Job, Outcome, Site, find_site
 from glasstile.diagnostics import ArgumentError, CompileError, Error
 from glasstile.diagnostics.notices import notice
-from glasstile.kernels import compiler
 from glasstile.kernels.compile.dispatch import Limits, dispatch, program_of
 from glasstile.kernels.compile.hooks import active_hooks
 from glasstile.language.frontend.function import PrimFunc

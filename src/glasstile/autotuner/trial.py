@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glasstile.api import compiler
+from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError, Error
-from glasstile.kernels import compiler
 from glasstile.kernels.call import calls, simulated
 from glasstile.kernels.compile import hooks
-from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler import compare, timing
 from glasstile.profiler.resident import resident_times
 from glasstile.profiler.snapshot import Snapshot

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-import glasstile
 from glasstile import compat
 from glasstile.cli import loading
 from glasstile.cli.info import describe_installation
 from glasstile.diagnostics import Error, Location
 from glasstile.diagnostics.notices import notice
+from glasstile.diagnostics.version import __version__
 
 _USAGE_KINDS = (loading.USAGE, "target", "dump", "script")
 _LOADERS = ("glasstile", "typer", "click", "contextlib", "runpy", "importlib")  # they lead up to the user's code
@@ -48,7 +48,7 @@ Target = Annotated[
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"glasstile {glasstile.__version__}")
+        print(f"glasstile {__version__}")
         raise typer.Exit
 
 

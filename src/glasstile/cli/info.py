@@ -8,12 +8,12 @@ import sys
 
 import numpy as np
 
-import glasstile
 from glasstile.diagnostics import Error
 from glasstile.isa.chips import CHIPS
 from glasstile.runtime import cache, devices, toolchains
 from glasstile.runtime.targets import PLATFORMS
 from glasstile.runtime.tensors import Place
+from glasstile.diagnostics.version import __version__
 
 
 def _gpus(kind: str) -> str:
@@ -26,7 +26,7 @@ def _gpus(kind: str) -> str:
 
 def describe_installation() -> str:
     sections = {
-        f"glasstile {glasstile.__version__}": {
+        f"glasstile {__version__}": {
             "package": os.path.dirname(glasstile.__file__),
             "Python": f"{platform.python_version()} at {sys.executable}",
             "NumPy": np.__version__,

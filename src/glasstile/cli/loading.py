@@ -14,18 +14,19 @@ from types import ModuleType
 from typing import Any
 
 from glasstile import ir
+from glasstile.api import compiler
+from glasstile.api.decorator import JITFunction
+from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, Error
-from glasstile.kernels import compiler
 from glasstile.kernels.compile import dumps
 from glasstile.kernels.compile.dispatch import Family, program_of
 from glasstile.kernels.compile.options import nearest
 from glasstile.kernels.compile.variant import Variant
-from glasstile.kernels.decorator import JITFunction
-from glasstile.kernels.kernel import JITKernel
 from glasstile.language import dynamic
 from glasstile.language.frontend.function import PrimFunc
 from glasstile.runtime.signature import scalar_value
 from glasstile.runtime.targets import parse_target
+from glasstile.tools.inspect import dump_words
 
 USAGE = "usage"  # the kind of an error in the command line itself
 _KERNELS = (PrimFunc, Family, JITKernel, ir.Program)
@@ -51,12 +52,12 @@ def _retargeted(kernel: JITKernel, target: str | None, dump: Sequence[str]) -> J
     """With the options and the hooks that it was compiled under."""
     where = parse_target(target or "auto") if target or str(kernel.target) == "sim" else kernel.target
     config = kernel.variants[0][1].config
-    config = replace(config, dump=dumps.parse(dump, config.hooks))
+    config = replace(config, dump=dump_words.parse(dump, config.hooks))
     chip = where.default_chip if target else kernel.chip
     again = JITKernel([(limits, Variant(each.program, None, config, chip)) for limits, each in kernel.variants], where)
     for build in again.builds:
         dumps.watch(build, ())
-    dumps.finish(again)
+    dump_words.finish(again)
     return again
 
 

@@ -65,7 +65,7 @@ from glasstile.ir.expr import (
     select,
 )
 from glasstile.ir.printer import format_body, format_expr, format_program, program_lines
-from glasstile.ir.program import Kernel, Program, TensorMap
+from glasstile.ir.program import MAX_GRID, MAX_THREADS, Kernel, Program, TensorMap
 from glasstile.ir.stmt import (
     Assert,
     Assume,

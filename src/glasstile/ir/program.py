@@ -12,6 +12,9 @@ from glasstile.ir.expr import SM_COUNT, Expr, Var
 from glasstile.ir.stmt import Body, GridBarrier
 from glasstile.ir.visit import buffers_in, free_vars, walk
 
+MAX_GRID = (2**31 - 1, 65535, 65535)  # blocks along each axis of a launch
+MAX_THREADS = 1024  # in a block
+
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from glasstile.ir import MAX_GRID, MAX_THREADS
+
 KIB = 1024
 REGISTER_STEP = 8  # a thread's registers are allocated in multiples of this
 _REGISTER_FILES = 4  # a multiprocessor has one for each scheduler, and all the registers of a warp lie in one
@@ -37,7 +39,7 @@ class Chip:
     threads_per_sm: int
     features: frozenset[str]
     sm_count: int
-    threads_per_block: int = 1024
+    threads_per_block: int = MAX_THREADS
     registers_per_sm: int = 64 * KIB
     registers_per_thread: int = 255
     reserved_shared_bytes: int = KIB  # what the driver takes from a multiprocessor for each block
@@ -50,7 +52,7 @@ class Chip:
 
     def grid_limits(self, threads: int) -> tuple[int, int, int]:
         """The most blocks along each axis. Along x, CUDA limits the blocks and HIP the threads."""
-        return 2**31 - 1 if self.vendor == "nvidia" else (2**32 - 1) // threads, 65535, 65535
+        return MAX_GRID if self.vendor == "nvidia" else ((2**32 - 1) // threads, *MAX_GRID[1:])
 
     def occupancy(self, threads: int, registers: int = 0, shared_bytes: int = 0) -> int:
         """How many blocks are resident on one multiprocessor, by the rules of `cuda_occupancy.h`.

@@ -1,1 +1,1 @@
-"""From a traced function to a kernel that can be called, inspected and exported."""
+"""From a traced function to a kernel that can be called and exported."""

@@ -1,18 +1,18 @@
-"""The object that `gt.compile` returns."""
+"""A program compiled for a target: its variants, their builds, and the way of a call to the GPU or the simulator."""
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from operator import attrgetter
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from pickle import PicklingError
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from glasstile import ir
-from glasstile.diagnostics import ArgumentError, Remark, forks
+from glasstile.diagnostics import ArgumentError, CompileError, Remark, forks
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
 from glasstile.kernels.call import autograd, calls, dynamo
@@ -27,7 +27,6 @@ from glasstile.runtime.tensors import HOST, torch_stand_in
 
 if TYPE_CHECKING:
     from glasstile.kernels.call.launcher import Launcher
-    from glasstile.tools.inspect.traffic import Traffic
 
 _UNSEEN_REWRITE = Remark(
     "rewrite", "unseen-rewrite", "the simulator runs the IR, so it cannot see a rewrite of the source or the PTX"
@@ -39,13 +38,8 @@ def _mention_simulator() -> None:
     notice('the arrays are on the host, so kernels run in the simulator; set target="sim" or "cuda" to choose')
 
 
-class JITKernel:
-    """A compiled kernel. Call it with the function's parameters, less those that `out_idx` names."""
-
-    # What tuning found. A script reads them from an `autotune` function's kernel even where tuning was skipped.
-    config: dict[str, Any] | None = None
-    latency: float | None = None
-    ref_latency: float | None = None
+class CompiledKernel:
+    """All that the tools need of a kernel. Users get a `JITKernel`, which adds the tools as methods."""
 
     def __init__(
         self, variants: Sequence[tuple[Limits, Variant]], target: Target, traced_remarks: Sequence[Remark] = ()
@@ -106,9 +100,17 @@ class JITKernel:
 
         return Launcher(self.target, self.variants, self._checked_call)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> JITKernel:
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledKernel:
         """A kernel does not change, so copies of a model that holds one can share it."""
         return self
+
+    def __copy__(self) -> CompiledKernel:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        """A pickle would hold the IR, which no later release could read, and so take a saved model down with it."""
+        fix = "save a model's `state_dict`, and compile the kernel in each process; the disk cache makes that quick"
+        raise PicklingError(f"the compiled kernel `{self.program.name}` cannot be pickled: {fix}")
 
     def __repr__(self) -> str:
         inputs = ", ".join(param.name for param in self.variants[0][1].signature.inputs)
@@ -157,70 +159,11 @@ class JITKernel:
 
     @property
     def remarks(self) -> list[Remark]:
-        """What the compiler chose or gave up on, and why."""
+        """What the compiler chose or gave up on, and why. Under `"sim"` that is for `chip`, if the program suits it."""
         remarks = self._own_remarks + [each for build in self.builds for each in build.remarks]
+        for _, variant in self.variants:
+            with suppress(CompileError):
+                remarks += variant.build().remarks
         if self.target.is_gpu:
             remarks += [each for build in self.builds for each in assembler_remarks(build)]
         return list(dict.fromkeys(remarks))
-
-    def traffic(self, /, *args: Any, **named: Any) -> list[Traffic]:
-        """Bank conflicts and global sectors by source line, from simulating the chip's code on copies of `args`."""
-        from glasstile.tools.inspect import traffic
-
-        return traffic.measure(calls.prepare(self.variants, args, named))
-
-    def report(self, path: str | os.PathLike[str], /, *args: Any, **named: Any) -> Path:
-        """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros."""
-        from glasstile.tools.inspect import report
-
-        return report.write(self, path, report.measured(self, args, named))
-
-    def _repr_html_(self) -> str:
-        from glasstile.tools.inspect import report
-
-        return report.embedded(self)
-
-    def export(self, folder: str | os.PathLike[str], name: str | None = None) -> Any:
-        """Write a header and a source file that call this kernel from C, without Python."""
-        from glasstile.kernels import export
-
-        return export.export(self, folder, self.program.name if name is None else name)
-
-    def get_profiler(self, tensor_supply_type: Any = None, sizes: Mapping[str, int] | None = None) -> Any:
-        """A `glasstile.profiler.Profiler`, which checks and times this kernel on inputs that it makes up."""
-        from glasstile.profiler import Profiler, TensorSupplyType
-
-        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto, sizes)
-
-    def _device_text(self, nvidia_stage: str) -> str:
-        stage = nvidia_stage if self.chip.vendor == "nvidia" or nvidia_stage == "source" else "amdgcn"
-        return Stages([variant.build() for _, variant in self.variants])[stage]
-
-    def _save(self, stage: str, path: str | os.PathLike[str]) -> None:
-        text = self._device_text(stage)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(text, "utf-8")
-
-    def get_kernel_source(self, kernel_only: bool = True) -> str:
-        return self._device_text("source") + ("" if kernel_only else f"\n{self.get_host_source()}")
-
-    def get_host_source(self) -> str:
-        """The C wrapper that `export` writes."""
-        from glasstile.kernels import export
-
-        return export.host_source(self)
-
-    def show_source(self) -> None:
-        print(self.get_kernel_source())
-
-    def show_ptx(self) -> None:
-        print(self._device_text("ptx"))
-
-    def show_sass(self) -> None:
-        print(self._device_text("sass"))
-
-    def export_ptx(self, path: str | os.PathLike[str]) -> None:
-        self._save("ptx", path)
-
-    def export_sass(self, path: str | os.PathLike[str]) -> None:
-        self._save("sass", path)

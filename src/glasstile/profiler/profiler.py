@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from glasstile.kernels.call import calls
-from glasstile.kernels.kernel import JITKernel
+from glasstile.kernels.kernel import CompiledKernel
 from glasstile.profiler import compare, timing
 from glasstile.profiler.inputs import TensorSupplyType, make_inputs, sizes_by_name
 from glasstile.profiler.resident import resident_times
@@ -25,7 +25,7 @@ class Profiler:
 
     def __init__(
         self,
-        kernel: JITKernel,
+        kernel: CompiledKernel,
         supply_type: TensorSupplyType = TensorSupplyType.Auto,
         sizes: Mapping[str, int] | None = None,
     ) -> None:

@@ -7,14 +7,14 @@ from ctypes import c_size_t, c_void_p
 
 from glasstile.kernels.call.calls import Call
 from glasstile.kernels.call.launcher import Launcher
-from glasstile.kernels.kernel import JITKernel
+from glasstile.kernels.kernel import CompiledKernel
 from glasstile.profiler import timing
 from glasstile.runtime.devices import Device
 from glasstile.runtime.launches import invoke
 from glasstile.runtime.targets import Target
 
 
-def resident_times(kernel: JITKernel, call: Call, device: Device, effort: timing.Effort) -> list[float]:
+def resident_times(kernel: CompiledKernel, call: Call, device: Device, effort: timing.Effort) -> list[float]:
     """Every run starts from the arguments as they were given, and the last leaves its results in `call`."""
     signature = call.variant.signature
     for position in signature.outputs:

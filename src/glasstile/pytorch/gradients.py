@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glasstile import ir
+from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels.compile.options import nearest
-from glasstile.kernels.kernel import JITKernel
 from glasstile.profiler.compare import as_list
 from glasstile.pytorch.operators import Operator, claim_name, unique_name
 from glasstile.pytorch.sources import Source

@@ -11,10 +11,10 @@ from importlib import import_module
 from typing import Any
 
 from glasstile import ir
+from glasstile.api.kernel import JITKernel
 from glasstile.autotuner.digests import digest
 from glasstile.diagnostics import CompileError
 from glasstile.kernels.call import autograd
-from glasstile.kernels.kernel import JITKernel
 from glasstile.kernels.keys import value_key
 from glasstile.profiler.compare import as_list
 from glasstile.pytorch import shapes

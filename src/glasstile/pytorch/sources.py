@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
+from glasstile.api import compiler
+from glasstile.api.decorator import JITFunction
+from glasstile.api.kernel import JITKernel
 from glasstile.autotuner.digests import fingerprint
 from glasstile.autotuner.interface import TunedFunction
 from glasstile.diagnostics import ArgumentError, CompileError
-from glasstile.kernels import compiler
 from glasstile.kernels.compile.dispatch import Family
-from glasstile.kernels.decorator import JITFunction
-from glasstile.kernels.kernel import JITKernel
 from glasstile.kernels.keys import value_key
 from glasstile.kernels.memo import remember, surroundings
 

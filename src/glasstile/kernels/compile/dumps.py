@@ -8,59 +8,22 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
-from glasstile.diagnostics.notices import notice
-from glasstile.isa.chips import CHIPS
-from glasstile.kernels.compile import diffs, edits, listings
+from glasstile.kernels.compile import diffs, edits
 from glasstile.kernels.compile.build import Build
-from glasstile.kernels.compile.hooks import Hooks, call_hook
-from glasstile.kernels.compile.options import nearest
+from glasstile.kernels.compile.hooks import call_hook
 from glasstile.kernels.compile.stages import DEVICE_STAGES, stage_names, stage_text
 from glasstile.runtime.signature import UNSHARED
 
-if TYPE_CHECKING:
-    from glasstile.kernels.kernel import JITKernel
-
-# What is said about a build once it is lowered for a chip. `timing` is last, so that it covers the others' work.
-LISTINGS: dict[str, Callable[[Build], str]] = {
-    "layouts": listings.layouts,
-    "sync_map": listings.sync_map,
-    "bank_conflict": listings.bank_conflict,
-    "resources": listings.resources,
-    "remarks": listings.remarks,
-    "timing": listings.timing,
-}
-_DEVICE_STAGES = tuple(dict.fromkeys(stage for stages in DEVICE_STAGES.values() for stage in stages))
+ALL_DEVICE_STAGES = tuple(dict.fromkeys(stage for stages in DEVICE_STAGES.values() for stage in stages))
 _SUFFIXES = {"ptx": "ptx", "sass": "sass", "amdgcn": "s", "lower_diff": "diff", "host": "c"}
 _numbering = threading.Lock()
 
 
-def known_words(hooks: Hooks) -> list[str]:
-    from glasstile import pipeline
-
-    passes = [each for chip in CHIPS.values() for each in pipeline.passes_for(chip)]
-    names = dict.fromkeys(each.name for each in (*passes, *(one.added for one in hooks.insertions)))
-    return ["all", "lower_verbose", "lower_diff", *LISTINGS, "host", "traced", *names, *_DEVICE_STAGES]
-
-
-def parse(dump: Any, hooks: Hooks) -> tuple[str, ...]:
-    """The words of `dump` and of `GLASSTILE_DUMP`."""
-    given = [] if dump is None else [dump] if isinstance(dump, str) else dump
-    if not isinstance(given, list | tuple | set | frozenset) or not all(isinstance(each, str) for each in given):
-        raise CompileError("dump", f"`dump` must be a list of words, not {dump!r}")
-    words = tuple(re.findall(r"[^,\s]+", ",".join([*given, os.environ.get("GLASSTILE_DUMP", "")])))
-    known = known_words(hooks) if words else []
-    for word in words:
-        if word not in known:
-            notes = [f"known words: {', '.join(known)}"]
-            raise CompileError("dump", f"there is no dump word `{word}`", notes=notes, fix=nearest(word, known))
-    return words
-
-
-def _wants(build: Build, *words: str) -> bool:
+def wants(build: Build, *words: str) -> bool:
     return any(word in build.config.dump for word in ("all", *words))
 
 
@@ -73,7 +36,7 @@ def _write_numbered(folder: Path, stem: str, suffix: str, text: str) -> None:
     path.write_text(text, "utf-8", "backslashreplace")
 
 
-def _emit(build: Build, word: str, text: str, suffix: str = "txt") -> None:
+def emit(build: Build, word: str, text: str, suffix: str = "txt") -> None:
     name, text = build.traced.name, text.removesuffix("\n") + "\n"
     folder = os.environ.get("GLASSTILE_DUMP_DIR")
     if not folder:
@@ -101,37 +64,18 @@ def watch(build: Build, observers: Sequence[Callable[[str, str], Any]]) -> None:
     previous: list[tuple[str, str]] = []
 
     def show(stage: str, text: str, is_ir: bool) -> None:
-        if _wants(build, stage, *["lower_verbose"] * is_ir):
-            _emit(build, stage, text, "ir")
-        if is_ir and previous and _wants(build, "lower_diff") and text != previous[-1][1]:
+        if wants(build, stage, *["lower_verbose"] * is_ir):
+            emit(build, stage, text, "ir")
+        if is_ir and previous and wants(build, "lower_diff") and text != previous[-1][1]:
             diff = diffs.unified(previous[-1], (stage, text))
-            _emit(build, f"lower_diff.{stage}", diff or "only the order of declarations changed", "diff")
+            emit(build, f"lower_diff.{stage}", diff or "only the order of declarations changed", "diff")
         previous[:] = [(stage, text)]
         for observer in observers:
             call_hook(observer, stage, stage, text)
 
     names = stage_names(build)
-    if observers or _wants(build, "lower_verbose", "lower_diff", *(set(names) - set(_DEVICE_STAGES))):
+    if observers or wants(build, "lower_verbose", "lower_diff", *(set(names) - set(ALL_DEVICE_STAGES))):
         build.watch(lambda stage, program: show(stage, ir.format_program(program), is_ir=True))
     for stage in names:
-        if stage in _DEVICE_STAGES and (observers or _wants(build, stage)):
+        if stage in ALL_DEVICE_STAGES and (observers or wants(build, stage)):
             show(stage, stage_text(build, stage), is_ir=False)
-
-
-def finish(kernel: JITKernel) -> None:
-    """The dumps that are not stages of the target. Under `"sim"`, those that need a chip describe the kernel's."""
-    for (_, variant), shown in zip(kernel.variants, kernel.builds):
-        words = variant.config.dump
-        if not words:
-            return
-        for word in dict.fromkeys(words):
-            if word in stage_names(variant.build()) and word not in stage_names(shown):
-                _emit(variant.build(), word, stage_text(variant.build(), word), "ir")
-            elif word not in ("all", "lower_verbose", "lower_diff", "host", *LISTINGS, *stage_names(shown)):
-                notice(f"there is no stage `{word}` for {kernel.chip}")
-        for word, listing in LISTINGS.items():
-            if _wants(shown, word):
-                build = shown if word in ("remarks", "timing") else variant.build()
-                _emit(build, word, listing(build))
-    if _wants(kernel.builds[0], "host"):
-        _emit(kernel.variants[0][1].build(), "host", kernel.get_host_source())

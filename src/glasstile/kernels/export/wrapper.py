@@ -10,7 +10,6 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, combinations
-from typing import TYPE_CHECKING
 
 import ml_dtypes
 
@@ -28,13 +27,11 @@ from glasstile.kernels.export.arithmetic import divisors, host_code, wide
 from glasstile.kernels.export.c_text import braced, function
 from glasstile.kernels.export.drivers import PLATFORMS
 from glasstile.kernels.export.tensors import is_regular, span_bytes
+from glasstile.kernels.kernel import CompiledKernel
 from glasstile.passes.context import VECTOR_BYTES
 from glasstile.runtime.driver import Cuda
 from glasstile.runtime.plan import MapPlan
 from glasstile.runtime.signature import largest_size
-
-if TYPE_CHECKING:
-    from glasstile.kernels.kernel import JITKernel
 
 _STATUSES = {"OK": 0, "BAD_ARGUMENT": 1, "NOT_INITIALIZED": 2, "DRIVER_ERROR": 3}
 
@@ -67,7 +64,7 @@ def _builds(variant: Variant) -> list[Build]:
 
 
 class Wrapper:
-    def __init__(self, kernel: JITKernel, name: str) -> None:
+    def __init__(self, kernel: CompiledKernel, name: str) -> None:
         self.name, self.chip, self.program = name, kernel.chip, kernel.program
         self.platform = PLATFORMS[self.chip.vendor]
         self.variants = kernel.variants

@@ -56,11 +56,11 @@ class Kernel:
         if tracer.launch is not None:
             raise error("launch", "a kernel cannot launch another", "close this `with T.Kernel` first")
         extents = on_host(tuple(to_extent(each, "a grid's extent") for each in grid), "a grid")
-        for axis, extent, most in zip("xyz", extents, limits.GRID):
+        for axis, extent, most in zip("xyz", extents, ir.MAX_GRID):
             if isinstance(extent, int):
                 check_limit(to_int(extent, "a grid's extent", least=0), most, f"blocks along {axis}")
         block = _sizes((1 if is_cpu else DEFAULT_THREADS) if threads is None else threads, "`threads`")
-        check_limit(math.prod(block), limits.THREADS, "threads in a block")
+        check_limit(math.prod(block), ir.MAX_THREADS, "threads in a block")
         check_limit(len(tracer.kernels) + 1, limits.LAUNCHES, "launches in a function")
         self.launch = Launch(tuple(map(ir.as_expr, extents)), block, [prelude] if prelude else [])
         self.name = name
@@ -80,7 +80,7 @@ class Kernel:
         self.condition = ir.all_of([block.condition for block in tracer.block.outwards()])
         tracer.launch, self.block = self.launch, tracer.open(Kind.KERNEL)
         tracer.ranges[ir.THREAD] = 0, self.launch.thread_count - 1
-        for var, extent, most in zip(ir.BLOCK, grid, limits.GRID):
+        for var, extent, most in zip(ir.BLOCK, grid, ir.MAX_GRID):
             tracer.ranges[var] = 0, (ir.as_int(extent) or most) - 1
         for promise in tracer.promises:
             emit(promise)

@@ -11,7 +11,5 @@ NESTING = 64  # run-time loops and branches inside one another
 MACRO_DEPTH = 64
 LAUNCHES = 1024
 STAGES = 64
-THREADS = 1024
-GRID = (2**31 - 1, 65535, 65535)
 INLINE_NODES = 96  # a larger expression is given a name, which keeps every expression shallow
 HOST_NODES = 256  # outside a kernel nothing can be named, so there this is the largest expression

@@ -23,8 +23,7 @@ from glasstile.kernels.compile.dispatch import Family, Limits, program_of
 from glasstile.kernels.compile.hooks import active_hooks
 from glasstile.kernels.compile.options import parse_pass_configs
 from glasstile.kernels.compile.variant import Variant
-from glasstile.kernels.decorator import JITFunction
-from glasstile.kernels.kernel import JITKernel
+from glasstile.kernels.kernel import CompiledKernel
 from glasstile.passes.context import Context, Pass
 from glasstile.runtime import devices, staging
 from glasstile.runtime.devices import Device
@@ -244,7 +243,7 @@ class _Search:
     def launch(self, target: Target, config: Config) -> Miscompile | None:
         """Outputs are passed in, so that what no thread writes is the same as in the simulator."""
         program = replace(self.call.variant.program, outputs=())
-        kernel = JITKernel([({}, Variant(program, None, config, self.chip))], target)
+        kernel = CompiledKernel([({}, Variant(program, None, config, self.chip))], target)
         found = staging.detached(self.tensors)
         tensors = iter(found)
         try:
@@ -293,12 +292,12 @@ def _variants(
     func: Any, out_idx: Any, pass_configs: Any, settings: Settings | None, chip: Chip
 ) -> list[tuple[Limits, Variant]]:
     """Unlike `gt.compile`, it lowers nothing yet: a pass that fails may have been given a wrong program."""
-    if isinstance(func, JITFunction):
+    if hasattr(func, "get_tir"):  # a `gt.jit` function
         fix = "pass the kernel that it returns, or that its `.compile(...)` does, and then the kernel's arguments"
         raise CompileError("not_a_kernel", f"{func!r} is not compiled yet", fix=fix)
     if not isinstance(settings, Settings | None):
         raise CompileError("option", f"`sim` must be a `gt.SimOptions`, not {type(settings).__name__}")
-    if isinstance(func, JITKernel):
+    if isinstance(func, CompiledKernel):
         members, config = [(limits, each.program) for limits, each in func.variants], func.variants[0][1].config
     else:
         members, config = list(func.members) if isinstance(func, Family) else [({}, program_of(func))], Config()
@@ -330,7 +329,7 @@ def find_miscompile(
     for name, value in (("rtol", rtol), ("atol", atol)):
         if not isinstance(value, Real) or not value >= 0:
             raise CompileError("option", f"`{name}` must be a number from 0 up, not {value!r}")
-    where = func.target if target is None and isinstance(func, JITKernel) else parse_target(target)
+    where = func.target if target is None and isinstance(func, CompiledKernel) else parse_target(target)
     call = calls.prepare(_variants(func, out_idx, pass_configs, sim, where.default_chip), args, {})
     leader, device = call.leader, None
     if where.kind != "sim" and leader and leader.place != HOST:

@@ -7,20 +7,17 @@ import os
 from html import escape
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING
 
 from glasstile.diagnostics import ArgumentError, Error
+from glasstile.kernels.kernel import CompiledKernel
 from glasstile.tools.inspect.report.facts import Counts, facts_of
-
-if TYPE_CHECKING:
-    from glasstile.kernels.kernel import JITKernel
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("elements", "listing", "python", "code", "passes", "layouts", "memory", "tables", "main")
 _FRAME_STYLE = "width:100%;height:640px;border:1px solid #8884;border-radius:8px;resize:vertical"
 
 
-def render(kernel: JITKernel, counts: Counts) -> str:
+def render(kernel: CompiledKernel, counts: Counts) -> str:
     # Without a `<`, nothing in the user's text can end the script element that holds it.
     facts = json.dumps(facts_of(kernel, counts), separators=(",", ":")).replace("<", "\\u003c")
     return Template((_PAGE / "page.html").read_text("utf-8")).substitute(
@@ -31,7 +28,7 @@ def render(kernel: JITKernel, counts: Counts) -> str:
     )
 
 
-def write(kernel: JITKernel, path: str | os.PathLike[str], counts: Counts) -> Path:
+def write(kernel: CompiledKernel, path: str | os.PathLike[str], counts: Counts) -> Path:
     if not isinstance(path, str | os.PathLike):
         message = f"a report needs a path, not {type(path).__name__}"
         raise ArgumentError("type", message, fix='call `kernel.report("kernel.html", *args)`')
@@ -44,7 +41,7 @@ def write(kernel: JITKernel, path: str | os.PathLike[str], counts: Counts) -> Pa
     return path
 
 
-def embedded(kernel: JITKernel) -> str:
+def embedded(kernel: CompiledKernel) -> str:
     """For a notebook. The frame keeps the page and the notebook apart, and the line above it outlives a sanitiser."""
     frame = f'<iframe sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{escape(render(kernel, {}))}"></iframe>'
     markup = f"<div><code>{escape(repr(kernel))}</code>{frame}</div>"

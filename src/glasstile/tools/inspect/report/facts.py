@@ -5,29 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import glasstile
 from glasstile import ir
 from glasstile.diagnostics import Error, Location
 from glasstile.kernels.call import calls
-from glasstile.kernels.compile import diffs, listings
+from glasstile.kernels.compile import diffs
 from glasstile.kernels.compile.build import Build
 from glasstile.kernels.compile.resources import assembler_remarks, resources_of
-from glasstile.tools.inspect import traffic
+from glasstile.kernels.kernel import CompiledKernel
+from glasstile.tools.inspect import listings, traffic
 from glasstile.tools.inspect.barriers import waits
 from glasstile.tools.inspect.report.device_code import device_listings
 from glasstile.tools.inspect.report.places import Places
 from glasstile.tools.inspect.report.tiles import pictures
 from glasstile.tools.inspect.report.timeline import shared_map
-
-if TYPE_CHECKING:
-    from glasstile.kernels.kernel import JITKernel
+from glasstile.diagnostics.version import __version__
 
 Counts = Mapping[int, tuple[Sequence[traffic.Traffic], str]]  # by variant: its traffic, and what was simulated
 
 
-def sampled(kernel: JITKernel, sizes: Mapping[str, Any]) -> Counts:
+def sampled(kernel: CompiledKernel, sizes: Mapping[str, Any]) -> Counts:
     """Each variant runs at its upper limits, unless `sizes` says otherwise."""
     return {
         index: traffic.sample(variant.build(), {**limits, **sizes})
@@ -35,7 +33,7 @@ def sampled(kernel: JITKernel, sizes: Mapping[str, Any]) -> Counts:
     }
 
 
-def measured(kernel: JITKernel, args: Sequence[Any], named: Mapping[str, Any]) -> Counts:
+def measured(kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, Any]) -> Counts:
     """The traffic of the variant that these arguments launch, or without arguments a sample."""
     if not args and not named:
         return sampled(kernel, {})
@@ -109,7 +107,7 @@ def _launches(snapshots: Mapping[str, ir.Program], build: Build, places: Places)
     ]
 
 
-def _variant(kernel: JITKernel, index: int, counts: Counts) -> dict[str, Any]:
+def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, Any]:
     (limits, variant), places = kernel.variants[index], Places()
     build = variant.build()
     snapshots, problem = _snapshots(build)
@@ -136,10 +134,10 @@ def _variant(kernel: JITKernel, index: int, counts: Counts) -> dict[str, Any]:
     }
 
 
-def facts_of(kernel: JITKernel, counts: Counts) -> dict[str, Any]:
+def facts_of(kernel: CompiledKernel, counts: Counts) -> dict[str, Any]:
     chip = kernel.chip
     return {
-        "version": glasstile.__version__,
+        "version": __version__,
         "target": str(kernel.target),
         "chip": {name: value for name, value in asdict(chip).items() if name != "features"},
         "variants": [_variant(kernel, index, counts) for index in range(len(kernel.variants))],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any
 
+from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import CompileError, forks
 from glasstile.isa.chips import Chip
 from glasstile.isa.machine import check_executable
@@ -14,8 +15,8 @@ from glasstile.kernels.compile.dispatch import Family, program_of
 from glasstile.kernels.compile.hooks import active_hooks
 from glasstile.kernels.compile.options import nearest, parse_flags, parse_pass_configs
 from glasstile.kernels.compile.variant import Variant
-from glasstile.kernels.kernel import JITKernel
 from glasstile.runtime.targets import Target, parse_target
+from glasstile.tools.inspect import dump_words
 
 # TileLang's keywords that choose among things of which we have one.
 _WITHOUT_EFFECT = ("execution_backend", "target_host", "verbose", "debug_root_path")
@@ -52,7 +53,7 @@ def compile(
     where = parse_target(target)
     _check_sim_options(sim)
     hooks = active_hooks()
-    words, further_flags = dumps.parse(dump, hooks), parse_flags(compile_flags)
+    words, further_flags = dump_words.parse(dump, hooks), parse_flags(compile_flags)
     present = _present_chip(where)
     chip = present or where.default_chip
     variants = []
@@ -74,7 +75,7 @@ def compile(
             check_executable(build.program)
         else:
             _ = (variant.build_for(Case(chip, tile_level=True)) if where.kind == "auto" else build).program
-    dumps.finish(kernel)
+    dump_words.finish(kernel)
     return kernel
 
 

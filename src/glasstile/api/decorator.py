@@ -11,11 +11,11 @@ from functools import cached_property, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
+from glasstile.api import compiler
+from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError, Error
-from glasstile.kernels import compiler
 from glasstile.kernels.call import dynamo
 from glasstile.kernels.compile.options import nearest
-from glasstile.kernels.kernel import JITKernel
 from glasstile.kernels.keys import argument_key, tensor_or_value_key, value_key
 from glasstile.kernels.memo import remember, surroundings
 from glasstile.language.frontend.eager import Argument, EagerFunction, Plan
@@ -56,6 +56,10 @@ class JITFunction:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundFunction(self, instance)
+
+    def __reduce__(self) -> str:
+        """By name, as the function itself would be."""
+        return self.func.__qualname__
 
     def __repr__(self) -> str:
         return f"<gt.jit {self._traceable.name}{self.signature}>"
