@@ -102,3 +102,8 @@ def may_split_tile_ops(body: ir.Body) -> bool:
         return any(map(uniformity.varies, ir.expressions(stmt))) or any(map(splits, nested))
 
     return any(map(splits, body))
+
+
+def is_unit(stmt: ir.Stmt) -> bool:
+    """A tile operation, or as much per-thread code as can be taken together."""
+    return isinstance(stmt, ir.TileOp) or not has_tile_ops(stmt)

@@ -9,11 +9,11 @@ import sys
 import numpy as np
 
 from glasstile.diagnostics import Error
+from glasstile.diagnostics.version import __version__
 from glasstile.isa.chips import CHIPS
 from glasstile.runtime import cache, devices, toolchains
 from glasstile.runtime.targets import PLATFORMS
 from glasstile.runtime.tensors import Place
-from glasstile.diagnostics.version import __version__
 
 
 def _gpus(kind: str) -> str:
@@ -27,7 +27,7 @@ def _gpus(kind: str) -> str:
 def describe_installation() -> str:
     sections = {
         f"glasstile {__version__}": {
-            "package": os.path.dirname(glasstile.__file__),
+            "package": os.path.dirname(os.path.dirname(__file__)),
             "Python": f"{platform.python_version()} at {sys.executable}",
             "NumPy": np.__version__,
             "chips": ", ".join(CHIPS),

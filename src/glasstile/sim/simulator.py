@@ -20,7 +20,7 @@ from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
 from glasstile.sim.engine.watch import Edge
 from glasstile.sim.instructions import barriers, machine, parallel, statements, warpgroups  # noqa: F401 (as above)
-from glasstile.sim.settings import Settings
+from glasstile.sim.state.settings import Settings
 from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes
 
 _DEFAULTS = Settings()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -176,10 +175,3 @@ class PinRegisters(Ordering):
     @property
     def constraints(self) -> tuple[str, ...]:  # type: ignore[override]
         return (f"+{self.constraint}",) * self.count
-
-
-def tensor_core_operand(values: NDArray[Any]) -> NDArray[Any]:
-    """An operand as the tensor cores see it, in a type that NumPy multiplies quickly. TF32 drops 13 bits."""
-    if values.dtype == np.float32:
-        return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
-    return values.astype(np.float64 if values.dtype.kind in "iu" or values.dtype == np.float64 else np.float32)

@@ -8,6 +8,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, overwritten
 from glasstile.analysis.groups import Place, rewrite_places
+from glasstile.analysis.uniformity import is_unit
 from glasstile.diagnostics import CompileError, remark
 from glasstile.layout import Layout, Swizzled
 from glasstile.passes.context import Context, kernel_pass
@@ -15,7 +16,6 @@ from glasstile.passes.layouts.infer import (
     Inference,
     fragments_of,
     holders,
-    is_unit,
     product_layouts,
     reduced_layout,
     writes_alike,

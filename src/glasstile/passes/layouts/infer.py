@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from glasstile import ir
 from glasstile.analysis.groups import Group, Place
-from glasstile.analysis.uniformity import Uniformity, has_tile_ops
+from glasstile.analysis.uniformity import Uniformity, is_unit
 from glasstile.layout import Layout, dealt, replicated
 from glasstile.passes.context import Context
 from glasstile.passes.layouts.access import Access, accesses
@@ -25,11 +25,6 @@ _MAX_REPLICATED = 32  # elements of a fragment that per-thread code reads and th
 
 def is_static(loop: ir.Parallel) -> bool:
     return all(isinstance(extent, int) for extent in loop.extents)
-
-
-def is_unit(stmt: ir.Stmt) -> bool:
-    """A tile operation, or as much per-thread code as can be taken together."""
-    return isinstance(stmt, ir.TileOp) or not has_tile_ops(stmt)
 
 
 def units(body: ir.Body, place: Place) -> Iterator[tuple[ir.Stmt, Place]]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import leaves_loop, overwritten
+from glasstile.analysis.uniformity import is_unit
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.layouts.infer import is_unit
 
 Reaching = dict[ir.Buffer, frozenset[int]]  # the overwrites, by position, whose values a buffer may still hold
 _UNDEFINED = frozenset({-1})

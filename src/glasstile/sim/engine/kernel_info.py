@@ -14,8 +14,8 @@ from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.sim.checks.integers import IntegerChecks, integer_checks
 from glasstile.sim.checks.jitter import Jitter
 from glasstile.sim.checks.lifetimes import allocated_in_loops, least_shared_bytes
-from glasstile.sim.settings import Default, Settings
 from glasstile.sim.state import threadsets
+from glasstile.sim.state.settings import Default, Settings
 from glasstile.sim.state.storage import WRITTEN, WRITTEN_BY_ANY
 
 _OWN_RANGE_ALIGNMENT_BYTES = 1024

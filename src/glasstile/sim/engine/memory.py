@@ -13,9 +13,9 @@ from glasstile.isa import scalar
 from glasstile.isa.machine import Array, exchange
 from glasstile.sim.engine import taints, watch
 from glasstile.sim.engine.strand import Strand
-from glasstile.sim.settings import Access
 from glasstile.sim.state.arrays import greatest, least, spread
 from glasstile.sim.state.events import Agent, Event, Footprint, Use
+from glasstile.sim.state.settings import Access
 from glasstile.sim.state.storage import NEVER, WRITTEN, WRITTEN_BY_ANY, BoundBuffer, bytes_of, raw
 
 STORED_TO_GLOBAL = "is stored to global memory"

@@ -13,7 +13,7 @@ from glasstile import ir
 from glasstile.diagnostics import KernelFault
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
-from glasstile.isa.nvidia import wgmma
+from glasstile.isa.nvidia.ptx.matrices import tensor_core_operand
 from glasstile.sim.checks import reports
 from glasstile.sim.engine import watch
 from glasstile.sim.engine.block import Block, Unit
@@ -170,13 +170,13 @@ class Products(Unit):
 
 @cache
 def _widening_table(dtype: np.dtype[Any]) -> Array:
-    return wgmma.tensor_core_operand(np.arange(1 << 8 * dtype.itemsize, dtype=raw(dtype.itemsize)).view(dtype))
+    return tensor_core_operand(np.arange(1 << 8 * dtype.itemsize, dtype=raw(dtype.itemsize)).view(dtype))
 
 
 def _widened(values: Array) -> Array:
     """`tensor_core_operand`, by table for the narrow types, which NumPy converts slowly."""
     if values.itemsize > 2:
-        return wgmma.tensor_core_operand(values)
+        return tensor_core_operand(values)
     if not values.flags.c_contiguous and values.T.flags.c_contiguous:
         return _widened(values.T).T
     return _widening_table(values.dtype).take(values.view(raw(values.itemsize)), mode="wrap")

@@ -13,7 +13,6 @@ from glasstile.isa.machine import Array
 from glasstile.isa.nvidia.ptx.form import LANES, SINCE_HOPPER, Form, Lanes, opcode, storage, variants, width
 from glasstile.isa.nvidia.ptx.fragments import Fragment, fragments
 from glasstile.isa.nvidia.ptx.rounding import FORMATS
-from glasstile.isa.nvidia.wgmma import tensor_core_operand
 
 _SIDE = 8  # ldmatrix and its relatives move square matrices of 16-bit elements
 _ROW_BYTES = 16
@@ -126,3 +125,10 @@ def forms() -> Iterator[Form]:
         yield Form(f"ld{name}", words, "[shared]", load, modes=(ir.Mode.READ,), warp_wide=True)
         yield Form(f"st{name}", "", f"[shared] {words}", store, "stmatrix", (ir.Mode.WRITE,), warp_wide=True)
     yield Form("movmatrix.sync.aligned.m8n8.trans.b16", "b32", "b32", _transpose, warp_wide=True)
+
+
+def tensor_core_operand(values: Array) -> Array:
+    """An operand as the tensor cores see it, in a type that NumPy multiplies quickly. TF32 drops 13 bits."""
+    if values.dtype == np.float32:
+        return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return values.astype(np.float64 if values.dtype.kind in "iu" or values.dtype == np.float64 else np.float32)

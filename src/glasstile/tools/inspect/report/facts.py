@@ -9,6 +9,7 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import Error, Location
+from glasstile.diagnostics.version import __version__
 from glasstile.kernels.call import calls
 from glasstile.kernels.compile import diffs
 from glasstile.kernels.compile.build import Build
@@ -20,7 +21,6 @@ from glasstile.tools.inspect.report.device_code import device_listings
 from glasstile.tools.inspect.report.places import Places
 from glasstile.tools.inspect.report.tiles import pictures
 from glasstile.tools.inspect.report.timeline import shared_map
-from glasstile.diagnostics.version import __version__
 
 Counts = Mapping[int, tuple[Sequence[traffic.Traffic], str]]  # by variant: its traffic, and what was simulated
 
