@@ -12,6 +12,7 @@ from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
 from glasstile.passes.layouts.round_robin import assign_round_robin
 from glasstile.passes.layouts.swizzle import swizzle_shared
+from glasstile.passes.layouts.taps import fuse_taps
 from glasstile.passes.legalize.fast_math import fast_math
 from glasstile.passes.legalize.flatten import clean_up, flatten
 from glasstile.passes.legalize.pairs import pack_pairs
@@ -65,6 +66,7 @@ _LAYOUTS = (
     expand_tiles,
     move_scales,
     split_live_ranges,
+    fuse_taps,
     printing.detach_prints,
     infer_layouts,
 )

@@ -8,9 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory
 from glasstile.analysis.groups import Group
-from glasstile.arith import Facts
-from glasstile.layout import Layout, dealt, slot
+from glasstile.arith import Facts, Poly
+from glasstile.layout import Digit, Layout, dealt, slot
 from glasstile.passes.context import VECTOR_BYTES, Context
+from glasstile.passes.layouts.alignment import aligned_elements, offset_of
+from glasstile.passes.layouts.taps import halo_axes
 
 _LEAST_LANES, _LEAST_ADJACENT = 8, 64  # threads and elements along a row, for accesses that fill a cache line
 _MOST_ALONG_ROW = 32  # elements in one thread; it loads as many of each operand that all rows share
@@ -73,13 +75,57 @@ def _width(loop: ir.Parallel, stream: Stream, context: Context) -> int:
     return max(VECTOR_BYTES // effect.buffer.dtype.bytes // (stride if stride in (2, 4, 8) else 1), 1)
 
 
-def widest_run(loops: Sequence[ir.Parallel], context: Context) -> tuple[int, int] | None:
-    """The axis along which a thread should take neighbours, and how many. `None` if it should take one at a time."""
+def row_start(loop: ir.Parallel, stream: Stream, facts: Facts) -> Poly:
+    """Return the offset at which a stream starts along its axis, as far as that limits the width of its accesses.
+
+    A load at a constant distance from an aligned address is taken out of aligned loads, so its constant is left out.
+    """
+    effect, axis = stream
+    assert effect.origin
+    var, offset = loop.vars[axis], offset_of(effect.buffer, effect.origin, facts)
+    start, _ = offset.split(lambda monomial, _: not any(var in atom.vars for atom in monomial))
+    stride = abs(offset.terms.get((var,), 0))
+    return start - (start.constant if effect.mode is ir.Mode.READ or not stride else start.constant % stride)
+
+
+def global_streams(loop: ir.Parallel, axis: int, facts: Facts) -> list[Stream]:
+    """Return the accesses to tensors that move to the next element as `axis` advances, or to the next but a few."""
+
+    def is_dense(effect: ir.Effect) -> bool:
+        offset = offset_of(effect.buffer, effect.origin or (), facts)
+        return effect.buffer.root.layout is None and offset.terms.get((loop.vars[axis],)) in (1, 2, 4, 8)
+
+    along = (each for each in _streams(loop) if each[1] == axis and each[0].buffer.scope is ir.Scope.GLOBAL)
+    return [each for each in along if is_dense(each[0])]
+
+
+def misaligned_streams(loop: ir.Parallel, axis: int, facts: Facts) -> list[tuple[ir.Effect, int]]:
+    """Return the accesses to tensors whose rows may start off a 16-byte boundary, each with its widest access."""
+    found = []
+    for stream in global_streams(loop, axis, facts):
+        buffer = stream[0].buffer
+        width = aligned_elements(buffer, row_start(loop, stream, facts), facts)
+        if width * buffer.dtype.bytes < VECTOR_BYTES:
+            found.append((stream[0], width))
+    return found
+
+
+def widest_run(
+    loops: Sequence[ir.Parallel], context: Context, facts: Mapping[ir.Parallel, Facts] | None = None
+) -> tuple[int, int] | None:
+    """Return the axis along which a thread should take neighbours, and how many, or `None` for one at a time.
+
+    With the `facts` at each loop, it takes no more than one access to a misaligned tensor can move. Otherwise each of
+    a warp's narrow accesses would be spread over many sectors.
+    """
     streams = [(each, stream) for each in loops for stream in _streams(each)]
     if any(map(_sees_threads, loops)) or not streams or not context.options.vectorize:
         return None
     axis = streams[0][1][1]
-    return axis, loops[0].vector or max(_width(each, stream, context) for each, stream in streams if stream[1] == axis)
+    wanted = max(_width(each, stream, context) for each, stream in streams if stream[1] == axis)
+    known = [(each, facts[each].inside(each)) for each in loops if facts and not each.asynchronous]
+    limits = [width for each, inside in known for _, width in misaligned_streams(each, axis, inside)]
+    return axis, loops[0].vector or min([wanted, *limits])
 
 
 def _transposed(loop: ir.Parallel, axis: int, room: int, context: Context) -> dict[int, int]:
@@ -103,6 +149,11 @@ def _for_reduction(layout: Layout, axis: int, vector: int) -> Layout:
         layout = fewer
 
 
+def _slots_adjacent(digits: Sequence[Digit]) -> list[Digit]:
+    """Return a dimension's digits with the slots fastest, so that a thread's iterations share their halo."""
+    return sorted(digits, key=lambda digit: digit.step is None)
+
+
 def coalesced(
     loop: ir.Parallel,
     group: Group,
@@ -110,6 +161,7 @@ def coalesced(
     peers: Sequence[ir.Parallel] = (),
     together: Mapping[int, int] | None = None,
     reduced: Collection[int] = (),
+    facts: Mapping[ir.Parallel, Facts] | None = None,
 ) -> Layout:
     """`peers` are loops that are likely to inherit the layout, so their element types count too.
 
@@ -118,7 +170,7 @@ def coalesced(
     """
     together = dict(together or {})
     extents: list[int] = [extent // together.get(axis, 1) for axis, extent in enumerate(loop.dims)]
-    axis, vector = widest_run((loop, *peers), context) or (-1, 1)
+    axis, vector = widest_run((loop, *peers), context, facts) or (-1, 1)
     if extents:
         vector = math.gcd(vector, extents[axis])
     while vector > 1 and not loop.asynchronous and math.prod(extents) < vector * group.count:
@@ -130,4 +182,6 @@ def coalesced(
     if set(reduced) == {axis}:
         layout = _for_reduction(layout, axis, vector)
     dims = [(*digits, slot(together.get(each, 1))) for each, digits in enumerate(layout.dims)]
+    for each in set().union(*map(halo_axes, (loop, *peers))) - {axis % max(len(dims), 1)}:
+        dims[each] = tuple(_slots_adjacent(dims[each]))
     return Layout(loop.dims, dims, group.count, group.first)

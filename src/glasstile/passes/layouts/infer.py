@@ -92,6 +92,7 @@ class Inference:
         found = [(s, place) for s, place in self.units if isinstance(s, ir.Parallel) and is_static(s)]
         self.accesses = {stmt: accesses(stmt, place) for stmt, place in found}
         loops = [_Loop(stmt, place.group, self.accesses[stmt]) for stmt, place in found]
+        self._facts = {stmt: place.facts for stmt, place in found}
         self._trials = 0
         self._seed()
         self._propagate(sorted((each for each in loops if each.accesses), key=lambda each: -each.size))
@@ -167,7 +168,7 @@ class Inference:
         group = min((each for each in (loop.group, *groups) if loop.group.contains(each)), key=lambda each: each.count)
         reductions = (stmt for stmt, _ in self.units if isinstance(stmt, ir.Reduce))
         reduced = [stmt.dim for stmt in reductions if stmt.src.extents == loop.stmt.extents]
-        return coalesced(loop.stmt, group, self.context, peers, together, reduced)
+        return coalesced(loop.stmt, group, self.context, peers, together, reduced, self._facts)
 
     def _choices(self, pending: list[_Loop]) -> Iterator[tuple[_Loop, Layout]]:
         """The largest loop coalesced; the same with a short axis kept in slots; then loops of other shapes first."""

@@ -34,7 +34,7 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not isinstance(stmt, ir.Parallel):
             return None
         if stmt.layout is None and is_static(stmt):
-            stmt = replace(stmt, layout=coalesced(stmt, place.group, context))
+            stmt = replace(stmt, layout=coalesced(stmt, place.group, context, facts={stmt: place.facts}))
         return (stmt, *after)
 
     return rewrite_kernel(kernel, expand)

@@ -7,8 +7,9 @@ import math
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within, in_memory, storage
 from glasstile.diagnostics import Location
+from glasstile.passes.lower.nest import Loops, from_registers
 from glasstile.passes.lower.runs import is_guarded
-from glasstile.passes.lower.transfers import Loops, looped
+from glasstile.passes.lower.transfers import looped
 
 _MOST_HELD = 32  # numbers from one table
 
@@ -29,10 +30,4 @@ def row_numbers_first(loops: Loops, body: ir.Body, changing: set[ir.Buffer], loc
             at = tuple(var for var, _ in used)
             first += looped(used, (ir.Store(registers, at, load, loc=loc),), loc)
             held[load] = ir.Load(registers, at)
-
-    def from_registers(expr: ir.Expr) -> ir.Expr:
-        if expr in held or not expr.buffers:
-            return held.get(expr, expr)
-        return expr.with_args(tuple(map(from_registers, expr.args)))
-
-    return tuple(first), ir.rewrite(body, lambda stmt: ir.map_operands(stmt, from_registers)) if held else body
+    return tuple(first), from_registers(body, held)

@@ -13,7 +13,9 @@ from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, storage_of, writes
 from glasstile.arith import Facts
 from glasstile.passes.context import Context
-from glasstile.passes.lower.vectors import Nest, lower_nest
+from glasstile.passes.lower.nest import Nest
+from glasstile.passes.lower.vectors import lower_nest
+from glasstile.passes.lower.windows import with_windows
 
 _MOST_CARRIED = 64  # values that one thread keeps from one part of the body to another
 
@@ -88,8 +90,22 @@ def _outlives(var: ir.Var, later: ir.Body, nest: Nest) -> bool:
     return var in ir.free_vars(later[cut:])
 
 
-def lower_interchanged(nest: Nest, scalars: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
-    """As `lower_nest`, for independent iterations that write no local buffer but `scalars`."""
+def lower_slots(nest: Nest, scalars: set[ir.Buffer] | None, facts: Facts, context: Context) -> ir.Body:
+    """Lower one thread's iterations: load what they share, move serial loops outside them, and widen the accesses.
+
+    `scalars` are the only local buffers that they write, or `None` if serial loops must stay where they are.
+    """
+    if not context.options.vectorize:
+        return lower_nest(nest, facts, context)
+    batches, facts, loads, nest = with_windows(nest, facts)
+    rest = lower_nest(nest, facts, context) if scalars is None else _interchanged(nest, scalars, facts, context)
+    body = (*loads, *rest)
+    for var, count in reversed(batches):
+        body = (ir.For(var, ir.Const(count), body, ir.LoopKind.UNROLLED, loc=nest.loc),)
+    return body
+
+
+def _interchanged(nest: Nest, scalars: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
     worthwhile = nest.loops and any(_can_leave(stmt, nest) for stmt in _split_guard(nest)[1])
     if not worthwhile or any(map(is_pinned, nest.body)) or (apart := _for_each_slot(nest, scalars)) is None:
         return lower_nest(nest, facts, context)
@@ -104,6 +120,6 @@ def lower_interchanged(nest: Nest, scalars: set[ir.Buffer], facts: Facts, contex
         if cut:
             result += lower_nest(part(body[:cut]), facts, context)
         elif isinstance(loop := body[0], ir.For):
-            result.append(replace(loop, body=lower_interchanged(part(loop.body), set(), facts.inside(loop), context)))
+            result.append(replace(loop, body=lower_slots(part(loop.body), set(), facts.inside(loop), context)))
         body = body[max(cut, 1) :]
     return tuple(result)

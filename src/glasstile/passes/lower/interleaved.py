@@ -9,8 +9,9 @@ from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, reads, storage
 from glasstile.arith import Facts, Poly
 from glasstile.diagnostics import Location
+from glasstile.passes.lower.nest import Loops
 from glasstile.passes.lower.runs import find_run, is_guarded
-from glasstile.passes.lower.transfers import Loops, Transfer
+from glasstile.passes.lower.transfers import Transfer
 
 _STRIDES = (2, 4, 8)
 

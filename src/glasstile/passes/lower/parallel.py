@@ -12,13 +12,15 @@ from glasstile.analysis.groups import Group, Place
 from glasstile.arith import Facts, rewrite_with_facts
 from glasstile.layout import Layout
 from glasstile.passes.context import VECTOR_BYTES, Context
+from glasstile.passes.layouts.budget import fragment_budget_bytes
 from glasstile.passes.layouts.coalesce import widest_run
-from glasstile.passes.lower.interchange import lower_interchanged, scalars_of_one_iteration
-from glasstile.passes.lower.vectors import Nest, lower_nest
+from glasstile.passes.lower.interchange import lower_slots, scalars_of_one_iteration
+from glasstile.passes.lower.nest import Nest
 from glasstile.passes.normalize.simplify import inline_lets, simplify_body
 
 Registers = Mapping[ir.Buffer, ir.Buffer]
 _MAX_UNROLLED_SLOTS = 64  # of a loop that indexes no registers
+_MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 96, 448  # of registers, for what the iterations of one loop share
 
 
 def _slot(fragment: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
@@ -83,7 +85,7 @@ def _in_runs(
 ) -> ir.Body | None:
     """Iterations of a run-time number are dealt out in runs, each as long as a wide access."""
     extents, threads = [ir.as_expr(each) for each in loop.extents], place.group.count
-    run = widest_run((loop,), context)
+    run = widest_run((loop,), context, {loop: place.facts})
     is_light = not is_pinned(loop) and not any(isinstance(each, ir.For | ir.While) for each in ir.walk(body))
     if run is None or not is_light or any(each.dtype != ir.INT32 or each.buffers for each in (*extents, *loop.vars)):
         return None
@@ -107,7 +109,8 @@ def _in_runs(
     facts = place.facts.ranging(*((each.var, count) for each, count in zip(named, counts)), (element, width))
     body = (ir.If(loop.vars[axis] < extents[axis], body, loc=loop.loc),)
     nest = Nest(((element, width),), simplify_body(ir.substitute(body, values), facts), loop.loc, changing)
-    guarded = ir.If(index < total, (*named, *lower_nest(nest, facts, context)), loc=loop.loc)
+    nest = replace(nest, spare_bytes=_MIN_SPARE_BYTES)
+    guarded = ir.If(index < total, (*named, *lower_slots(nest, None, facts, context)), loc=loop.loc)
     trips = ir.For(trip, ir.ceildiv(total, threads), (guarded,), loc=loop.loc)
     return ir.Let(total, ir.as_expr(math.prod(counts)), loc=loop.loc), trips
 
@@ -140,6 +143,11 @@ def _digit_loops(loop: ir.Parallel) -> tuple[list[tuple[ir.Var, int]], list[ir.E
             index = index * extent + value
         coordinates.append(ir.cast(index, var.dtype))
     return [(var, extent) for _, var, extent in sorted(loops, key=lambda each: each[0])], coordinates
+
+
+def _spare_bytes(kernel: ir.Kernel, registers: Registers, context: Context) -> int:
+    free_bytes = fragment_budget_bytes(kernel, context.chip) - sum(each.size_bytes for each in registers.values())
+    return min(max(free_bytes, _MIN_SPARE_BYTES), _MAX_SPARE_BYTES)
 
 
 def lower_parallel(
@@ -175,9 +183,8 @@ def lower_parallel(
         rolled.append((outer, extent // inner))
         facts, loops = facts.ranging(rolled[-1], (var, inner)), [(var, inner), *loops][inner == 1 :]
         body = simplify_body(ir.substitute(body, {var: outer * inner + (var if inner > 1 else 0)}), facts)
-    nest = Nest(tuple(loops), body, loop.loc, changing, loop.asynchronous)
-    scalars = scalars_of_one_iteration(loop, kernel) if context.options.vectorize else None
-    body = lower_nest(nest, facts, context) if scalars is None else lower_interchanged(nest, scalars, facts, context)
+    nest = Nest(tuple(loops), body, loop.loc, changing, loop.asynchronous, _spare_bytes(kernel, registers, context))
+    body = lower_slots(nest, scalars_of_one_iteration(loop, kernel), facts, context)
     for var, extent in reversed(rolled):
         body = (ir.For(var, ir.Const(extent), body, loc=loop.loc),)
     return body if takes_part is ir.TRUE else (ir.If(takes_part, body, loc=loop.loc),)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from glasstile import ir
-from glasstile.arith import Facts, Poly
+from glasstile.arith import Facts
 from glasstile.passes.context import VECTOR_BYTES
+from glasstile.passes.layouts.alignment import aligned_elements, offset_of
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,6 @@ def in_bounds(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> list[ir.Expr]:
     return [test for index, extent in zip(signed, buffer.shape) for test in (index >= 0, index < extent)]
 
 
-def _offset(element: ir.Element, facts: Facts) -> Poly:
-    """Summed term by term, since a cast hides an index or a stride that looks as if it might overflow."""
-    buffer = element.buffer
-    wide = [ir.cast(index, ir.INT64) for index in element.indices]
-    if buffer.root.layout is not None:
-        return facts.poly(ir.as_expr(buffer.offset(wide)))
-    indices = [index if index.dtype == ir.INT32 else cast for index, cast in zip(element.indices, wide)]
-    return sum((facts.poly(index) * facts.poly(step) for index, step in zip(indices, buffer.steps)), Poly.of(0))
-
-
 def find_run(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Run | None:
     """A swizzle keeps only each 16 bytes together, which is all that one access needs."""
     run, chunk = _adjacent(element, var, extent, facts), VECTOR_BYTES // element.buffer.dtype.bytes
@@ -61,7 +52,8 @@ def _adjacent(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Ru
         return Run(1, extent, 1)
     if any(index.dtype.kind != "int" and var in index.vars for index in element.indices):
         return None
-    moving, base = _offset(element, facts).split(lambda monomial, _: any(var in atom.vars for atom in monomial))
+    offset = offset_of(buffer, element.indices, facts)
+    moving, base = offset.split(lambda monomial, _: any(var in atom.vars for atom in monomial))
     try:
         steps = np.broadcast_to(ir.evaluate(moving.to_expr(), {var: np.arange(extent)}), extent)
     except ir.NotAnIndex:
@@ -69,9 +61,7 @@ def _adjacent(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Ru
     count = int(steps[-1] - steps[0]) + 1
     if count < 1 or extent % count or (steps - steps[0] != np.arange(extent) // (extent // count)).any():
         return None
-    aligned = buffer.scope is ir.Scope.SHARED or buffer.root.aligned
-    start = facts.alignment((base + int(steps[0])).to_expr(ir.INT64))
-    width = math.gcd(count, start, VECTOR_BYTES // buffer.dtype.bytes if aligned else 1)
+    width = math.gcd(count, aligned_elements(buffer, base + int(steps[0]), facts))
     return Run(count, extent // count, width)
 
 

@@ -13,9 +13,9 @@ from glasstile.diagnostics import Location
 from glasstile.isa.nvidia.copies import CpAsync
 from glasstile.isa.nvidia.mma import load_matrices, store_matrices
 from glasstile.isa.nvidia.ptx import Ptx
+from glasstile.passes.lower.nest import Loops
 from glasstile.passes.lower.runs import Run, in_bounds, is_guarded, is_monotone, lane_column, lane_matrix
 
-Loops = tuple[tuple[ir.Var, int], ...]
 DOWN_A_COLUMN = Run(2, 1, 1)  # two elements of adjacent rows, which only a transposing matrix move takes together
 
 
@@ -69,17 +69,27 @@ def _vector_add(dtype: ir.DType, width: int) -> Ptx:
 
 
 class Transfer:
-    """One access of the nest, and the registers that hold its values."""
+    """One access of the nest, and the registers that hold its values: its own, or an array's from `into` on."""
 
-    def __init__(self, element: ir.Element, run: Run, outer: Loops, var: ir.Var, facts: Facts, loc: Location) -> None:
+    def __init__(
+        self,
+        element: ir.Element,
+        run: Run,
+        outer: Loops,
+        var: ir.Var,
+        facts: Facts,
+        loc: Location,
+        into: tuple[ir.Buffer, ir.Expr] | None = None,
+    ) -> None:
         self.element, self.run, self.outer, self.var, self.facts, self.loc = element, run, outer, var, facts, loc
         shape = [extent for _, extent in outer]
         self.chunk = ir.as_expr(sum(v * step for (v, _), step in zip(outer, ir.row_major(shape))))
         size = math.prod(shape) * run.count
-        self.held = ir.Buffer(f"{element.buffer.name}_held", element.buffer.dtype, (size,), ir.Scope.LOCAL, loc=loc)
+        own = ir.Buffer(f"{element.buffer.name}_held", element.buffer.dtype, (size,), ir.Scope.LOCAL, loc=loc)
+        self.held, self.first = into or (own, ir.ZERO)
 
     def slot(self, position: ir.Expr | int) -> tuple[ir.Expr]:
-        return (self.facts.simplify(self.chunk * self.run.count + position),)
+        return (self.facts.simplify(self.first + self.chunk * self.run.count + position),)
 
     def at(self, expr: ir.Expr, position: ir.Expr | int) -> ir.Expr:
         """`expr` in the iteration that touches the run's element at `position`."""

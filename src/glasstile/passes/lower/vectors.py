@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 
 from glasstile import ir
@@ -20,26 +20,13 @@ from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.lower.conditions import with_safe_indices
 from glasstile.passes.lower.gathers import row_numbers_first
 from glasstile.passes.lower.interleaved import Weaver
+from glasstile.passes.lower.nest import Loops, Nest, from_registers
 from glasstile.passes.lower.runs import find_run, in_bounds, is_guarded, is_monotone
-from glasstile.passes.lower.transfers import DOWN_A_COLUMN, Loops, Transfer, guarded, looped
+from glasstile.passes.lower.transfers import DOWN_A_COLUMN, Transfer, guarded, looped
 
 _Hoisted = tuple[Transfer, list[ir.Expr]]  # a load, and the conditions that it keeps
 _STAGED_BYTES = 256  # of registers that hold loads at one time
 _MAX_VECTORIZED = 128  # trips of a user's `T.vectorized`
-
-
-@dataclass(frozen=True)
-class Nest:
-    """`loops` are outermost first. If `asynchronous`, the body is a copy that `cp.async` may make.
-
-    `changing` holds what any part of the kernel writes.
-    """
-
-    loops: Loops
-    body: ir.Body
-    loc: Location
-    changing: set[ir.Buffer]
-    asynchronous: bool = False
 
 
 class _Vectorizer:
@@ -229,12 +216,6 @@ class _Vectorizer:
         for transfer, conditions in hoisted:
             by_matrix = transfer.matrices(False) if whole_warps and not conditions and chip.has("ldmatrix") else None
             before += by_matrix or transfer.load(conditions)
-
-        def from_registers(expr: ir.Expr) -> ir.Expr:
-            if expr in held:
-                return held[expr]
-            return expr.with_args(tuple(map(from_registers, expr.args))) if expr.buffers else expr
-
         middle: list[ir.Stmt] = []
         after: list[ir.Stmt] = []
         gathered = {
@@ -254,21 +235,19 @@ class _Vectorizer:
                 can_matrix = whole_warps and chip.has("stmatrix") and self.context.options.stmatrix
                 after += (target.matrices(True) if can_matrix else None) or target.store(stmt, self.guards)
                 stmt = ir.Store(target.held, target.slot(target.var), stmt.value, loc=stmt.loc)
-            middle += ir.rewrite((stmt,), lambda each: ir.map_operands(each, from_registers))
+            middle += from_registers((stmt,), held)
         middle = list(guarded(ir.all_of(self.guards), tuple(middle), (), self.nest.loc))
         return (*before, *looped(self.nest.loops, middle, self.nest.loc), *after)
 
     def in_batches(self, staged_bytes: int) -> ir.Body:
         """Too many loads to hold at once: the outermost loop takes them a part at a time."""
-        (var, extent), *rest = self.nest.loops
+        extent = self.nest.loops[0][1]
         fitting = [
             each for each in range(1, extent) if extent % each == 0 and staged_bytes * each <= _STAGED_BYTES * extent
         ]
-        size, batch = max(fitting, default=1), ir.Var("batch")
-        body = ir.substitute(self.nest.body, {var: batch * size + (var if size > 1 else 0)})
-        facts = self.facts.ranging((batch, extent // size), (var, size))
-        inner = lower_nest(replace(self.nest, loops=((var, size), *rest)[size == 1 :], body=body), facts, self.context)
-        return (ir.For(batch, ir.Const(extent // size), inner, ir.LoopKind.UNROLLED, loc=self.nest.loc),)
+        (batch, count), nest, facts = self.nest.in_batches(max(fitting, default=1), self.facts)
+        inner = lower_nest(nest, facts, self.context)
+        return (ir.For(batch, ir.Const(count), inner, ir.LoopKind.UNROLLED, loc=self.nest.loc),)
 
 
 def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
