@@ -20,6 +20,8 @@ from glasstile.passes.legalize.uniform_warps import mark_uniform_warps
 from glasstile.passes.legalize.warp_ops import lower_warp_ops
 from glasstile.passes.lower import lower_to_threads
 from glasstile.passes.lower.copies import expand_copies
+from glasstile.passes.lower.selects import select_per_element
+from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
 from glasstile.passes.normalize.elementwise import merge_stores
@@ -105,6 +107,8 @@ _THREADS = (
     lower_to_threads,
     fast_math,
     pack_pairs,
+    select_per_element,
+    widen_bfloat16,
     lower_warp_ops,
     flatten,
     clean_up,

@@ -12,7 +12,7 @@ from glasstile.arith import Facts, Poly
 from glasstile.layout import Digit, Layout, dealt, slot
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.alignment import aligned_elements, offset_of
-from glasstile.passes.layouts.taps import halo_axes
+from glasstile.passes.layouts.taps import halo_axes, tap_count
 
 _LEAST_LANES, _LEAST_ADJACENT = 8, 64  # threads and elements along a row, for accesses that fill a cache line
 _MOST_ALONG_ROW = 32  # elements in one thread; it loads as many of each operand that all rows share
@@ -78,12 +78,15 @@ def _width(loop: ir.Parallel, stream: Stream, context: Context) -> int:
 def row_start(loop: ir.Parallel, stream: Stream, facts: Facts) -> Poly:
     """Return the offset at which a stream starts along its axis, as far as that limits the width of its accesses.
 
-    A load at a constant distance from an aligned address is taken out of aligned loads, so its constant is left out.
+    A load at a constant distance from an aligned address is taken out of aligned loads, so its constant and its
+    taps are left out.
     """
     effect, axis = stream
     assert effect.origin
     var, offset = loop.vars[axis], offset_of(effect.buffer, effect.origin, facts)
-    start, _ = offset.split(lambda monomial, _: not any(var in atom.vars for atom in monomial))
+    taps = {each.var for each in ir.walk(loop.body) if isinstance(each, ir.For) and tap_count(each)}
+    moving = {var, *(taps if effect.mode is ir.Mode.READ else ())}
+    start, _ = offset.split(lambda monomial, _: all(moving.isdisjoint(atom.vars) for atom in monomial))
     stride = abs(offset.terms.get((var,), 0))
     return start - (start.constant if effect.mode is ir.Mode.READ or not stride else start.constant % stride)
 

@@ -12,12 +12,17 @@ from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.layouts.coalesce import coalesced
 from glasstile.passes.layouts.infer import is_static
+from glasstile.passes.layouts.peel import peeled, remark_narrow_streams
 from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.tile_opts.tiles import copy_loop
 
 
 @kernel_pass(needs={"infer_layouts"})
 def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Turn each copy that TMA does not make into a parallel loop, and give a coalesced layout to each loop without one.
+
+    A loop that will be peeled to align its rows gets none: which thread runs an iteration is then known only at run time.
+    """
     ids = BarrierIds(kernel, context.chip)
 
     def expand(stmt: ir.Stmt, place: Place) -> ir.Body | None:
@@ -33,8 +38,9 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             stmt = copy_loop(stmt)
         if not isinstance(stmt, ir.Parallel):
             return None
-        if stmt.layout is None and is_static(stmt):
-            stmt = replace(stmt, layout=coalesced(stmt, place.group, context, facts={stmt: place.facts}))
+        if is_static(stmt) and (stmt.layout is not None or peeled(stmt, place.facts, context) is None):
+            remark_narrow_streams(stmt, place.facts, context)
+            stmt = replace(stmt, layout=stmt.layout or coalesced(stmt, place.group, context, facts={stmt: place.facts}))
         return (stmt, *after)
 
     return rewrite_kernel(kernel, expand)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, leaves_loop, storage, writes, writes_fragment
 from glasstile.analysis.groups import Group, Place
 from glasstile.arith import Facts, rewrite_with_facts
-from glasstile.layout import Layout
+from glasstile.layout import Digit, Layout
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.budget import fragment_budget_bytes
-from glasstile.passes.layouts.coalesce import widest_run
+from glasstile.passes.layouts.coalesce import coalesced, widest_run
+from glasstile.passes.layouts.infer import is_static
+from glasstile.passes.layouts.peel import peeled
 from glasstile.passes.lower.interchange import lower_slots, scalars_of_one_iteration
 from glasstile.passes.lower.nest import Nest
 from glasstile.passes.normalize.simplify import inline_lets, simplify_body
@@ -69,15 +71,6 @@ def _only_if(condition: ir.Expr, body: ir.Body) -> ir.Body:
         return ir.If(condition, (stmt,), loc=stmt.loc) if changes and not local and not stmt.defines() else stmt
 
     return ir.rewrite(body, guard)
-
-
-def _with_selects(stmt: ir.Stmt) -> ir.Stmt:
-    """A branch whose arms both store to one element is one store, which can be a wide one."""
-    match stmt:
-        case ir.If(condition, (ir.Store() as one,), (ir.Store() as other,)) if in_memory(one.buffer):
-            if (one.buffer, one.indices) == (other.buffer, other.indices):
-                return replace(one, value=ir.select(condition, one.value, other.value))
-    return stmt
 
 
 def _in_runs(
@@ -145,6 +138,12 @@ def _digit_loops(loop: ir.Parallel) -> tuple[list[tuple[ir.Var, int]], list[ir.E
     return [(var, extent) for _, var, extent in sorted(loops, key=lambda each: each[0])], coordinates
 
 
+def _is_inside(index: ir.Expr, digits: Sequence[Digit], extent: int, facts: Facts) -> ir.Expr:
+    """Return the test that an iteration is not padding: one for a whole run of slots, if the edge never cuts one."""
+    run = digits[-1].extent if digits and digits[-1].step is None and extent % digits[-1].extent == 0 else 1
+    return facts.simplify(index // run * run) < extent
+
+
 def _spare_bytes(kernel: ir.Kernel, registers: Registers, context: Context) -> int:
     free_bytes = fragment_budget_bytes(kernel, context.chip) - sum(each.size_bytes for each in registers.values())
     return min(max(free_bytes, _MIN_SPARE_BYTES), _MAX_SPARE_BYTES)
@@ -153,9 +152,15 @@ def _spare_bytes(kernel: ir.Kernel, registers: Registers, context: Context) -> i
 def lower_parallel(
     loop: ir.Parallel, registers: Registers, changing: set[ir.Buffer], kernel: ir.Kernel, place: Place, context: Context
 ) -> ir.Body:
+    if loop.layout is None and is_static(loop) and (parts := peeled(loop, place.facts, context)):
+        layouts = (coalesced(each, place.group, context, facts={each: place.facts}) for each in parts)
+        parts = tuple(replace(each, layout=layout) for each, layout in zip(parts, layouts))
+        return tuple(
+            stmt for each in parts for stmt in lower_parallel(each, registers, changing, kernel, place, context)
+        )
     written = writes(loop)
     constant = frozenset(root for root in ir.roots_read(loop) if storage(root) not in written)
-    body = ir.rewrite(inline_lets(loop.body, constant), _with_selects)
+    body = inline_lets(loop.body, constant)
     if leaves_loop(body):  # `continue` ends one iteration
         body = (ir.For(ir.Var("once"), ir.ONE, body, ir.LoopKind.UNROLLED, loc=loop.loc),)
     layout: Layout | None = loop.layout
@@ -169,7 +174,7 @@ def lower_parallel(
         body = _only_if(leads, body)
     takes_part = place.facts.simplify(takes_part)
     facts = place.facts.given(takes_part).ranging(*loops)
-    inside = ir.all_of([index < extent for index, extent in zip(coordinates, layout.shape)])
+    inside = ir.all_of([_is_inside(*each, facts) for each in zip(coordinates, layout.dims, layout.shape)])
     body = (ir.If(inside, ir.substitute(body, dict(zip(loop.vars, coordinates))), loc=loop.loc),)
     uses_registers = any(effect.buffer.scope is ir.Scope.FRAGMENT for effect in ir.all_effects(loop))
     body = simplify_body(in_registers(body, registers, facts), facts)

@@ -61,6 +61,10 @@ def words(buffer: ir.Buffer) -> ir.Buffer:
     return ir.Buffer(buffer.name, ir.UINT32, (buffer.size_bytes // 4,), ir.Scope.LOCAL, base=buffer.root, physical=True)
 
 
+def _are_equivalent(a: ir.Expr, b: ir.Expr, facts: Facts) -> bool:
+    return a is b or (facts.given(a).prove(b) and facts.given(b).prove(a))
+
+
 def _vector_add(dtype: ir.DType, width: int) -> Ptx:
     if dtype == ir.FLOAT32:
         operands = ", ".join(f"%{each + 1}" for each in range(width))
@@ -119,13 +123,13 @@ class Transfer:
         body = looped([(one, width)], each, self.loc)
         bounds = in_bounds(self.element.buffer, self.element.indices) if is_guarded(self.element.buffer) else []
         tests = [test for condition in (*guards, *bounds) for test in ir.conjuncts(self.facts.simplify(condition))]
-        if (width > 1 or not guard_singles) and all(is_monotone(test, self.var, self.facts) for test in tests):
-            ends = [[facts.simplify(self.at(test, start + at)) for at in (0, width - 1)] for test in tests]
-            alike = [a is b or (facts.given(a).prove(b) and facts.given(b).prove(a)) for a, b in ends]
-            if all(alike):
-                body = whole(start, ir.all_of([first for first, _ in ends]))
-            else:
-                body = guarded(ir.all_of([end for pair in ends for end in pair]), whole(start, ir.TRUE), body, self.loc)
+        if width > 1 or not guard_singles:
+            deciding = [(0, width - 1) if is_monotone(test, self.var, self.facts) else range(width) for test in tests]
+            cases = [[facts.simplify(self.at(test, start + at)) for at in ats] for test, ats in zip(tests, deciding)]
+            if all(_are_equivalent(first, other, facts) for first, *others in cases for other in others):
+                body = whole(start, ir.all_of([each[0] for each in cases]))
+            elif (everywhere := ir.all_of([case for each in cases for case in each])) is not ir.FALSE:
+                body = guarded(everywhere, whole(start, ir.TRUE), body, self.loc)
         return looped([*self.outer, (piece, self.run.count // width)], body, self.loc)
 
     def matrices(self, storing: bool) -> ir.Body | None:

@@ -7,9 +7,9 @@ be as wide as its own addresses allow, and the loads are in flight together befo
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within, in_memory, is_pinned, load_conditions, storage, touches, writes
@@ -17,7 +17,7 @@ from glasstile.arith import Facts, rewrite_with_facts
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.nvidia.copies import CpAsync
 from glasstile.passes.context import VECTOR_BYTES, Context
-from glasstile.passes.lower.conditions import with_safe_indices
+from glasstile.passes.lower.conditions import is_store_to, store_condition, with_safe_indices
 from glasstile.passes.lower.gathers import row_numbers_first
 from glasstile.passes.lower.interleaved import Weaver
 from glasstile.passes.lower.nest import Loops, Nest, from_registers
@@ -29,6 +29,17 @@ _STAGED_BYTES = 256  # of registers that hold loads at one time
 _MAX_VECTORIZED = 128  # trips of a user's `T.vectorized`
 
 
+def _stored_in(body: ir.Body, element: ir.Element, register: ir.Load, also: Sequence[ir.Stmt]) -> ir.Body:
+    """Return `body` with each store to `element` made to `register`, and followed by `also`."""
+
+    def rule(stmt: ir.Stmt) -> ir.Body:
+        if isinstance(stmt, ir.Store) and is_store_to(stmt, element):
+            return replace(stmt, buffer=register.buffer, indices=register.indices), *also
+        return (stmt,)
+
+    return ir.rewrite(body, rule)
+
+
 class _Vectorizer:
     def __init__(self, nest: Nest, facts: Facts, context: Context) -> None:
         self.nest, self.facts, self.context = nest, facts, context
@@ -38,6 +49,8 @@ class _Vectorizer:
         while len(self.body) == 1 and isinstance(only := self.body[0], ir.If) and not only.otherwise:
             if any(storage(buffer) in written for buffer in only.condition.buffers):
                 break
+            if any(in_memory(each.buffer) and self.var in each.vars for each in ir.loads(only.condition)):
+                break  # a mask in memory is loaded like any other operand
             self.guards += ir.conjuncts(only.condition)
             self.body = only.then
         self.inner = bound_within(self.body)
@@ -127,18 +140,23 @@ class _Vectorizer:
         """The loads from memory that nothing in the body can have changed, each with its first statement."""
         found: dict[ir.Load, ir.Stmt] = {}
         late: set[ir.Expr] = set()
-        changed: set[ir.Buffer] = set()
-        for stmt in self.body:
-            if is_pinned(stmt):
-                changed |= touches(*self.body)
-            if ir.bodies(stmt):
-                changed |= writes(stmt)
-            for load in ir.loads(*(expr for each in ir.walk((stmt,)) for expr in ir.expressions(each))):
-                if storage(load.buffer) in changed:
-                    late.add(load)
-                elif in_memory(load.buffer):
-                    found.setdefault(load, stmt)
-            changed |= writes(stmt)
+
+        def visit(body: ir.Body, changed: set[ir.Buffer], top: ir.Stmt | None) -> None:
+            for stmt in body:
+                if is_pinned(stmt):
+                    changed = changed | touches(*self.body)
+                if ir.bodies(stmt) and not isinstance(stmt, ir.If):
+                    changed = changed | writes(stmt)
+                for load in ir.loads(*ir.expressions(stmt)):
+                    if storage(load.buffer) in changed:
+                        late.add(load)
+                    elif in_memory(load.buffer):
+                        found.setdefault(load, top or stmt)
+                for inner in ir.bodies(stmt):
+                    visit(inner, changed, top or stmt)
+                changed = changed | writes(stmt)
+
+        visit(self.body, set(), None)
         return {load: stmt for load, stmt in found.items() if load not in late}
 
     def hoisted(self, load: ir.Load, when: ir.Expr, stmt: ir.Stmt) -> _Hoisted | None:
@@ -195,6 +213,37 @@ class _Vectorizer:
         transfer = nest.transfer(ir.Address(stmt.buffer, stmt.indices), stmt.loc, nest.outer)
         return transfer if transfer and transfer.run.repeat == 1 and transfer.run.width > 1 else None
 
+    def sunk_from_branch(self, branch: ir.If, later: ir.Body, early: Collection[ir.Load]) -> tuple[ir.Body, ir.Body]:
+        """Return the branch with its stores to memory made to registers, and the wide stores that follow the nest.
+
+        Where it is known only inside the body whether an element is stored, a flag beside each register says so.
+        """
+        stores = [each for each in ir.walk((branch,)) if isinstance(each, ir.Store) and in_memory(each.buffer)]
+        before_any_store = {(load.buffer, load.indices) for load in early}
+        body: ir.Body = (branch,)
+        after: list[ir.Stmt] = []
+        for element, store in {ir.Address(each.buffer, each.indices): each for each in stores}.items():
+            others = (
+                effect
+                for stmt in ir.walk((branch,))
+                for effect in ir.own_effects(stmt)
+                if not ((effect.buffer, effect.origin) in before_any_store and effect.mode is ir.Mode.READ)
+                and not (effect.mode is ir.Mode.WRITE and is_store_to(stmt, element))
+            )
+            when = store_condition((branch,), element)
+            if when is None or is_pinned(branch) or any(self.may_meet(store, each) for each in others):
+                continue
+            if (target := self.sunk_store(store, later)) is None:
+                continue
+            slot, loc, marks = target.slot(target.var), store.loc, []
+            if when.buffers or not self.is_known(when):
+                flags = ir.Buffer(f"{store.buffer.name}_stored", ir.BOOL, target.held.shape, ir.Scope.LOCAL, loc=loc)
+                body, when = (ir.Store(flags, slot, ir.FALSE, loc=loc), *body), ir.Load(flags, slot)
+                marks.append(ir.Store(flags, slot, ir.TRUE, loc=loc))
+            body = _stored_in(body, element, ir.Load(target.held, slot), marks)
+            after += target.store(store, [*self.guards, *ir.conjuncts(when)])
+        return body, tuple(after)
+
     def staged(self) -> ir.Body:
         early, when = self.early_loads(), load_conditions(self.body)
         weaver = Weaver(self.nest.loops, self.guards, self.is_known, self.facts, self.nest.loc)
@@ -223,6 +272,11 @@ class _Vectorizer:
         }
         for position, stmt in enumerate(self.body):
             is_last = position == len(self.body) - 1
+            if isinstance(stmt, ir.If):
+                in_registers, stores = self.sunk_from_branch(stmt, self.body[position + 1 :], early)
+                middle += from_registers(in_registers, held)
+                after += stores
+                continue
             if isinstance(stmt, ir.Store) and (element := ir.Address(stmt.buffer, stmt.indices)) in gathered:
                 group, place = gathered[element]
                 after += group.transfer.store(stmt, group.guards) if element is next(iter(group.registers)) else ()
@@ -236,8 +290,15 @@ class _Vectorizer:
                 after += (target.matrices(True) if can_matrix else None) or target.store(stmt, self.guards)
                 stmt = ir.Store(target.held, target.slot(target.var), stmt.value, loc=stmt.loc)
             middle += from_registers((stmt,), held)
-        middle = list(guarded(ir.all_of(self.guards), tuple(middle), (), self.nest.loc))
-        return (*before, *looped(self.nest.loops, middle, self.nest.loc), *after)
+        return (*before, *self.around(tuple(middle)), *after)
+
+    def around(self, body: ir.Body) -> ir.Body:
+        """Return `body` in the nest's loops and guards. Guards that a whole run shares are tested once for it."""
+        loc, shared = self.nest.loc, list(takewhile(lambda guard: self.var not in guard.vars, self.guards))
+        body = guarded(ir.all_of(self.guards[len(shared) :]), body, (), loc)
+        if not shared:
+            return looped(self.nest.loops, body, loc)
+        return looped(self.outer, guarded(ir.all_of(shared), looped(self.nest.loops[-1:], body, loc), (), loc), loc)
 
     def in_batches(self, staged_bytes: int) -> ir.Body:
         """Too many loads to hold at once: the outermost loop takes them a part at a time."""

@@ -42,6 +42,7 @@ class _Read:
     """One load of the body. `table` has a row of offsets for each execution, and `cost` counts its instructions."""
 
     load: ir.Load
+    buffer: ir.Buffer  # what `parts` index: the load's buffer, or a view of it with longer rows
     parts: tuple[SplitIndex, ...]
     table: NDArray[np.int64]
     cost: int
@@ -50,7 +51,7 @@ class _Read:
     @cached_property
     def vectors(self) -> set[tuple[int, ...]]:
         """The aligned vectors that it touches, and its elements where there are none."""
-        size = [*[1] * (len(self.parts) - 1), vector_elements(self.load.buffer)]
+        size = [*[1] * (len(self.parts) - 1), vector_elements(self.buffer)]
         return set(map(tuple, (self.table // size).tolist()))
 
 
@@ -85,7 +86,7 @@ class _Window:
 
     def __init__(self, reads: list[_Read], exact: bool, facts: Facts) -> None:
         self.reads, self.facts = reads, facts
-        self.buffer, self.parts = reads[0].load.buffer, reads[0].parts
+        self.buffer, self.parts = reads[0].buffer, reads[0].parts
         lines: dict[Line, set[int]] = {}
         for *line, last in np.concatenate([each.table for each in reads]).tolist():
             lines.setdefault(tuple(line), set()).add(last)
@@ -165,7 +166,7 @@ class _Planner:
         found = list(loads_with_taps(nest.body, {}))
         self.taps = {var: trips for _, taps in found for var, trips in taps.items()}
         self.facts = facts.ranging(*self.taps.items())
-        self.loads = [load for load, _ in found]
+        self.views: dict[ir.Buffer, ir.Buffer] = {}
         self.windows: list[_Window] = []
         self.cost = 0  # load instructions, with the windows that are taken
         self.is_complete = True  # whether every window that would save loads is taken
@@ -178,7 +179,7 @@ class _Planner:
             cost = self._instructions(load, taps)
             self.cost += cost
             if read := self._read(load, taps, cost, when[load]):
-                families.setdefault((load.buffer, *((p.wrapper, p.base) for p in read.parts)), []).append(read)
+                families.setdefault((read.buffer, *((p.wrapper, p.base) for p in read.parts)), []).append(read)
         found = [window for reads in families.values() for window in self._windows(reads)]
         spare_bytes = self.nest.spare_bytes
         for window in sorted(found, key=lambda each: -each.saving / each.size_bytes):
@@ -204,18 +205,45 @@ class _Planner:
     def _is_constant(self, buffer: ir.Buffer) -> bool:
         return is_guarded(buffer) and storage(buffer) not in self.nest.changing
 
+    def _in_long_rows(self, load: ir.Load) -> ir.Load:
+        """Return the load on a view that joins short rows, such as the 3 colours of pixels, so vectors can span them."""
+        buffer = load.buffer
+        if not is_guarded(buffer) or len(buffer.shape) < 2 or buffer.strides or buffer.root.layout or buffer.base:
+            return load
+        (*outer, row, column), (*sizes, rows, columns) = load.indices, buffer.shape
+        if (
+            not isinstance(columns, int)
+            or columns >= 4 * vector_elements(buffer)
+            or columns % vector_elements(buffer) == 0
+        ):
+            return load
+        if (
+            row.dtype != ir.INT32
+            or max(map(abs, (*self.facts.bounds(row), *self.facts.bounds(rows)))) * columns >= 1 << 30
+        ):
+            return load
+        is_plain = all(
+            atom.vars.isdisjoint(self.slots) or atom in self.slots for key in self.facts.poly(row).terms for atom in key
+        )
+        if not is_plain or not self.facts.prove((column >= 0) & (column < columns)):
+            return load
+        if buffer not in self.views:
+            self.views[buffer] = replace(buffer, shape=(*sizes, rows * columns), base=buffer)
+        return ir.Load(self.views[buffer], (*outer, row * columns + column))
+
     def _read(self, load: ir.Load, taps: Mapping[ir.Var, int], cost: int, when: ir.Expr) -> _Read | None:
         ranges = {**self.slots, **taps}
         if storage(load.buffer) in self.written or load.buffer.physical or not load.indices:
             return None
         if math.prod(ranges.values()) > _MAX_UNROLLED:
             return None
-        parts = tuple(part for index in load.indices if (part := split_index(index, frozenset(ranges), self.facts)))
-        if len(parts) < len(load.indices) or not all(self._is_fixed(each.at(0)) for each in parts):
+        element = self._in_long_rows(load)
+        parts = tuple(part for index in element.indices if (part := split_index(index, frozenset(ranges), self.facts)))
+        if len(parts) < len(element.indices) or not all(self._is_fixed(each.at(0)) for each in parts):
             return None
         table = tabulate([each.offset for each in parts], ranges)
         conditions = tuple(ir.conjuncts(self.facts.simplify(when)))
-        return None if table is None else _Read(load, parts, table, cost, conditions)
+        return None if table is None else _Read(load, element.buffer, parts, table, cost, conditions)
 
     def guards(self, reads: list[_Read]) -> list[ir.Expr]:
         """Return the conditions that hold for all of `reads` and can be tested before the nest."""
@@ -248,7 +276,9 @@ class _Planner:
         fill: list[ir.Stmt] = []
         held: dict[ir.Expr, ir.Expr] = {}
         for window in sorted(self.windows, key=lambda each: -each.size_bytes):
-            users = (stmt for stmt in ir.walk(self.nest.body) if window.reads[0].load in ir.loads(*ir.expressions(stmt)))
+            users = (
+                stmt for stmt in ir.walk(self.nest.body) if window.reads[0].load in ir.loads(*ir.expressions(stmt))
+            )
             loads, registers = window.emit(self.guards(window.reads), next(users).loc)
             fill += loads
             held |= registers
