@@ -15,6 +15,7 @@ from glasstile.passes.layouts.alignment import aligned_elements, offset_of
 from glasstile.passes.layouts.taps import halo_axes, tap_count
 
 _LEAST_LANES, _LEAST_ADJACENT = 8, 64  # threads and elements along a row, for accesses that fill a cache line
+_MIN_BUSY = 0.75  # of the threads; with no more than that at work, each takes a narrower vector
 _MOST_ALONG_ROW = 32  # elements in one thread; it loads as many of each operand that all rows share
 
 Stream = tuple[ir.Effect, int]  # an access to memory, and the loop's axis along which it is contiguous
@@ -176,7 +177,7 @@ def coalesced(
     axis, vector = widest_run((loop, *peers), context, facts) or (-1, 1)
     if extents:
         vector = math.gcd(vector, extents[axis])
-    while vector > 1 and not loop.asynchronous and math.prod(extents) < vector * group.count:
+    while vector > 1 and not loop.asynchronous and math.prod(extents) <= vector * group.count * _MIN_BUSY:
         vector //= min(factor for factor in range(2, vector + 1) if vector % factor == 0)
     if vector > 1 and not together:
         together = _transposed(loop, axis, max(math.prod(extents) // (vector * group.count), 1), context)

@@ -45,12 +45,20 @@ POSITION = ir.Var("position")  # what a `SplitIndex.wrapper` is a function of
 class SplitIndex:
     """An index as `wrapper(base + offset)`, where only `offset` depends on some chosen variables, and on no others.
 
-    `wrapper` is `POSITION` itself, or a boundary rule around it, such as `max(POSITION, 0)`.
+    `wrapper` is `POSITION` itself, or a boundary rule around it: a clamp such as `max(POSITION, 0)`, or `POSITION % n`.
     """
 
     wrapper: ir.Expr
     base: ir.Expr
     offset: Poly
+
+    @property
+    def is_plain(self) -> bool:
+        return self.wrapper is POSITION
+
+    @property
+    def wraps(self) -> bool:
+        return isinstance(self.wrapper, ir.Op) and self.wrapper.name == "floormod"
 
     def at(self, offset: ir.Expr | int) -> ir.Expr:
         return ir.substitute(self.wrapper, {POSITION: self.base + offset})
@@ -66,7 +74,8 @@ def split_index(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> Spli
     match index:
         case ir.Op("min" | "max" | "floormod", args) if sum(not chosen.isdisjoint(arg.vars) for arg in args) == 1:
             moving = next(arg for arg in args if not chosen.isdisjoint(arg.vars))
-            if (moving is args[0] or index.name != "floormod") and (inner := split_index(moving, chosen, facts)):
+            inner = split_index(moving, chosen, facts)
+            if inner and not inner.wraps and (index.name != "floormod" or (moving is args[0] and inner.is_plain)):
                 wrapper = index.with_args(tuple(inner.wrapper if arg is moving else arg for arg in args))
                 return replace(inner, wrapper=wrapper)
     return None

@@ -21,7 +21,7 @@ from glasstile.passes.tile_opts.tiles import copy_loop
 def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Turn each copy that TMA does not make into a parallel loop, and give a coalesced layout to each loop without one.
 
-    A loop that will be peeled to align its rows gets none: which thread runs an iteration is then known only at run time.
+    A loop that will be peeled to align its rows gets none: which thread runs an iteration is known only at run time.
     """
     ids = BarrierIds(kernel, context.chip)
 

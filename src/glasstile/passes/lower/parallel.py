@@ -154,10 +154,8 @@ def lower_parallel(
 ) -> ir.Body:
     if loop.layout is None and is_static(loop) and (parts := peeled(loop, place.facts, context)):
         layouts = (coalesced(each, place.group, context, facts={each: place.facts}) for each in parts)
-        parts = tuple(replace(each, layout=layout) for each, layout in zip(parts, layouts))
-        return tuple(
-            stmt for each in parts for stmt in lower_parallel(each, registers, changing, kernel, place, context)
-        )
+        laid_out = (replace(each, layout=layout) for each, layout in zip(parts, layouts))
+        return sum((lower_parallel(each, registers, changing, kernel, place, context) for each in laid_out), ())
     written = writes(loop)
     constant = frozenset(root for root in ir.roots_read(loop) if storage(root) not in written)
     body = inline_lets(loop.body, constant)

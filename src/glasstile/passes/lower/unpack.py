@@ -18,7 +18,7 @@ def _filled_in_pairs(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 @kernel_pass(needs={"lower_to_threads"}, before={"flatten"})
 def widen_bfloat16(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Convert loaded bfloat16 values to float32 by a shift or a mask. `ptxas` takes two instructions for an upper half."""
+    """Convert loaded bfloat16 values to float32 by one shift or mask. `ptxas` takes two for an upper half."""
     arrays = {each: words(each) for each in _filled_in_pairs(kernel)} if context.options.pack_pairs else {}
 
     def rule(expr: ir.Expr) -> ir.Expr:

@@ -24,7 +24,7 @@ from glasstile.analysis.dependence import bound_within, is_pinned, load_conditio
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
 from glasstile.passes.layouts.alignment import vector_elements
-from glasstile.passes.layouts.taps import POSITION, SplitIndex, loads_with_taps, split_index, tabulate
+from glasstile.passes.layouts.taps import SplitIndex, loads_with_taps, split_index, tabulate
 from glasstile.passes.lower.nest import Nest
 from glasstile.passes.lower.runs import Run, find_run, in_bounds, is_guarded
 from glasstile.passes.lower.transfers import Transfer, guarded
@@ -32,6 +32,8 @@ from glasstile.passes.lower.transfers import Transfer, guarded
 _MAX_UNROLLED = 4096  # iterations of the nest times taps
 _MAX_ARRAY_BYTES = 2000  # holes included; the printer takes a larger array to be in memory
 _MIN_SAVING = 0.2  # of the load instructions
+
+_ELEMENT = ir.Var("element")
 
 Line = tuple[int, ...]  # the offsets along every dimension but the last
 Piece = tuple[Line, int, int]  # one load: its line, its first offset along the last dimension, and its elements
@@ -99,13 +101,17 @@ class _Window:
         self.saving = sum(each.cost for each in reads) - len(self.pieces)
         self.size_bytes = sum(max(count * self.buffer.dtype.bytes, 4) for _, _, count in self.pieces)
 
-    def _element(self, line: Line, last: ir.Expr, wrapped: bool = False) -> ir.Load:
-        indices = [part.at(offset) for part, offset in zip(self.parts, line)]
-        return ir.Load(self.buffer, (*indices, self.parts[-1].at(last) if wrapped else self.parts[-1].base + last))
+    def _element(self, line: Line, last: ir.Expr) -> ir.Load:
+        return ir.Load(self.buffer, (*(part.at(offset) for part, offset in zip(self.parts, line)), last))
+
+    def _first(self, start: int) -> ir.Expr:
+        """Return the last index of a piece's first element, if no boundary cuts the piece."""
+        last = self.parts[-1]
+        return last.at(start) if last.wraps else last.base + start
 
     def _run(self, piece: Piece) -> Run | None:
-        line, start, count = piece
-        return find_run(self._element(line, POSITION + start), POSITION, count, self.facts.ranging((POSITION, count)))
+        (line, start, count), var = piece, _ELEMENT
+        return find_run(self._element(line, self._first(start) + var), var, count, self.facts.ranging((var, count)))
 
     @cached_property
     def _numbering(self) -> tuple[list[ir.Var], ir.Expr, int]:
@@ -140,21 +146,21 @@ class _Window:
         return fill, {load: ir.Load(registers, (place,)) for load, place in places.items()}
 
     def _load(self, piece: Piece, registers: ir.Buffer, guards: list[ir.Expr], loc: Location) -> ir.Body:
-        """A piece whose index is clamped or wraps around is loaded whole where that changes neither of its ends."""
+        """A piece whose index is clamped or wraps around is loaded whole where no boundary cuts it."""
         line, start, count = piece
         var, last = ir.Var("element"), self.parts[-1]
         into = registers, self._register((*line, start))
         facts = self.facts.ranging((var, count))
 
-        def transfer(wrapped: bool, run: Run | None) -> ir.Body:
-            element = self._element(line, var + start, wrapped)
-            return Transfer(element, run or Run(count, 1, 1), (), var, facts, loc, into).load(guards)
+        def transfer(index: ir.Expr, run: Run | None) -> ir.Body:
+            return Transfer(self._element(line, index), run or Run(count, 1, 1), (), var, facts, loc, into).load(guards)
 
         if count == 1:
-            return transfer(True, None)
-        unchanged = [ir.eq(last.at(end), last.base + end) for end in (start, start + count - 1)]
-        plain = ir.TRUE if last.wrapper is POSITION else facts.simplify(ir.all_of(unchanged))
-        return guarded(plain, transfer(False, self._run(piece)), () if plain is ir.TRUE else transfer(True, None), loc)
+            return transfer(last.at(start), None)
+        first = self._first(start)
+        uncut = facts.simplify(ir.all_of([ir.eq(last.at(start + end), first + end) for end in (0, count - 1)]))
+        one_by_one = () if uncut is ir.TRUE else transfer(last.at(var + start), None)
+        return guarded(uncut, transfer(first + var, self._run(piece)), one_by_one, loc)
 
 
 class _Planner:
@@ -206,7 +212,7 @@ class _Planner:
         return is_guarded(buffer) and storage(buffer) not in self.nest.changing
 
     def _in_long_rows(self, load: ir.Load) -> ir.Load:
-        """Return the load on a view that joins short rows, such as the 3 colours of pixels, so vectors can span them."""
+        """Return the load on a view that joins short rows, such as the colours of pixels, for vectors to span."""
         buffer = load.buffer
         if not is_guarded(buffer) or len(buffer.shape) < 2 or buffer.strides or buffer.root.layout or buffer.base:
             return load
