@@ -13,10 +13,13 @@ _COUNTED = re.compile(
 )
 
 
-def instructions(func, chip="sm_90a", **options):
+def counted(kernel):
     """How often each costly instruction stands in the PTX. A fused multiply-add costs what an addition does."""
-    ptx = gt.compile(func, target=f"sim:{chip}", **options).stages["ptx"]
-    return collections.Counter(_COUNTED.findall(ptx.replace("fma.rn.f32", "add.f32")))
+    return collections.Counter(_COUNTED.findall(kernel.stages["ptx"].replace("fma.rn.f32", "add.f32")))
+
+
+def instructions(func, chip="sm_90a", **options):
+    return counted(gt.compile(func, target=f"sim:{chip}", **options))
 
 
 def codes(func, chip="sm_90a", **options):

@@ -17,6 +17,7 @@ CODES = (
     *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
 )
 _POISON = 77
+_DEFAULTS = {"SIZES": {}, "SIZES_ON_GPU": {}, "RANGES": {}, "OPTIONS": {}, "SIMULATOR": {}, "TOLERANCE": 0}
 
 
 class Verdict(NamedTuple):
@@ -29,7 +30,8 @@ class Verdict(NamedTuple):
 
 def _settings(source):
     """The constants at the top of the program."""
-    return {name: ast.literal_eval(value) for name, value in re.findall(r"^([A-Z_]+) = (.*)", source, re.MULTILINE)}
+    given = re.findall(r"^([A-Z_]+) = (.*)", source, re.MULTILINE)
+    return _DEFAULTS | {name: ast.literal_eval(value) for name, value in given}
 
 
 @functools.lru_cache(1)
@@ -60,25 +62,33 @@ def _difference(name, found, expected, tolerance):
     return f"{len(wrong)} of {found.size} elements differ: {name}{list(first)} is {found[first]}, not {expected[first]}"
 
 
+def compiled(source, target):
+    settings, has_ptx = _settings(source), "gfx" not in target and not target.startswith("hip")
+    main = load(source if has_ptx else source.replace("HAS_PTX = True", "HAS_PTX = False"))["main"]
+    options = {"sim": gt.SimOptions(**settings["SIMULATOR"])} if target.startswith("sim") else {}
+    return gt.compile(main, target=target, pass_configs=settings["OPTIONS"], **options)
+
+
+def wrong_elements(kernel, source, target):
+    """Run the kernel, and describe the first tensor that differs from the reference's. None if all agree."""
+    arguments, expected = _example(source, not target.startswith("sim"))
+    found, tolerance = {name: array.copy() for name, array in arguments.items()}, _settings(source)["TOLERANCE"]
+    kernel(*found.values())
+    return next(filter(None, (_difference(name, found[name], expected[name], tolerance) for name in found)), None)
+
+
 def check(source, target):
     """Run the program on `target`. A schedule that fails the compiler's own check is a failure too."""
-    settings, simulated = _settings(source), target.startswith("sim")
-    arguments, expected = _example(source, not simulated)
-    found, codes = {name: array.copy() for name, array in arguments.items()}, frozenset()
+    codes = frozenset()
     try:
-        has_ptx = "gfx" not in target and not target.startswith("hip")
-        main = load(source if has_ptx else source.replace("HAS_PTX = True", "HAS_PTX = False"))["main"]
-        options = {"sim": gt.SimOptions(**settings["SIMULATOR"])} if simulated else {}
-        kernel = gt.compile(main, target=target, pass_configs=settings["OPTIONS"], **options)
+        kernel = compiled(source, target)
         codes = frozenset(each.code for each in kernel.remarks)
-        kernel(*found.values())
+        if detail := wrong_elements(kernel, source, target):
+            return Verdict(Failure(target, "wrong result", detail), codes)
     except Exception as error:
         if isinstance(error, gt.CompileError) and error.kind == "shared_memory":
             return Verdict(too_large=True)
         return Verdict(failure_of(target, error), codes)
-    for name, array in found.items():
-        if detail := _difference(name, array, expected[name], settings["TOLERANCE"]):
-            return Verdict(Failure(target, "wrong result", detail), codes)
     for each in kernel.remarks:
         if each.code == "schedule-check-failed":
             return Verdict(Failure(target, each.code, str(each)), codes)
