@@ -16,6 +16,7 @@ MISTAKES = [
     ("scope", "compile-time", "x = 0|if tx < 3:|  x = 1|if tx > 9:|  x = 1|I[tx] = x # here"),
     ("scope", "carry over", "x = 0|for i in range(4):|  x += 1 # here"),
     ("scope", "carry over", "x = 0.0|for i in range(4):|  x = x + A[i] # here"),
+    ("scope", "carry over", "at = tx|for i in range(4):|  A[at] = 0|  at += 1 # here"),
     ("scope", "carry over", "a, b = s, f|for i in range(4):|  a, b = b, a # here"),
     ("scope", "carry over", "i = 0|while i < n:|  i += 1 # here"),
     ("scope", "ended with it", "x = A[0]|if tx < 3:|  x = A[1]|A[2] = x # here"),
@@ -74,8 +75,8 @@ MISTAKES = [
     ("control_flow", "while True", "while True: # here|  A[0] = 0"),
     ("control_flow", "no order", "for i in T.Parallel(4):|  if i > n:|    break # here"),
     ("control_flow", "compile time", "for i in [1, 2]:|  if i > n:|    break # here"),
-    ("control_flow", "T.macro", "def helper():|  for i in T.serial(4): # here|    A[i] = 0|helper()"),
-    ("run_time_value", "T.macro", "def helper(x):|  return 1 if x > 0 else 2 # here|I[0] = helper(tx)"),
+    ("control_flow", "T.macro", "I[0] = sum(T.serial(4)) # here"),
+    ("run_time_value", "T.macro", "I[0] = sorted([tx, n])[0] # here"),
     ("run_time_value", "buffer", "for i in range(2):|  I[i] = [3, 4][i] # here"),
     ("run_time_value", "compile time", "T.alloc_shared((n,), 'float32') # here"),
     ("launch", "another", "with T.Kernel(1): # here|  A[0] = 0"),
@@ -133,11 +134,6 @@ def test_an_error_in_a_macro_shows_its_caller_and_no_compiler_frames(tmp_path):
 
 def test_an_unknown_name_is_still_a_missing_attribute():
     assert not hasattr(T, "tcgen05_gemm")
-
-
-def test_rebinding_a_run_time_name_that_a_loop_has_read_warns(tmp_path):
-    with pytest.warns(UserWarning, match="does not carry over"):
-        execute(tmp_path, in_kernel("at = tx\nfor i in range(4):\n  A[at] = 0\n  at += 1"))
 
 
 def test_a_run_time_slice_length_leaves_a_remark(tmp_path):

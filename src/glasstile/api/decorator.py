@@ -16,16 +16,18 @@ from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError, Error
 from glasstile.kernels.call import dynamo
 from glasstile.kernels.compile.options import nearest
+from glasstile.kernels.guards import Guard, Guards, excusing_own_changes
 from glasstile.kernels.keys import argument_key, tensor_or_value_key, value_key
 from glasstile.kernels.memo import remember, surroundings
 from glasstile.language.frontend.eager import Argument, EagerFunction, Plan
 from glasstile.language.frontend.function import PrimFunc, Traceable
+from glasstile.language.frontend.late_annotations import inheriting
 from glasstile.language.ops.memory import TensorType
 from glasstile.runtime.tensors import describe
 
 
 class JITFunction:
-    """`options` go to `gt.compile`. Kernels are remembered by their compile-time values."""
+    """`options` go to `gt.compile`. Kernels are remembered by their compile-time values, and by a `Guard`."""
 
     def __init__(self, func: Callable[..., Any], options: Mapping[str, Any]) -> None:
         dynamo.mark()
@@ -34,8 +36,9 @@ class JITFunction:
         self.func, self.options = func, dict(options)
         self._plans: dict[Hashable, Plan] = {}
         self._kernels: dict[Hashable, tuple[JITKernel, tuple[str, ...]]] = {}
-        self._forms: dict[Hashable, list[Callable[[Any], Hashable]]] = {}
-        self._calls: dict[Hashable, Callable[[tuple[Any, ...]], Any]] = {}
+        self._guards = Guards(func, self._traceable.outer.values())
+        self._forms: dict[Hashable, Callable[[tuple[Any, ...]], Hashable]] = {}
+        self._calls: dict[Hashable, tuple[Guard, Callable[[tuple[Any, ...]], Any]]] = {}
 
     @property
     def signature(self) -> inspect.Signature:
@@ -66,25 +69,40 @@ class JITFunction:
 
     @dynamo.opaque
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        form = (len(args), *keywords)
-        key_of = self._forms.get(form) or remember(self._forms, form, self._key_functions(len(args), keywords))
-        values = (*args, *keywords.values())
-        key = (form, surroundings(), *[function(value) for function, value in zip(key_of, values)])
+        form, values = ((len(args), *keywords), (*args, *keywords.values())) if keywords else (len(args), args)
+        key_of = self._forms.get(form) or remember(self._forms, form, self._key_function(len(args), keywords))
+        key = key_of(values)
         found = self._calls.get(key)
-        if found is None:
+        if found is None or not found[0].holds():
+            guard = self.guard(*args, **keywords)
             kernel, names = self._specialise(args, keywords, complete=True)
-            found = remember(self._calls, key, self._runner(kernel, names, self._names(len(args), keywords)))
-        return found(values)
+            runner = self._runner(kernel, names, self._names(len(args), keywords))
+            found = remember(self._calls, key, (guard, runner))
+        return found[1](values)
+
+    def guard(self, /, *args: Any, **keywords: Any) -> Guard:
+        """What says whether the kernel that these arguments give now is still the right one."""
+        parameters = self.signature.parameters
+        given = {**dict(zip(self._names(len(args), ()), args)), **keywords}
+        if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
+            given[""] = args
+        return self._guards.present({name: value for name, value in given.items() if name not in self._run_time})
 
     def _names(self, positional: int, keywords: Iterable[str]) -> list[str]:
         """The parameter that each value of a call is for. Those that `*args` collects have none."""
         listed = [name for name, each in self.signature.parameters.items() if each.kind < each.VAR_POSITIONAL]
         return [*(listed + [""] * positional)[:positional], *keywords]
 
-    def _key_functions(self, positional: int, keywords: Iterable[str]) -> list[Callable[[Any], Hashable]]:
-        """An eager function sees no more of a tensor than its shape, strides and type."""
-        other = tensor_or_value_key if self._eager else value_key
-        return [argument_key if name in self._run_time else other for name in self._names(positional, keywords)]
+    def _key_function(self, positional: int, keywords: Iterable[str]) -> Callable[[tuple[Any, ...]], Hashable]:
+        """Return what makes the key of a call of one form from its values. It is compiled, as every call runs it.
+
+        An eager function sees no more of a tensor than its shape, strides and type.
+        """
+        names = self._names(positional, keywords)
+        parts = (f"{'tensor' if name in self._run_time else 'other'}(values[{at}])" for at, name in enumerate(names))
+        scope = {"tensor": argument_key, "other": tensor_or_value_key if self._eager else value_key}
+        scope |= {"surroundings": surroundings, "form": (positional, *keywords)}  # type: ignore[dict-item]
+        return eval(f"lambda values: (form, surroundings(), {', '.join(parts)})", scope)
 
     def _runner(self, kernel: JITKernel, taken: tuple[str, ...], given: list[str]) -> Callable[[tuple[Any, ...]], Any]:
         """What answers a call of one form, from its values."""
@@ -129,10 +147,13 @@ class JITFunction:
     def _identify(self, arguments: dict[str, Any], given: dict[str, int]) -> tuple[Hashable, Plan, dict[str, int]]:
         """The key of the compile-time values, the plan for them, and the value of each constant."""
         values = (x.description is None if isinstance(x, Argument) else value_key(x) for x in arguments.values())
-        key = (*values, *sorted(given))
+        compile_time = {name: each for name, each in arguments.items() if not isinstance(each, Argument)}
+        key = (self._guards.present(compile_time), *values, *sorted(given))
         if self._eager is None:
             return key, Plan({}, (), ()), {}
-        plan = self._plans.get(key) or remember(self._plans, key, self._eager.plan(arguments, given))
+        if (plan := self._plans.get(key)) is None:
+            with excusing_own_changes():
+                plan = remember(self._plans, key, self._eager.plan(arguments, given))
         for name in given.keys() - plan.constants:
             fix = nearest(name, [*self.signature.parameters, *plan.constants])
             raise ArgumentError("count", f"`{self._traceable.name}` has no parameter or constant `{name}`", fix=fix)
@@ -140,10 +161,11 @@ class JITFunction:
         return key, plan, {**found, **given}
 
     def _trace(self, arguments: dict[str, Any], constants: dict[str, int]) -> tuple[Any, tuple[str, ...]]:
-        if self._eager is not None:
-            return self._eager.trace(arguments, constants)
-        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
-        return self.func(*bound.args, **bound.kwargs), ()
+        with excusing_own_changes(), inheriting(self._traceable.function, self._traceable.outer):
+            if self._eager is not None:
+                return self._eager.trace(arguments, constants)
+            bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+            return self.func(*bound.args, **bound.kwargs), ()
 
     def _specialise(
         self, args: tuple[Any, ...], keywords: dict[str, Any], complete: bool

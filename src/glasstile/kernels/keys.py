@@ -1,4 +1,8 @@
-"""Keys for Python values. Equal keys make the same kernel, so 1, 1.0 and True differ, as do 0.0 and -0.0."""
+"""Keys for Python values. Equal keys make the same kernel, so 1, 1.0 and True differ, as do 0.0 and -0.0.
+
+Numbers, containers and dataclasses count by value. Any other object counts by identity, and a `guards.Guard` notices
+when it changes.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,16 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 from enum import Enum
-from types import FunctionType, MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
+from glasstile.language.tracer.objects import attributes_of, holds_state
 from glasstile.language.tracer.values import Value
 from glasstile.runtime.tensors import describe, is_tensor
 
-_DEPTH = 6  # of the attributes and items that are followed
+_DEPTH = 6  # of the containers that count by value; one may hold itself
 
 
 class _Same:
@@ -54,7 +59,7 @@ def tensor_or_value_key(value: Any) -> Any:
 
 
 def value_key(value: Any, depth: int = _DEPTH) -> Any:
-    """Of a compile-time value. An object counts with its present attributes, so that a change to one is noticed."""
+    """Of a compile-time value."""
     kind = type(value)
     if kind is int or kind is bool or value is None or isinstance(value, str | Enum):
         return kind, value
@@ -62,7 +67,7 @@ def value_key(value: Any, depth: int = _DEPTH) -> Any:
         return kind, repr(value)
     if isinstance(value, Value):
         return kind, value.expr
-    if isinstance(value, type | ModuleType | FunctionType) or not depth:
+    if isinstance(value, type) or not depth:
         return _Same(value)
     if isinstance(value, tuple | list):
         return kind, *[value_key(each, depth - 1) for each in value]
@@ -76,19 +81,15 @@ def value_key(value: Any, depth: int = _DEPTH) -> Any:
         return _Same(value), _tensor_key(value), getattr(value, "_version", None)
     if isinstance(value, MethodType):
         return _Same(value.__func__), value_key(value.__self__, depth - 1)
-    if dataclasses.is_dataclass(value):
-        return kind, *[value_key(getattr(value, each.name, None), depth - 1) for each in dataclasses.fields(value)]
-    return _object_key(value, depth)
+    is_record = dataclasses.is_dataclass(value)
+    if not is_record and (kind.__eq__ is object.__eq__ or kind.__hash__ is None):
+        return _Same(value)
+    attributes = attributes_of(value) if is_record or holds_state(value) else {}
+    return kind, is_record or value, *attributes, *[value_key(each, depth - 1) for each in attributes.values()]
 
 
-def _object_key(value: Any, depth: int) -> Any:
-    attributes = getattr(value, "__dict__", {}).items()
-    public = [
-        (name, each) for name, each in attributes if not name.startswith("_") or isinstance(each, int | float | str)
-    ]
-    state = [(name, argument_key(x) if hasattr(x, "__dlpack__") else value_key(x, depth // 2)) for name, x in public]
-    try:
-        hash(value)
-    except TypeError:
-        return _Same(value), *state
-    return type(value), value, *state
+def needs_guard(value: Any, depth: int = _DEPTH) -> bool:
+    """Whether a trace may read more of a compile-time value than its key shows."""
+    if type(value) in (tuple, list, dict, set, frozenset) and depth:
+        return any(needs_guard(each, depth - 1) for each in (value.values() if type(value) is dict else value))
+    return not is_tensor(value) and (holds_state(value) or "__wrapped__" in getattr(value, "__dict__", ()))

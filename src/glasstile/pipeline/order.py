@@ -32,6 +32,7 @@ from glasstile.passes.normalize.overruns import check_fragment_indices
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
 from glasstile.passes.normalize.simplify import simplify
+from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.schedule.overlap import overlap_products
 from glasstile.passes.schedule.prefetch import prefetch_tiles
@@ -50,6 +51,7 @@ _MEANING = (
     bind_chip,
     printing.number_prints,
     find_roles,
+    update_once,
 )
 
 # Which thread holds each element, and where it lies in shared memory.

@@ -17,6 +17,7 @@ from glasstile.autotuner.digests import fingerprint
 from glasstile.autotuner.interface import TunedFunction
 from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels.compile.dispatch import Family
+from glasstile.kernels.guards import Guard, Guards, excusing_own_changes
 from glasstile.kernels.keys import value_key
 from glasstile.kernels.memo import remember, surroundings
 
@@ -48,7 +49,8 @@ class Source:
     def __init__(self, given: Any, options: Mapping[str, Any], is_strict: bool = True) -> None:
         self._given, self._options, self._is_strict = given, options, is_strict
         self._torch = sys.modules["torch"]
-        self._kernels: dict[Hashable, JITKernel] = {}
+        self._kernels: dict[Hashable, tuple[Guard, JITKernel]] = {}
+        self._guards = Guards(given)
         self.is_eager = isinstance(given, JITFunction)
         is_function = callable(given) and not isinstance(given, Family) and not hasattr(given, "program")
         self.fixed = None if is_function else self._compiled(given)
@@ -120,12 +122,16 @@ class Source:
             *[(name, _layout(each)) for name, each in tensors.items()],
             *[(name, type(each) if name in run_time else value_key(each)) for name, each in others.items()],
         )
-        kernel = self._kernels.get(key) or remember(self._kernels, key, self._make(tensors, others))
+        found = self._kernels.get(key)
+        if found is None or not found[0].holds():
+            guard = self._given.guard(**others) if self.is_eager else self._guards.present(others)
+            with excusing_own_changes():
+                found = remember(self._kernels, key, (guard, self._make(tensors, others)))
         # The kernel's own declarations guard the rest, so only what the function has looked at is pinned.
         seen = {name for plan in self._given._plans.values() for name in plan.inspected} if self.is_eager else tensors
         for name in tensors.keys() & seen:
             _pinned(tensors[name].shape)
-        return kernel
+        return found[1]
 
     def _make(self, tensors: Mapping[str, Any], others: Mapping[str, Any]) -> JITKernel:
         torch = self._torch

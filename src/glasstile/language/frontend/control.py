@@ -1,80 +1,30 @@
-"""What a rewritten function calls in place of Python's own assignment, control flow and operators."""
+"""What a rewritten function calls in place of Python's own names, assignment, calls, control flow and operators."""
 
 from __future__ import annotations
 
-import builtins
 import operator
-from collections.abc import Callable
-from contextlib import suppress
-from functools import reduce
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import BuiltinFunctionType
 from typing import Any
 
-from glasstile.language.ops import branches, debugging, loops, maths
+from glasstile.diagnostics import CompileError, Error
+from glasstile.language.frontend import slots
+from glasstile.language.frontend.operators import COMPARISONS, OPERATORS, in_a_kernel
+from glasstile.language.frontend.source import Text
+from glasstile.language.ops import branches, debugging, loops
 from glasstile.language.tracer import dtypes
 from glasstile.language.tracer.buffers import Element, Variable
 from glasstile.language.tracer.names import Names, is_new_buffer, keep, snapshot
-from glasstile.language.tracer.tracing import Kind, Tracer, error, in_kernel
-from glasstile.language.tracer.values import Addressable, Value
+from glasstile.language.tracer.objects import holds_state, reachable
+from glasstile.language.tracer.state import ABSENT, Slot, same
+from glasstile.language.tracer.tracing import Block, Kind, Tracer, active, error
+from glasstile.language.tracer.values import Value
+from glasstile.language.tracer.variables import VariableRead, is_new_variable, settle_owners, value_in
 
-_OPERATORS = {
-    **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow"},
-    **{"LShift": "lshift", "RShift": "rshift", "BitOr": "or", "BitXor": "xor", "BitAnd": "and", "MatMult": "matmul"},
-}
-
-
-def _contains(item: Any, container: Any) -> Any:
-    if isinstance(item, Value) and isinstance(container, tuple | list | set | frozenset | range):
-        return branches.Or(*(item == each for each in loops.expand(container)))
-    return item in container
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    **{"Eq": operator.eq, "NotEq": operator.ne, "Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt},
-    **{"GtE": operator.ge, "Is": operator.is_, "IsNot": operator.is_not, "In": _contains},
-    "NotIn": lambda item, container: branches.Not(_contains(item, container)),
-}
-
-
-def _extreme(python: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    def extreme(*args: Any, **keywords: Any) -> Any:
-        items = list(args[0]) if len(args) == 1 else args
-        if any(isinstance(each, Value) for each in items) and not keywords:
-            return reduce(ours, items)
-        result = python(items, **keywords)
-        return int(result) if hasattr(result, "const_name") else result  # it no longer stands for that `T.const`
-
-    return extreme
-
-
-def _or_at_run_time(python: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **keywords: (ours if any(isinstance(x, Value) for x in args) else python)(*args, **keywords)
-
-
-def _quantifier(conjunction: bool) -> Callable[[Any], Any]:
-    def quantify(items: Any) -> Any:
-        result: Any = conjunction
-        for item in items:
-            result = (branches.And if conjunction else branches.Or)(result, item)
-            if not isinstance(result, Value) and bool(result) != conjunction:
-                break
-        return result if isinstance(result, Value) else bool(result)
-
-    return quantify
-
-
-_BUILTINS: dict[Any, Callable[..., Any]] = {
-    range: _or_at_run_time(range, loops.serial),
-    min: _extreme(min, maths.min),
-    max: _extreme(max, maths.max),
-    int: _or_at_run_time(int, lambda value: value if value.dtype.is_integer else value.astype("int32")),
-    float: _or_at_run_time(float, lambda value: value.astype("float64" if value.dtype == "float64" else "float32")),
-    bool: _or_at_run_time(bool, lambda value: value != 0),
-    round: _or_at_run_time(round, maths.round),
-    all: _quantifier(True),
-    any: _quantifier(False),
-    print: debugging.python_print,
-    builtins.breakpoint: lambda: debugging.breakpoint() if in_kernel() else builtins.breakpoint(),
-}
+_NOT_RAISED = frozenset({"ZeroDivisionError", "ArithmeticError", "OverflowError", "IndexError", "AssertionError"})
+_NOT_PYTHONS = ("run_time_value", "scope", "control_flow")  # kinds of error for code that plain Python would run
 
 
 class _Key:
@@ -85,7 +35,10 @@ class _Key:
 
 
 class Body(Names):
-    """One call of a kernel function or a macro."""
+    """One call of a kernel function or a macro, whose source is in `source`.
+
+    `home` is the block that the function was defined in, or `None` if that was before tracing began.
+    """
 
     key = _Key()
     branch = branches.Branch
@@ -100,13 +53,99 @@ class Body(Names):
     field = staticmethod(debugging.field)
     text = staticmethod(debugging.text)
 
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__(tracer)
-        self.entry = tracer.block
+    def __init__(self, tracer: Tracer, source: Text, parent: Body | None = None, home: Block | None = None) -> None:
+        super().__init__(tracer, parent)
+        self.source, self.home, self.entry, self.state = source, home, tracer.block, tracer.state
+        self._callees: list[Any] = []  # of the calls whose arguments are being evaluated
+
+    def enter(self, own: tuple[str, ...]) -> None:
+        self.own = frozenset(own)
+
+    def is_tracing(self) -> bool:
+        return active() is self.tracer
+
+    def helper(self, own: tuple[str, ...]) -> HelperBody:
+        """Start a call of a plain function that is defined in this one."""
+        body = HelperBody(self.tracer, self.source, self, self.home)
+        body.enter(own)
+        return body
+
+    def outer(self, value: Any) -> Any:
+        """A global or a built-in."""
+        self.state.reach(value, None)
+        return value_in(value)
+
+    def enclosing(self, name: str, cell: Callable[[], Any]) -> Any:
+        """A variable of a function around this one."""
+        if (owner := self.owner_of(name)) is not None:
+            return owner.read(name)
+        value = cell()
+        self.state.reach(value, self.home)
+        return value_in(value)
+
+    def assign_outer(self, name: str, value: Any, cell: Callable[[], Any], is_nonlocal: bool) -> Any:
+        """Assignment to a `nonlocal` or a `global` name."""
+        if is_nonlocal and (owner := self.owner_of(name)) is not None:
+            return owner.assign(name, value)
+        old = ABSENT
+        with suppress(NameError):
+            old = cell()
+        if isinstance(old, Variable) and not is_new_buffer(value):
+            old.store(value)
+            return old
+        controls = self.tracer.controls_since((is_nonlocal and self.home) or self.tracer.host)
+        if controls and old is not ABSENT and not same(old, value):
+            message = f"`{name}` is a compile-time name, so it cannot change in a run-time {controls[0].kind.value}"
+            controls[-1].refuse(error("scope", message, "make it a `T.alloc_var` before the block"))
+        return self.snapshot(name, value)
 
     @staticmethod
-    def builtin(function: Any) -> Any:
-        return next((ours for python, ours in _BUILTINS.items() if python is function), function)
+    def given(value: Any) -> Any:
+        """What a call, an iterator or Python's own variable gives. A new variable stays one, to be named."""
+        return value if is_new_variable(value) else value_in(value)
+
+    def spread(self, items: Iterable[Any]) -> Iterator[Any]:
+        """`*items`."""
+        return map(self.given, items)
+
+    def use(self, value: Any) -> Any:
+        """An operand of something that may look at all of it."""
+        if holds_state(value) and not slots.is_traced(value):
+            self.state.read(settle_owners(value, only_loose=True))
+        return value
+
+    def item(self, holder: Any, key: Any, is_update: bool = False) -> Any:
+        return slots.read(self.tracer, holder, Slot(key), is_update)
+
+    def attribute(self, holder: Any, name: str, is_update: bool = False) -> Any:
+        return slots.read(self.tracer, holder, Slot(name, True), is_update)
+
+    def set_item(self, value: Any, holder: Any, key: Any) -> None:
+        slots.write(self.tracer, holder, Slot(key), value, names_it=not isinstance(self, HelperBody))
+
+    def set_attribute(self, value: Any, holder: Any, name: str) -> None:
+        slots.write(self.tracer, holder, Slot(name, True), value, names_it=not isinstance(self, HelperBody))
+
+    def deleted(self) -> None:
+        self.state.compare(by_python=False)
+
+    def callee(self, function: Any, only_adds: bool) -> Any:
+        """Start a call. A built-in method that `only_adds` to its container reads none of it."""
+        self._callees.append(function)
+        if not (only_adds and isinstance(function, BuiltinFunctionType)):
+            self.use(function)
+        return in_a_kernel(function) if self.is_tracing() else function
+
+    def argument(self, value: Any) -> Any:
+        return value if slots.is_traced(self._callees[-1]) else self.use(value)
+
+    def called(self, result: Any) -> Any:
+        """End a call."""
+        function = self._callees.pop()
+        is_ours = str(getattr(function, "__module__", "")).startswith("glasstile.")
+        if self.state.watches and not is_ours and not slots.is_traced(function):
+            self.state.compare(by_python=not isinstance(function, BuiltinFunctionType))
+        return self.given(result)
 
     @staticmethod
     def call_lazily(function: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -122,7 +161,7 @@ class Body(Names):
         def link(name: str, operand: Callable[[], Any]) -> Callable[[], Any]:
             def compute() -> Any:
                 operands.append(operand())
-                return _COMPARISONS[name](*operands[-2:])
+                return COMPARISONS[name](*operands[-2:])
 
             return compute
 
@@ -132,58 +171,24 @@ class Body(Names):
     def chain(result: Any, *steps: Any) -> Any:
         """A long run of binary operators, as pairs of an operator and its right operand."""
         for how, operand in zip(steps[::2], steps[1::2]):
-            result = getattr(operator, f"__{_OPERATORS[how]}__")(result, operand())
+            result = getattr(operator, f"__{OPERATORS[how]}__")(result, operand())
         return result
 
-    @staticmethod
-    def unpack(names: tuple[str, ...], value: Any) -> Any:
+    def unpack(self, names: tuple[str, ...], value: Any) -> Any:
         """All values are read before any is assigned, so that `a, b = b, a` swaps."""
         if type(value) not in (tuple, list):
-            return value
+            return self.spread(value)
         names = names if len(names) == len(value) else ("value",) * len(value)
-        fresh = (isinstance(each, Variable) and not each.handle.named for each in value)
+        values = list(self.spread(value))
         return [
-            x if new or not isinstance(x, Value) else snapshot(name, x) for name, x, new in zip(names, value, fresh)
+            self.snapshot(n, x) if isinstance(x, Value) and not is_new_variable(x) else x for n, x in zip(names, values)
         ]
 
-    @staticmethod
-    def update(how: str, old: Any, value: Any) -> Any:
-        return getattr(operator, f"__i{_OPERATORS[how]}__")(old, value)
-
-    def set_item(self, value: Any, container: Any, key: Any) -> None:
-        if isinstance(container, Addressable):
-            container[key] = value  # type: ignore[index]
-            return
-        present = isinstance(container, list) or (isinstance(container, dict) and key in container)
-        if present and isinstance(container[key], Variable) and not is_new_buffer(value):
-            container[key].store(value)
-            return
-        if present and not self._owns(container):
-            message = "a Python container from outside a run-time loop or branch cannot be changed inside it"
-            raise error("scope", message, "keep the values in a `T.alloc_local`")
-        container[key] = snapshot("item", value)
-
-    @staticmethod
-    def attribute(name: str, old: Callable[[], Any], value: Any) -> Any:
-        """What an attribute holds after an assignment. One that is a variable is stored into."""
-        with suppress(AttributeError):
-            if isinstance(variable := old(), Variable) and not is_new_buffer(value):
-                variable.store(value)
-                return variable
-        return snapshot(name, value)
-
-    def adopt(self, name: str, value: Callable[[], Any]) -> None:
-        """A `nonlocal` or `global` name."""
-        with suppress(NameError):
-            self.hold(name, value())
-
-    def _owns(self, container: Any) -> bool:
-        """Whether no run-time control flow lies between here and where a container was named."""
-        homes = [each.block for each in self.bindings.values() if each.value is container]
-        return not homes or self.tracer.block in homes or self.tracer.block.kind in (Kind.HOST, Kind.KERNEL)
-
-    def update_item(self, how: str, container: Any, key: Any, value: Any) -> None:
-        self.set_item(self.update(how, container[key], value), container, key)
+    def update(self, how: str, old: Any, value: Any) -> Any:
+        result = getattr(operator, f"__i{OPERATORS[how]}__")(old, value)
+        if holds_state(old):
+            self.state.compare(by_python=False)
+        return result
 
     @staticmethod
     def annotated(annotation: Callable[[], Any], value: Any) -> Any:
@@ -192,7 +197,7 @@ class Body(Names):
             kind = annotation()
         except NameError:
             return value
-        return kind(value) if isinstance(kind, dtypes.dtype) and not isinstance(value, Variable) else value
+        return kind(value) if isinstance(kind, dtypes.dtype) and not is_new_variable(value) else value
 
     def declare(self, name: str, annotation: Callable[[], Any]) -> Any:
         """`name: type`, which in an eager-style function says what a parameter is."""
@@ -201,13 +206,40 @@ class Body(Names):
             return binding and binding.value
         return self.hold(name, self.tracer.eager.declare(binding.value, annotation))
 
-    def returning(self, value: Any) -> Any:
+    @staticmethod
+    def subject(value: Any, by_type: bool) -> Any:
+        """The subject of a `match` that Python runs. Some pattern may go `by_type`, as `int()` and `True` do."""
+        parts = [value, *(part for _, contents in reachable(value, through_code=False) for part in contents.parts())]
+        if by_type and any(isinstance(each, Value) for each in parts):
+            raise error("run_time_value", "this pattern cannot test a run-time value", "use `if` and `==`")
+        return value
+
+    @contextmanager
+    def trying(self, caught: tuple[str, ...]) -> Iterator[None]:
+        """The body of a `try` whose handlers name these exceptions."""
+        start, depth = self.tracer.statements, len(self._callees)
+        try:
+            yield
+        finally:
+            del self._callees[depth:]
+        for name in sorted(_NOT_RAISED.intersection(caught)) if self.tracer.statements > start else ():
+            message = f"a kernel raises no `{name}` when it runs, so the handler would never be reached"
+            raise error("control_flow", message, "test for the case with `if`")
+
+    @staticmethod
+    def caught(kind: Any) -> None:
+        """The start of an `except` clause. One that is not meant for our errors must not hide a refusal."""
+        failure = sys.exc_info()[1]
+        is_meant = isinstance(kind, type) and issubclass(kind, Error)
+        if isinstance(failure, CompileError) and failure.kind in _NOT_PYTHONS and not is_meant:
+            raise failure
+
+    def returning(self, value: Any, *controls: Any) -> Any:
         for block in self.tracer.block.outwards():
             if block is self.entry:
                 break
             if block.kind is not Kind.KERNEL:
-                fix = "end the thread with `T.thread_return()`, or keep the result in a `T.alloc_var` and return that"
-                raise error("control_flow", f"`return` cannot stand in a run-time {block.kind.value}", fix)
+                raise _early_return(block)
         return keep("result", value) if isinstance(value, Value) and not isinstance(value, Element) else value
 
     def check(self, condition: Any, message: Callable[[], Any]) -> None:
@@ -219,3 +251,52 @@ class Body(Names):
             raise error("assertion", f"assertion failed: {message()}")
         if decided is not True:
             debugging.promise(debugging.assertion(decided, message()))
+
+
+class HelperBody(Body):
+    """One call of a plain function that is defined inside a traced one.
+
+    It evaluates nothing when it binds a name, so that `A[i]` stays a place, and its `range` loops are Python's.
+    """
+
+    expand = staticmethod(iter)  # type: ignore[assignment]
+
+    @staticmethod
+    def snapshot(name: str, value: Any) -> Any:  # type: ignore[override]
+        return settle_owners(value)
+
+    keep = snapshot  # type: ignore[assignment]
+
+    @staticmethod
+    def loop(items: Any, names: tuple[str, ...]) -> loops.Iteration:  # type: ignore[override]
+        return loops.Iteration(items, names, in_helper=True)
+
+    @staticmethod
+    def annotated(annotation: Callable[[], Any], value: Any) -> Any:
+        return value
+
+    def define(self, name: str, value: Any) -> Any:
+        return self.hold(name, self.snapshot(name, self.given(value)))
+
+    def yielding(self, value: Any, *controls: Any) -> Any:
+        if any(each.is_run_time for each in controls):
+            message = "a generator cannot yield inside a run-time loop or branch, whose body is traced once"
+            raise error("control_flow", message, "pass a function to call there, in place of yielding")
+        return value
+
+    def returning(self, value: Any, *controls: Any) -> Any:
+        if any(each.is_run_time for each in controls):
+            raise _early_return(self.tracer.block)
+        return _with_new_variables(value)
+
+
+def _with_new_variables(result: Any) -> Any:
+    """A helper that returns variables which it made hands them over, where any other variable gives its value."""
+    if type(result) is tuple:
+        return tuple(map(_with_new_variables, result))
+    return result.variable if isinstance(result, VariableRead) and is_new_variable(result.variable) else result
+
+
+def _early_return(block: Block) -> CompileError:
+    fix = "end the thread with `T.thread_return()`, or keep the result in a `T.alloc_var` and return that"
+    return error("control_flow", f"`return` cannot stand in a run-time {block.kind.value}", fix)

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from glasstile.diagnostics import ArgumentError, CompileError, Location, collect_remarks
-from glasstile.language.frontend import source
+from glasstile.language.frontend import source, syntax
 from glasstile.language.frontend.control import Body
-from glasstile.language.frontend.function import PrimFunc, Traceable, finish, parameter, reporting
+from glasstile.language.frontend.function import PrimFunc, Traceable, finish, parameter, reporting, start
 from glasstile.language.ops.memory import Tensor, TensorType, global_tensor, ptr, split_names
 from glasstile.language.tracer import dtypes
 from glasstile.language.tracer.buffers import Handle
@@ -183,7 +183,7 @@ class EagerFunction:
     def __init__(self, traceable: Traceable) -> None:
         self.traceable = traceable
         self.annotations = {name: self._annotation(name) for name in traceable.signature.parameters}
-        nodes = list(source.own_nodes(traceable.definition[0]))
+        nodes = list(syntax.own_nodes(traceable.definition.node))
         self.run_time = {name for name, annotation in self.annotations.items() if _is_run_time_type(annotation)}
         for node in nodes:
             if isinstance(node, ast.AnnAssign) and node.value is None and _last_name(node.target) in self.annotations:
@@ -212,7 +212,7 @@ class EagerFunction:
 
     def _run(self, arguments: Mapping[str, Any], call: EagerCall) -> tuple[Tracer, Any]:
         traceable = self.traceable
-        tracer = Tracer(traceable.name, traceable.loc, call)
+        tracer = start(traceable, call)
 
         def receive(body: Body, name: str, value: Any) -> Any:
             annotation = self.annotations.get(name)
@@ -258,7 +258,9 @@ class EagerFunction:
             tracer, result = self._run(arguments, call)
         returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
         if sorted(map(id, returned)) != sorted(map(id, call.outputs)):
-            returns = [node for node in source.own_nodes(self.traceable.definition[0]) if isinstance(node, ast.Return)]
+            returns = [
+                node for node in syntax.own_nodes(self.traceable.definition.node) if isinstance(node, ast.Return)
+            ]
             where = Location(self.traceable.loc.file, returns[0].lineno) if returns else call.outputs[0].buffer.loc
             message = f"`{self.traceable.name}` must return each of its `T.empty` tensors once, and nothing else"
             raise CompileError("return", message, where)
@@ -271,10 +273,7 @@ class EagerFunction:
 def traced_as_declared(traceable: Traceable) -> PrimFunc | None:
     """A `T.prim_func` whose body declares its parameters or its outputs, as an eager-style function's does."""
     names = list(traceable.signature.parameters)
-    if (
-        all(name in traceable.function.__annotations__ for name in names)
-        and "empty" not in traceable.function.__code__.co_names
-    ):
+    if all(name in traceable.annotations for name in names) and "empty" not in traceable.function.__code__.co_names:
         return None
     function = EagerFunction(traceable)
     if function.run_time != set(names):

@@ -8,6 +8,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, update_wrapper, wraps
 from types import CellType, CodeType, FunctionType, MethodType
@@ -15,14 +16,17 @@ from typing import Any, TypeVar
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Error, Location, Remark, collect_remarks
-from glasstile.language.frontend import rewriter, source
+from glasstile.language.frontend import late_annotations, rewriter, source, syntax
 from glasstile.language.frontend.control import Body
 from glasstile.language.ops.memory import Ref, TensorType, ptr
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.buffers import Element, Handle, Variable
 from glasstile.language.tracer.dtypes import as_dtype
+from glasstile.language.tracer.objects import BODY, closure_of, note_kernel
+from glasstile.language.tracer.state import PythonState
 from glasstile.language.tracer.tracing import (
     Tracer,
+    active,
     check_limit,
     current,
     error,
@@ -33,6 +37,7 @@ from glasstile.language.tracer.tracing import (
     tracing,
 )
 from glasstile.language.tracer.values import Value
+from glasstile.language.tracer.variables import VariableRead
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,7 +48,7 @@ _rewritten: dict[int, dict[tuple[str, ...], CodeType]] = {}
 def as_compile_error(failure: Exception, fallback: Location) -> Error:
     """Whatever went wrong while tracing, at the user's lines, innermost first."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(failure.__traceback__) if is_users(frame)]
-    traced = {code.co_filename for code, _ in frames if code.co_varnames[:1] == (rewriter.BODY,)}
+    traced = {code.co_filename for code, _ in frames if code.co_varnames[:1] == (BODY,)}
     installed = (sys.prefix, sys.base_prefix, "<frozen")
     own = (Location(code.co_filename, line) for code, line in reversed(frames))
     chain = list(dict.fromkeys(each for each in own if each.file in traced or not each.file.startswith(installed)))
@@ -84,33 +89,58 @@ class Traceable:
         if not isinstance(self.function, FunctionType):
             raise error("type", f"expected a function, not {given!r}")
         self.name, self.loc = self.function.__name__, source.location_of(self.function)
-        postponed = self.function.__code__.co_flags & source.POSTPONED_ANNOTATIONS
-        self.outer = source.annotation_variables(self.function) if postponed else {}
+        note_kernel(self.function)
+        self.annotations, self.closure = late_annotations.as_defined(self.function), closure_of(self.function)
+        self.parent: Body | None = next((x for name, x in self.closure.items() if name.startswith(BODY[:-1])), None)
+        tracer = active()
+        self._home = tracer and (weakref.ref(tracer), tracer.block)
+        # What late annotations mention: of the functions around this one, and of its module.
+        self.outer: dict[str, Any] = {}
+        self._globals: dict[str, Any] = {}
+        if source.has_source(self.function) and late_annotations.are_late(self.function):
+            with suppress(CompileError):  # it is raised again if the source is needed
+                self.outer = late_annotations.enclosing_variables(self.function, self.definition)
+                names = late_annotations.mentioned(self.definition.node.args) & self.function.__globals__.keys()
+                self._globals = {name: self.function.__globals__[name] for name in names}
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.given)
+        return late_annotations.signature(self.given)
 
     @cached_property
-    def definition(self) -> tuple[ast.FunctionDef, str | None]:
-        return source.definition(self.function)
+    def definition(self) -> source.Definition:
+        nested = self.parent and self.parent.source.definition_of(self.function.__code__)
+        return nested or source.definition(self.function)
+
+    def _check_annotations_can_see(self, node: ast.AST, known: Iterable[str] = ()) -> None:
+        """A variable of a function that has returned is lost if only annotations mention it."""
+        used = late_annotations.mentioned(node) & late_annotations.enclosing_names(self.definition)
+        for name in sorted(used.difference(self.outer, self.function.__code__.co_freevars, known)):
+            message = f"this annotation is evaluated late, and Python has not kept `{name}` for it"
+            fix = f"mention `{name}` in the function's body too, or remove `from __future__ import annotations`"
+            raise CompileError("scope", message, Location(self.loc.file, node.lineno), fix=fix)  # type: ignore[attr-defined]
 
     def _cells(self) -> dict[str, CellType]:
         code = self.function.__code__
         cells = {name: CellType(value) for name, value in self.outer.items()}
-        return cells | dict(zip(code.co_freevars, self.function.__closure__ or ()))
+        cells |= zip(code.co_freevars, self.function.__closure__ or ())
+        return {name: cell for name, cell in cells.items() if not name.startswith("<")}
+
+    def _parameter(self, name: str) -> ast.arg | None:
+        listed = ast.walk(self.definition.node.args)
+        return next((each for each in listed if isinstance(each, ast.arg) and each.arg == name), None)
 
     def location_of(self, parameter: str) -> Location:
-        listed = ast.walk(self.definition[0].args)
-        line = next((each.lineno for each in listed if isinstance(each, ast.arg) and each.arg == parameter), None)
-        return Location(self.loc.file, line or self.loc.line)
+        return Location(self.loc.file, getattr(self._parameter(parameter), "lineno", self.loc.line))
 
     def annotation(self, name: str, known: dict[str, Any] | None = None) -> Any:
         """A parameter's annotation, evaluated if it was postponed. It may mention the parameters in `known`."""
-        given = self.function.__annotations__.get(name, inspect.Parameter.empty)
+        given = self.annotations.get(name, inspect.Parameter.empty)
         if type(given) is not str or given in ir.DTYPES:
             return given
-        variables = {**self.outer, **source.closure_variables(self.function), **(known or {})}
+        if (node := self._parameter(name)) is not None:
+            self._check_annotations_can_see(node, known or ())
+        variables = {**self._globals, **closure_of(self.function), **self.closure, **self.outer, **(known or {})}
         code = compile(given.strip(), self.loc.file, "eval").replace(co_firstlineno=self.location_of(name).line)
         return eval(code, {**self.function.__globals__, **variables})
 
@@ -121,23 +151,33 @@ class Traceable:
             weakref.finalize(original, _rewritten.pop, id(original), None)
         versions, names = _rewritten.setdefault(id(original), {}), tuple(sorted(cells))
         if names not in versions:
+            node = self.definition.node
+            for each in syntax.own_nodes(node):
+                if isinstance(each, ast.AnnAssign) and each.value is None:
+                    self._check_annotations_can_see(each, syntax.local_names(node))
             try:
                 with source.PARSING:
-                    versions[names] = rewriter.rewrite(*self.definition, self.loc.file, names)
+                    versions[names] = rewriter.rewrite(node, self.definition.owner, original, names)
             except RecursionError:
                 raise CompileError("limit", f"`{self.name}` nests too deeply for Python's stack", self.loc) from None
         code = versions[names]
         return FunctionType(code, self.function.__globals__, closure=tuple(cells[name] for name in code.co_freevars))
 
+    @cached_property
+    def _inner_signature(self) -> inspect.Signature:
+        return late_annotations.signature(self.function)
+
     def run(self, args: Sequence[Any], keywords: dict[str, Any], receive: Callable[[Body, str, Any], Any]) -> Any:
         """Trace one call. `receive` binds each parameter."""
 
         def traced(*args: Any, **keywords: Any) -> Any:
-            bound = inspect.signature(self.function).bind(*args, **keywords)
+            bound = self._inner_signature.bind(*args, **keywords)
             bound.apply_defaults()
             tracer = current()
             check_limit(len(tracer.calls), limits.MACRO_DEPTH, "macros that call one another", "end the recursion")
-            body = Body(tracer)
+            home = self._home[1] if self._home and self._home[0]() is tracer else None
+            parent = self.parent if self.parent and self.parent.tracer is tracer else None
+            body = Body(tracer, self.definition.text, parent, home)
             tracer.calls.append(body)
             try:
                 return self._body(body, *(receive(body, name, value) for name, value in bound.arguments.items()))
@@ -165,6 +205,8 @@ def _rewrapped(outer: Any, core: Callable[..., Any]) -> Callable[..., Any]:
 class macro:
     """A function whose statements are inlined. Buffers pass by reference, and scalars by value unless `T.Ref`."""
 
+    is_macro = True
+
     def __init__(self, func: Callable[..., Any]) -> None:
         self._traceable = Traceable(func)
         update_wrapper(self, self._traceable.function)
@@ -177,12 +219,14 @@ class macro:
         return self._traceable.run(args, keywords, self._receive)
 
     def _receive(self, body: Body, name: str, value: Any) -> Any:
-        annotation = self._traceable.function.__annotations__.get(name)
+        annotation = self._traceable.annotations.get(name)
         postponed = isinstance(annotation, str) and annotation.partition("[")[0].rpartition(".")[2] == "Ref"
         if (annotation is not Ref and not postponed) or isinstance(value, Handle):
             return body.define(name, value)
         if not isinstance(value, Element):
             raise error("type", f"`{name}` is a `T.Ref`, so it needs a variable or an element, not `{value!r}`")
+        if isinstance(value, VariableRead):
+            value.moment = None  # a plain function that passes its parameter on reads the variable through it
         return body.hold(name, Variable(value.buffer, tuple(settled(name, each) for each in value.indices), named=True))
 
 
@@ -215,6 +259,13 @@ class PrimFunc:
         raise error("type", f"`{self.program.name}` is a `T.prim_func`, which cannot be called", fix)
 
 
+def start(traceable: Traceable, eager: Any = None) -> Tracer:
+    """Return a tracer for one run of a kernel function."""
+    tracer = Tracer(traceable.name, traceable.loc, eager)
+    tracer.state = PythonState(tracer)
+    return tracer
+
+
 def parameter(name: str, annotation: Any, where: Location) -> Handle | Value | ptr:
     """What stands for a run-time parameter while the body is traced."""
     if isinstance(annotation, TensorType):
@@ -242,7 +293,7 @@ def prim_func(func: Any = None, *, private: bool = False) -> Any:
 
     if (declared := traced_as_declared(traceable)) is not None:
         return declared
-    tracer = Tracer(traceable.name, traceable.loc)
+    tracer = start(traceable)
     given: dict[str, Any] = {}
     with tracing(tracer), collect_remarks() as remarks:
         for name in traceable.signature.parameters:

@@ -1,92 +1,57 @@
-"""Rewrites a function's syntax so that assignment, control flow and the boolean operators can be intercepted.
+"""Rewrites a function's syntax so that names, assignment, calls, control flow and boolean operators are intercepted.
 
 The new function takes a `control.Body` as its first argument, and calls it for each of those. Lines are kept:
 
-    if x < n:                   branch = body.branch(body.read("x") < n)
-        y = A[x]         ->     if branch.then(): y = body.assign("y", A[body.read("x")])
+    if x < n:                   branch = body.branch(body.read("x") < body.outer(n))
+        y = x + 1        ->     if branch.then(): y = body.assign("y", body.read("x") + 1)
                                 branch.close()
+
+A function that is defined inside it is rewritten too, and gets a `control.HelperBody` for each call.
 """
 
 from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
 from glasstile.diagnostics import CompileError, Location
-from glasstile.language.frontend.source import own_nodes
+from glasstile.language.frontend import syntax
+from glasstile.language.frontend.syntax import assign, changed, later, load, method
+from glasstile.language.tracer.objects import BODY
 
-BODY = "<body>"  # no program can spell these names
-_INTERCEPTED = frozenset({"range", "min", "max", "print", "breakpoint", "int", "float", "bool", "any", "all", "round"})
-
-
-def _load(name: str) -> ast.Name:
-    return ast.Name(name, ast.Load())
+_GROWING = frozenset({"append", "extend", "add"})  # methods that add to a container, and read nothing of it
+_Statements = list[ast.stmt]
 
 
-def _method(owner: str, name: str, *args: Any) -> ast.Call:
-    arguments = [each if isinstance(each, ast.AST) else ast.Constant(each) for each in args]
-    return ast.Call(ast.Attribute(_load(owner), name, ast.Load()), arguments, [])  # type: ignore[arg-type]
+class _Expressions:
+    """Each `visit_` method returns new nodes, and leaves the one it is given as it is.
 
+    own        The function's local names.
+    enclosing  Those of the functions around it.
+    shadowed   The names of the lambdas and comprehensions around the present node, which Python alone keeps.
+    owner      The class whose private names are mangled here.
+    """
 
-def _set(name: str, value: ast.expr) -> ast.Assign:
-    return ast.Assign([ast.Name(name, ast.Store())], value)
-
-
-def _arguments(names: Iterable[str]) -> ast.arguments:
-    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
-
-
-def _later(value: ast.expr) -> ast.Lambda:
-    return ast.Lambda(_arguments(()), value)
-
-
-def _stored(node: ast.AST) -> list[str]:
-    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
-
-
-def parameter_names(arguments: ast.arguments) -> list[str]:
-    listed = (*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg)
-    return [each.arg for each in listed if each is not None]
-
-
-def _tracked_names(function: ast.FunctionDef) -> frozenset[str]:
-    """The local names that are only ever bound in ways that are intercepted."""
-    bound, unseen = set(parameter_names(function.args)), set()
-    private: set[ast.AST] = set()
-    for node in own_nodes(function):
-        match node:
-            case ast.comprehension(target):
-                private.update(ast.walk(target))
-            case ast.Name(name, ast.Store()) if node not in private:
-                bound.add(name)
-            case ast.Name(name, ast.Del()):
-                unseen.add(name)
-            case ast.alias(name, other):
-                unseen.add(other or name.partition(".")[0])
-            case ast.Global(names) | ast.Nonlocal(names):
-                unseen.update(names)
-            case ast.FunctionDef(name) | ast.ClassDef(name):
-                unseen.add(name)
-                unseen.update(*(each.names for each in ast.walk(node) if isinstance(each, ast.Nonlocal)))
-            case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
-                unseen.add(name)
-    return frozenset(bound - unseen)
-
-
-class _Rewriter:
-    """Each `visit_` method returns new nodes, and leaves the one it is given as it is."""
-
-    def __init__(self, function: ast.FunctionDef, file: str) -> None:
-        self.file, self.tracked = file, _tracked_names(function)
-        self.parameters = parameter_names(function.args)
-        self.loops: list[str] = []
+    def __init__(self, function: ast.FunctionDef, file: str, owner: str | None, enclosing: Iterable[str], depth: int):
+        self.file, self.owner, self.depth = file, owner, depth
+        self.body = f"{BODY[:-1]}{depth}>" if depth else BODY
+        self.own, self.parameters = syntax.local_names(function), syntax.parameter_names(function.args)
+        self.declared = syntax.declarations(function)
+        globals_ = {name for node in self.declared if isinstance(node, ast.Global) for name in node.names}
+        self.enclosing = frozenset(enclosing) - globals_
+        self.shadowed: frozenset[str] = frozenset()
+        self.controls: list[str] = []  # the branches and loops around the present node
         self.serials = itertools.count()
 
     def temporary(self) -> str:
-        return f"<{next(self.serials)}>"
+        return f"<{self.depth}.{next(self.serials)}>"
+
+    def call(self, name: str, *args: Any) -> ast.Call:
+        return method(self.body, name, *args)
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -97,70 +62,121 @@ class _Rewriter:
         result = getattr(self, f"visit_{type(node).__name__}", self.copy)(node)
         if hasattr(node, "lineno"):
             for each in result if isinstance(result, list) else [result]:
-                _place(each, node)
+                syntax.place(each, node)
         return result
 
     def copy(self, node: ast.AST) -> ast.AST:
         return type(node)(**{name: self.visit(value) for name, value in ast.iter_fields(node)})
 
-    def shadowing(self, node: ast.AST, names: Iterable[str]) -> ast.AST:
-        outer, self.tracked = self.tracked, self.tracked.difference(names)
-        result = self.copy(node)
-        self.tracked = outer
-        return result
+    @contextmanager
+    def shadowing(self, names: Iterable[str]) -> Iterator[None]:
+        outer, self.shadowed = self.shadowed, self.shadowed.union(names)
+        yield
+        self.shadowed = outer
 
-    def keep(self, node: ast.AST) -> ast.AST:
+    def mangled(self, name: str) -> str:
+        is_private = name.startswith("__") and not name.endswith("__") and (self.owner or "").strip("_")
+        return f"_{(self.owner or '').lstrip('_')}{name}" if is_private else name
+
+    def visit_Constant(self, node: ast.AST) -> ast.AST:
         return node
 
-    def refuse(self, node: ast.expr) -> None:
+    def visit_Await(self, node: ast.expr) -> Any:
         raise CompileError("unsupported", "a kernel cannot yield or await", Location(self.file, node.lineno))
 
+    def visit_Yield(self, node: ast.Yield | ast.YieldFrom) -> ast.expr:
+        if not self.depth:
+            self.visit_Await(node)
+        return type(node)(self.call("yielding", self.visit(node.value), *map(load, self.controls)))
+
+    visit_YieldFrom = visit_Yield
+
     def comprehension(self, node: Any) -> ast.AST:
-        result: Any = self.shadowing(node, [name for each in node.generators for name in _stored(each.target)])
+        with self.shadowing(name for each in node.generators for name in syntax.names_bound_in(each.target)):
+            result: Any = self.copy(node)
         result.generators[0].iter = self.visit(node.generators[0].iter)
         for each in result.generators:
-            each.iter = _method(BODY, "expand", each.iter)
+            each.iter = self.call("expand", each.iter)
         return result
 
-    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_Constant = keep
-    visit_Yield = visit_YieldFrom = visit_Await = refuse
     visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = comprehension
 
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        return self.shadowing(node, parameter_names(node.args))
+    def defaults(self, listed: ast.arguments) -> ast.arguments:
+        return changed(listed, defaults=self.visit(listed.defaults), kw_defaults=self.visit(listed.kw_defaults))
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return _method(BODY, "read", node.id) if node.id in self.tracked and isinstance(node.ctx, ast.Load) else node
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        listed = self.defaults(node.args)
+        with self.shadowing(syntax.parameter_names(node.args)):
+            return ast.Lambda(listed, self.visit(node.body))
+
+    def reference(self, node: ast.expr) -> ast.expr:
+        """An expression whose value is only handed on or looked into, so that this alone reads none of its parts."""
+        match node:
+            case ast.Name(name) if name in self.shadowed or name.startswith("<"):
+                result = self.call("given", load(name))
+            case ast.Name(name) if name in self.own:
+                result = self.call("read", name)
+            case ast.Name(name) if name in self.enclosing:
+                result = self.call("enclosing", name, later(load(name)))
+            case ast.Name(name):
+                result = self.call("outer", load(name))
+            case ast.Attribute(holder, name):
+                result = self.call("attribute", self.reference(holder), self.mangled(name))
+            case ast.Subscript(holder):
+                result = self.call("item", self.reference(holder), self.key(node))
+            case _:
+                return self.visit(node)
+        if hasattr(node, "lineno"):
+            syntax.place(result, node)
+        return result
+
+    def key(self, target: ast.Subscript) -> ast.expr:
+        return ast.Subscript(ast.Attribute(load(self.body), "key", ast.Load()), self.visit(target.slice), ast.Load())
+
+    def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> ast.AST:
+        return self.call("use", self.reference(node)) if isinstance(node.ctx, ast.Load) else self.copy(node)
+
+    visit_Attribute = visit_Subscript = visit_Name
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        if not isinstance(node.ctx, ast.Load):
+            return self.copy(node)
+        return ast.Starred(self.call("spread", self.visit(node.value)), ast.Load())
+
+    def argument(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            return self.call("argument", self.reference(node))
+        return self.visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         called = node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
         simple = not node.keywords and not any(isinstance(each, ast.Starred) for each in node.args)
         if called == "if_then_else" and simple and len(node.args) == 3:
             function, condition, then, otherwise = self.visit([node.func, *node.args])
-            return _method(BODY, "call_lazily", function, condition, _later(then), _later(otherwise))
-        result: Any = self.copy(node)
-        if called == "super" and isinstance(node.func, ast.Name) and not node.args:  # the first argument is ours now
-            result.args = [_load(name) for name in ("__class__", *self.parameters[:1])]
+            return self.call("call_lazily", function, condition, later(then), later(otherwise))
+        if called == "super" and isinstance(node.func, ast.Name) and not node.args:  # the first argument may be ours
+            return ast.Call(node.func, [load(name) for name in ("__class__", *self.parameters[:1])], [])
+        args = [self.argument(each) for each in node.args]
+        keywords = [ast.keyword(each.arg, self.argument(each.value)) for each in node.keywords]
         if called == "append" and simple and len(node.args) == 1:
-            result.args = [_method(BODY, "keep", "item", *result.args)]
-        if isinstance(node.func, ast.Name) and called in _INTERCEPTED:
-            result.func = _method(BODY, "builtin", result.func)
-        return result
+            args = [self.call("keep", "item", *args)]
+        function = self.call("callee", self.reference(node.func), called in _GROWING)
+        return self.call("called", ast.Call(function, args, keywords))
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
         parts: list[ast.expr] = []
         for part in node.values:
             if isinstance(part, ast.FormattedValue):
                 spec = self.visit(part.format_spec) if part.format_spec else ""
-                part = _method(BODY, "field", self.visit(part.value), part.conversion, spec)
+                part = self.call("field", self.visit(part.value), part.conversion, spec)
             parts.append(part)
-        return _method(BODY, "text", *parts)
+        return self.call("text", *parts)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        return _method(BODY, "logical", isinstance(node.op, ast.And), *map(_later, self.visit(node.values)))
+        return self.call("logical", isinstance(node.op, ast.And), *map(later, self.visit(node.values)))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        return _method(BODY, "negate", self.visit(node.operand)) if isinstance(node.op, ast.Not) else self.copy(node)
+        return self.call("negate", self.visit(node.operand)) if isinstance(node.op, ast.Not) else self.copy(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         """Long sums lean left, so that side is walked in a loop."""
@@ -169,152 +185,239 @@ class _Rewriter:
             spine.append(spine[-1].left)
         if len(spine) < 32:
             return self.copy(node)  # type: ignore[return-value]
-        steps = [(ast.Constant(type(each.op).__name__), _later(self.visit(each.right))) for each in reversed(spine)]
-        return _method(BODY, "chain", self.visit(spine[-1].left), *itertools.chain(*steps))
+        steps = [(ast.Constant(type(each.op).__name__), later(self.visit(each.right))) for each in reversed(spine)]
+        return self.call("chain", self.visit(spine[-1].left), *itertools.chain(*steps))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        return _method(BODY, "choose", self.visit(node.test), *map(_later, self.visit([node.body, node.orelse])))
+        return self.call("choose", self.visit(node.test), *map(later, self.visit([node.body, node.orelse])))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
+        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
             return self.copy(node)
         names = tuple(type(each).__name__ for each in node.ops)
-        return _method(BODY, "compare", names, self.visit(node.left), *map(_later, self.visit(node.comparators)))
+        return self.call("compare", names, self.visit(node.left), *map(later, self.visit(node.comparators)))
+
+    def bound(self, name: str, value: ast.expr, how: str = "assign") -> ast.expr:
+        """What Python's own variable `name` is to hold, once the `Body` has been told of `value`."""
+        if name in self.own:
+            return self.call(how, name, value)
+        return self.call("assign_outer", name, value, later(load(name)), name in self.enclosing)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        return ast.NamedExpr(node.target, _method(BODY, "assign", node.target.id, self.visit(node.value)))
+        return self.call("given", ast.NamedExpr(node.target, self.bound(node.target.id, self.visit(node.value))))
 
-    def store(self, target: ast.expr, value: ast.expr, how: str = "assign") -> list[ast.stmt]:
+
+class _Rewriter(_Expressions):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # For each loop around the present node: its name, and the `with` and `finally` clauses inside it.
+        self.loops: list[tuple[str, list[ast.expr]]] = []
+
+    def store(self, target: ast.expr, value: ast.expr, how: str = "assign") -> _Statements:
         """Statements that put `value`, which is rewritten already, in `target`."""
         if isinstance(target, ast.Name):
-            return [_set(target.id, _method(BODY, how, target.id, value))]
+            return [assign(target.id, self.bound(target.id, value, how))]
         if isinstance(target, ast.Subscript):
-            return [ast.Expr(_method(BODY, "set_item", value, self.visit(target.value), self.key(target)))]
+            return [ast.Expr(self.call("set_item", value, self.reference(target.value), self.key(target)))]
         if isinstance(target, ast.Attribute):
-            old = _later(ast.Attribute(self.visit(target.value), target.attr, ast.Load()))
-            return [ast.Assign([self.visit(target)], _method(BODY, "attribute", target.attr, old, value))]
+            holder = self.reference(target.value)
+            return [ast.Expr(self.call("set_attribute", value, holder, self.mangled(target.attr)))]
         assert isinstance(target, ast.Tuple | ast.List)
         parts: list[ast.expr] = []
-        stores: list[ast.stmt] = []
+        stores: _Statements = []
         for each in target.elts:
             name = self.temporary()
             part = ast.Name(name, ast.Store())
             parts.append(ast.Starred(part, ast.Store()) if isinstance(each, ast.Starred) else part)
-            stores += self.store(each.value if isinstance(each, ast.Starred) else each, _load(name), how)
+            stores += self.store(each.value if isinstance(each, ast.Starred) else each, load(name), how)
         names = tuple(getattr(each, "id", "value") for each in target.elts)
-        return [ast.Assign([ast.Tuple(parts, ast.Store())], _method(BODY, "unpack", names, value)), *stores]
+        return [ast.Assign([ast.Tuple(parts, ast.Store())], self.call("unpack", names, value)), *stores]
 
-    def key(self, target: ast.Subscript) -> ast.expr:
-        return ast.Subscript(ast.Attribute(_load(BODY), "key", ast.Load()), self.visit(target.slice), ast.Load())
+    def rebound(self, names: Iterable[str]) -> _Statements:
+        """Statements that tell the `Body` of names which Python has just bound itself."""
+        return [assign(name, self.bound(name, load(name), "hold")) for name in names if name in self.own]
 
-    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+    def visit_Assign(self, node: ast.Assign) -> _Statements:
         if len(node.targets) == 1:
-            return self.store(node.targets[0], self.visit(node.value))
+            is_alias = isinstance(node.targets[0], ast.Name)
+            return self.store(node.targets[0], self.reference(node.value) if is_alias else self.visit(node.value))
         name = self.temporary()
-        first = _set(name, _method(BODY, "snapshot", "value", self.visit(node.value)))
-        return [first, *(stmt for target in node.targets for stmt in self.store(target, _load(name)))]
+        first = assign(name, self.call("snapshot", "value", self.visit(node.value)))
+        return [first, *(stmt for target in node.targets for stmt in self.store(target, load(name)))]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+    def visit_AugAssign(self, node: ast.AugAssign) -> _Statements:
         target, how, value = node.target, type(node.op).__name__, self.visit(node.value)
         if isinstance(target, ast.Name):
-            return self.store(target, _method(BODY, "update", how, self.visit(_load(target.id)), value))
+            return self.store(target, self.call("update", how, self.visit(load(target.id)), value))
+        holder, key = self.temporary(), self.temporary()
         if isinstance(target, ast.Subscript):
-            return [ast.Expr(_method(BODY, "update_item", how, self.visit(target.value), self.key(target), value))]
-        old = ast.Attribute(self.visit(target.value), target.attr, ast.Load())
-        return self.store(target, _method(BODY, "update", how, old, value))
+            kind, first = "item", self.key(target)
+        else:
+            kind, first = "attribute", ast.Constant(self.mangled(target.attr))
+        old = self.call("use", self.call(kind, load(holder), load(key), True))
+        update = self.call(f"set_{kind}", self.call("update", how, old, value), load(holder), load(key))
+        return [assign(holder, self.reference(target.value)), assign(key, first), ast.Expr(update)]
 
-    def visit_Nonlocal(self, node: ast.Nonlocal | ast.Global) -> list[ast.stmt]:
-        return [node, *(ast.Expr(_method(BODY, "adopt", name, _later(_load(name)))) for name in node.names)]
-
-    visit_Global = visit_Nonlocal
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
-        annotation = _later(self.visit(node.annotation))
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> _Statements:
+        annotation = later(self.visit(node.annotation))
         if node.value is not None:
-            return self.store(node.target, _method(BODY, "annotated", annotation, self.visit(node.value)))
-        if isinstance(node.target, ast.Name):
-            return [_set(node.target.id, _method(BODY, "declare", node.target.id, annotation))]
+            return self.store(node.target, self.call("annotated", annotation, self.visit(node.value)))
+        if isinstance(node.target, ast.Name) and not self.depth:
+            return [assign(node.target.id, self.call("declare", node.target.id, annotation))]
         return [ast.Pass()]
 
-    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+    def visit_Delete(self, node: ast.Delete) -> _Statements:
+        result: _Statements = []
+        for target in node.targets:
+            if isinstance(target, ast.Tuple | ast.List):
+                result += self.visit_Delete(ast.Delete(target.elts))
+            elif isinstance(target, ast.Name):
+                result.append(
+                    ast.Expr(self.call("forget", target.id)) if target.id in self.own else ast.Delete([target])
+                )
+            else:
+                result += [ast.Delete([self.visit(target)]), ast.Expr(self.call("deleted"))]
+        return result
+
+    def visit_Global(self, node: ast.stmt) -> ast.stmt:
+        return ast.Pass()  # `declared` has it, for the start of the function
+
+    visit_Nonlocal = visit_Global
+
+    def visit_Import(self, node: ast.stmt) -> _Statements:
+        return [node, *self.rebound(syntax.names_bound_in(node))]
+
+    visit_ImportFrom = visit_Import
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> _Statements:
+        return [node, *self.rebound([node.name])]
+
+    def helper(self, node: ast.FunctionDef, owner: str | None) -> ast.FunctionDef:
+        """A nested function. When it is called after tracing, as a layout or a model is, it runs as it was written."""
+        inner = _Rewriter(node, self.file, owner, self.own | self.enclosing, self.depth + 1)
+        start = assign(inner.body, self.call("helper", tuple(inner.own)))
+        traced = [start, *inner.rebound(inner.parameters), *inner.visit(node.body)]
+        choice = ast.If(self.call("is_tracing"), traced, syntax.without_declarations(node.body))
+        syntax.place(choice, node)
+        docstring = node.body[:1] if ast.get_docstring(node) is not None else []
+        return changed(node, body=[*docstring, *inner.declared, choice])
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> _Statements:
+        decorators, listed = self.visit(node.decorator_list), self.defaults(node.args)
+        definition = changed(self.helper(node, self.owner), decorator_list=decorators, args=listed)
+        return [definition, *self.rebound([node.name])]
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> _Statements:
+        body = [self.helper(each, node.name) if isinstance(each, ast.FunctionDef) else each for each in node.body]
+        return [changed(node, body=body), *self.rebound([node.name])]
+
+    def under(self, control: str, body: _Statements) -> _Statements:
+        self.controls.append(control)
+        result = self.visit(body)
+        self.controls.pop()
+        return result
+
+    def visit_If(self, node: ast.If) -> _Statements:
         name = self.temporary()
-        result: list[ast.stmt] = [_set(name, _method(BODY, "branch", self.visit(node.test)))]
-        result.append(ast.If(_method(name, "then"), self.visit(node.body), []))
+        result: _Statements = [assign(name, self.call("branch", self.visit(node.test)))]
+        result.append(ast.If(method(name, "then"), self.under(name, node.body), []))
         if node.orelse:
-            result.append(ast.If(_method(name, "otherwise"), self.visit(node.orelse), []))
-        return [*result, ast.Expr(_method(name, "close"))]
+            result.append(ast.If(method(name, "otherwise"), self.under(name, node.orelse), []))
+        return [*result, ast.Expr(method(name, "close"))]
 
-    def loop(self, node: ast.For | ast.While, opening: ast.expr) -> list[ast.stmt]:
+    def visit_Match(self, node: ast.Match) -> _Statements:
+        name = self.temporary()
+        branches = syntax.match_as_branches(name, node.cases)
+        if branches is not None:
+            return [assign(name, self.visit(node.subject)), *self.visit(branches)]
+        cases = []
+        for case in node.cases:
+            captures = [self.bound(each, load(each), "hold") for each in syntax.names_bound_in(case.pattern)]
+            told = ast.List([*captures, ast.Constant(True)], ast.Load())  # true, and evaluated before the guard
+            guard = ast.BoolOp(ast.And(), [told, self.visit(case.guard)]) if case.guard else told
+            cases.append(ast.match_case(case.pattern, guard, self.visit(case.body)))
+        patterns = [part for case in node.cases for part in ast.walk(case.pattern)]
+        kinds = [getattr(each.cls, "id", "") for each in patterns if isinstance(each, ast.MatchClass)]
+        constants = [each.value for each in patterns if isinstance(each, ast.MatchSingleton)]
+        by_type = not {"int", "float", "bool"}.isdisjoint(kinds) or any(each is not None for each in constants)
+        return [ast.Match(self.call("subject", self.visit(node.subject), by_type), cases)]
+
+    def loop(self, node: ast.For | ast.While, opening: ast.expr) -> _Statements:
         name, item = self.temporary(), self.temporary()
-        self.loops.append(name)
-        body = self.store(node.target, _load(item), "define") if isinstance(node, ast.For) else []
-        body += self.visit(node.body)
+        self.loops.append((name, []))
+        body = self.store(node.target, load(item), "define") if isinstance(node, ast.For) else []
+        body += self.under(name, node.body)
         self.loops.pop()
-        orelse = [ast.Expr(_method(name, "otherwise")), *self.visit(node.orelse)] if node.orelse else []
-        loop = ast.For(ast.Name(item, ast.Store()), _load(name), body, orelse)
-        return [_set(name, opening), loop, ast.Expr(_method(name, "close"))]
+        orelse = [ast.Expr(method(name, "otherwise")), *self.visit(node.orelse)] if node.orelse else []
+        loop = ast.For(ast.Name(item, ast.Store()), load(name), body, orelse)
+        return [assign(name, opening), loop, ast.Expr(method(name, "close"))]
 
-    def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        return self.loop(node, _method(BODY, "loop", self.visit(node.iter), tuple(_stored(node.target))))
+    def visit_For(self, node: ast.For) -> _Statements:
+        return self.loop(node, self.call("loop", self.visit(node.iter), tuple(syntax.names_bound_in(node.target))))
 
-    def visit_While(self, node: ast.While) -> list[ast.stmt]:
-        endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
-        return self.loop(node, _method(BODY, "loop_while", _later(self.visit(node.test)), endless))
+    def visit_While(self, node: ast.While) -> _Statements:
+        endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not self.depth
+        return self.loop(node, self.call("loop_while", later(self.visit(node.test)), endless))
 
-    def visit_Break(self, node: ast.Break) -> ast.stmt:
-        return ast.If(_method(self.loops[-1], "leave", True), [ast.Break()], [])
+    def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
+        name, cleanups = self.loops[-1]
+        return ast.If(method(name, "leave", isinstance(node, ast.Break), *cleanups), [type(node)()], [])
 
-    def visit_Continue(self, node: ast.Continue) -> ast.stmt:
-        return ast.If(_method(self.loops[-1], "leave", False), [ast.Continue()], [])
+    visit_Continue = visit_Break
 
-    def visit_With(self, node: ast.With) -> list[ast.stmt]:
-        body = self.visit(node.body)
-        for item in reversed(node.items):
+    @contextmanager
+    def cleaning_up(self, *cleanups: ast.expr) -> Iterator[None]:
+        pending = self.loops[-1][1] if self.loops else []
+        pending += cleanups
+        yield
+        del pending[len(pending) - len(cleanups) :]
+
+    def visit_With(self, node: ast.With) -> _Statements:
+        managers = [self.temporary() for _ in node.items]
+        with self.cleaning_up(*map(load, managers)):
+            body = self.visit(node.body)
+        for item, manager in zip(reversed(node.items), reversed(managers)):
             name = self.temporary()
-            stores = self.store(item.optional_vars, _load(name), "define") if item.optional_vars else []
-            body = [ast.With([ast.withitem(self.visit(item.context_expr), ast.Name(name, ast.Store()))], stores + body)]
+            stores = self.store(item.optional_vars, load(name), "define") if item.optional_vars else []
+            entered = ast.With([ast.withitem(load(manager), ast.Name(name, ast.Store()))], stores + body)
+            body = [assign(manager, self.visit(item.context_expr)), entered]
         return body
 
+    def visit_Try(self, node: ast.Try) -> ast.stmt:
+        with self.cleaning_up(*[ast.Constant("finally")] * bool(node.finalbody)):
+            body, orelse, handlers = self.visit(node.body), self.visit(node.orelse), []
+            for each in node.handlers:
+                start = [ast.Expr(self.call("caught", each.type)), *self.rebound([each.name] if each.name else [])]
+                handlers.append(changed(each, body=[*start, *self.visit(each.body)]))
+                for stmt in start:
+                    syntax.place(stmt, each)
+        caught = [part.id for each in node.handlers if each.type for part in ast.walk(each.type) if hasattr(part, "id")]
+        body = [ast.With([ast.withitem(self.call("trying", tuple(caught)))], body)]
+        return type(node)(body, handlers, orelse, self.visit(node.finalbody))
+
+    visit_TryStar = visit_Try
+
     def visit_Return(self, node: ast.Return) -> ast.stmt:
-        return ast.Return(_method(BODY, "returning", self.visit(node.value)))
+        return ast.Return(self.call("returning", self.visit(node.value), *map(load, self.controls)))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        message = _later(self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test)))
-        return ast.Expr(_method(BODY, "check", self.visit(node.test), message))
+        message = later(self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test)))
+        return ast.Expr(self.call("check", self.visit(node.test), message))
 
 
-def _place(node: ast.AST, model: Any) -> None:
-    """Put the nodes that have no position yet on the first line of `model`."""
-    pending = [node]
-    while pending:
-        each: Any = pending.pop()
-        if "lineno" in each._attributes:
-            if hasattr(each, "lineno"):
-                continue
-            each.lineno = each.end_lineno = model.lineno
-            each.col_offset = each.end_col_offset = 0
-        pending += ast.iter_child_nodes(each)
-
-
-def _function(name: str, parameters: Iterable[str], body: list[ast.stmt]) -> ast.stmt:
-    template: Any = ast.parse("def f(): pass").body[0]  # its fields differ between versions of Python
-    fields: dict[str, Any] = dict(ast.iter_fields(template), name=name, args=_arguments(parameters), body=body)
-    return ast.FunctionDef(**fields)
-
-
-def rewrite(function: ast.FunctionDef, owner: str | None, file: str, outer_names: Sequence[str]) -> CodeType:
+def rewrite(function: ast.FunctionDef, owner: str | None, original: CodeType, outer_names: Sequence[str]) -> CodeType:
     """The code of the rewritten function. After the `Body` it takes each parameter by position.
 
     It finds `outer_names` in its closure, and it mangles private names as the class `owner` does.
     """
-    body = _Rewriter(function, file).visit(function.body)
-    inner = _function("<traced>", [BODY, *parameter_names(function.args)], body)
-    tree = _function("<outer>", outer_names, [inner])
-    _place(tree, function)
+    rewriter = _Rewriter(function, original.co_filename, owner, outer_names, 0)
+    body = [*rewriter.declared, ast.Expr(rewriter.call("enter", tuple(rewriter.own))), *rewriter.visit(function.body)]
+    tree = syntax.function("<outer>", outer_names, [syntax.function("<traced>", [BODY, *rewriter.parameters], body)])
+    syntax.place(tree, function)
     if owner is not None:
-        template: Any = ast.parse("class C: pass").body[0]
-        template.name, template.body, tree = owner, [tree], template
-    code = compile(ast.Module([tree], []), file, "exec", dont_inherit=True)
+        tree = changed(ast.parse("class C: pass").body[0], name=owner, body=[tree])
+    flags = original.co_flags & syntax.POSTPONED_ANNOTATIONS
+    code = compile(ast.Module([tree], []), original.co_filename, "exec", flags, dont_inherit=True)
     while code.co_name != "<traced>":
         code = next(each for each in code.co_consts if isinstance(each, CodeType))
     return code.replace(co_name=function.name)

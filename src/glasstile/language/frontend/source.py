@@ -1,104 +1,148 @@
-"""From a Python function to its syntax tree, and to the variables that the tree may refer to."""
+"""From a Python function to the syntax tree that it was compiled from."""
 
 from __future__ import annotations
-import __future__
 
 import ast
 import linecache
-import sys
+import os
 import threading
-from collections.abc import Iterator
-from functools import lru_cache
-from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any
+import time
+import warnings
+from functools import cached_property, lru_cache
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import NamedTuple
 
 from glasstile.diagnostics import CompileError, Location
+from glasstile.language.frontend.syntax import POSTPONED_ANNOTATIONS
+from glasstile.language.tracer.objects import nested_code
 
-POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
 PARSING = threading.RLock()  # CPython 3.11 shares the depth counter of its tree converter among threads
+_IMPORTED_AT = time.time()
+_KEPT_VERSIONS = 4  # of each file, so that a job goes on while its source is edited
+
+
+class Definition(NamedTuple):
+    """A function's tree, which must not be changed, and what lies around it, innermost first."""
+
+    node: ast.FunctionDef
+    around: tuple[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, ...]
+    text: Text
+
+    @property
+    def owner(self) -> str | None:
+        """The name of the class that it is written in."""
+        return next((each.name for each in self.around if isinstance(each, ast.ClassDef)), None)
+
+
+class Text:
+    """One version of a file or a notebook cell."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text.removeprefix("\ufeff")
+        self._codes: dict[int, dict[tuple[str, int], list[CodeType]]] = {}
+
+    @cached_property
+    def _tree(self) -> ast.Module:
+        try:
+            with PARSING, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python gave them when it first compiled the text
+                return ast.parse(self.text)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
+
+    @cached_property
+    def _definitions(self) -> dict[tuple[str, int], Definition]:
+        found = {}
+        pending: list[tuple[ast.AST, tuple]] = [(self._tree, ())]
+        while pending:
+            node, around = pending.pop()
+            if isinstance(node, ast.FunctionDef):
+                first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+                found[node.name, first] = Definition(node, around, self)
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                around = (node, *around)
+            pending += [(child, around) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
+        return found
+
+    def definition_of(self, code: CodeType) -> Definition | None:
+        """Return the function that has this code's name and first line."""
+        return self._definitions.get((code.co_name, code.co_firstlineno))
+
+    def compiles_to(self, code: CodeType) -> bool:
+        flags = code.co_flags & POSTPONED_ANNOTATIONS
+        if flags not in self._codes:
+            found: dict[tuple[str, int], list[CodeType]] = {}
+            try:
+                with PARSING, warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    options = flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+                    module = compile(self.text, code.co_filename, "exec", options, dont_inherit=True)
+            except (SyntaxError, ValueError):
+                return False
+            for each in nested_code(module):
+                found.setdefault((each.co_name, each.co_firstlineno), []).append(each)
+            self._codes[flags] = found
+        return code in self._codes[flags].get((code.co_name, code.co_firstlineno), ())
 
 
 def location_of(function: FunctionType) -> Location:
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-@lru_cache(maxsize=16)
-def _definitions(text: str) -> dict[tuple[str, int], tuple[ast.FunctionDef, str | None]]:
-    """Each function of a file by its name and first line, with the name of the class around it."""
-    found = {}
-    pending: list[tuple[ast.AST, str | None]] = [(ast.parse(text.removeprefix("\ufeff")), None)]
-    while pending:
-        node, owner = pending.pop()
-        if isinstance(node, ast.FunctionDef):
-            found[node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])] = node, owner
-        owner = node.name if isinstance(node, ast.ClassDef) else owner
-        pending += [(child, owner) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
-    return found
+@lru_cache(maxsize=64)
+def _versions(file: str) -> list[Text]:
+    """The first text that was seen of a file, and the latest ones."""
+    return []
 
 
-def _text(function: FunctionType) -> str:
-    linecache.checkcache(function.__code__.co_filename)
-    return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
+def present_text(function: FunctionType) -> Text | None:
+    """Return what the function's file holds now, and keep it for functions that are traced after the next edit."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    text = Text("".join(linecache.getlines(file, function.__globals__)))
+    if not text.text:
+        return None
+    with PARSING:
+        versions = _versions(file)
+        known = next((each for each in versions if each.text == text.text), None)
+        if known is None:
+            versions.append(text)
+            del versions[1:-_KEPT_VERSIONS]
+    return known or text
 
 
 def has_source(function: FunctionType) -> bool:
-    return function.__code__.co_name != "<lambda>" and bool(_text(function))
+    code = function.__code__
+    return code.co_name != "<lambda>" and bool(present_text(function) or _versions(code.co_filename))
 
 
-def definition(function: FunctionType) -> tuple[ast.FunctionDef, str | None]:
-    """The function's tree, which must not be changed, and the name of the class that it is written in."""
+def _may_have_changed(file: str) -> bool:
+    """Whether a file on disk was written while this process ran. A notebook's cell is kept in memory."""
+    _, read_at, _, path = linecache.cache.get(file, (0, None, [], file))  # type: ignore[misc]
+    candidates = Path(path).parents if read_at is None else [Path(path)]  # a parent may be a zip archive
+    status = next((each.stat() for each in candidates if os.path.isfile(each)), None)
+    return status is not None and status.st_ctime >= _IMPORTED_AT
+
+
+def definition(function: FunctionType) -> Definition:
+    """Return the tree that the function was compiled from.
+
+    A text is taken if it compiles to the function's code. Import hooks, such as pytest's, change that code, so a file
+    that nobody has written since the process started is taken too.
+    """
     code, where = function.__code__, location_of(function)
     if code.co_name == "<lambda>":
         raise CompileError("no_source", "a lambda cannot hold a kernel's statements", where, fix="write it with `def`")
-    text = _text(function)
-    if not text:
+    present = present_text(function)
+    versions = [each for each in (present, *_versions(where.file)) if each is not None]
+    if not versions:
         message = f"Python keeps no source for `{code.co_name}`, which was defined in {where.file}"
         raise CompileError("no_source", message, where, fix="define kernels in a file or in a notebook cell")
-    try:
-        with PARSING:
-            return _definitions(text)[code.co_name, where.line]
-    except (SyntaxError, KeyError):
-        message = f"{where.file} no longer has `{code.co_name}` where it was defined"
-        raise CompileError("no_source", message, where, fix="import the file again after changing it") from None
-
-
-def own_nodes(function: ast.FunctionDef) -> Iterator[ast.AST]:
-    """The nodes of a function's body. Functions and classes in it are given, but not entered."""
-    pending: list[ast.AST] = list(function.body)
-    while pending:
-        node = pending.pop()
-        yield node
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            pending += ast.iter_child_nodes(node)
-
-
-def _is_empty(cell: CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return True
-    return False
-
-
-def closure_variables(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-    return {name: cell.cell_contents for name, cell in cells if not _is_empty(cell)}
-
-
-def annotation_variables(function: FunctionType) -> dict[str, Any]:
-    """What the annotations of a function that is being defined mention of the functions around it.
-
-    Under `from __future__ import annotations`, those variables are in no closure.
-    """
-    found: dict[str, Any] = {}
-    inner: CodeType = function.__code__
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "<module>":
-        if frame.f_code.co_filename == inner.co_filename and any(each is inner for each in frame.f_code.co_consts):
-            found, inner = {**frame.f_locals, **found}, frame.f_code
-        frame = frame.f_back
-    if not found or not has_source(function):
-        return {}
-    annotations = [getattr(node, "annotation", None) for node in ast.walk(definition(function)[0])]
-    names = {node.id for each in annotations if each for node in ast.walk(each) if isinstance(node, ast.Name)}
-    return {name: found[name] for name in names & found.keys()}
+    for text in versions:
+        if (found := text.definition_of(code)) is not None and text.compiles_to(code):
+            return found
+    if present is not None and (found := present.definition_of(code)) and not _may_have_changed(where.file):
+        return found
+    message = f"{where.file} has changed since `{code.co_name}` was defined, and its old text is gone"
+    raise CompileError("no_source", message, where, fix="import the file again after changing it")

@@ -29,6 +29,10 @@ class Branch:
         if not isinstance(self.condition, bool) and not in_kernel():
             on_host((self.condition,), "a branch outside a kernel")
 
+    @property
+    def is_run_time(self) -> bool:
+        return not isinstance(self.condition, bool)
+
     def _open(self, condition: ir.Expr) -> bool:
         self.sides.append(current().open(Kind.BRANCH))
         self.sides[-1].condition = condition

@@ -231,6 +231,7 @@ class thread_binding(Value, Loop):
 
     def open(self, names: Sequence[str]) -> Value:
         self.block = current().open(Kind.BRANCH)
+        self.block.certain = True
         return Value(self.expr)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from glasstile import ir
@@ -255,20 +256,28 @@ def expand(items: Iterable[Any]) -> Iterator[Any]:
 class Iteration:
     """One `for` or `while` statement. Python iterates over this: once for a run-time loop, else once for each item."""
 
-    def __init__(self, items: Any, names: Sequence[str] = ()) -> None:
-        if isinstance(items, range) and in_kernel():
+    def __init__(self, items: Any, names: Sequence[str] = (), in_helper: bool = False) -> None:
+        """A helper's loops over Python values are Python's own, `range` included."""
+        if isinstance(items, range) and in_kernel() and not in_helper:
             items = serial(items.start, items.stop, items.step)
         elif isinstance(items, Range) and not in_kernel():
             items = items.at_compile_time()
         self.loop = items if isinstance(items, Loop) else None
-        self.items = iter([self.loop.open(names)]) if self.loop else expand(items)
+        self.items = iter([self.loop.open(names)]) if self.loop else iter(items) if in_helper else expand(items)
         self.block = current().block
 
     def __iter__(self) -> Iterator[Any]:
         return self.items
 
-    def leave(self, for_good: bool) -> bool:
-        """A `break` or a `continue`. Says whether Python is to jump too, since the rest of the body is dead."""
+    @property
+    def is_run_time(self) -> bool:
+        return self.loop is not None
+
+    def leave(self, for_good: bool, *cleanups: Any) -> bool:
+        """A `break` or a `continue`. Says whether Python is to jump too, since the rest of the body is dead.
+
+        `cleanups` are the context managers and the `finally` clauses between it and the loop.
+        """
         certain = current().block is self.block
         if isinstance(self.loop, grid) and for_good:
             raise error("control_flow", "`break` cannot leave a `T.grid`", "write the loops one by one")
@@ -276,6 +285,11 @@ class Iteration:
             message = "this loop is expanded at compile time, so a run-time condition cannot leave it"
             raise error("control_flow", message, "loop over `range` or `T.unroll`, or put the rest under the condition")
         if self.loop is not None and (for_good or not certain):
+            if not all(
+                type(each).__module__.startswith("glasstile.") or type(each) is nullcontext for each in cleanups
+            ):
+                message = "a run-time jump would skip the `finally` clause or the end of the `with` block around it"
+                raise error("control_flow", message, "put the rest of the body under the condition")
             _jump(ir.Break() if for_good else ir.Continue())
         return certain
 
@@ -296,9 +310,14 @@ def loop_while(test: Callable[[], Any], endless: bool) -> Iteration:
         raise error("control_flow", "`while True` never ends by itself", "loop on a `T.alloc_var` that the body clears")
     tracer = current()
     block = tracer.open(Kind.LOOP)
+    block.doubts = []
     condition = decide(test())
+    doubts, block.doubts = block.doubts, None
     if not isinstance(condition, bool):
+        for problem in doubts:
+            raise problem
         return Iteration(_While(block, condition))
+    block.certain = True
     for stmt in tracer.close(block):
         emit(stmt)
     return Iteration(_repeat(condition, test))

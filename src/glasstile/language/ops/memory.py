@@ -223,6 +223,7 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
         raise error("type", "a variable has one initial value")
     variable = Variable(allocate("variable", (), as_dtype(dtype), "local").buffer)
     variable.store(values[0] if values else 0)
+    current().loose.append(variable)
     return variable
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from glasstile import ir
-from glasstile.diagnostics import CompileError
+from glasstile.diagnostics import CompileError, Location
 from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
 from glasstile.language.tracer.tracing import emit, error, here
@@ -163,7 +163,16 @@ class Element(Value, Addressable):
 
 
 class Variable(Element):
-    """A place that assignment to its name stores into: a `T.alloc_var`, or a macro's `T.Ref` parameter."""
+    """A place that assignment to its name stores into: a `T.alloc_var`, or a macro's `T.Ref` parameter.
+
+    owner             The names or the container that it belongs to. Any other container only holds its value.
+    source            The variable that it was copied from, so that a container could carry that one's value.
+    copy_assigned_at  Where such a copy of it was assigned.
+    """
+
+    owner: Any = None
+    source: Variable | None = None
+    copy_assigned_at: Location | None = None
 
     def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...] = (), named: bool = False) -> None:
         super().__init__(buffer, origin)

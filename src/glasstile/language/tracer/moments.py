@@ -33,8 +33,7 @@ class Moment:
 
     def _is_outside_a_loop(self) -> bool:
         """Whether a loop has been opened since. The rest of its body is not traced yet, and may write anything."""
-        repeats = (Kind.LOOP, Kind.PARALLEL)
-        return any(block.opened > self.clock and block.kind in repeats for block in self.tracer.block.outwards())
+        return any(block.opened > self.clock and block.is_loop for block in self.tracer.block.outwards())
 
     def value_of(self, expr: ir.Expr) -> ir.Expr:
         """Return an expression that has, in the next statement, the value that `expr` had at this moment."""

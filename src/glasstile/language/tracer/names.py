@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Location
 from glasstile.language.tracer.buffers import Element, Handle, Slice, Variable
-from glasstile.language.tracer.tracing import Block, Kind, Tracer, here, in_kernel, let, settled
+from glasstile.language.tracer.state import ABSENT, same
+from glasstile.language.tracer.tracing import Block, Tracer, here, in_kernel, let, settled
 from glasstile.language.tracer.values import Addressable, Value
+from glasstile.language.tracer.variables import VariableRead, is_new_variable, settle_owners, value_in
 
 _USE_A_VARIABLE = "declare it with `{} = T.alloc_var(dtype, init)` before the block, so that assignments store into it"
 
 
 @dataclass(eq=False)
 class Binding:
-    """`hides` is the binding that the name had before, in another block. `read_in` has the blocks that read this."""
+    """`hides` is the binding that the name had before, in another block. `read_at` is the clock of its last read."""
 
     value: Any
     block: Block
     loc: Location
     hides: Binding | None
-    read_in: set[Block] = field(default_factory=set)
+    read_at: int = -1
 
     def rivals(self) -> Iterator[Binding]:
         """What the name may still stand for if this binding's block never ran."""
@@ -38,7 +39,7 @@ def snapshot(name: str, value: Any) -> Any:
     """What `name = value` keeps: a run-time value is evaluated now, and a new buffer takes the name."""
     if isinstance(value, Handle):
         value.christen(name)
-    elif isinstance(value, Variable) and not value.handle.named:
+    elif is_new_variable(value):
         value.handle.christen(name)
     elif isinstance(value, Value) and in_kernel():
         return _evaluated(name, value)
@@ -47,13 +48,21 @@ def snapshot(name: str, value: Any) -> Any:
         origin = tuple(settled(f"{name}_start", each) for each in region.origin)
         extents = tuple(n if isinstance(n, int) else settled(f"{name}_length", n) for n in region.extents)
         return Slice(ir.Region(region.buffer, origin, extents), value.sliced)
-    elif type(value) in (tuple, list) and any(isinstance(each, Value | Addressable) for each in value):
-        lasting = isinstance(value, list)  # a list of variables stays one, whatever it is assigned to
-        parts = [x if lasting and _is_old_variable(x) else keep(f"{name}_{at}", x) for at, x in enumerate(value)]
-        if not lasting:
-            return tuple(parts)
-        value[:] = parts
-    return value
+    elif type(value) is tuple and any(isinstance(each, Value | Addressable) for each in value):
+        return settle_owners(tuple(keep(f"{name}_{at}", each) for at, each in enumerate(value)))
+    elif type(value) is list:
+        for at, each in enumerate(value):
+            if isinstance(each, Handle) or is_new_variable(each) or _is_just_loaded(each):
+                value[at] = snapshot(f"{name}_{at}", each)
+    return settle_owners(value)
+
+
+def _is_just_loaded(value: Any) -> bool:
+    """Whether this is a load of the open block. One from outside it belongs to a list that outlives the block."""
+    if not isinstance(value, Value) or isinstance(value, VariableRead):
+        return False
+    moment = getattr(value, "moment", None)
+    return moment is not None and moment.block is moment.tracer.block
 
 
 def keep(name: str, value: Any) -> Any:
@@ -61,13 +70,9 @@ def keep(name: str, value: Any) -> Any:
     return value if isinstance(value, Value) and not value.expr.buffers else snapshot(name, value)
 
 
-def _is_old_variable(value: Any) -> bool:
-    return isinstance(value, Variable) and value.handle.named
-
-
 def is_new_buffer(value: Any) -> bool:
     """Whether assigning this replaces a variable, where any other value would be stored into it."""
-    return isinstance(value, Handle) or (isinstance(value, Variable) and not value.handle.named)
+    return isinstance(value, Handle) or is_new_variable(value)
 
 
 def _evaluated(name: str, value: Value) -> Value:
@@ -77,22 +82,24 @@ def _evaluated(name: str, value: Value) -> Value:
     if isinstance(expr, ir.Address):  # instructions need to see which buffer it points into
         return Value(expr.with_args(tuple(settled(name, each) for each in expr.args))) if ir.loads(expr) else value
     if isinstance(expr, ir.Const | ir.Var) and expr not in ir.BLOCK:
-        return value
+        return Value(expr) if isinstance(value, Element) else value
     return Value(let(name, expr))
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, Value) and isinstance(b, Value):
-        return a.expr is b.expr
-    if type(a) is type(b) and isinstance(a, tuple | list):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
-
-
 class Names:
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    """`own` has the function's local names. `parent` is the traced function that it is defined in, if any."""
+
+    def __init__(self, tracer: Tracer, parent: Names | None = None) -> None:
+        self.tracer, self.parent = tracer, parent
+        self.own: frozenset[str] = frozenset()
         self.bindings: dict[str, Binding] = {}
+
+    def owner_of(self, name: str) -> Names | None:
+        """The enclosing traced function that has this local name."""
+        names = self.parent
+        while names is not None and name not in names.own:
+            names = names.parent
+        return names
 
     def find(self, name: str) -> Binding | None:
         """The latest binding, but for those in the other side of a branch that is open."""
@@ -103,23 +110,26 @@ class Names:
 
     def read(self, name: str) -> Any:
         binding = self.find(name)
-        if binding is None:
-            raise NameError(f"`{name}` has no value here")
-        if not binding.block.is_open:
+        if binding is not None and not binding.block.is_open:
             self._check_outlives(name, binding)
-        binding.read_in.add(self.tracer.block)
-        return binding.value
+        if binding is None or binding.value is ABSENT:
+            raise NameError(f"`{name}` has no value here")
+        binding.read_at = self.tracer.clock
+        self.tracer.state.reach(binding.value, binding.block)
+        return value_in(binding.value, by_name=True)
 
     def _check_outlives(self, name: str, binding: Binding) -> None:
         """A Python value outlives its block, unless the name's value would then depend on what ran."""
         ended = [block for block in binding.block.outwards() if not block.is_open]
+        controls = [block for block in ended if block.is_control]
+        kind = (controls or ended)[0].kind.value
         run_time = isinstance(binding.value, Value) and not isinstance(binding.value, Variable)
-        if run_time and not (binding.value.expr.vars <= self.tracer.visible and binding.hides is None):
-            problem = f"`{name}` was assigned in a {ended[0].kind.value}, and that value ended with it"
-        elif all(_same(binding.value, each.value) for each in binding.rivals()) or ended[0].kind is Kind.KERNEL:
+        if run_time and not (binding.value.expr.vars <= self.tracer.visible and not (controls and binding.hides)):
+            problem = f"`{name}` was assigned in a {kind}, and that value ended with it"
+        elif not controls or all(x.value is ABSENT or same(binding.value, x.value) for x in binding.rivals()):
             return
         else:
-            problem = f"`{name}` is a compile-time name, so it cannot change in a run-time {ended[0].kind.value}"
+            problem = f"`{name}` is a compile-time name, so it cannot change in a run-time {kind}"
         labels = ["read here", "assigned here"]
         raise CompileError("scope", problem, here(), binding.loc, labels=labels, fix=_USE_A_VARIABLE.format(name))
 
@@ -128,40 +138,42 @@ class Names:
         if old is not None and isinstance(old.value, Variable) and old.block.is_open and not is_new_buffer(value):
             old.value.store(value)
             return old.value
-        if old is not None and old.block.is_open and old.block is not self.tracer.block:
-            self._check_not_carried(name, old, value)
         return self.define(name, value)
 
-    def _check_not_carried(self, name: str, old: Binding, value: Any) -> None:
+    def _check_not_carried(self, name: str, value: Any) -> None:
         """A loop's body is traced once, so what it read from a name cannot see a later assignment in it."""
-        for loop in self.tracer.block.outwards():
-            if loop is old.block:
-                return
-            if loop.kind is Kind.LOOP and any(loop in block.outwards() for block in old.read_in):
-                break
-        else:
-            return
-        if _same(old.value, value) or (isinstance(old.value, Handle) and isinstance(value, Value)):
-            return  # a number that takes a buffer's name is a new use of that name, and ends with its block
-        problem = (
-            f"`{name}` does not carry over: each iteration of this run-time loop starts from its value before the loop"
-        )
-        if not isinstance(old.value, Value):
+        latest = self.bindings.get(name)
+        for old in (latest, *latest.rivals()) if latest is not None and latest.block is not self.tracer.block else ():
+            loop = self.tracer.loop_that_read(old.block, old.read_at)
+            if loop is None or same(old.value, value):
+                continue
+            if isinstance(old.value, Handle) and isinstance(value, Value):
+                continue  # a number that takes a buffer's name is a new use of that name, and ends with its block
+            problem = f"`{name}` does not carry over: the body of this run-time loop is traced once"
+            fix = f"{_USE_A_VARIABLE.format(name)}; for a value that is new in each iteration, use another name"
             labels = ["assigned here", "the value before the loop"]
-            raise CompileError("scope", problem, here(), old.loc, labels=labels, fix=_USE_A_VARIABLE.format(name))
-        warnings.warn_explicit(f"{problem}; {_USE_A_VARIABLE.format(name)}", UserWarning, *here())
+            loop.refuse(CompileError("scope", problem, here(), old.loc, labels=labels, fix=fix))
 
     def define(self, name: str, value: Any) -> Any:
         """Bind a name, even if it stood for a variable."""
-        return self.hold(name, snapshot(name, value))
+        value = snapshot(name, value)
+        if isinstance(value, Variable):
+            value.owner = self
+        return self.hold(name, value)
 
     def hold(self, name: str, value: Any) -> Any:
         """Bind a name to a value as it is."""
+        self._check_not_carried(name, value)
         hidden, block = self.bindings.get(name), self.tracer.block
         if hidden is not None and hidden.block is block:
             hidden = hidden.hides
         self.bindings[name] = Binding(value, block, here(), hidden)
         return value
+
+    def forget(self, name: str) -> None:
+        """`del name`."""
+        self.read(name)
+        self.hold(name, ABSENT)
 
     def live(self) -> dict[str, Any]:
         found = {name: self.find(name) for name in self.bindings}

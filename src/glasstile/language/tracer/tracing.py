@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -20,11 +20,11 @@ from glasstile.language.tracer import limits
 if TYPE_CHECKING:
     from glasstile.language.frontend.eager import EagerCall
     from glasstile.language.ops.branches import If
+    from glasstile.language.tracer.buffers import Variable
     from glasstile.language.tracer.names import Names
+    from glasstile.language.tracer.state import PythonState
 
-_OURS = ("language", "ir", "arith", "layout", "isa", "diagnostics", "jit", "compat", "autotune")
-_PYTHONS = ("contextlib.", "functools.", "importlib.", "_frozen_importlib.")
-_INTERNAL_MODULES = (*(f"glasstile.{package}." for package in _OURS), *_PYTHONS)
+_INTERNAL_MODULES = ("glasstile.", "contextlib.", "functools.", "importlib.", "_frozen_importlib.")
 
 # Every `T.dynamic` size that is alive, so that one name is one size.
 DYNAMIC_SIZES: WeakValueDictionary[tuple[str, ir.DType], ir.Var] = WeakValueDictionary()
@@ -84,6 +84,8 @@ class Block:
     unrolled   How many copies of this body the enclosing unrolled loops make.
     opened     The tracer's clock when it was opened.
     inserted   Statements that go before a position of `body`. They join it when the block closes.
+    certain    Its body runs exactly once, whatever its kind.
+    doubts     Set while it is not known if this is a run-time loop: the errors that count if it is one.
     """
 
     kind: Kind
@@ -97,6 +99,29 @@ class Block:
     unrolled: int = 1
     opened: int = 0
     inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
+    certain: bool = False
+    doubts: list[CompileError] | None = None
+    on_close: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def is_control(self) -> bool:
+        """Whether the kernel decides how often the body runs, while Python runs it once."""
+        return self.kind not in (Kind.HOST, Kind.KERNEL) and not self.certain
+
+    @property
+    def is_loop(self) -> bool:
+        return self.is_control and self.kind is not Kind.BRANCH
+
+    @property
+    def may_not_have_run(self) -> bool:
+        """Whether the present statement can be reached without this block's body."""
+        return any(block.is_control and not block.is_open for block in self.outwards())
+
+    def refuse(self, problem: CompileError) -> None:
+        """Raise an error that is one only because this block is run-time control flow."""
+        if self.doubts is None:
+            raise problem
+        self.doubts.append(problem)
 
     def outwards(self) -> Iterator[Block]:
         block: Block | None = self
@@ -130,7 +155,10 @@ class Tracer:
     promises     Assertions and assumptions made outside any kernel. Each later kernel starts with them.
     clock        Counts the statements emitted and the blocks opened.
     written      The clock of the last statement that may have changed each `storage_of` a buffer.
+    loose        The variables that no name and no container owns yet.
     """
+
+    state: PythonState
 
     def __init__(self, name: str, loc: Location, eager: EagerCall | None = None) -> None:
         self.name, self.eager = name, eager
@@ -149,11 +177,27 @@ class Tracer:
         self.pass_configs: dict[Any, Any] = {}
         self.compile_flags: list[str] = []
         self.written: dict[ir.Buffer | ir.Scope, int] = {}
+        self.loose: list[Variable] = []
+        self.has_variables_in_containers = False
         self.statements = self.expansions = self.clock = 0
 
     @property
     def in_parallel(self) -> bool:
         return any(block.kind is Kind.PARALLEL for block in self.block.outwards())
+
+    def controls_since(self, home: Block) -> list[Block]:
+        """Return the open run-time loops and branches that `home` is not inside of, innermost first."""
+        found = []
+        for block in self.block.outwards():
+            if block.opened <= home.opened and block in home.outwards():
+                break
+            found += [block] * block.is_control
+        return found
+
+    def loop_that_read(self, home: Block, read_at: int) -> Block | None:
+        """Return the outermost open loop that has read something from `home`, whose last read was at that clock."""
+        loops = [block for block in self.controls_since(home) if block.is_loop and block.opened <= read_at]
+        return loops[-1] if loops else None
 
     def open(self, kind: Kind, *variables: ir.Var) -> Block:
         check_limit(sum(1 for _ in self.block.outwards()), limits.NESTING, "run-time loops and branches in one another")
@@ -168,6 +212,8 @@ class Tracer:
         if block is not self.block or block.parent is None:
             message = f"this {self.block.kind.value} was left half way, by an exception or a generator"
             raise CompileError("control_flow", message, self.block.loc)
+        for action in block.on_close:
+            action()
         block.is_open, self.block = False, block.parent
         self.visible.difference_update(block.bound)
         for position in sorted(block.inserted, reverse=True):

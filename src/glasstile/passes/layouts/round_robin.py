@@ -6,7 +6,7 @@ import math
 
 from glasstile import ir
 from glasstile.analysis.groups import Place, rewrite_kernel
-from glasstile.analysis.private_state import stored_after_loop
+from glasstile.analysis.private_state import draws_from_threads_stream, stored_after_loop
 from glasstile.diagnostics import remark
 from glasstile.layout import Layout, thread
 from glasstile.passes.context import Context, kernel_pass
@@ -14,7 +14,9 @@ from glasstile.passes.context import Context, kernel_pass
 
 @kernel_pass(before={"simplify"})
 def assign_round_robin(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Give iteration `n` to thread `n % threads`, as "sim" does, if each thread stores what its iterations left.
+    """Give iteration `n` to thread `n % threads`, as "sim" does, if another choice would change the result.
+
+    It would if each thread stores what its iterations left, or if they draw from the thread's random numbers.
 
     for i in Parallel(1024):            for t in Parallel(128):  # on thread t
         total += A[i]           ->          for turn in range(8):
@@ -22,12 +24,19 @@ def assign_round_robin(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """
 
     def rule(stmt: ir.Stmt, place: Place) -> ir.Stmt | None:
-        if not isinstance(stmt, ir.Parallel) or not (roots := stored_after_loop(stmt, kernel)):
+        if not isinstance(stmt, ir.Parallel):
             return None
-        names = ", ".join(sorted(f"`{root.name}`" for root in roots))
+        if roots := stored_after_loop(stmt, kernel):
+            names = ", ".join(sorted(f"`{root.name}`" for root in roots))
+            why = f"each thread stores its own {names} after this loop"
+            fix = "combine the threads' values with a reduction or an atomic"
+        elif draws_from_threads_stream(stmt):
+            why = "this loop draws from each thread's random numbers"
+            fix = "give each iteration a stream of its own, with `T.rng_init(seed, index)` in the loop"
+        else:
+            return None
         message = (
-            f"each thread stores its own {names} after this loop, so the threads take one iteration each in turn and"
-            " make no wide accesses; to allow those, combine the threads' values with a reduction or an atomic"
+            f"{why}, so the threads take one iteration each in turn and make no wide accesses; to allow those, {fix}"
         )
         remark("layout", "round-robin-loop", message, stmt.loc, slow=True)
         first, count = place.group

@@ -1,0 +1,130 @@
+"""Reading and assigning the items and attributes of Python objects from traced code."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections import deque
+from contextlib import suppress
+from types import MemberDescriptorType, ModuleType
+from typing import Any
+
+from glasstile.language.tracer.buffers import Variable
+from glasstile.language.tracer.names import is_new_buffer, snapshot
+from glasstile.language.tracer.objects import holds_state, is_rewritten
+from glasstile.language.tracer.state import ABSENT, Slot
+from glasstile.language.tracer.tracing import Tracer, here
+from glasstile.language.tracer.variables import VariableRead, is_new_variable, own_copy, value_in
+
+_PLAIN_ACCESS = {"__getitem__", "__setitem__"}
+
+
+def _stored_slot(holder: Any, slot: Slot) -> Slot | None:
+    """Return the slot if the object simply stores it, and `None` if code of the object's own decides what it means."""
+    if slot.is_attribute:
+        found = ABSENT if isinstance(holder, type | ModuleType) else inspect.getattr_static(type(holder), slot.key, 0)
+        is_data = isinstance(found, MemberDescriptorType) or not hasattr(type(found), "__get__")
+        return slot if is_data else None
+    kind = type(holder)
+    if any(inspect.isfunction(getattr(kind, name, None)) for name in _PLAIN_ACCESS):
+        return None
+    if isinstance(holder, dict):
+        return slot
+    if isinstance(holder, list | tuple | deque) and hasattr(slot.key, "__index__"):
+        index = slot.key.__index__()
+        return Slot(index + len(holder) if index < 0 else index)
+    return None
+
+
+def _peek(holder: Any, slot: Slot) -> Any:
+    """What a stored slot holds, without running any code of the object's."""
+    if slot.is_attribute:
+        found = inspect.getattr_static(holder, slot.key, ABSENT)
+        return getattr(holder, slot.key, ABSENT) if isinstance(found, MemberDescriptorType) else found
+    if isinstance(holder, dict):
+        return holder.get(slot.key, ABSENT)
+    return holder[slot.key] if 0 <= slot.key < len(holder) else ABSENT
+
+
+def _get(holder: Any, slot: Slot) -> Any:
+    return getattr(holder, slot.key) if slot.is_attribute else holder[slot.key]
+
+
+def _put(holder: Any, slot: Slot, value: Any) -> None:
+    if slot.is_attribute:
+        setattr(holder, slot.key, value)
+    else:
+        holder[slot.key] = value
+
+
+def is_traced(function: Any) -> bool:
+    """Whether the tracer sees the body of this function or method."""
+    function = getattr(function, "__func__", function)
+    return is_rewritten(function) or hasattr(type(function), "is_macro")
+
+
+def _variable_for(tracer: Tracer, holder: Any, slot: Slot, is_update: bool) -> Any:
+    """Return what a stored slot holds. A value read from a variable before a run-time block becomes a variable too.
+
+    So `State(total)` can carry a sum round a loop. An attribute that was given another container's variable, and
+    whose first use is an update, shares that variable.
+    """
+    held = _peek(holder, slot)
+    moment = held.moment if isinstance(held, VariableRead) else None
+    if moment is None or not moment.block.is_open or not tracer.controls_since(moment.block):
+        return held
+    shares = is_update and slot.is_attribute and not held.by_name and not moment.is_overwritten(held.variable.expr)
+    if isinstance(holder, tuple):
+        return held
+    with suppress(AttributeError):  # a frozen object keeps the value
+        variable = copy.copy(held.variable) if shares and not moment.saved else own_copy(held)
+        variable.owner = holder
+        _put(holder, slot, variable)
+        tracer.state.assigned(holder)
+    return _peek(holder, slot)
+
+
+def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> Any:
+    """`holder[key]` or `holder.key`. With `is_update`, as the left side of `+=` or its kin."""
+    if not holds_state(holder):
+        return _get(holder, slot)
+    state, stored = tracer.state, _stored_slot(holder, slot)
+    if stored is not None and _variable_for(tracer, holder, stored, is_update) is not ABSENT:
+        for each in (holder, *type(holder).__mro__) if slot.is_attribute else (holder,):
+            state.read_slot(each, stored)
+        value = _get(holder, slot)
+    else:
+        value = _get(holder, slot)
+        if not (slot.is_attribute and callable(value)):  # a method is looked into when it is used
+            state.read(holder)
+            state.compare(by_python=not isinstance(holder, dict))
+    state.reach_part(holder, value)
+    return value_in(value)
+
+
+def write(tracer: Tracer, holder: Any, slot: Slot, value: Any, names_it: bool) -> None:
+    """`holder[key] = value` or `holder.key = value`. A slot that is a variable is stored into."""
+    if not holds_state(holder):
+        return _put(holder, slot, value)
+    state, stored = tracer.state, _stored_slot(holder, slot)
+    old = ABSENT if stored is None else _variable_for(tracer, holder, stored, False)
+    if stored is None:
+        state.read(holder)
+        with suppress(Exception):
+            old = _get(holder, slot) if slot.is_attribute or isinstance(holder, dict) else ABSENT
+    if isinstance(old, Variable) and not is_new_buffer(value) and not isinstance(holder, tuple):
+        if old.source is not None:
+            old.source.copy_assigned_at = here()
+        return old.store(value)
+    if names_it:
+        value = snapshot(slot.key if slot.is_attribute else "item", value)
+    elif isinstance(value, VariableRead) and is_new_variable(value.variable):
+        value = value.variable  # a helper that makes a variable and then hands it to an object
+    if stored is None:
+        _put(holder, slot, value)
+        return state.compare(by_python=True)
+    if isinstance(value, Variable) and value.owner is None:
+        value.owner, tracer.has_variables_in_containers = holder, True
+    state.assigning(holder, stored, old, value)
+    _put(holder, slot, value)
+    state.assigned(holder)
