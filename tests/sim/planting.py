@@ -23,6 +23,7 @@ def planted(kind, says, targets=CHIPS, blocks=1, threads=128, configs=None):
             assert marked_lines(body) and marked_lines(body) <= set(error.locations), error
             assert says in str(error), error
 
+        test.body, test.launch = body, (blocks, threads, configs) if "sim" in targets else None
         return test
 
     return as_test
@@ -33,7 +34,7 @@ def marked_lines(function):
     return {(path, first + offset) for offset, line in enumerate(lines) if line.rstrip().endswith("# here")}
 
 
-def error_of(body, target, blocks, threads, configs):
+def kernel_of(body, blocks, threads):
     macro = T.macro(body)
 
     @T.prim_func
@@ -41,8 +42,17 @@ def error_of(body, target, blocks, threads, configs):
         with T.Kernel(blocks, threads=threads) as bx:
             macro(A, B, H, bx, T.get_thread_binding())
 
+    return kernel
+
+
+def arguments():
     a, b = np.arange(4096, dtype=np.float32), np.full(4096, np.nan, np.float32)
     h = np.random.default_rng(0).integers(-3, 4, (64, 256)).astype(np.float16)
+    return a, b, h
+
+
+def error_of(body, target, blocks, threads, configs):
     with pytest.raises(gt.Error) as caught:
-        gt.compile(kernel, target=target, pass_configs=configs, sim=gt.SimOptions(step_limit=1000))(a, b, h)
+        kernel = kernel_of(body, blocks, threads)
+        gt.compile(kernel, target=target, pass_configs=configs, sim=gt.SimOptions(step_limit=1000))(*arguments())
     return caught.value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from glasstile import ir
 from glasstile.diagnostics import ArgumentError, Location
 from glasstile.isa.chips import Chip
 from glasstile.isa.machine import Array
+from glasstile.sim.batches.runner import Batches
 from glasstile.sim.checks.jitter import Jitter
 from glasstile.sim.engine import control, workers  # noqa: F401 (registers its statements)
 from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
 from glasstile.sim.engine.watch import Edge
-from glasstile.sim.instructions import barriers, machine, parallel, statements, warpgroups  # noqa: F401 (as above)
+from glasstile.sim.instructions import barriers, machine, parallel, printing, statements, warpgroups  # noqa: F401 (as above)
 from glasstile.sim.state.settings import Settings
 from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes
 
@@ -34,10 +36,10 @@ def _compile(kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter |
 
 
 @contextmanager
-def _progress(shown: bool, name: str, total: int) -> Iterator[Callable[[], object]]:
-    """Gives what to call when a cluster has ended."""
+def _progress(shown: bool, name: str, total: int) -> Iterator[Callable[..., object]]:
+    """Yields what to call when a cluster has ended, or that many."""
     if not shown:
-        yield lambda: None
+        yield lambda count=1: None
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -45,10 +47,10 @@ def _progress(shown: bool, name: str, total: int) -> Iterator[Callable[[], objec
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
         task, every = bar.add_task(name, total=total), max(total // 200, 1)
-        yield lambda: bar.update(task, advance=1, refresh=bar.tasks[0].completed % every == 0)
+        yield lambda count=1: bar.update(task, advance=count, refresh=bar.tasks[0].completed % every < count)
 
 
-def _run_launch(launch: Launch) -> None:
+def _run_launch(launch: Launch, batches: Batches | None) -> None:
     settings, name, clusters = launch.info.settings, launch.info.kernel.name, launch.clusters()
     if min(settings.workers, len(clusters)) > 1:
         obstacle = workers.obstacle(launch)
@@ -59,7 +61,8 @@ def _run_launch(launch: Launch) -> None:
             return
         print(f"glasstile: `{name}` is simulated in one process: {obstacle}", file=sys.stderr)
     with _progress(settings.progress, name, len(clusters)) as on_end:
-        launch.run(clusters, on_end)
+        if batches is None or not batches.run(launch, on_end):
+            launch.run(clusters, on_end)
 
 
 class Simulator:
@@ -78,7 +81,9 @@ class Simulator:
     ) -> None:
         self.program, self.chip, self.settings = program, chip, settings
         self.edges: list[Edge] = []
-        self._codes = [_compile(kernel, chip, settings, jitter, as_written) for kernel in program.kernels]
+        compile_kernel = partial(_compile, chip=chip, settings=settings, jitter=jitter, as_written=as_written)
+        self._codes = [compile_kernel(kernel) for kernel in program.kernels]
+        self._batches = [Batches(code.info, compile_kernel) if as_written else None for code in self._codes]
 
     def _bind(self, tensors: Sequence[Array], scalars: Mapping[ir.Var, Any]) -> dict[ir.Buffer, BoundBuffer]:
         program = self.program
@@ -104,9 +109,9 @@ class Simulator:
                 if not any(launch.has_block(index) for launch in launches):  # type: ignore[arg-type]
                     grids = ", ".join(str(launch.grid) for launch in launches)
                     raise ArgumentError("blocks", f"the simulator is to run block {index}, but the grid is {grids}")
-            for launch in launches:
+            for launch, batches in zip(launches, self._batches):
                 with launch.watching_tensors():
-                    _run_launch(launch)
+                    _run_launch(launch, batches)
                 after_launch()
         self.edges = list(edges.values())
         if settings.report_edges and not any(kernel.per_thread for kernel in self.program.kernels):

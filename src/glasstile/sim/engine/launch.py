@@ -31,6 +31,7 @@ from glasstile.sim.state.storage import (
     RaceChecker,
     Storage,
     overlapping,
+    shadow_bytes,
     with_sizes,
 )
 
@@ -68,6 +69,7 @@ class Launch:
         self.env |= {each.var: np.uint64(number) for number, each in enumerate(kernel.tensor_maps)}
         width, height, depth = (max(int(_value_of(extent, self.env)), 0) for extent in kernel.grid)
         self.grid = width, height, depth
+        self._arguments = tensors, scalars
         self._tensors = list(tensors.values())
         used = (*kernel.buffers, *(each.buffer for each in kernel.tensor_maps))
         self.places = {each: self._view(each, tensors[each.root]) for each in used if each.scope is ir.Scope.GLOBAL}
@@ -82,6 +84,10 @@ class Launch:
         self._targets = [tensors[root].storage for root in self.info.written]
         self.written: list[list[Storage]] = []
 
+    def with_code(self, code: Builder) -> Launch:
+        """Return a launch of another kernel, on the same arguments."""
+        return Launch(code, *self._arguments, self.edges)
+
     def _view(self, buffer: ir.Buffer, root: BoundBuffer) -> BoundBuffer:
         safe = buffer.safe_value if buffer.safe_value is not None else buffer.root.safe_value
         value = scalar.cast(np.int32(0) if safe is None else _value_of(safe, self.env), buffer.dtype)
@@ -92,8 +98,7 @@ class Launch:
         """Only what may be written can race."""
         for storages in overlapping([place.storage for place in self._tensors]):
             is_written = any(storage in storages for storage in self._targets)
-            size_bytes = max(each.shadow_offset + len(each.bytes) for each in storages)
-            shadow = Shadow(size_bytes, lasting=True) if is_written and self.info.settings.check else None
+            shadow = Shadow(shadow_bytes(storages), lasting=True) if is_written and self.info.settings.check else None
             for storage in storages:
                 storage.shadow = shadow
             self.written += [storages] * is_written

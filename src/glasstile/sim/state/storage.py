@@ -216,3 +216,8 @@ def overlapping(storages: Sequence[Storage]) -> list[list[Storage]]:
         sets[-1].append(storage)
         storage.shadow_offset, end = real - first, max(end, real + len(storage.bytes))
     return sets
+
+
+def shadow_bytes(storages: Sequence[Storage]) -> int:
+    """Return the size of one of the sets that `overlapping` gives."""
+    return max(each.shadow_offset + len(each.bytes) for each in storages)

@@ -1,0 +1,1 @@
+"""Running many small blocks as one, so that they share the cost of interpreting each statement."""
