@@ -46,7 +46,6 @@ EXCUSED = {
 
 UNDESCRIBED = {
     "overlap_products",
-    "number_prints",
     "mark_uniform_warps",
     "specialize_warps",
     "store_with_tma",
@@ -56,11 +55,9 @@ UNDESCRIBED = {
     "pack_pairs",
     "fast_math",
     "check_register_budgets",
-    "lower_prints",
     "expand_reductions",
     "lower_to_threads",
     "clean_up",
-    "attach_log",
     "split_live_ranges",
     "add_second_stage",
 }

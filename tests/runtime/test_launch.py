@@ -20,6 +20,7 @@ from glasstile import ir
 from glasstile.kernels.call import fast_call
 from glasstile.runtime import devices, driver
 from glasstile.runtime.signature import Signature
+from glasstile.runtime.toolchains import nvidia_libraries
 
 torch = pytest.importorskip("torch")
 stand_in = runpy.run_path(str(Path(__file__).parents[1] / "stand_ins" / "recorder.py"))
@@ -424,7 +425,7 @@ def test_a_captured_call_neither_waits_nor_copies(connect):
     [
         ({}, "hip:gfx942", r"(?s)no HIP driver.*simulator"),
         ({"devices": 0}, "cuda", r"(?s)CUDA_ERROR_NO_DEVICE.*simulator"),
-        ({"version": 12040}, "cuda", r"(?s)old_driver.*serves CUDA 12\.4.*580 or newer"),
+        ({"failure": 804}, "cuda", r"forward-compatibility"),
         ({"failure": 2}, "cuda", r"memory is full"),
         ({"failure": 900}, "cuda", r"graph is being captured"),
         ({"capability": 75}, "cuda", r"no back end for cuda:0 \(sm_75\)"),
@@ -437,6 +438,16 @@ def test_driver_trouble_says_what_to_do(connect, settings, target, words):
     with pytest.raises(gt.Error, match=words):
         kernel(np.zeros(8, np.float32), np.zeros(8, np.float32), 1)
     assert gpu["allocations"] == 0
+
+
+def test_a_driver_of_cuda_12_loads_the_code_of_nvrtc_12_only(connect):
+    gpu, args = connect(version=12040), (np.zeros(8, np.float32), np.zeros(8, np.float32), 1)
+    if nvidia_libraries.nvrtc_version() < (13, 0):
+        gt.compile(axpy(), target="cuda")(*args)
+        assert len(gpu.launches) == 1
+    else:
+        with pytest.raises(gt.Error, match=r"(?s)old_driver.*serves CUDA 12\.4.*nvrtc-cu12.*580 or newer"):
+            gt.compile(axpy(), target="cuda")(*args)
 
 
 def test_ten_thousand_calls_leak_nothing(connect):

@@ -37,7 +37,8 @@ static _Thread_local int current = NO_CONTEXT;
 
 static int load(Module **module, const void *image) {
   if (current < 0) return INVALID_CONTEXT;
-  if (memcmp(image, "\177ELF", 4) || stand_in_version < 13000) return INVALID_IMAGE;
+  int is_elf = !memcmp(image, "\177ELF", 4), is_of_cuda_13 = is_elf && ((const char *)image)[8] > 7; /* EI_ABIVERSION */
+  if (is_elf ? is_of_cuda_13 && stand_in_version < 13000 : !strstr(image, "\n.target sm_")) return INVALID_IMAGE;
   *module = malloc(sizeof **module);
   (*module)->device = current;
   stand_in_modules++;
@@ -173,7 +174,16 @@ int cuMemcpyHtoD_v2(void *to, const void *from, size_t size) { return copy(to, f
 int cuMemcpyDtoH_v2(void *to, const void *from, size_t size) { return copy(to, from, size); }
 int cuLaunchCooperativeKernel(Function *function, SHAPE, void *stream, void **parameters) { return LAUNCH(1); }
 
-int cuMemAllocAsync(void **address, size_t size, void *stream) { return allocate(address, size); }
+static uint64_t kept_bytes; /* of the one pool */
+int cuMemPoolCreate(void **pool, const int *properties) {
+  *pool = &kept_bytes;
+  return properties[0] == 1 && properties[2] == 1 && properties[3] == current ? OK : INVALID_VALUE;
+}
+int cuMemPoolSetAttribute(uint64_t *pool, int attribute, uint64_t *value) { *pool = *value; return attribute == 4 ? OK : INVALID_VALUE; }
+int cuMemPoolDestroy(void *pool) { return OK; }
+int cuMemAllocFromPoolAsync(void **address, size_t size, uint64_t *pool, void *stream) {
+  return *pool >= size ? allocate(address, size) : INVALID_VALUE;
+}
 int cuMemFreeAsync(void *address, void *stream) { return release(address); }
 int cuModuleUnload(Module *module) { free(module); stand_in_modules--; return OK; }
 
@@ -187,6 +197,7 @@ int cuGetErrorName(int status, const char **name) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  if (attribute == 97 || attribute == 81) return *value = (attribute == 97 ? 200 : 201) * 1024, OK;
   *value = attribute == 75 ? stand_in_capability / 10 : attribute == 76 ? stand_in_capability % 10 : SM_COUNT;
   return attribute == 16 || attribute == 75 || attribute == 76 ? OK : INVALID_VALUE;
 }

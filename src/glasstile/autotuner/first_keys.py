@@ -18,6 +18,11 @@ from glasstile.autotuner.settings import Settings
 from glasstile.autotuner.store import Entry
 
 _DEFAULT_TOLERANCE = 0.01
+_TARGETS = {  # that release compiled for a relative of these chips
+    **dict.fromkeys(("cuda:sm_87", "cuda:sm_88"), "cuda:sm_86"),
+    **dict.fromkeys(("cuda:sm_101", "cuda:sm_103", "cuda:sm_110"), "cuda:sm_100"),
+    "cuda:sm_121": "cuda:sm_120",
+}
 
 
 def _fingerprint(value: Any, depth: int = 4) -> Any:
@@ -47,7 +52,8 @@ def key(first_program: str, conditions: Sequence[Any], settings: Settings) -> st
         *map(_fingerprint, (settings.reference, settings.manual_check_prog)),
         tuple(_DEFAULT_TOLERANCE if each is None else each for each in tolerances),
     )
-    return digest(first_program, *conditions, checks)
+    *rest, (target, gpu) = conditions
+    return digest(first_program, *rest, (_TARGETS.get(target, target), gpu), checks)
 
 
 def _tensors(shown: str) -> list[str]:

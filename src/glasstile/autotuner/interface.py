@@ -46,6 +46,19 @@ class TunedFunction(JITFunction):
         self._settings = settings
         self._tuned: dict[Any, TunedKernel] = {}
 
+    def _without_overridden(
+        self, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A call's arguments, less those in `do_not_specialize` that every configuration sets."""
+        if not self._settings.do_not_specialize:
+            return args, keywords
+        configs = list_configs(self.configs, args, keywords)
+        overridden = {name for name in self._settings.do_not_specialize if all(name in each for each in configs)}
+        positional = self._names(len(args), ())
+        kept = next((at for at, name in enumerate(positional) if name in overridden), len(args))
+        named = dict(zip(positional[kept:], args[kept:])) | keywords
+        return args[:kept], {name: value for name, value in named.items() if name not in overridden}
+
     def _open_configs(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Config] | None:
         """The configurations without what the call gives, or `None` if the call has made its own choice."""
         parameters = self.signature.parameters
@@ -68,6 +81,7 @@ class TunedFunction(JITFunction):
     def _specialise(
         self, args: tuple[Any, ...], keywords: dict[str, Any], complete: bool
     ) -> tuple[JITKernel, tuple[str, ...]]:
+        args, keywords = self._without_overridden(args, keywords)
         configs = self._open_configs(args, keywords)
         if configs is None:
             return super()._specialise(args, keywords, complete)
@@ -101,7 +115,7 @@ class TunedFunction(JITFunction):
         return [values[name] for name in names if values[name] is not None]
 
     def get_tir(self, /, *args: Any, **keywords: Any) -> PrimFunc:
-        if self._open_configs(args, keywords) is None:
+        if self._open_configs(*self._without_overridden(args, keywords)) is None:
             return super().get_tir(*args, **keywords)
         return PrimFunc(self.compile(*args, **keywords).variants[-1][1].program)
 

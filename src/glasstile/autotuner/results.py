@@ -22,7 +22,7 @@ class Trial:
     fault    The simulator or the GPU stopped it.
     crashed  It took its process down.
     timeout  It had not finished in time.
-    lost     The executor failed to run it. Such a search is not stored.
+    lost     The executor failed to run it on the search's model of GPU. Such a search is not stored.
     """
 
     config: Config

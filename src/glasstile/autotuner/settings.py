@@ -20,7 +20,7 @@ from glasstile.profiler.inputs import TensorSupplyType
 
 # TileLang's keywords that choose among ways of which we have one.
 _WITHOUT_EFFECT = (
-    *("backend", "cache_input_tensors", "do_not_specialize", "use_pipeline", "enable_grouped_compile"),
+    *("backend", "cache_input_tensors", "use_pipeline", "enable_grouped_compile"),
     *("group_compile_size", "benchmark_devices", "benchmark_multi_gpu"),
 )
 
@@ -42,6 +42,7 @@ class Settings:
     skip_check: bool = False
     early_stop: bool = False
     early_stop_factor: float = 2.0
+    do_not_specialize: Sequence[str] | None = None
     sizes: Mapping[Any, Any] | None = None
     workers: int | None = None
     executor: Executor | None = None
@@ -68,6 +69,9 @@ class Settings:
         self._require("executor", isinstance(self.executor, Executor | None), "an executor of `concurrent.futures`")
         self._require("supply_type", isinstance(self.supply_type, TensorSupplyType), "a `TensorSupplyType`")
         self._require("file", isinstance(self.file, str | os.PathLike | None), "a path")
+        names = self.do_not_specialize or ()
+        are_names = isinstance(names, list | tuple | set) and all(isinstance(each, str) for each in names)
+        self._require("do_not_specialize", are_names, "a list of parameters' names")
         self.size_points()
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:

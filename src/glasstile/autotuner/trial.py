@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import traceback
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from glasstile.api import compiler
 from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError, Error
+from glasstile.isa.chips import CHIPS
 from glasstile.kernels.call import calls, simulated
 from glasstile.kernels.compile import hooks
 from glasstile.profiler import compare, timing
@@ -54,8 +55,20 @@ def find_site(spelling: str, ordinal: int | None) -> Site:
     chip = target.chip or device.chip
     if chip:
         check_fits(chip, device)
-    name = f"{device.driver.device_name(device.ordinal)} with {device.sm_count} multiprocessors"
-    return Site(str(Target(device.place.platform, chip)), name, device.ordinal)
+    return Site(str(Target(device.place.platform, chip)), _model(device), device.ordinal)
+
+
+def _model(device: devices.Device) -> str:
+    return f"{device.driver.device_name(device.ordinal)} with {device.sm_count} multiprocessors"
+
+
+def _target(site: Site) -> Target:
+    """A chip that our tables lack has its limits from the device, as it will when the winner is compiled."""
+    target = parse_target(site.target)
+    if target.is_gpu and site.name and target.chip and target.chip.name not in CHIPS:
+        chip = devices.device(Place(target.kind, site.ordinal)).chip
+        return replace(target, chip=chip) if chip and chip.name == target.chip.name else target
+    return target
 
 
 @dataclass(frozen=True)
@@ -99,7 +112,7 @@ def attempt(job: Job, bench: Bench | None) -> Outcome:
         return Outcome("unsent", f"{type(error).__name__}: {error}")
     try:
         with hooks.only(active):
-            kernel = compiler.compile(func, **{**options, "target": job.site.target})
+            kernel = compiler.compile(func, **{**options, "target": _target(job.site)})
         return Outcome() if bench is None else _run(kernel, job, bench)
     except (CompileError, ArgumentError) as error:
         return Outcome("unfit", str(error))
@@ -120,6 +133,8 @@ def _run(kernel: JITKernel, job: Job, bench: Bench) -> Outcome:
         latency_ms = timing.host_time(lambda: simulated.run(call, kernel.target.chip))
     else:
         device = devices.device(Place(kernel.target.kind, job.site.ordinal))
+        if _model(device) != job.site.name:
+            return Outcome("lost", f"it was sent to a {_model(device)}, and the search is for a {job.site.name}")
         latency_ms = float(np.median(resident_times(kernel, call, device, job.effort)))
     results = compare.results(signature, args, call.result())
     if bench.tolerance is None:

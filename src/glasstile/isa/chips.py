@@ -25,7 +25,8 @@ class Chip:
     fp8                         products of, and conversions to, e4m3 and e5m2
     stmatrix, vector_atomics    Hopper's matrix store and its two- and four-wide float atomics
     sm_90                       the other register-level instructions that came with Hopper and stayed
-    tma, cluster, wgmma         Hopper's copy engine, block clusters, and warpgroup product with register budgets
+    tma, cluster                the copy engine and block clusters, of Hopper and later chips
+    wgmma                       Hopper's own warpgroup product, with register budgets
     mfma                        CDNA's wave-wide product
 
     `sm_count` is that of the chip's usual card. It is for choices that affect speed only: a launch asks the device.
@@ -49,6 +50,11 @@ class Chip:
 
     def has(self, feature: str) -> bool:
         return feature in self.features
+
+    @property
+    def capability(self) -> int:
+        """An NVIDIA chip's compute capability, as 90 for 9.0."""
+        return int(self.name.removeprefix("sm_").rstrip("a"))
 
     def grid_limits(self, threads: int) -> tuple[int, int, int]:
         """The most blocks along each axis. Along x, CUDA limits the blocks and HIP the threads."""
@@ -89,11 +95,9 @@ _AMPERE = frozenset({"ptx", "cp.async", "ldmatrix", "mma", "mbarrier"})
 _SM_80 = Chip("sm_80", "nvidia", 32, 163 * KIB, 164 * KIB, 2048, _AMPERE, sm_count=108)  # A100
 _SM_86 = Chip("sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, sm_count=82, blocks_per_sm=16)  # RTX 3090
 _SM_89 = replace(_SM_86, name="sm_89", features=_AMPERE | {"fp8"}, sm_count=128, blocks_per_sm=24)  # RTX 4090
-_SINCE_HOPPER = _SM_89.features | {"stmatrix", "vector_atomics", "sm_90"}
+_SINCE_HOPPER = _SM_89.features | {"stmatrix", "vector_atomics", "sm_90", "tma", "cluster"}
 _SM_100 = Chip("sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148)  # B200
-_SM_90A = replace(
-    _SM_100, name="sm_90a", features=_SINCE_HOPPER | {"tma", "cluster", "wgmma"}, sm_count=132
-)  # H100 SXM
+_SM_90A = replace(_SM_100, name="sm_90a", features=_SINCE_HOPPER | {"wgmma"}, sm_count=132)  # H100 SXM
 _SM_120 = replace(_SM_89, name="sm_120", features=_SINCE_HOPPER, sm_count=170)  # RTX 5090
 _GFX90A = Chip(
     "gfx90a", "amd", 64, 64 * KIB, 64 * KIB, 2048, frozenset({"mfma"}), sm_count=110,  # one die of an MI250X
@@ -102,6 +106,19 @@ _GFX90A = Chip(
 _GFX942 = replace(_GFX90A, name="gfx942", sm_count=304)  # MI300X
 
 CHIPS = {chip.name: chip for chip in (_SM_80, _SM_86, _SM_89, _SM_90A, _SM_100, _SM_120, _GFX90A, _GFX942)}
+RELATIVES = {  # they take the source of a chip above, but have machine code and limits of their own
+    chip.name: chip
+    for chip in (
+        replace(_SM_80, name="sm_87", threads_per_sm=1536, blocks_per_sm=16, sm_count=16),  # Jetson AGX Orin
+        replace(_SM_86, name="sm_88"),
+        replace(_SM_100, name="sm_103"),  # B300
+        *(
+            replace(_SM_100, name=name, threads_per_sm=1536, blocks_per_sm=24, sm_count=20)
+            for name in ("sm_101", "sm_110")
+        ),
+        replace(_SM_120, name="sm_121", sm_count=48),  # DGX Spark
+    )
+}
 ALLOCATION_ALIGNMENT_BYTES = 256  # of global memory. A copy of a tensor keeps its address modulo this
 TMA_STRIDE_LIMIT_BYTES = 1 << 40  # of cuTensorMapEncodeTiled
 WARPGROUP = 128  # the threads that execute a wgmma together

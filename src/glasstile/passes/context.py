@@ -53,6 +53,12 @@ class Context:
     unaligned: frozenset[int] = frozenset()
     overlapping: bool = False
 
+    def __post_init__(self) -> None:
+        if self.chip.has("tma") and not self.chip.has(
+            "wgmma"
+        ):  # the schedules that choose TMA are tuned on Hopper only
+            object.__setattr__(self, "options", replace(self.options, tma=False))
+
 
 @dataclass(frozen=True)
 class Pass:

@@ -29,7 +29,7 @@ def torch_op(kernel: Any = None, *, name: str | None = None, backward: Any = Non
     operators.check_name(name)
     forward = Source(kernel, options)
     shared = {option: value for option, value in options.items() if option != "out_idx"}
-    reverse = None if backward is None else Source(backward, shared, is_strict=False)
+    reverse = None if backward is None else Source(backward, shared, role="backward")
     if forward.fixed is None:
         return operators.choosing(forward, partial(gradients.differentiable, reverse, name, False))
     op = gradients.differentiable(reverse, name, True, forward.fixed, (), {})

@@ -15,11 +15,12 @@ from glasstile.api.decorator import JITFunction
 from glasstile.api.kernel import JITKernel
 from glasstile.autotuner.digests import fingerprint
 from glasstile.autotuner.interface import TunedFunction
-from glasstile.diagnostics import ArgumentError, CompileError
+from glasstile.diagnostics import ArgumentError, CompileError, Location
 from glasstile.kernels.compile.dispatch import Family
 from glasstile.kernels.guards import Guard, Guards, excusing_own_changes
 from glasstile.kernels.keys import value_key
 from glasstile.kernels.memo import remember, surroundings
+from glasstile.profiler.compare import as_list
 
 
 def _hint(value: Any) -> Any:
@@ -44,10 +45,10 @@ def _layout(tensor: Any) -> tuple[Any, ...]:
 
 
 class Source:
-    """`fixed` is the kernel, if there is only one. Unless `is_strict`, a compiled one may ignore the `options`."""
+    """`fixed` is the kernel, if there is only one. In the `role` "backward", a compiled one ignores `options`."""
 
-    def __init__(self, given: Any, options: Mapping[str, Any], is_strict: bool = True) -> None:
-        self._given, self._options, self._is_strict = given, options, is_strict
+    def __init__(self, given: Any, options: Mapping[str, Any], role: str = "kernel") -> None:
+        self._given, self._options, self._role = given, options, role
         self._torch = sys.modules["torch"]
         self._kernels: dict[Hashable, tuple[Guard, JITKernel]] = {}
         self._guards = Guards(given)
@@ -69,7 +70,7 @@ class Source:
                     raise CompileError("option", message, fix=f"make `{name}` an ordinary parameter")
 
     def _refuse_options(self, made: Any) -> None:
-        if self._options and self._is_strict:
+        if self._options and self._role != "backward":
             option = next(iter(self._options))
             fix = f"give `{option}` to `gt.jit` or `gt.compile`"
             raise CompileError("option", f"`{option}` comes too late for {made!r}", fix=fix)
@@ -139,7 +140,10 @@ class Source:
         def make(real: Mapping[str, Any]) -> JITKernel:
             if self.is_eager:
                 return self._given.compile(**real, **others)
-            return self._compiled(self._given(**real, **others))
+            made = self._given(**real, **others)
+            if any(isinstance(each, torch.Tensor) for each in as_list(made)):
+                raise self._gives_tensors()
+            return self._compiled(made)
 
         if all(type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta for each in tensors.values()):
             return make(tensors)
@@ -151,6 +155,13 @@ class Source:
                 return make({name: self._stand_in(*layout) for name, layout in layouts.items()})
 
         return _untraced(make_from_stand_ins)
+
+    def _gives_tensors(self) -> CompileError:
+        code = getattr(inspect.unwrap(self._given), "__code__", None)
+        where = [Location(code.co_filename, code.co_firstlineno)] if code else []
+        message = f"`{self.name}`, the operator's `{self._role}`, returns a tensor, but it must return a kernel"
+        fix = "for a pass that is written in PyTorch, call the kernel in a `torch.autograd.Function` of your own"
+        return CompileError("not_a_kernel", message, *where, fix=fix)
 
     def _stand_in(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: Any) -> Any:
         """Only tuning reads it. It then holds random floats, or integers that are safe as indices."""

@@ -7,9 +7,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import c_int, c_size_t, c_void_p
+from dataclasses import replace
 from functools import cache
 
 from glasstile.diagnostics import ArgumentError, Error
+from glasstile.isa.chips import CHIPS
 from glasstile.runtime.driver import Cuda, Driver, Hip
 from glasstile.runtime.targets import chip_named
 from glasstile.runtime.tensors import Place
@@ -27,8 +29,10 @@ class Device:
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.driver, self.ordinal, self.place = driver, ordinal, Place(driver.PLATFORM, ordinal)
         self.architecture = driver.architecture(ordinal)
-        self.chip = chip_named(self.architecture)
         self.sm_count = driver.attribute(driver.SM_COUNT_ATTRIBUTE, ordinal)
+        self.chip = chip_named(self.architecture)
+        if self.chip and self.chip.name not in CHIPS and isinstance(driver, Cuda):
+            self.chip = replace(self.chip, sm_count=self.sm_count, **driver.limits(ordinal))
         self._modules: dict[bytes, int] = {}
         self._entries: dict[tuple[int, str], tuple[c_void_p, int]] = {}  # with the most shared memory it was given
         self._loading = threading.Lock()

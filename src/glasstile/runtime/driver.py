@@ -9,15 +9,15 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any, ClassVar
 
 from glasstile.diagnostics import Error
 from glasstile.runtime.plan import LaunchPlan, MapPlan
+from glasstile.runtime.toolchains import nvidia_libraries
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 128  # cuda.h asks for 64 up to CUDA 12, and 128 since
@@ -33,7 +33,8 @@ _ADVICE = {  # by CUresult; hipError_t has the same numbers for those that it sh
     (701,): "a block needs more registers than a multiprocessor has; use fewer threads",
     (702,): "a kernel ran for longer than a GPU that drives a display allows; split it, or use another GPU",
     (720,): "`T.sync_grid` needs every block to be resident at once, so launch fewer",
-    (803, 804): "the driver's library and its kernel module differ in version; restart the machine after an upgrade",
+    (803,): "the driver's library and its kernel module differ in version; restart the machine after an upgrade",
+    (804,): "this GPU cannot use CUDA's forward-compatibility library; take `cuda/compat` off the library path",
     tuple(range(900, 909)): "a graph is being captured; pass GPU tensors, and launch on the capturing stream",
 }
 
@@ -151,11 +152,14 @@ class Cuda(Driver):
         )
     }
     SM_COUNT_ATTRIBUTE = 16
-    INSTALL = "install an NVIDIA driver of version 580 or newer"
+    INSTALL = "install an NVIDIA driver of version 525 or newer"
 
-    _OLDEST_CUDA = 13  # that of the NVRTC that we depend on; its cubins run on any driver of the same major version
     _REFUSED_CODE = (36, 200, 209, 222)  # CALL_REQUIRES_NEWER_DRIVER, INVALID_IMAGE, NO_BINARY_FOR_GPU, UNSUPPORTED_PTX
     _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+    _LIMITS: ClassVar[dict[str, int]] = {  # the CUdevice_attribute for each field of `Chip`
+        **{"shared_bytes_per_block": 97, "shared_bytes_per_sm": 81, "reserved_shared_bytes": 111},
+        **{"threads_per_sm": 39, "blocks_per_sm": 106, "registers_per_sm": 82},
+    }
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
     _SHARED_BYTES_BY_DEFAULT = 48 * 1024
     _CONFIG = struct.Struct("@7IPPI0P")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
@@ -172,7 +176,7 @@ class Cuda(Driver):
         self._launch, self._get_device = self.function("LaunchKernelEx"), self.function("CtxGetDevice")
 
     def library_names(self) -> list[str]:
-        return ["nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"]
+        return [nvidia_libraries.DRIVER]
 
     def error_name(self, status: int) -> str:
         name = c_char_p()
@@ -182,15 +186,24 @@ class Cuda(Driver):
     def failure(self, status: int, message: str) -> Error:
         if status in self._REFUSED_CODE:
             major, minor = divmod(self.query("DriverGetVersion", c_int) // 10, 100)
-            if major < self._OLDEST_CUDA:
-                problem = f"the driver serves CUDA {major}.{minor}, and the kernel needs CUDA {self._OLDEST_CUDA}"
-                older = ", or replace the package nvidia-cuda-nvrtc with nvidia-cuda-nvrtc-cu12" * (major == 12)
-                return Error("old_driver", problem, notes=[message], fix=f"{self.INSTALL}{older}, {USE_SIMULATOR}")
+            if major < (needed := nvidia_libraries.nvrtc_version()[0]):
+                problem = f"the driver serves CUDA {major}.{minor}, and the kernel needs CUDA {needed}"
+                fix = "run `pip install nvidia-cuda-nvrtc-cu12` and leave GLASSTILE_NVRTC unset, or " * (major == 12)
+                fix += f"install a driver of version {525 if needed == 12 else 580} or newer, {USE_SIMULATOR}"
+                return Error("old_driver", problem, notes=[message], fix=fix)
         return super().failure(status, message)
 
     def architecture(self, ordinal: int) -> str:
         major, minor = (self.attribute(each, ordinal) for each in (self._CAPABILITY_MAJOR, self._CAPABILITY_MINOR))
         return f"sm_{major}{minor}"
+
+    def limits(self, ordinal: int) -> dict[str, Any]:
+        """The fields of `Chip` that the driver knows for a device."""
+        found = {}
+        for field, attribute in self._LIMITS.items():
+            with suppress(Error):
+                found[field] = self.attribute(attribute, ordinal)
+        return found
 
     def current_ordinal(self) -> int | None:
         device = c_int()

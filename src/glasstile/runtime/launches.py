@@ -131,15 +131,13 @@ def invoke(device: Device, invocations: Sequence[Invocation], name: str) -> None
 
 def check_fits(chip: Chip, device: Device) -> str | None:
     """The architecture to assemble for, if it is not `chip` itself. Raises if `device` cannot run code for `chip`."""
-    if device.chip is None or not (chip is device.chip or _runs_on(chip, device.chip)):
-        fix = f'use target="{device.place.platform}", or the simulator with target="sim:{chip}"'
-        raise ArgumentError("device", f"the kernel is compiled for {chip}, which {device} cannot run", fix=fix)
-    exact = device.architecture.rstrip("a") == device.chip.name.rstrip("a") or chip.vendor == "amd"
-    architecture = device.chip.name if exact else device.architecture
-    return None if architecture == chip.name else architecture
+    if device.chip is None or not (chip.name == device.chip.name or _runs_on(chip, device.chip)):
+        fix = f'target="{device.place.platform}", or ' * bool(device.chip) + f'the simulator with target="sim:{chip}"'
+        message = f"the kernel is compiled for {chip}, which {device} cannot run"
+        raise ArgumentError("device", message, fix=f"use {fix}")
+    return None if device.chip.name == chip.name else device.chip.name
 
 
 def _runs_on(chip: Chip, newer: Chip) -> bool:
-    if chip.vendor != "nvidia" or newer.vendor != "nvidia":
-        return False
-    return chip.features <= newer.features and int(chip.name[3:].rstrip("a")) <= int(newer.name[3:].rstrip("a"))
+    are_nvidias = chip.vendor == newer.vendor == "nvidia"
+    return are_nvidias and chip.features <= newer.features and chip.capability <= newer.capability

@@ -60,6 +60,7 @@ class LaunchPlan:
     scalars: tuple[int, ...]
     loc: Location
     checks: tuple[Check, ...] = ()
+    cluster: int = 1
 
     def blocks(self, values: Mapping[ir.Var, Any], chip: Chip) -> tuple[int, ...] | None:
         """The grid, or `None` if it is empty. Raises if an assertion on the sizes fails."""
@@ -71,6 +72,10 @@ class LaunchPlan:
             return None
         for check in self.checks:
             check.make(values)
+        if grid[0] % self.cluster:
+            message = f"`{self.name}` has {grid[0]} blocks along x, which do not divide into clusters of {self.cluster}"
+            notes = [f"`{var.name}` is {values[var]}" for var in self.grid[0].vars]
+            raise ArgumentError("grid", message, self.loc, notes=notes, fix="round the grid up to whole clusters")
         limits = chip.grid_limits(self.threads)
         for axis, extent, declared, limit in zip("xyz", grid, self.grid, limits):
             if extent > limit:
@@ -136,6 +141,7 @@ def _launch(program: ir.Program, kernel: ir.Kernel, variables: Sequence[ir.Var])
             for stmt in ir.walk(kernel.body)
             if isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Precondition)
         ),
+        kernel.cluster,
     )
 
 

@@ -6,11 +6,11 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glasstile.diagnostics import CompileError
-from glasstile.isa.chips import CHIPS, Chip
+from glasstile.isa.chips import CHIPS, RELATIVES, Chip
 
 PLATFORMS = {"nvidia": "cuda", "amd": "hip"}
 _DEFAULT_CHIPS = {"hip": CHIPS["gfx942"]}
@@ -18,10 +18,6 @@ _KINDS = {
     **{kind: kind for kind in ("auto", "sim", "cuda", "hip")},
     **{"cutedsl": "cuda", "nvptx": "cuda", "rocm": "hip"},
     **{"c": "sim", "cpu": "sim", "llvm": "sim"},
-}
-_SAME_INSTRUCTIONS = {
-    **{"sm_87": "sm_86", "sm_88": "sm_86", "sm_90": "sm_90a"},
-    **{"sm_101": "sm_100", "sm_103": "sm_100", "sm_110": "sm_100", "sm_121": "sm_120"},
 }
 
 
@@ -46,17 +42,19 @@ class Target:
 
 
 def chip_named(name: str) -> Chip | None:
-    """The chip that we compile for to serve the architecture `name`, if any."""
-    if name not in CHIPS and name.startswith("sm_"):
-        name = name.rstrip("af") if name.rstrip("af") in (*_SAME_INSTRUCTIONS, "sm_100", "sm_120") else name
-    return CHIPS.get(_SAME_INSTRUCTIONS.get(name, name))
+    """The chip for the architecture `name`. One newer than our tables gets the least that a recent chip has."""
+    if name in ("sm_90", "sm_90a"):
+        return CHIPS["sm_90a"]
+    if recent := re.fullmatch(r"(sm_[12]\d\d)[af]?", name):
+        return CHIPS.get(recent[1]) or RELATIVES.get(recent[1]) or replace(CHIPS["sm_120"], name=recent[1])
+    return CHIPS.get(name) or RELATIVES.get(name)
 
 
 def _unknown(spelling: Any, problem: str) -> CompileError:
     return CompileError(
         "target",
         f"{spelling!r} is not a target: {problem}",
-        notes=[f"chips: {', '.join(CHIPS)}"],
+        notes=[f"chips: {', '.join(CHIPS | RELATIVES)}"],
         fix='use "auto", "sim", "cuda" or "hip", or name a chip as in "sim:sm_80" or "cuda:sm_90a"',
     )
 

@@ -39,11 +39,20 @@ class MbarrierArrive(Ordering):
 
 @dataclass(frozen=True)
 class MbarrierArriveRemote(Ordering):
-    """`(barrier, rank)`: arrive on that barrier in block `rank` of the cluster."""
+    """`(barrier, rank)`: arrive on that barrier in block `rank` of the cluster.
 
+    The default scope is the block, which is enough to hand back a slot. One that `publishes` has the cluster's, so
+    that the other block sees what this thread wrote before.
+    """
+
+    publishes: bool = False
     name, needs = "mbarrier.arrive.remote", "cluster"
-    text = "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
     constraints = ("r", "r")
+
+    @property
+    def text(self) -> str:
+        arrive = f"mbarrier.arrive{'.release.cluster' * self.publishes}.shared::cluster.b64 _, [at];"
+        return f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; {arrive} }}"
 
 
 @dataclass(frozen=True)
@@ -68,16 +77,19 @@ class MbarrierArriveExpect(Ordering):
 class MbarrierWait(Ordering):
     """`(barrier, parity)`: block until the phase with that parity is over. On a new barrier, parity 1 is.
 
-    Chips before Hopper cannot sleep on a barrier, so there the thread must `spin`.
+    Chips before Hopper cannot sleep on a barrier, so there the thread must `spin`. With `across_blocks` it also sees
+    what the other blocks of its cluster published.
     """
 
     spin: bool = False
+    across_blocks: bool = False
     name, needs = "mbarrier.wait", "mbarrier"
     constraints = ("r", "r")
 
     @property
     def text(self) -> str:
-        test = f"mbarrier.{'test' if self.spin else 'try'}_wait.parity.shared::cta.b64 done, [%0], %1;"
+        scope = ".acquire.cluster" * self.across_blocks
+        test = f"mbarrier.{'test' if self.spin else 'try'}_wait.parity{scope}.shared::cta.b64 done, [%0], %1;"
         return f"{{ .reg .pred done; AGAIN: {test} @!done bra AGAIN; }}"
 
 

@@ -77,7 +77,7 @@ class Launcher:
     def _load(self, build: Build, device: Device) -> LoadedPlan:
         if (build, device) not in self._loaded:
             dumps.watch_late(build)
-            lowered, image = build.lowered, build.binary.image
+            lowered, image = build.lowered, build.binary.loadable
             limit_bytes = (device.chip or build.chip).shared_bytes_per_block
             for launch in lowered.plan.launches:
                 if launch.shared_bytes > limit_bytes:

@@ -101,7 +101,7 @@ static int gt_run_with_scratch(const gt_device *device, void *stream, const gt_l
   for (int i = 0; i < count; ++i) empty += gt_is_empty(&launches[i]);
   if (empty == count) return 0;
   for (int i = 0; i < buffers && !status; ++i)
-    status = gt_allocate(scratch[i].address, scratch[i].bytes > 0 ? (size_t)scratch[i].bytes : 1, stream);
+    status = gt_allocate(device, scratch[i].address, scratch[i].bytes > 0 ? (size_t)scratch[i].bytes : 1, stream);
   if (!status) status = gt_run(device, stream, launches, count);
   for (int i = 0; i < buffers; ++i)
     if (*scratch[i].address) gt_release(*scratch[i].address, stream);

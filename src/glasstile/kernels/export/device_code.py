@@ -15,7 +15,7 @@ _HIP_WARNINGS = ("unused-variable", "unused-but-set-variable", "unused-parameter
 
 
 def device_code(name: str, builds: Sequence[Build]) -> str:
-    images = [build.binary.image for build in builds]  # for HIP too, so that what is written compiles
+    images = [build.binary.loadable for build in builds]  # for HIP too, so that what is written compiles
     return _hip_kernels(name, builds) if builds[0].chip.vendor == "amd" else _embedded(images)
 
 

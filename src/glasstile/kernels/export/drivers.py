@@ -42,12 +42,15 @@ int cuLaunchKernel(void *function, unsigned, unsigned, unsigned, unsigned, unsig
 int cuLaunchCooperativeKernel(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                               unsigned shared_bytes, void *stream, void **arguments);
 ]]
-[[sm_count:
 int cuCtxGetDevice(int *device);
+[[sm_count:
 int cuDeviceGetAttribute(int *value, int attribute, int device);
 ]]
 [[scratch:
-int cuMemAllocAsync(unsigned long long *address, size_t bytes, void *stream);
+int cuMemPoolCreate(void **pool, const void *properties);
+int cuMemPoolSetAttribute(void *pool, int attribute, void *value);
+int cuMemPoolDestroy(void *pool);
+int cuMemAllocFromPoolAsync(unsigned long long *address, size_t bytes, void *pool, void *stream);
 int cuMemFreeAsync(unsigned long long address, void *stream);
 ]]
 [[maps:
@@ -75,7 +78,7 @@ static const struct { int image; const char *name; int shared_bytes; } gt_kernel
 /* The code, as loaded into one context. A record never changes once it is in the list. */
 typedef struct gt_loaded {
   struct gt_loaded *next;
-  void *context, *modules[@IMAGE_COUNT@], *functions[@KERNEL_COUNT@];
+  void *context, *pool, *modules[@IMAGE_COUNT@], *functions[@KERNEL_COUNT@];
   unsigned long long id; /* tells a new context from a destroyed one at the same address */
   int sm_count;
 } gt_loaded;
@@ -98,10 +101,17 @@ static int gt_load(gt_loaded *loaded) {
     int bytes = gt_kernels[i].shared_bytes;
     GT_TRY(gt_driver(cuFuncSetAttribute(*function, @SHARED_ATTRIBUTE@, bytes), "allowing its shared memory"));
   }
-[[sm_count:
   int device;
   GT_TRY(gt_driver(cuCtxGetDevice(&device), "finding the device"));
+[[sm_count:
   GT_TRY(gt_driver(cuDeviceGetAttribute(&loaded->sm_count, @CUDA_SM_COUNT@, device), "counting multiprocessors"));
+]]
+[[scratch:
+  /* The default pool gives its memory back at each synchronisation, so scratch has a pool that keeps it. */
+  struct { int type, handle_types, location_type, location; uint64_t rest[9]; } on_device = {1, 0, 1, device, {0}};
+  uint64_t kept_bytes = UINT64_MAX;
+  GT_TRY(gt_driver(cuMemPoolCreate(&loaded->pool, &on_device), "making a memory pool"));
+  GT_TRY(gt_driver(cuMemPoolSetAttribute(loaded->pool, 4, &kept_bytes), "setting the pool's release threshold"));
 ]]
   return 0;
 }
@@ -117,6 +127,9 @@ static int gt_find_or_load(void *context, const gt_loaded **found) {
   if (status) {
     for (int i = 0; i < @IMAGE_COUNT@; ++i)
       if (loaded->modules[i]) cuModuleUnload(loaded->modules[i]);
+[[scratch:
+    if (loaded->pool) cuMemPoolDestroy(loaded->pool);
+]]
     free(loaded);
     return status;
   }
@@ -160,9 +173,9 @@ static int gt_leave(const gt_device *device, int status) {
 }
 
 [[scratch:
-static int gt_allocate(void **address, size_t bytes, void *stream) {
+static int gt_allocate(const gt_device *device, void **address, size_t bytes, void *stream) {
   unsigned long long number = 0;
-  GT_TRY(gt_driver(cuMemAllocAsync(&number, bytes, stream), "allocating scratch memory"));
+  GT_TRY(gt_driver(cuMemAllocFromPoolAsync(&number, bytes, device->loaded->pool, stream), "allocating scratch memory"));
   *address = (void *)(uintptr_t)number;
   return 0;
 }
@@ -250,7 +263,7 @@ static int gt_enter(gt_device *device, int initializing) {
 static int gt_leave(const gt_device *, int status) { return status; }
 
 [[scratch:
-static int gt_allocate(void **address, size_t bytes, void *stream) {
+static int gt_allocate(const gt_device *, void **address, size_t bytes, void *stream) {
   return gt_driver(hipMallocAsync(address, bytes, (hipStream_t)stream), "allocating scratch memory");
 }
 

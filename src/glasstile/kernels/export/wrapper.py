@@ -291,6 +291,10 @@ const char *{name}_last_error(void);
         exprs = [*plan.scratch_bytes, *(extent for launch in plan.launches for extent in launch.grid)]
         lines = self._divisor_checks([*exprs, *(e for each in maps for e in (*each.extents, *each.strides_bytes))])
         for launch in plan.launches:
+            if launch.cluster > 1:
+                ragged = ir.all_of([*(extent > 0 for extent in launch.grid), ir.ne(launch.grid[0] % launch.cluster, 0)])
+                refusal = self._refuse(f"the grid does not divide into clusters of {launch.cluster}")
+                lines += [f"if ({self._number(ragged)}) {refusal}"] * (ragged is not ir.FALSE)
             for check in launch.checks:
                 fails = ir.all_of([*(extent > 0 for extent in launch.grid), ~check.condition])
                 lines.append(f"if ({self._number(fails)}) {self._refuse(failure_text(check.site.message))}")

@@ -86,7 +86,7 @@ def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
     if cta_id is None:
         emit(ir.Call(sync.MbarrierArrive(), (to_barrier(mbarrier),)))
     else:
-        emit(ir.Call(sync.MbarrierArriveRemote(), (to_barrier(mbarrier), _int32(cta_id))))
+        emit(ir.Call(sync.MbarrierArriveRemote(publishes=True), (to_barrier(mbarrier), _int32(cta_id))))
 
 
 def _int32(value: Any) -> ir.Expr:

@@ -13,6 +13,7 @@ from glasstile.isa.nvidia.sync import (
     FenceMbarrierInit,
     MbarrierArrive,
     MbarrierArriveExpect,
+    MbarrierArriveRemote,
     MbarrierExpect,
     MbarrierInit,
     MbarrierWait,
@@ -115,7 +116,14 @@ class _Lowering:
                 store = (*lower_tma(stmt, place.facts, self.maps), ir.Call(BulkCommit(), loc=stmt.loc))
                 return in_registers(self.by_first_thread(store, place), self.registers, place.facts)
             case ir.Call(MbarrierWait()):
-                stmt = replace(stmt, instruction=MbarrierWait(spin=not self.context.chip.has("tma")))
+                spin, calls = (
+                    not self.context.chip.has("tma"),
+                    ir.walk(self.kernel.body if self.kernel.cluster > 1 else ()),
+                )
+                publishing = (
+                    each.instruction == MbarrierArriveRemote(True) for each in calls if isinstance(each, ir.Call)
+                )
+                stmt = replace(stmt, instruction=MbarrierWait(spin, across_blocks=any(publishing)))
         header = ir.with_bodies(stmt, [()] * len(ir.bodies(stmt)))
         (header,) = in_registers((header,), self.registers, place.facts)
         nested = [

@@ -181,7 +181,7 @@ def why_not_tma(copy: ir.Copy, facts: Facts, context: Context) -> str | None:
     if not context.chip.has("tma"):
         return f"{context.chip} has no TMA"
     if copy.engine is not ir.Engine.TMA and not (context.options.tma and copy.allow_tma):
-        return "TMA is turned off"
+        return "TMA is turned off" if context.chip.has("wgmma") else f"on {context.chip} only `T.tma_copy` uses TMA"
     if (region.buffer.scope, tile.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
         return "it is not between global and shared memory"
     if region.buffer.dtype != tile.buffer.dtype:

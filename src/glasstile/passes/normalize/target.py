@@ -13,6 +13,9 @@ from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass, program
 def bind_chip(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Give the warp size its number, and refuse what the chip lacks."""
     chip = context.chip
+    if kernel.cluster > 1 and not chip.has("cluster"):
+        fix = "leave out `cluster_dims`, or compile for sm_90a"
+        raise CompileError("unsupported", f"{chip} has no clusters of blocks", kernel.loc, fix=fix)
     for stmt in ir.walk(kernel.body):
         if isinstance(stmt, ir.Copy) and stmt.engine is ir.Engine.TMA and not chip.has("tma"):
             raise CompileError("unsupported", f"{chip} has no TMA", stmt.loc, fix="use `T.copy`, or compile for sm_90a")

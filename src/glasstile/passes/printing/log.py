@@ -1,4 +1,4 @@
-"""The last step for prints and assertions: the log becomes an argument, and a failed assertion gets its sequel.
+"""The last step for prints and assertions: the log becomes an argument, and a thread whose assertion fails stops.
 
 A trap would end the device's context, and with it the log. So a thread that fails returns where no other can be left
 waiting for it, and otherwise goes on to the end.
@@ -63,6 +63,7 @@ def _with_sequels(kernel: ir.Kernel) -> ir.Body:
 
 @program_pass(needs={"lower_prints", "clean_up"})
 def attach_log(program: ir.Program, context: Context) -> ir.Program:
+    """Pass the log of prints and assertions as an argument, and stop a thread whose assertion fails."""
     if (found := LogFormat.of(program)) is None:
         return program
     width = found.width

@@ -193,6 +193,7 @@ def _lowered(program: ir.Program, chosen: Callable[[DebugPrint], _Choices | None
 
 @program_pass(needs={"detach_prints", "infer_layouts"}, before={"fold_clear", "place_barriers"})
 def lower_prints(program: ir.Program, context: Context) -> ir.Program:
+    """Turn each print and assertion into per-thread code that writes records to the log."""
     return _lowered(program, None)
 
 

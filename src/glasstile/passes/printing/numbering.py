@@ -102,6 +102,7 @@ class _Numbering:
 
 @program_pass(needs={"bind_chip"}, before={"find_roles"})
 def number_prints(program: ir.Program, context: Context) -> ir.Program:
+    """Give each print and assertion its position in the order that the user wrote, before any pass moves it."""
     positions = itertools.count(1)
 
     def numbered(launch: int, kernel: ir.Kernel) -> ir.Kernel:

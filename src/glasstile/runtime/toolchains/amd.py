@@ -31,6 +31,7 @@ _INSTALL = f"install ROCm, or `apt-get install clang-{OLDEST_CLANG} lld-{OLDEST_
 _SOURCE_NAME = "kernel.hip"
 # Views read one type's bytes as another's. Tensors are in device memory, where the hardware's float atomics work.
 _FLAGS = ("-x", "hip", "-std=c++17", "-O3", "-fno-strict-aliasing", "-munsafe-fp-atomics", "--cuda-device-only")
+_CODE_OBJECT = "-mcode-object-version=5"  # newer clangs default to 6, which only ROCm 6.3 and later load
 
 
 @cache
@@ -68,7 +69,7 @@ def build(source: str, architecture: str, entries: Sequence[str], flags: Sequenc
 
         def compile_(text: str) -> CompletedProcess[str]:
             path.write_bytes(text.encode(errors="replace"))
-            options = [*_FLAGS, *headers, f"--offload-arch={architecture}", "-gline-tables-only", *flags]
+            options = [*_FLAGS, _CODE_OBJECT, *headers, f"--offload-arch={architecture}", "-gline-tables-only", *flags]
             # The name and the folder are kept out of the output, so that it is the same each time.
             stable = ["-fdebug-compilation-dir=.", "-fuse-cuid=none", f"-fdebug-prefix-map={folder}=."]
             return run_tool([clang, *options, *stable, "-S", str(path), "-o", str(assembly)])
@@ -77,7 +78,7 @@ def build(source: str, architecture: str, entries: Sequence[str], flags: Sequenc
         if compiled.returncode:
             log = compile_(without_directives(source)).stderr.replace(str(path), _SOURCE_NAME)
             raise source_rejection("clang", source, _SOURCE_NAME, log, file)
-        target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={architecture}", "-nogpulib"]
+        target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={architecture}", "-nogpulib", _CODE_OBJECT]
         linked = run_tool([clang, *target, assembly.name, "-Wl,--strip-debug", "-o", image.name], folder)
         if linked.returncode:
             notes = linked.stderr.splitlines()[-20:]

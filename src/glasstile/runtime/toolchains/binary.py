@@ -45,15 +45,21 @@ class Binary:
     log: str
     usage: dict[str, Usage]
     notes: tuple[Note, ...] = ()
+    is_for_older_chip: bool = False  # the compiler does not know the chip that was asked for
+
+    @property
+    def loadable(self) -> bytes:
+        """What the driver is given: the image, or else the PTX, which it assembles for its own chip."""
+        return self.assembly.encode() + b"\0" if self.is_for_older_chip else self.image
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the image."""
-        return {"assembly": self.assembly, "log": self.log, "usage": self.usage, "notes": self.notes}
+        return {name: value for name, value in vars(self).items() if name != "image"}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], image: bytes) -> Binary:
         usage = {entry: Usage(*values) for entry, values in data["usage"].items()}
-        return cls(image, data["assembly"], data["log"], usage, tuple(Note(*each) for each in data["notes"]))
+        return cls(image, **{**data, "usage": usage, "notes": tuple(Note(*each) for each in data["notes"])})
 
 
 def run_tool(command: Sequence[str | Path], folder: Path | None = None) -> CompletedProcess[str]:

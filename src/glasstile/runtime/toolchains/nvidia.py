@@ -43,6 +43,7 @@ def build(
     source: str, architecture: str, entries: Sequence[str], flags: Sequence[str], ptx: str | None,
     rewrite_ptx: Callable[[str], str] | None, source_file: str | None, ptx_file: str | None,
 ) -> Binary:  # fmt: skip
+    wanted, architecture = architecture, _nearest_known(architecture)
     if ptx is None:
         output = _compile(source, architecture, flags, source_file)
         ptx = output.ptx
@@ -54,7 +55,15 @@ def build(
         output = _assemble(ptx, architecture)
         if not output.cubin:
             raise _ptx_rejection(source, ptx, output.log, ptx_file)
-    return Binary(output.cubin, ptx, output.log, usage_of(entries, _usage(output.log)), _notes(output.log))
+    usage = usage_of(entries, _usage(output.log))
+    return Binary(output.cubin, ptx, output.log, usage, _notes(output.log), is_for_older_chip=architecture != wanted)
+
+
+def _nearest_known(architecture: str) -> str:
+    """For a chip that is newer than NVRTC, the newest before it. The driver then assembles that one's PTX."""
+    capability, known = int(re.sub(r"\D", "", architecture)), tools.nvrtc_architectures()
+    older = [each for each in known if each < capability]
+    return architecture if capability in known or not older else f"sm_{max(older)}"
 
 
 def _compile(source: str, architecture: str, flags: Sequence[str], file: str | None) -> tools.Output:
@@ -83,7 +92,11 @@ def _assemble(ptx: str, architecture: str) -> tools.Output:
         output = tools.run_nvjitlink(linker, ptx, architecture)
     if output is None:
         message = "edited PTX needs an assembler, and neither nvJitLink nor ptxas is installed"
-        raise CompileError("toolchain", message, fix="`pip install nvidia-nvjitlink`, or put `ptxas` on PATH")
+        raise CompileError(
+            "toolchain",
+            message,
+            fix="`pip install nvidia-nvjitlink`, with `-cu12` for NVRTC 12, or put `ptxas` on PATH",
+        )
     return output
 
 
@@ -133,6 +146,8 @@ def _notes(log: str) -> tuple[Note, ...]:
     notes = []
     for code, message in re.findall(r"\((C75\d\d)\)\s*(.*)", log):
         entry = re.search(r"function '([^']*)'", message)
+        if code == "C7515" and tools.nvrtc_version() < (12, 9):
+            message = f"{message.strip()}. NVRTC 12.9 and newer often avoid this"
         notes.append(Note(code, message.strip(), entry[1] if entry else ""))
     return tuple(dict.fromkeys(notes))
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -19,6 +20,7 @@ _LIBRARY_FOLDERS = ("bin/x86_64", "bin/x64", "bin") if _WINDOWS else ("lib", "li
 NVRTC = "nvrtc64_1??_0.dll" if _WINDOWS else "libnvrtc.so.1?"
 NVJITLINK = "nvJitLink_1??_0.dll" if _WINDOWS else "libnvJitLink.so.1?"
 _BUILTINS = "nvrtc-builtins64_*.dll" if _WINDOWS else "libnvrtc-builtins.so.1?.*"
+DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 SOURCE_NAME = "/glasstile/kernel.cu"  # a relative name would put the working directory in the output
 _NVJITLINK_INPUT_PTX = 2
 
@@ -32,34 +34,84 @@ class Output(NamedTuple):
 
 
 def _candidates() -> Iterator[Path]:
-    """Folders that may have a toolkit's layout, best first: CUDA 13's wheels, a toolkit, then CUDA 12's wheels."""
+    """Folders that may have a toolkit's layout: CUDA 13's wheels, CUDA 12's, then toolkits."""
     wheels = [Path(each or ".").absolute() / "nvidia" for each in sys.path]
     yield from (wheel / "cu13" for wheel in wheels)
+    yield from (wheel / name for wheel in wheels for name in ("cuda_nvrtc", "cuda_nvcc", "cuda_runtime", "nvjitlink"))
     yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX") if os.environ.get(name))
     if nvcc := which("nvcc"):
         yield nvcc.resolve().parent.parent
     yield Path("/usr/local/cuda")
-    yield from (wheel / name for wheel in wheels for name in ("cuda_nvrtc", "cuda_nvcc", "cuda_runtime", "nvjitlink"))
+
+
+def _libraries(pattern: str, roots: Iterable[Path]) -> list[Path]:
+    """An uninstalled toolkit may leave its links behind, and those do not count."""
+    folders = (root / folder for root in roots for folder in (*_LIBRARY_FOLDERS, ""))
+    return [path for folder in folders if os.path.isdir(folder) for path in folder.glob(pattern) if path.exists()]
+
+
+def _release(path: Path) -> tuple[int, int]:
+    """A library's CUDA version. Its own name has the major number, and that of NVRTC's builtins beside it the minor."""
+    major = int(re.findall(r"[._](1\d)", path.name)[0])
+    beside = (re.search(rf"[._]{major}\.?(\d+)", each.name) for each in path.parent.glob(_BUILTINS))
+    return major, max((int(found[1]) for found in beside if found), default=0)
 
 
 @cache
-def _roots() -> tuple[Path, ...]:
-    return tuple(dict.fromkeys(filter(os.path.isdir, _candidates())))
+def _drivers_major() -> int | None:
+    """The newest CUDA whose code the driver loads, if there is a driver. Asking does not start it."""
+    version = ctypes.c_int()
+    try:
+        return None if ctypes.CDLL(DRIVER).cuDriverGetVersion(ctypes.byref(version)) else version.value // 1000
+    except (OSError, AttributeError):
+        return None
+
+
+def _chosen_nvrtc(choice: str, installed: Sequence[Path]) -> Path:
+    """`choice` is a version such as `12` or `12.9`, the library's path, or a folder that holds it."""
+    if re.fullmatch(r"\d+(\.\d+)?", choice):
+        numbers = tuple(map(int, choice.split(".")))
+        found = [each for each in installed if _release(each)[: len(numbers)] == numbers]
+    elif (path := Path(choice).expanduser()).is_file():
+        return path
+    else:
+        found = _libraries(NVRTC, [path])
+    if not found:
+        notes = ["installed: {}.{} at {}".format(*_release(each), each) for each in installed]
+        fix = "give an installed version, the library's path, or its folder"
+        raise CompileError("toolchain", f"GLASSTILE_NVRTC is {choice!r}, which names no NVRTC", notes=notes, fix=fix)
+    return max(found, key=_release)
 
 
 @cache
 def find_library(pattern: str) -> Path | None:
-    """The search ends at the first folder that has it, since every cache hit waits for this."""
-    in_roots = (root / folder for root in _candidates() for folder in _LIBRARY_FOLDERS)
+    """The newest whose code the driver can load. If none is old enough, the newest still compiles."""
     on_path = (Path(each) for each in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if each)
-    folders = filter(os.path.isdir, chain(in_roots, on_path))
-    matches = (found for folder in folders for found in sorted(folder.glob(pattern), reverse=True))
-    return next(filter(os.path.exists, matches), None)  # an uninstalled toolkit may leave its links behind
+    installed = _libraries(pattern, dict.fromkeys(chain(_candidates(), on_path)))
+    if pattern == NVRTC and (choice := os.environ.get("GLASSTILE_NVRTC", "").strip()):
+        return _chosen_nvrtc(choice, installed)
+    releases = {each: _release(each) for each in installed}
+    has_choice = len({major for major, _ in releases.values()}) > 1  # else a cache hit need not load the driver
+    most = has_choice and _drivers_major()
+    return max(installed, key=lambda each: (not most or releases[each][0] <= most, releases[each]), default=None)
+
+
+@cache
+def _roots() -> tuple[Path, ...]:
+    """With those of the chosen NVRTC's major version first, so that headers and ptxas suit it and the driver."""
+    chosen = find_library(NVRTC)
+    majors = re.findall(r"[._](1\d)", chosen.name)[:1] if chosen else []
+
+    def is_other(root: Path) -> bool:
+        return any([str(_release(each)[0])] != majors for each in _libraries(NVRTC, [root]))
+
+    return tuple(sorted(dict.fromkeys(filter(os.path.isdir, _candidates())), key=is_other))
 
 
 @cache
 def find_program(name: str) -> Path | None:
-    return which(name, [root / "bin" for root in _roots()]) or which(name)
+    roots = _candidates() if name == "nvdisasm" else _roots()  # the newest reads every older cubin
+    return which(name, [root / "bin" for root in roots]) or which(name)
 
 
 def include_folders() -> list[Path]:
@@ -82,9 +134,9 @@ def _nvrtc() -> ctypes.CDLL:
         raise CompileError(
             "toolchain",
             "NVIDIA's compiler, NVRTC, is not installed",
-            fix='run in the simulator with target="sim"; or, on Linux and Windows, `pip install nvidia-cuda-nvrtc`',
+            fix='use the simulator with target="sim"; or, on Linux and Windows, `pip install nvidia-cuda-nvrtc-cu12`',
         )
-    for builtins in sorted(path.parent.glob(_BUILTINS))[:1]:  # NVRTC opens it by name, and would not look here
+    for builtins in path.parent.glob(_BUILTINS):  # NVRTC opens its own by name, and would not look here
         _load(builtins)
     return _load(path)
 
@@ -93,6 +145,16 @@ def nvrtc_version() -> tuple[int, int]:
     major, minor = ctypes.c_int(), ctypes.c_int()
     _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     return major.value, minor.value
+
+
+@cache
+def nvrtc_architectures() -> tuple[int, ...]:
+    """The compute capabilities that it compiles for, as 90 for 9.0."""
+    count = ctypes.c_int()
+    _nvrtc().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    _nvrtc().nvrtcGetSupportedArchs(numbers)
+    return tuple(numbers)
 
 
 def _strings(texts: Sequence[str]) -> Any:
