@@ -24,16 +24,21 @@ from glasstile.passes.lower.selects import select_per_element
 from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
+from glasstile.passes.normalize.control import structure_control
+from glasstile.passes.normalize.copies import recognize_copies
+from glasstile.passes.normalize.counters import replace_counters
 from glasstile.passes.normalize.elementwise import merge_stores
 from glasstile.passes.normalize.exponentials import fuse_exponentials
 from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
+from glasstile.passes.normalize.relays import keep_operands_in_registers
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
 from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
+from glasstile.passes.normalize.unroll import unroll_inner_loops
 from glasstile.passes.schedule.overlap import overlap_products
 from glasstile.passes.schedule.prefetch import prefetch_tiles
 from glasstile.passes.schedule.reading import read_ahead
@@ -61,7 +66,12 @@ _LAYOUTS = (
     simplify,
     check_fragment_indices,
     check_register_budgets,
+    replace_counters,
+    structure_control,
     merge_stores,
+    recognize_copies,
+    unroll_inner_loops,
+    keep_operands_in_registers,
     demote_fragments,
     add_threads,
     expand_scans,

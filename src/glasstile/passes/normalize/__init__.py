@@ -1,13 +1,18 @@
 """The normal form: programs that mean the same become the same IR before anything is scheduled.
 
-| Pass                | Afterwards                                                                                    |
-|---------------------|-----------------------------------------------------------------------------------------------|
-| `simplify`          | An index is one polynomial in loop, block and thread variables                                |
-| `merge_stores`      | An element gets one store, with selects in place of branches                                  |
-| `move_scales`       | Fast math: a scale has joined a multiplication that is made anyway, and `exp` is `exp2`       |
-| `split_live_ranges` | A buffer holds one value at a time                                                            |
-| `fuse_exponentials` | Fast math: the argument of a softmax's exponential is one fused multiply-add                  |
-| `elide_masks`       | A mask stands under a uniform branch, which skips it where it hides nothing                   |
+After each pass:
+
+    simplify                    An index is one polynomial in loop, block and thread variables
+    replace_counters            A mutable integer that follows from the loop variables is an expression in them
+    structure_control           Uniform jumps are branches or loop bounds, and no barrier repeats the compiler's own
+    merge_stores                An element gets one store, with selects in place of branches
+    recognize_copies            A loop that only moves a box is a copy, with no guard that repeats the tensor's edge
+    unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible
+    keep_operands_in_registers  No shared tile only relays an accumulator to the next product
+    move_scales                 Fast math: a scale has joined a multiplication that is made anyway, and `exp` is `exp2`
+    split_live_ranges           A buffer holds one value at a time
+    fuse_exponentials           Fast math: the argument of a softmax's exponential is one fused multiply-add
+    elide_masks                 A mask stands under a uniform branch, which skips it where it hides nothing
 
 To add a rule:
 

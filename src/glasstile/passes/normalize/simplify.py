@@ -8,7 +8,7 @@ from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.passes.context import Context, kernel_pass
 
-_INLINE_SIZE = 48  # nodes; a larger index keeps its name, so that repeated inlining cannot blow up
+INLINE_SIZE = 48  # nodes; a larger index keeps its name, so that repeated inlining cannot blow up
 
 
 def inline_lets(body: ir.Body, loads_from: frozenset[ir.Buffer] = frozenset()) -> ir.Body:
@@ -21,7 +21,7 @@ def inline_lets(body: ir.Body, loads_from: frozenset[ir.Buffer] = frozenset()) -
 
     def can_inline(value: ir.Expr) -> bool:
         constant = all(buffer.root in loads_from for buffer in value.buffers)
-        return constant and not value.dtype.is_float and value.size <= _INLINE_SIZE
+        return constant and not value.dtype.is_float and value.size <= INLINE_SIZE
 
     def visit(body: ir.Body) -> ir.Body:
         kept = []
