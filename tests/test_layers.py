@@ -52,13 +52,10 @@ UNDESCRIBED = {
     "allocate_shared",
     "expand_copies",
     "read_ahead",
-    "pack_pairs",
-    "fast_math",
     "check_register_budgets",
     "expand_reductions",
     "lower_to_threads",
     "clean_up",
-    "split_live_ranges",
     "add_second_stage",
 }
 

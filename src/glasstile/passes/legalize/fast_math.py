@@ -34,4 +34,5 @@ def _rule(expr: ir.Expr) -> ir.Expr:
 
 @kernel_pass(needs={"lower_to_threads"})
 def fast_math(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Under fast math, replace functions and divisions by the hardware's approximations."""
     return replace(kernel, body=ir.map_exprs(kernel.body, _rule)) if context.options.fast_math else kernel

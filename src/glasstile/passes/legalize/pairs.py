@@ -124,6 +124,8 @@ def _inlined(body: ir.Body) -> ir.Store | None:
 
 @kernel_pass(needs={"lower_to_threads"}, before={"flatten"})
 def pack_pairs(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Compute and convert the 16-bit floats of two neighbouring iterations in one register."""
+
     def rule(stmt: ir.Stmt, facts: Facts) -> ir.Stmt | ir.Body:
         if not isinstance(stmt, ir.For) or stmt.kind is not ir.LoopKind.INDEPENDENT:
             return stmt

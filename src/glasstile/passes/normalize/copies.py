@@ -144,7 +144,7 @@ def _as_copies(loop: ir.Parallel, store: ir.Stmt, facts: Facts, uniformity: Unif
             ):
                 return "its indices differ between threads, or come from a tile"
             regions.append(ir.Region(element.buffer, origin, tuple(lengths.get(d, 1) for d in range(len(origin)))))
-        copies.append(ir.Copy(*regions, loc=store.loc))
+        copies.append(ir.Copy(regions[0], regions[1], loc=store.loc))
     return tuple(copies)
 
 

@@ -87,6 +87,7 @@ def _candidates(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 @kernel_pass(needs={"expand_tiles"})
 def split_live_ranges(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Give each unrelated use of a tile a buffer of its own."""
     ranges = _Ranges(_candidates(kernel))
     ranges.body(kernel.body, {}, itertools.count(), True)
     parts: dict[ir.Buffer, dict[int, ir.Buffer]] = {}

@@ -67,9 +67,9 @@ def _joined(first: ir.Stmt, second: ir.Stmt, facts: Facts) -> ir.Stmt | None:
         if a and b and apart and len(kinds) == 1 and first.wait and second.clear is ir.FALSE:
             return replace(first, a=a, b=b)
     if isinstance(first, ir.Copy) and isinstance(second, ir.Copy):
-        kinds = {(each.engine, each.allow_tma, each.adds, each.src.axes, each.dst.axes) for each in (first, second)}
+        routes = {(each.engine, each.allow_tma, each.adds, each.src.axes, each.dst.axes) for each in (first, second)}
         apart = storage(first.src.buffer) is not storage(first.dst.buffer)
-        if apart and len(kinds) == 1 and first.engine is ir.Engine.THREADS:
+        if apart and len(routes) == 1 and first.engine is ir.Engine.THREADS:
             for source_axis, target_axis in zip(first.src.axes, first.dst.axes):
                 src = _joined_along(first.src, second.src, source_axis, facts)
                 if src and (dst := _joined_along(first.dst, second.dst, target_axis, facts)):
