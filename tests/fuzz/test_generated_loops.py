@@ -40,6 +40,7 @@ def test_the_programs_cover_the_loop_forms():
     forms = ["in T.serial(T.ceildiv", "num_stages=0", "if Keep0[", "T.alloc_var", "T.sync_threads", "half in T.unroll"]
     forms += ["[Rows0[", "Pages0[", " or ", "T.exp(", "T.fma(", "T.tanh(", "1 - place", "prelude=", "T.thread_return"]
     forms += ["xbar", '"uint4"', "T.Persistent", "T.atomic_add", "Trips0[", "(16, 64)", '"""backward', '"""linear']
+    forms += ["continue", "break", "stage=[", "else:", "step % 4"]
     assert [each for each in forms if each not in text] == []
 
 

@@ -53,13 +53,22 @@ def _bounds(writer):
     return [*writer.spelling([], [], ["1"]), stop]
 
 
-def _header(writer, bounds):
+def _header(writer, bounds, pins):
     stages = writer.pick(1, 2, 2, 2, 3, 3, 4)
     if writer.loop.loaded_bytes >= 12 * 1024 and writer.chance(0.17):
         stages = _HOPPER_SHARED_BYTES // writer.loop.loaded_bytes + 1
     bounds = ", ".join(bounds)
+    if pins:
+        return f"for step in T.Pipelined({bounds}, {pins}):"
     forms = (f"T.Pipelined({bounds})", f"T.serial({bounds})", f"T.Pipelined({bounds}, num_stages=0)")
     return f"for step in {writer.spelling(f'T.Pipelined({bounds}, num_stages={stages})', *forms)}:"
+
+
+def _pins(writer, body):
+    """TileLang's `order` and `stage`: every statement in its place, and the loads one or two stages ahead."""
+    last = writer.pick(1, 2)
+    stage = [0 if each.is_load else last for each in body for line in each.lines if not line.startswith(" ")]
+    return f"num_stages={last + 1}, order={list(range(len(stage)))}, stage={stage}"
 
 
 def _loop_lines(writer):
@@ -83,11 +92,16 @@ def _loop_lines(writer):
         condition = writer.pick("step % 3 != 1", "{}[by, bx, step] != 0", "{}[by, bx, step] > 0")
         if "{}" in condition:
             condition = condition.format(writer.tensor("Keep", ("g", "bands", 16), "int32", (0, 2)))
-        lines = [f"if {condition}:", *indented(lines)]
+        skipped = [f"if not ({condition}):", "    continue", *lines]
+        lines = skipped if writer.chance(0.25) and "+= 1" not in lines[-1] else [f"if {condition}:", *indented(lines)]
+    if writer.chance(writer.oddness / 4):
+        leave = [f"if {writer.tensor('Stop', ('g', 16), 'int32', (0, 3))}[by, step] == 0:", "    break"]
+        lines = writer.pick([*leave, *lines], [*lines, *leave])
+    pins = not writer.oddness and writer.chance(0.1) and _pins(writer, body)
     parts = [bounds]
     if len(bounds) == 1 and writer.chance(0.06):
         parts = [[f"T.min(2, {bounds[0]})"], ["2", bounds[0]]]
-    return [*before, *(line for part in parts for line in (_header(writer, part), *indented(lines))), *loop.after]
+    return [*before, *(line for part in parts for line in (_header(writer, part, pins), *indented(lines))), *loop.after]
 
 
 def _launch(writer, body, dynamic):

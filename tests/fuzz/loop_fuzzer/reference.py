@@ -120,7 +120,7 @@ class _Language:
             alloc_fragment=_allocate,
             alloc_var=lambda dtype, init: init,
             Parallel=lambda *extents: [np.ix_(*map(range, extents)) if extents[1:] else np.arange(*extents)],
-            Pipelined=lambda *bounds, num_stages=0: range(*bounds),
+            Pipelined=lambda *bounds, **schedule: range(*bounds),
             Persistent=lambda domain, workers, index: list(np.ndindex(*domain))[index::workers],
             serial=range,
             unroll=range,

@@ -3,7 +3,7 @@
 An axis of a tile is "band" (the block's rows), "step" (the loop's tile), or a number: a width that is there whole.
 """
 
-from loop_fuzzer.writer import Statement
+from loop_fuzzer.writer import Statement, indented
 
 _PAGE = 32
 
@@ -66,9 +66,36 @@ def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None
     if "step" in (rows, columns):
         writer.loop.body.append(Statement(lines, tile.name, is_load=True))
         writer.loop.loaded_bytes += writer.size_bytes(tile.name)
+        if writer.chance(writer.oddness / 2):
+            _add_hazard(writer, tile)
     else:
         writer.loop.before += lines
     return tile
+
+
+def _add_hazard(writer, tile):
+    """Give the tile that was just loaded a further use, which its slots in a ring of several would get wrong."""
+    loop, name, fill = writer.loop, tile.name, f"T.fill({tile.name}, 1)"
+    way, load = writer.pick("kept", "else", "changed", "read after", "recurrence", "recurrence"), loop.body[-1]
+    if way == "kept":
+        loop.before.append(fill)
+        loop.body[-1] = load._replace(lines=["if step % 2 == 0:", *indented(load.lines)])
+    elif way == "else":
+        loop.body[-1] = load._replace(lines=["if step != 1:", *indented(load.lines), "else:", *indented([fill])])
+    elif way == "changed":
+        writer.assign(tile, f"T.max({name}[i, j], -1)")
+    elif way == "read after":
+        out = writer.tensor("Out", ("g", "bands", tile.rows, tile.columns), writer.dtype)
+        loop.before.append(fill)
+        loop.after.append(f"T.copy({name}, {out}[by, bx, :, :])")
+    else:  # through global memory: a step loads what an earlier one stored
+        chain, distance = (
+            writer.tensor("Sum", ("g", "bands", 4, tile.rows, tile.columns), writer.dtype),
+            writer.pick(1, 2),
+        )
+        loop.body[-1] = load._replace(lines=[f"T.copy({chain}[by, bx, step % 4, :, :], {name})"])
+        later = f"{chain}[by, bx, (step + {distance}) % 4, i, j]"
+        writer.say(None, *writer.parallel(tile, f"{later} = -{name}[i, j]"))
 
 
 def load_vector(writer, stem):
