@@ -38,7 +38,6 @@ DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
 # Imports that are still to be turned round, from a file to a folder.
 EXCUSED = {
-    ("compat/host.py", "."),
     ("language/tracer/tracing.py", "language/frontend"),
     ("language/tracer/tracing.py", "language/ops"),
 }

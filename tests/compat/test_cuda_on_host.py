@@ -153,3 +153,22 @@ def test_a_kernel_without_inputs_gives_a_pytorch_tensor(tilelang):
                 Out[i] = i
 
     assert torch.equal(tilelang.compile(count, 0, target="cuda")(), torch.arange(4, dtype=torch.int32))
+
+
+def test_the_usual_calls_and_keywords_work(tilelang):
+    assert torch.ones(2, pin_memory=True).is_pinned() and torch.ones(2, device="cuda").get_device() == 0
+    assert torch.cuda.current_stream() == torch.cuda.default_stream() and not torch.cuda.is_current_stream_capturing()
+    assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0 and int(torch.version.cuda.split(".")[0]) >= 12
+    x = torch.randn(4, 4, device="cuda")
+    with torch.cuda.nvtx.range("step"), torch.cuda.device_of(x), torch.autocast(device_type="cuda", dtype=torch.half):
+        assert (x @ x).dtype == torch.half
+    with pytest.raises(gt.CompileError, match="call the kernels directly"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        pass
+
+
+def test_an_operator_for_cuda_takes_the_tensors(tilelang):
+    @torch.library.custom_op("glasstile_tests::negated", mutates_args=(), device_types="cuda")
+    def negated(x: torch.Tensor) -> torch.Tensor:
+        return -x
+
+    assert negated(torch.ones(2, device="cuda")).tolist() == [-1, -1]

@@ -95,13 +95,17 @@ def test_the_chosen_target_replaces_the_one_that_a_kernel_names():
     ("line", "fix", "caught_as"),
     [
         ("tilelang.language.reduce_summ", "T.reduce_sum", AttributeError),
-        ("tilelang.language.tcgen05_gemm", "Blackwell", AttributeError),
-        ("tilelang.language.ldg128", "T.vectorized", AttributeError),
+        ("tilelang.language.tcgen05_gemm()", "Blackwell", gt.Error),
+        ("tilelang.language.Tensor(4, tilelang.language.float6_e2m3fn)", "uint8", gt.Error),
         ("tilelang.autotun", "autotune", AttributeError),
         ("from tilelang.profiler import do_benchmark", "do_bench", ImportError),
-        ("from tilelang.language import alloc_tmem", "T.alloc_fragment", ImportError),
+        ("from tilelang.language import alloc_tmem; alloc_tmem()", "T.alloc_fragment", gt.Error),
         ("import tilelang.autotuners", "autotuner", ModuleNotFoundError),
-        ("from tilelang.carver.arch import CUDA; CUDA('cuda')", "autotune", gt.Error),
+        ("from tilelang.carver.template import MatmulTemplate as M; M()", "autotune", gt.Error),
+        ("from tvm.tirx.stmt_functor import substitute; substitute(1, 2)", "kernel.stages", gt.Error),
+        ("from tilelang.ascend.language import Kernel; Kernel(1)", "NVIDIA and AMD", gt.Error),
+        ("from tilelang.env import TL_ROOT; TL_ROOT + '/src'", "GLASSTILE_", gt.Error),
+        ("from tilelang.env import DEV; assert not DEV", "GLASSTILE_", gt.Error),
         ("tilelang.tools.Analyzer.analysis(None)", "kernel.resources", gt.Error),
         ("tilelang.tvm.register_func('tvm_callback_cuda_compile', print)", "postproc", gt.Error),
     ],
@@ -197,3 +201,87 @@ def test_a_product_written_with_the_tensor_core_helper(tilelang, operand, total,
     a, b = np.random.default_rng(0).integers(-4, 5, (2, 32, 32))
     got = gt.compile(main, 2, "sim:sm_80")(a.astype(operand), b.astype(operand))
     np.testing.assert_array_equal(got, a @ (b.T if transposed else b))
+
+
+def test_a_library_may_mention_at_its_top_what_it_cannot_use(tilelang):
+    from tvm import tirx
+    from tvm.tirx import PyStmtExprMutator, functor
+    from tvm.tirx.transform import prim_func_pass
+
+    @functor.mutator
+    class Renamer(PyStmtExprMutator):
+        def visit(self, node: tirx.For | None) -> list[tirx.Stmt]: ...
+
+    class Plain(PyStmtExprMutator): ...
+
+    @prim_func_pass(opt_level=0)
+    def rename(func, module, context): ...
+
+    widths = {tilelang.language.float6_e3m2fn: 6, T.float16: 16}
+    assert widths["float16"] == 16 and not isinstance(3, tirx.For)
+    for use in (Renamer, Plain, rename):
+        with pytest.raises(gt.CompileError, match="fix:"):
+            use()
+
+
+def test_a_submodule_does_not_hide_the_function_of_its_name(tilelang):
+    importlib.import_module("tilelang.language.print")
+    scope = {}
+    exec("import math\nfrom tilelang.language import *", scope)
+    assert tilelang.language.print is scope["print"] is T.print and scope["math"].pi > 3
+
+
+def test_questions_about_a_target_are_answered_for_its_chip():
+    with gt.as_tilelang("sim:sm_90a"):
+        from tilelang.backend.target import determine_target
+        from tilelang.carver.arch import auto_infer_current_arch, is_hopper_arch
+        from tilelang.contrib import nvcc
+        from tilelang.cuda.target import target_has_async_copy, target_is_cuda, target_is_turing
+        from tilelang.utils.device import get_max_dynamic_shared_memory
+        from tvm.target import Target
+
+        here, old = determine_target("auto", return_object=True), Target({"kind": "cuda", "arch": "sm_75"})
+        assert here == "cuda" == here.kind.name and here.attrs["arch"] == "sm_90a" and nvcc.have_tma(here)
+        assert target_is_cuda(old) and target_is_turing(old) and not target_has_async_copy(old)
+        assert not target_is_cuda(Target("hip -mcpu=gfx942")) and not nvcc.have_fp8("8.6")
+        with old:
+            assert nvcc.get_target_compute_version() == "7.5"
+        assert is_hopper_arch(auto_infer_current_arch()) and get_max_dynamic_shared_memory() == 227 * 1024
+
+
+def test_lowering_gives_the_source_for_the_options_around_it(tilelang):
+    @T.prim_func
+    def main(A: T.Tensor(32)):
+        with T.Kernel(1, threads=32):
+            A[T.get_thread_binding()] = T.exp(A[T.get_thread_binding()])
+
+    exact = tilelang.lower(main, target={"kind": "cuda", "arch": "sm_80"})
+    with tilelang.tvm.transform.PassContext(config={"tl.enable_fast_math": True, "tl.cpu_parallel": True}):
+        fast = tilelang.lower(main, target="cuda -arch=sm_80")
+    assert "expf(" in exact.kernel_source and fast.kernel_source != exact.kernel_source
+    assert [(each.name, each.shape) for each in exact.params] == [("A", (32,))]
+
+
+def test_making_a_kernel_object_compiles(tilelang):
+    kernel = tilelang.JITKernel(doubled, out_idx=[1], target="cuda")
+    assert isinstance(kernel, tilelang.JITKernel) and (kernel(np.ones(32, np.float32)) == 2).all()
+    assert tilelang.par_compile([doubled, "no function"], ignore_error=True)[1] is None
+
+
+def test_functions_take_tilelang_s_keywords(tilelang):
+    language = tilelang.language
+    assert language.ceildiv(lhs=9, rhs=4, span=None) == 3 and language.align_up(9, y=4) == 12
+    assert language.Select(condition=False, true_value=1, false_value=2) == 2
+
+
+def test_helpers_describe_buffers_and_slices(tilelang):
+    from tilelang.utils.language import is_full_region, is_global, is_shared, retrieve_offset, retrieve_shape
+
+    @T.prim_func
+    def main(A: T.Tensor((4, 8))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((2, 8), "float32")
+            assert is_global(A[1, :]) and is_shared(tile) and not is_shared(A) and is_full_region(tile[:, :])
+            assert (retrieve_shape(A[1, 2:6]), retrieve_offset(A[1, 2:6])) == ([1, 4], [1, 2])
+
+    assert main.with_attr("global_symbol", "other").__name__ == "other"

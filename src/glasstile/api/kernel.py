@@ -70,6 +70,14 @@ class JITKernel(CompiledKernel):
 
         return export.host_source(self)
 
+    @property
+    def kernel_source(self) -> str:
+        return self.get_kernel_source()
+
+    @property
+    def host_source(self) -> str:
+        return self.get_host_source()
+
     def show_source(self) -> None:
         print(self.get_kernel_source())
 

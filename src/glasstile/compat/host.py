@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import operator
-import sys
+import os
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
-from importlib.util import find_spec
+from itertools import takewhile
 from typing import Any
 
-import glasstile as gt
 import glasstile.language as T
+from glasstile import profiler
+from glasstile.api import compiler, decorator
+from glasstile.api.kernel import JITKernel as Kernel
 from glasstile.compat import placement
-from glasstile.compat.torch_host import properties
+from glasstile.compat.targets import Target, determine_target
+from glasstile.compat.tvm import PassContext
+from glasstile.diagnostics import Error
+from glasstile.kernels.compile import hooks
+from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.tracing import error
+from glasstile.runtime import cache
 
-_UNIT_BYTES = {"bytes": 1, "kb": 2**10, "mb": 2**20}
 _CHUNK_BYTES, _LINE_BYTES = 16, 128  # what one thread moves at once, and one pass over all banks
 
 
 def jit(func: Any = None, *, target: Any = None, **options: Any) -> Any:
-    return gt.jit(func, target=placement.target_for(target), **options)
+    return decorator.jit(func, target=placement.target_for(target), **options)
 
 
 def compile(
@@ -36,15 +43,90 @@ def compile(
     pass_configs: Any = None,
     compile_flags: Any = None,
     **options: Any,
-) -> gt.JITKernel:
+) -> Kernel:
     """`gt.compile`, with the parameters in TileLang's order."""
-    return gt.compile(func, out_idx, placement.target_for(target), pass_configs, compile_flags=compile_flags, **options)
+    where = placement.target_for(Target.current() if target in (None, "auto") else target)
+    return compiler.compile(func, out_idx, where, pass_configs, compile_flags=compile_flags, **options)
 
 
-def par_compile(funcs: Iterable[Any], *args: Any, num_workers: int | None = None, **options: Any) -> list[gt.JITKernel]:
+def par_compile(
+    funcs: Iterable[Any],
+    *args: Any,
+    num_workers: int | None = None,
+    ignore_error: bool = False,
+    executor: Any = None,
+    **options: Any,
+) -> list[Kernel | None]:
+    """Compiles in threads of its own. An ignored failure gives `None`."""
+
+    def one(func: Any) -> Kernel | None:
+        with suppress(*[Error] * ignore_error):
+            return compile(func, *args, **options)
+        return None
+
     with ThreadPoolExecutor(num_workers) as pool:
-        started = [pool.submit(copy_context().run, partial(compile, func, *args, **options)) for func in funcs]
+        started = [pool.submit(copy_context().run, one, func) for func in funcs]
     return [each.result() for each in started]
+
+
+class _CompilesWhenCalled(type):
+    def __call__(cls, *args: Any, **keywords: Any) -> Kernel:
+        return compile(*args, **keywords)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Kernel)
+
+    def __getitem__(cls, parameters: Any) -> type:
+        return cls
+
+
+class JITKernel(metaclass=_CompilesWhenCalled):
+    """The class of kernels. In TileLang, making one compiles a function."""
+
+    from_tilelang_function = staticmethod(compile)
+
+
+def cached(func: Any = None, out_idx: Any = None, *args: Any, **options: Any) -> Kernel:
+    return compile(func, out_idx, **options)
+
+
+class Lowered:
+    """What `tilelang.lower` gives. It has the device source, and no TVM modules."""
+
+    device_mod = host_mod = rt_mod = Missing("IRModule", "`tilelang.compile(func).stages` has every stage")
+
+    def __init__(self, func_or_mod: Any, target: Any = "auto", *further: Any, **without_effect: Any) -> None:
+        kernel = compiler.compile(func_or_mod, None, determine_target(target), PassContext.current().config)
+        self.kernel_source, self.params = kernel.get_kernel_source(), kernel.params
+
+
+def do_bench(*args: Any, **options: Any) -> Any:
+    """`gt.do_bench`. TileLang has `backend` in the seventh place, where it once had `fast_flush`."""
+    if len(args) > 6 and isinstance(args[6], str):
+        args = (*args[:6], True, *args[6:])
+    return profiler.do_bench(*args, **options)
+
+
+def clear_cache() -> None:
+    """Nothing in the cache can be stale, since its keys cover all that a kernel is built from."""
+
+
+class CacheState:
+    enable, disable = staticmethod(cache.enable_cache), staticmethod(cache.disable_cache)
+    is_enabled = staticmethod(cache.is_enabled)
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def synchronize(device: Any = None) -> None:
+    if not placement.tensors_on_host():
+        import_module("torch").cuda.synchronize(device)
+
+
+def current_device() -> int:
+    return 0 if placement.tensors_on_host() else int(import_module("torch").cuda.current_device())
 
 
 def unchanged(func: Any) -> Any:
@@ -58,17 +140,17 @@ def _callback(register: Callable[..., Any], func: Any = None, override: bool = T
     return partial(register, override=override if func is None else func)
 
 
-cuda_postproc_callback = partial(_callback, gt.register_cuda_postproc)
-hip_postproc_callback = partial(_callback, gt.register_hip_postproc)
+cuda_postproc_callback = partial(_callback, hooks.register_cuda_postproc)
+hip_postproc_callback = partial(_callback, hooks.register_hip_postproc)
 
 
-def fp8_type(fp8_format: str = "e4m3") -> T.dtype:
+def fp8_type(fp8_format: str = "e4m3", device: Any = None) -> T.dtype:
     if fp8_format not in ("e4m3", "e5m2"):
         raise error("dtype", f'an fp8 format is "e4m3" or "e5m2", not {fp8_format!r}')
     return T.dtype(f"float8_{fp8_format}")
 
 
-def torch_fp8_type(fp8_format: str = "e4m3") -> Any:
+def torch_fp8_type(fp8_format: str = "e4m3", device: Any = None) -> Any:
     return fp8_type(fp8_format).as_torch()
 
 
@@ -85,11 +167,11 @@ class TypeNames:
 
 def tensor_supply(supply_type: Any = None) -> Callable[[Any], Any]:
     """A function that makes a PyTorch tensor for one of the parameters that a `supply_prog` is given."""
-    kinds = gt.TensorSupplyType
+    kinds = profiler.TensorSupplyType
 
     def make(param: Any) -> Any:
         torch, dtype = import_module("torch"), T.dtype(param.dtype)
-        values = torch.empty(param.shape, device="cuda")
+        values = torch.empty(tuple(param.shape), device="cuda")
         if supply_type in (kinds.Zero, kinds.One):
             values.fill_(supply_type is kinds.One)
         elif supply_type in (kinds.Integer, None) or not dtype.is_float:
@@ -118,86 +200,59 @@ def swizzled_position(row: Any, column: Any, row_size: int, dtype: Any, swizzle_
     return row, ((column // per_chunk) ^ turn) * per_chunk + column % per_chunk
 
 
-def compute_version(target: Any = None) -> str:
-    return "{}.{}".format(*placement.capability())
+def mma_shape(dtype: Any) -> tuple[int, int, int]:
+    """The tile of two `mma.sync` instructions, side by side."""
+    return 16, 16, 32 if T.dtype(dtype).bits == 8 else 16
 
 
-def parse_compute_version(version: str) -> tuple[int, int]:
-    major, minor = version.split(".")[:2]
-    return int(major), int(minor.rstrip("af"))
+def mma_result_position(thread_id: Any, local_id: Any) -> tuple[Any, Any]:
+    """The row and the column, in such a tile of the result, of one of a lane's eight elements."""
+    return local_id // 2 % 2 * 8 + thread_id // 4, local_id // 4 * 8 + thread_id % 4 * 2 + local_id % 2
 
 
-def sm_count(device_id: int = 0) -> int:
-    return placement.sm_count()
+def matrix_8x8(transposed: bool) -> T.Fragment:
+    """How a warp holds one matrix of `ldmatrix`: four lanes share a row, with two neighbours each."""
+    return T.Fragment((8, 8), forward_thread_fn=lambda i, j: j * 4 + i // 2 if transposed else i * 4 + j // 2)
 
 
-def device_name(device_id: int = 0) -> str:
-    gpu = placement.device()
-    return gpu.architecture if gpu else properties().name
+def in_every_thread(buffer: Any, threads: int) -> T.Fragment:
+    """The layout in which each thread holds all of a fragment, or all of a shape."""
+    shape = getattr(buffer, "shape", buffer)
+    return T.Fragment(shape, forward_thread_fn=lambda *at: at[-1] if threads > 1 else 0, replicate=threads)
 
 
-def shared_bytes(device_id: int = 0, format: str = "bytes") -> int:
-    """Without asking for more."""
-    return properties().shared_memory_per_block // _UNIT_BYTES[format]
+def is_named(start: str | tuple[str, ...], dtype: Any) -> bool:
+    """Whether the name of a type, ours or PyTorch's, starts so."""
+    return str(dtype).removeprefix("torch.").startswith(start)
 
 
-def most_shared_bytes(device_id: int = 0, format: str = "bytes") -> int:
-    return placement.chip().shared_bytes_per_sm // _UNIT_BYTES[format]
+def clear_negative_zeros(tensor: Any) -> None:
+    tensor.view(import_module("torch").uint8).masked_fill_(tensor.float() == 0, 0)
 
 
-def registers(device_id: int = 0) -> int:
-    return placement.chip().registers_per_sm
+def warn_deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> None:
+    end = f", before {phaseout_version} removes it" if phaseout_version else ""
+    warnings.warn(f"replace {method_name} by {new_method_name}{end}", DeprecationWarning, stacklevel=3)
 
 
-def is_vendor(vendor: str, *target: Any) -> bool:
-    return placement.chip().vendor == vendor
+def deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Any:
+    def decorate(func: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(func)
+        def warned(*args: Any, **keywords: Any) -> Any:
+            warn_deprecated(method_name, new_method_name, phaseout_version)
+            return func(*args, **keywords)
+
+        return warned
+
+    return decorate
 
 
-def _skip_unless(holds: bool, reason: str) -> Any:
-    return import_module("pytest").mark.skipif(not holds, reason=reason)
+def with_keywords(func: Callable[..., Any], *names: str) -> Callable[..., Any]:
+    """A function of the language, whose leading parameters TileLang calls `names`. Its `span` means nothing here."""
 
+    @wraps(func)
+    def call(*args: Any, span: Any = None, **keywords: Any) -> Any:
+        named = [keywords.pop(name) for name in takewhile(keywords.__contains__, names[len(args) :])]
+        return func(*args, *named, **keywords)
 
-def requires_vendor(vendor: str | None, test: Any) -> Any:
-    """The simulator stands in for a GPU, so these tests run without one."""
-    return _skip_unless(vendor is None or is_vendor(vendor), f"needs a chip by {vendor}")(test)
-
-
-def requires_version(major_version: int, minor_version: int = 0, mode: str = "ge") -> Any:
-    holds = is_vendor("nvidia") and getattr(operator, mode)(placement.capability(), (major_version, minor_version))
-    return _skip_unless(holds, f"needs a compute capability {mode} {major_version}.{minor_version}")
-
-
-def requires_package(*names: str) -> Any:
-    return _skip_unless(all(find_spec(name.partition(".")[0]) for name in names), f"needs {', '.join(names)}")
-
-
-def run_tests() -> None:
-    """Run the calling file under pytest."""
-    sys.exit(import_module("pytest").main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))
-
-
-def assert_close(
-    tensor_a: Any,
-    tensor_b: Any,
-    rtol: float = 1e-2,
-    atol: float = 1e-3,
-    max_mismatched_ratio: float = 0.001,
-    verbose: bool = False,
-    equal_nan: bool = True,
-    base_name: str = "LHS",
-    ref_name: str = "RHS",
-    **attributes_to_check: bool,
-) -> bool:
-    """Two PyTorch tensors agree, but for at most that share of their elements."""
-    if tensor_a.shape != tensor_b.shape:
-        raise AssertionError(f"{base_name} has the shape {tensor_a.shape}, but {ref_name} has {tensor_b.shape}")
-    got, wanted = tensor_a.detach().double(), tensor_b.detach().to(tensor_a.device).double()
-    wrong = ~got.isclose(wanted, rtol=rtol, atol=atol, equal_nan=equal_nan)
-    count = int(wrong.sum())
-    if count > wrong.numel() * max_mismatched_ratio:
-        first = tuple(wrong.nonzero()[0].tolist())
-        raise AssertionError(
-            f"{count} of {wrong.numel()} elements differ by more than rtol={rtol} and atol={atol}; "
-            f"at {first}, {base_name} is {got[first].item()} and {ref_name} is {wanted[first].item()}"
-        )
-    return True
+    return call

@@ -12,6 +12,7 @@ from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
 from glasstile.runtime import devices
 from glasstile.runtime.targets import Target, parse_target
+from glasstile.runtime.toolchains.nvidia_libraries import nvrtc_version
 
 _VARIABLE = "GLASSTILE_TARGET"
 _preferred: list[Target] = []
@@ -91,12 +92,17 @@ def chip() -> Chip:
     return (gpu and gpu.chip) or target.default_chip
 
 
-def capability() -> tuple[int, int]:
-    """The chip's major and minor version, as PyTorch reports them."""
-    name = chip().name
+def cuda_version() -> str | None:
+    """That of the device compiler, as PyTorch spells its own."""
+    return "{}.{}".format(*nvrtc_version()) if chip().vendor == "nvidia" else None
+
+
+def capability(architecture: str = "") -> tuple[int, int]:
+    """A chip's major and minor version, as PyTorch reports them. By default, those of the chip in use."""
+    name = architecture or chip().name
     if name.startswith("gfx"):
         return int(name[3:-2]), int(name[-2])
-    return divmod(int(name.removeprefix("sm_").rstrip("a")), 10)
+    return divmod(int(name.removeprefix("sm_").rstrip("af")), 10)
 
 
 def sm_count() -> int:

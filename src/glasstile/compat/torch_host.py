@@ -7,27 +7,25 @@ Functions are replaced, and no `TorchFunctionMode` is used, since a mode holds n
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from importlib import import_module
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
-from glasstile.compat import placement
+from glasstile.compat import placement, torch_cuda
+from glasstile.compat.torch_cuda import constantly, nothing
 
 _FACTORIES = (
     *("arange", "as_tensor", "asarray", "empty", "empty_like", "empty_permuted", "empty_strided", "eye", "full"),
     *("full_like", "linspace", "logspace", "normal", "ones", "ones_like", "rand", "rand_like", "randint"),
     *("randint_like", "randn", "randn_like", "randperm", "scalar_tensor", "tensor", "tril_indices", "triu_indices"),
-    *("zeros", "zeros_like", "hann_window", "hamming_window"),
+    *("zeros", "zeros_like", "hann_window", "hamming_window", "bartlett_window", "blackman_window", "kaiser_window"),
+    *("sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor", "sparse_bsr_tensor"),
 )
 _TENSOR_FACTORIES = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
-_WITHOUT_EFFECT = ("init", "synchronize", "empty_cache", "set_device", "reset_peak_memory_stats", "ipc_collect")
-_ZERO = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 _MARKERS = ("mark", "range_push", "range_pop", "range_start", "range_end")
-_MEMORY_BYTES = 80 * 2**30
 _MARK = "_glasstile_on_gpu"  # on a storage that the script believes to be on a GPU
 
 
@@ -41,18 +39,25 @@ def _host(device: Any) -> Any:
     return "cpu" if _names_gpu(device) else device
 
 
+def _is_dense(tensor: Any) -> bool:
+    """Other tensors have no storage of their own."""
+    return str(tensor.layout) == "torch.strided"
+
+
 def _marked(tensor: Any) -> Any:
-    setattr(tensor.untyped_storage(), _MARK, True)
+    if _is_dense(tensor):
+        setattr(tensor.untyped_storage(), _MARK, True)
     return tensor
 
 
 def _is_marked(tensor: Any) -> bool:
-    return hasattr(tensor.untyped_storage(), _MARK)
+    return _is_dense(tensor) and hasattr(tensor.untyped_storage(), _MARK)
 
 
 def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(make)
     def on_host(*args: Any, **keywords: Any) -> Any:
+        keywords.pop("pin_memory", None)
         if not _names_gpu(keywords.get("device")):
             return make(*args, **keywords)
         return _marked(make(*args, **{**keywords, "device": "cpu"}))
@@ -94,93 +99,10 @@ def _moves(torch: Any) -> dict[str, Any]:
     return {
         **{"to": to, "cuda": cuda, "cpu": cpu},
         "pin_memory": lambda tensor, device=None: tensor,
-        "record_stream": _nothing,
+        "is_pinned": _for_scripts(constantly(True), torch.Tensor.is_pinned),
+        "get_device": _for_scripts(constantly(0), torch.Tensor.get_device),
+        "record_stream": nothing,
         "is_cuda": property(_for_scripts(lambda tensor: True, real_is_cuda)),
-    }
-
-
-def _nothing(*args: Any, **keywords: Any) -> None:
-    """On the CPU everything is finished when its call returns."""
-
-
-class Event:
-    """Reads the host's clock, so what it times is the simulator."""
-
-    synchronize = wait = _nothing
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        self._seconds = time.perf_counter()
-
-    def record(self, stream: Any = None) -> None:
-        self._seconds = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: Event) -> float:
-        placement.mention_simulated_time()
-        return (end._seconds - self._seconds) * 1e3
-
-
-class Stream(nullcontext):  # type: ignore[type-arg]
-    cuda_stream = 0
-    synchronize = wait_event = wait_stream = _nothing
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        super().__init__(self)
-
-    def query(self) -> bool:
-        return True
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record()
-        return event
-
-
-def properties(device: Any = None) -> SimpleNamespace:
-    """What `torch.cuda.get_device_properties` would say of the chip that kernels are compiled for."""
-    chip, (major, minor) = placement.chip(), placement.capability()
-    return SimpleNamespace(
-        name=f"glasstile simulator ({chip})",
-        major=major,
-        minor=minor,
-        gcnArchName=chip.name,
-        multi_processor_count=placement.sm_count(),
-        total_memory=_MEMORY_BYTES,
-        warp_size=chip.warp_size,
-        max_threads_per_block=chip.threads_per_block,
-        max_threads_per_multi_processor=chip.threads_per_sm,
-        regs_per_multiprocessor=chip.registers_per_sm,
-        shared_memory_per_block=min(chip.shared_bytes_per_block, 48 * 1024),
-        shared_memory_per_block_optin=chip.shared_bytes_per_block,
-        shared_memory_per_multiprocessor=chip.shared_bytes_per_sm,
-    )
-
-
-def _cuda_functions(torch: Any) -> dict[str, Any]:
-    def seed(value: int) -> None:
-        torch.default_generator.manual_seed(int(value))
-
-    return {
-        **dict.fromkeys(_WITHOUT_EFFECT, _nothing),
-        **dict.fromkeys(_ZERO, lambda device=None: 0),
-        **dict.fromkeys(("current_stream", "default_stream", "stream"), Stream),
-        **dict.fromkeys(("manual_seed", "manual_seed_all"), seed),
-        **dict.fromkeys(("is_available", "is_bf16_supported"), lambda including_emulation=True: True),
-        "device_count": lambda: 1,
-        "get_device_properties": properties,
-        "get_device_name": lambda device=None: properties().name,
-        "get_device_capability": lambda device=None: placement.capability(),
-        "mem_get_info": lambda device=None: (_MEMORY_BYTES, _MEMORY_BYTES),
-    }
-
-
-def _generator_state(torch: Any) -> dict[str, Any]:
-    """For PyTorch too, whose `fork_rng` asks for the state of each device that the script names."""
-    return {
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
     }
 
 
@@ -214,20 +136,63 @@ def _replace(undo: ExitStack, owner: Any, replacements: dict[str, Any]) -> None:
         setattr(owner, name, value)
 
 
+def _with_host_device(start: Callable[..., None]) -> Callable[..., None]:
+    """The constructor of something that takes a device, or the type of one, first."""
+
+    def on_host(self: Any, *args: Any, **keywords: Any) -> None:
+        named = {name: _host(value) if name.startswith("device") else value for name, value in keywords.items()}
+        start(self, *map(_host, args[:1]), *args[1:], **named)
+
+    return on_host
+
+
+def _operators_on_host(register: Callable[..., None]) -> Callable[..., None]:
+    """An operator's implementation for CUDA serves the CPU, unless the CPU was given one first."""
+    served = set()
+
+    def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **keywords: Any) -> None:
+        if library.ns != "aten" and (dispatch_key or library.dispatch_key) in ("CPU", "CUDA"):
+            if (library, op_name) in served:
+                return
+            served.add((library, op_name))
+            dispatch_key = "CPU"
+        register(library, op_name, fn, dispatch_key, **keywords)
+
+    return impl
+
+
+@contextmanager
+def _nvtx_range(*args: Any, **keywords: Any) -> Iterator[None]:
+    yield
+
+
+def _pretend_version(undo: ExitStack, version: ModuleType) -> None:
+    """`torch.version.cuda` is that of the device compiler, or `None` for an AMD chip."""
+    real = version.cuda
+    answer = _for_scripts(lambda _: placement.cuda_version(), lambda _: real)
+    undo.callback(setattr, version, "__class__", type(version))
+    version.__class__ = type("module", (ModuleType,), {"cuda": property(answer)})
+
+
 @contextmanager
 def cuda_on_host(torch: Any) -> Iterator[None]:
     # PyTorch remembers which functions follow the default device. It must see the real ones.
     defaults = import_module("torch.utils._device")
     defaults._device_constructors()
-    start_default = defaults.DeviceContext.__init__  # of `set_default_device`, and of `with torch.device(...)`
-    cuda = {name: _for_scripts(each, getattr(torch.cuda, name)) for name, each in _cuda_functions(torch).items()}
+    answers = torch_cuda.functions(torch)
     methods = {name: _factory(getattr(torch.Tensor, name)) for name in _TENSOR_FACTORIES}
     with ExitStack() as undo:
         _replace(undo, torch, _torch_functions(torch))
-        _replace(undo, defaults.DeviceContext, {"__init__": lambda self, device: start_default(self, _host(device))})
         _replace(undo, torch.Tensor, methods | _moves(torch))
-        _replace(undo, torch.cuda, cuda | {"Event": Event, "Stream": Stream, "device": Stream})
-        _replace(undo, torch.cuda, _generator_state(torch))
-        _replace(undo, torch.cuda.nvtx, dict.fromkeys(_MARKERS, _nothing))
-        _replace(undo, torch.cuda.profiler, dict.fromkeys(("start", "stop"), _nothing))
+        for owner in (defaults.DeviceContext, torch.autocast):  # the first is behind `with torch.device(...)`
+            _replace(undo, owner, {"__init__": _with_host_device(owner.__init__)})
+        for owner in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
+            present = answers.keys() & vars(owner).keys()
+            _replace(undo, owner, {name: _for_scripts(answers[name], getattr(owner, name)) for name in present})
+        _replace(undo, torch.cuda, torch_cuda.shared_with_pytorch(torch))
+        _replace(undo, torch.cuda.nvtx, dict.fromkeys(_MARKERS, nothing) | {"range": _nvtx_range})
+        _replace(undo, torch.cuda.profiler, dict.fromkeys(("start", "stop"), nothing))
+        _replace(undo, torch._C, {"_cuda_getCurrentRawStream": constantly(0)})
+        _replace(undo, torch.library.Library, {"impl": _operators_on_host(torch.library.Library.impl)})
+        _pretend_version(undo, torch.version)
         yield

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from glasstile.compat import placement
 from glasstile.kernels.compile.hooks import register_cuda_postproc, register_hip_postproc
-from glasstile.kernels.compile.options import nearest
+from glasstile.language.tracer.absent import Missing, misspelling_of
 from glasstile.language.tracer.dtypes import dtype
 from glasstile.language.tracer.tracing import error
-from glasstile.language.tracer.values import Value, type_of
 
 _NARROW_BITS = {"int1": 1, "uint1": 1, "int2": 2, "uint2": 2}
 _HOOKS = {
@@ -35,29 +34,40 @@ def DataType(spelling: Any) -> Any:
     return _NarrowType(spelling) if isinstance(spelling, str) and spelling in _NARROW_BITS else dtype(spelling)
 
 
-_dtype = dtype
-
-
-def const(value: Any, dtype: Any = None) -> Value:
-    return _dtype(dtype or type_of(value))(value)
-
-
-def immediate(dtype: Any, value: Any) -> Value:
-    return const(value, dtype)
-
-
 def register_func(name: Any, f: Callable[..., Any] | None = None, override: bool = False) -> Any:
     """A call or a decorator, with or without a name. Only the hooks that rewrite device source exist."""
     if callable(name):
         name, f = name.__name__, name
     if name not in _HOOKS:
-        fix = nearest(name, _HOOKS) or "`gt.rewrite` and `gt.observe` reach every stage"
+        near = misspelling_of(name, _HOOKS)
+        fix = f"did you mean `{near}`?" if near else "`tilelang.register_cuda_postproc` and `gt.rewrite` change code"
         raise error("hook", f"glasstile would never call a function registered as `{name}`", fix)
     return partial(_HOOKS[name], override=override) if f is None else _HOOKS[name](f, override)
 
 
-def target(spelling: Any = "auto", host: Any = None, return_object: bool = False) -> Any:
-    """Targets stay in the spelling that they were given in, which `gt.compile` takes."""
-    if spelling != "auto":
-        return spelling
-    return "cuda" if placement.chip().vendor == "nvidia" else "hip"
+def pass_decorator(*args: Any, **keywords: Any) -> Any:
+    """For the decorators that make a pass or a visitor of TVM's IR. Running what they make is the error."""
+    if args and callable(args[0]):
+        return Missing("tvm.transform", "`gt.insert_pass` adds a pass, and `gt.rewrite` changes the source")
+    return pass_decorator
+
+
+class PassContext:
+    """Inside its `with` block, `config` has the options of `tilelang.lower`."""
+
+    def __init__(self, opt_level: int = 2, *further: Any, config: Any = None, **without_effect: Any) -> None:
+        self.opt_level, self.config = opt_level, dict(config or {})
+
+    @staticmethod
+    def current() -> PassContext:
+        return _pass_context.get() or PassContext()
+
+    def __enter__(self) -> PassContext:
+        self._token = _pass_context.set(self)
+        return self
+
+    def __exit__(self, *problem: object) -> None:
+        _pass_context.reset(self._token)
+
+
+_pass_context: ContextVar[PassContext | None] = ContextVar("pass_context", default=None)

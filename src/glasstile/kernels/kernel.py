@@ -22,6 +22,7 @@ from glasstile.kernels.compile.dispatch import Limits, choose
 from glasstile.kernels.compile.resources import Resources, assembler_remarks, resources_of
 from glasstile.kernels.compile.stages import Stages
 from glasstile.kernels.compile.variant import Variant
+from glasstile.kernels.parameters import describe
 from glasstile.runtime.targets import Target
 from glasstile.runtime.tensors import HOST, torch_stand_in
 
@@ -130,6 +131,11 @@ class CompiledKernel:
     def out_idx(self) -> list[int]:
         """The positions of the parameters that a call allocates and returns."""
         return list(self.program.outputs)
+
+    @property
+    def params(self) -> list[Any]:
+        """Each parameter's `.name`, `.dtype` and `.shape`, outputs included. A scalar has the shape `()`."""
+        return [describe(each) for each in self.program.params]
 
     def variant_for(self, **sizes: int) -> int:
         """The index of the variant that a call with these sizes launches."""

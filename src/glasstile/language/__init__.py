@@ -4,13 +4,14 @@
 import builtins as _builtins
 from types import ModuleType as _ModuleType
 
-from glasstile.language.absent import unknown_name as _unknown_name
 from glasstile.language.frontend.eager import const, empty, match_buffer
 from glasstile.language.frontend.function import PrimFunc, macro, prim_func
+from glasstile.language.library.classes import BaseTileScheduler, PersistentTileScheduler, meta_class
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
 from glasstile.language.library.rounding import (
     fast_rcp,
+    fmul,
     ieee_add,
     ieee_fdiv,
     ieee_fmaf,
@@ -19,6 +20,8 @@ from glasstile.language.library.rounding import (
     ieee_mul,
     ieee_sub,
 )
+from glasstile.language.library.scalars import clamp_symmetric, hypot, ieee_frsqrt, ldexp, nextafter
+from glasstile.language.library.scalars import find_nth_set as __fns
 from glasstile.language.library.sparse import gemm_sp
 from glasstile.language.library.tvm_intrinsics import (
     attr,
@@ -28,6 +31,37 @@ from glasstile.language.library.tvm_intrinsics import (
     tvm_thread_allreduce,
 )
 from glasstile.language.library.tvm_intrinsics import read_only_load as __ldg
+from glasstile.language.library.tvm_script import (
+    EQ,
+    GE,
+    GT,
+    LE,
+    LT,
+    NE,
+    Add,
+    Assert,
+    BufferLoad,
+    Div,
+    FloatImm,
+    IntImm,
+    Mod,
+    Mul,
+    Sub,
+    Var,
+    While,
+    allocate,
+    bind,
+    buffer_store,
+    decl_buffer,
+    handle_add_byte_offset,
+    let,
+    tvm_access_ptr,
+    type_annotation,
+    undef,
+    var,
+)
+from glasstile.language.library.tvm_script import ignored_frame as _ignored_frame
+from glasstile.language.library.tvm_script import itself as _itself
 from glasstile.language.ops.assembly import inline_asm
 from glasstile.language.ops.atomics import (
     atomic_add,
@@ -63,6 +97,12 @@ from glasstile.language.ops.kernel import (
     get_block_bindings,
     get_block_extent,
     get_block_extents,
+    get_cluster_dims,
+    get_cluster_extent,
+    get_cluster_extents,
+    get_cluster_id,
+    get_cluster_ids,
+    get_cluster_size,
     get_thread_binding,
     get_thread_bindings,
     get_thread_extent,
@@ -70,10 +110,19 @@ from glasstile.language.ops.kernel import (
     thread_binding,
     thread_return,
 )
-from glasstile.language.ops.loops import Parallel, Persistent, Pipelined, grid, loop_break, serial, unroll, vectorized
+from glasstile.language.ops.loops import (
+    Parallel,
+    Persistent,
+    Pipelined,
+    continue_loop,
+    grid,
+    loop_break,
+    serial,
+    unroll,
+    vectorized,
+)
 from glasstile.language.ops.maths import APPROXIMATIONS as _APPROXIMATIONS
 from glasstile.language.ops.maths import (
-    Cast,
     abs,
     acos,
     acosh,
@@ -87,7 +136,6 @@ from glasstile.language.ops.maths import (
     bitwise_not,
     bitwise_or,
     bitwise_xor,
-    cast,
     ceil,
     ceildiv,
     clamp,
@@ -120,7 +168,6 @@ from glasstile.language.ops.maths import (
     min_value,
     popcount,
     pow,
-    reinterpret,
     round,
     rsqrt,
     shift_left,
@@ -156,6 +203,7 @@ from glasstile.language.ops.memory import (
     view,
 )
 from glasstile.language.ops.sync import (
+    cluster_arrive,
     cluster_sync,
     cp_async_barrier_noinc,
     dec_max_nreg,
@@ -199,6 +247,35 @@ from glasstile.language.ops.tiles import (
     warpgroup_wait,
     wgmma_gemm,
 )
+from glasstile.language.ops.vectors import (
+    Broadcast,
+    Cast,
+    Shuffle,
+    abs2,
+    add2,
+    cast,
+    extract_lane,
+    fma2,
+    ldg32,
+    ldg64,
+    ldg128,
+    ldg256,
+    lds32,
+    lds64,
+    lds128,
+    max2,
+    min2,
+    mul2,
+    reinterpret,
+    stg32,
+    stg64,
+    stg128,
+    stg256,
+    sts32,
+    sts64,
+    sts128,
+    sub2,
+)
 from glasstile.language.ops.warp import (
     activemask,
     all_sync,
@@ -233,8 +310,12 @@ from glasstile.language.ops.warp import (
     warp_reduce_min,
     warp_reduce_sum,
 )
+from glasstile.language.tracer.absent import unknown_name as _unknown_name
 from glasstile.language.tracer.dtypes import dtype
+from glasstile.language.tracer.dtypes import vector_type as _vector_type
 from glasstile.language.tracer.values import Value as PrimExpr
+from glasstile.language.tracer.vectors import Ramp
+from glasstile.language.tracer.vectors import lanewise as _lanewise
 from glasstile.layout import make_linear_layout, make_swizzled_layout
 
 bool = dtype("bool")
@@ -244,7 +325,11 @@ float16, bfloat16, float32, float64 = map(dtype, ("float16", "bfloat16", "float3
 float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
 int4, uint4, float4_e2m1fn = map(dtype, ("int4", "uint4", "float4_e2m1fn"))
 
+_ON_VECTORS = ("abs", "min", "max", "clamp", "clamp_symmetric", "fma", "fmul", "exp", "exp2", "log", "log2", "sqrt")
+globals().update({name: _lanewise(globals()[name]) for name in (*_ON_VECTORS, "rsqrt", "tanh", "sigmoid")})
+
 # Other spellings.
+ramp, broadcast = Ramp, Broadcast
 short, int, long, uint = int16, int32, int64, uint32
 half, float, tfloat32, double, float8_e4m3 = float16, float32, float32, float64, float8_e4m3fn
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
@@ -255,14 +340,27 @@ cdiv, fabs, nearbyint, c2d_im2col = ceildiv, abs, round, im2col
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 get_warp_idx_sync, sync_global = get_warp_idx, sync_grid
 ClusterKernel, WarpSpecialize, alloc_cluster_barrier = Kernel, ws, alloc_barrier
+cluster_arrive_relaxed, cluster_wait = cluster_arrive, cluster_sync
+inline, make_tensor_from_addr, wgmma_gemm_sp = macro, make_tensor, gemm_sp
+buffer, buffer_decl, boolean, Ptr, SizeVar, break_loop = Tensor, Tensor, bool, ptr, Var, loop_break
+CommReducer, tvm_warp_activemask, StringImm = comm_reducer, activemask, _builtins.str
+ptx_arrive_barrier = ptx_arrive_cluster_barrier = mbarrier_arrive
+ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
+likely = meta_var = tvm_thread_invariant = ignore_loop_partition = _itself
 globals().update(_APPROXIMATIONS)
 
 no_set_max_nreg = disable_warp_group_reg_alloc = warpgroup_fence_operand = _ignored_hint
 annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = annotate_l2_hit_ratio = _ignored_hint
 annotate_restrict_buffers = pdl_trigger = pdl_sync = _ignored_hint  # a launch never overlaps the one before it
+warpgroup_arrive = warpgroup_commit_batch = ptx_fence_barrier_init = _ignored_hint  # products and barriers do these
+prefetch_l1 = prefetchu_l1 = prefetch_l2 = annotate_ws_pipeline_depth = _ignored_hint
+func_attr = reads = writes = sblock_attr = _ignored_hint
+block = sblock = _ignored_frame
 
 __all__ = [name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _ModuleType)]
 
 
 def __getattr__(name: str) -> _builtins.object:
+    if vector := _vector_type(name):
+        return vector
     raise _unknown_name(name, __all__)

@@ -220,14 +220,21 @@ class macro:
 
     def _receive(self, body: Body, name: str, value: Any) -> Any:
         annotation = self._traceable.annotations.get(name)
-        postponed = isinstance(annotation, str) and annotation.partition("[")[0].rpartition(".")[2] == "Ref"
-        if (annotation is not Ref and not postponed) or isinstance(value, Handle):
+        postponed = isinstance(annotation, str) and annotation.partition("[")[0].rpartition(".")[2]
+        kind = annotation.__name__ if isinstance(annotation, type) and issubclass(annotation, Ref) else postponed
+        if not (kind == "Ref" or (kind == "Var" and isinstance(value, Element))) or isinstance(value, Handle):
             return body.define(name, value)
         if not isinstance(value, Element):
             raise error("type", f"`{name}` is a `T.Ref`, so it needs a variable or an element, not `{value!r}`")
         if isinstance(value, VariableRead):
             value.moment = None  # a plain function that passes its parameter on reads the variable through it
         return body.hold(name, Variable(value.buffer, tuple(settled(name, each) for each in value.indices), named=True))
+
+
+class _Scalar(Value):
+    @property
+    def name(self) -> str:
+        return repr(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -245,6 +252,22 @@ class PrimFunc:
     @property
     def __name__(self) -> str:
         return self.program.name
+
+    @cached_property
+    def params(self) -> list[Any]:
+        """A buffer or a scalar for each parameter, with its `.name` and `.dtype`."""
+        given = self.program.params
+        return [Handle(each, named=True) if isinstance(each, ir.Buffer) else _Scalar(each) for each in given]
+
+    @property
+    def buffer_map(self) -> dict[Any, Handle]:
+        """From those `params` that are tensors to their buffers, which here are the same objects."""
+        return {each: each for each in self.params if isinstance(each, Handle)}
+
+    def with_attr(self, attr_key_or_dict: Any, attr_value: Any = None) -> PrimFunc:
+        """TVM's attributes. "global_symbol" is the function's name, and the others have no effect."""
+        given = attr_key_or_dict if isinstance(attr_key_or_dict, dict) else {attr_key_or_dict: attr_value}
+        return replace(self, program=replace(self.program, name=given.get("global_symbol", self.program.name)))
 
     def script(self) -> str:
         return repr(self.program)

@@ -42,3 +42,11 @@ ieee_frcp, ieee_fsqrt, ieee_fmaf = _rounded("rcp", 1), _rounded("sqrt", 1), _rou
 def fast_rcp(x: Any) -> Value:
     """The hardware's approximation of `1 / x`, in float32."""
     return _instruction("rcp.approx.ftz", (x,), ir.FLOAT32)
+
+
+def fmul(x: Any, y: Any) -> Value:
+    """A product that is never fused with a sum. float32 holds that of two narrower floats exactly."""
+    dtype = common_type((x, y))
+    if not dtype.is_float:
+        raise error("dtype", f"`T.fmul` needs floats, not {dtype}", "use `*`")
+    return _instruction("mul.rn", (x, y), dtype if dtype.bits == 64 else ir.FLOAT32).astype(dtype)

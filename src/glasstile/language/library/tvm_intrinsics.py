@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from glasstile import ir
@@ -20,6 +21,8 @@ from glasstile.language.tracer.tracing import current, error, launch
 from glasstile.language.tracer.values import Value, to_expr, wrap
 
 _LEAST_WARP = 32
+# A copy that may be asynchronous may also complete at once.
+_HINT_KEYS = re.compile(r"async_scope|pragma_(?!import)\w+|threadblock_swizzle_pattern|storage_alignment")
 
 
 class comm_reducer(NamedTuple):
@@ -30,13 +33,20 @@ class comm_reducer(NamedTuple):
 
 
 @contextmanager
-def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
-    """`"reduce_scope"` names the reducer of the `T.tvm_thread_allreduce` inside. There is no other key."""
-    if attr_key != "reduce_scope" or not isinstance(node, comm_reducer):
-        raise error("unsupported", f'`T.attr` takes a `T.comm_reducer` and "reduce_scope", not {attr_key!r}')
-    launch().combiners.append(node)
+def _reducing(reducer: comm_reducer) -> Iterator[None]:
+    launch().combiners.append(reducer)
     yield
     launch().combiners.pop()
+
+
+def attr(node: Any, attr_key: str, value: Any) -> AbstractContextManager[None]:
+    """`"reduce_scope"` names the reducer of the `T.tvm_thread_allreduce` inside. Keys that affect only speed pass."""
+    if attr_key == "reduce_scope" and isinstance(node, comm_reducer):
+        return _reducing(node)
+    if not _HINT_KEYS.fullmatch(attr_key):
+        fix = 'it takes "reduce_scope" with a `T.comm_reducer`, "async_scope", and the "pragma_" keys'
+        raise error("unsupported", f"`T.attr` has no meaning for {attr_key!r}", fix)
+    return nullcontext()
 
 
 def evaluate(value: Any) -> None:
@@ -51,8 +61,9 @@ def tvm_storage_sync(storage_scope: str) -> None:
     barriers[storage_scope]()  # type: ignore[operator]
 
 
-def read_only_load(element: Any) -> Value:
+def read_only_load(load_or_buf: Any, index: Any = None) -> Value:
     """The element's value. The compiler decides which loads go through the read-only cache."""
+    element = load_or_buf if index is None else load_or_buf[index]
     return Value(to_element(element, "what is loaded").expr)
 
 

@@ -13,6 +13,7 @@ from glasstile.language.tracer.extents import sources
 from glasstile.language.tracer.sharing import check_iterations
 from glasstile.language.tracer.tracing import Kind, current, emit, error, here, launch, settled
 from glasstile.language.tracer.values import Value, to_expr
+from glasstile.language.tracer.vectors import Vector, to_vector
 
 _ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")} | {"consume": "acquire"}
 
@@ -100,12 +101,16 @@ def _run(operand: Any, count: int) -> ir.Region:
     return check_inside(ir.Region(region.buffer, region.origin, (*[1] * (len(region.origin) - 1), count)))
 
 
-def _vector_add(count: int) -> Callable[..., None]:
-    def apply(dst: Any, value: Any, return_prev: bool = False) -> None:
-        """Add consecutive elements, starting at those two."""
-        if return_prev:
-            raise error("unsupported", "a vector atomic cannot return the old values", "use `T.atomic_add` on each")
-        _on_tile("add", _run(dst, count), _run(value, count), "relaxed", per_thread=True)
+def _vector_add(count: int) -> Callable[..., Any]:
+    def apply(dst: Any, value: Any, return_prev: bool = False) -> Vector | None:
+        """Add consecutive elements, starting at those two. With `return_prev`, give the old ones."""
+        target = _run(dst, count)
+        if not return_prev and not isinstance(value, Vector):
+            _on_tile("add", target, _run(value, count), "relaxed", per_thread=True)
+            return None
+        terms = to_vector(value if isinstance(value, Vector) else Slice(_run(value, count), ()), count)
+        places = (Element(target.buffer, target.at([lane])) for lane in range(count))
+        return Vector([_on_element("add", place, term, "relaxed", True) for place, term in zip(places, terms)])
 
     apply.__name__ = apply.__qualname__ = f"atomic_addx{count}"
     return apply

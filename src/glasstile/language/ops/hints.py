@@ -15,6 +15,7 @@ from glasstile.language.ops.memory import on_host
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.buffers import to_buffer
 from glasstile.language.tracer.extents import Extent, to_shape
+from glasstile.language.tracer.narrow import NarrowTile
 from glasstile.language.tracer.tracing import check_limit, current, error, here, launch, tracing
 from glasstile.language.tracer.values import Value, public, to_expr, to_index, to_int
 
@@ -40,6 +41,28 @@ class Layout:
 
     def __call__(self, *indices: Any) -> Any:
         return self.forward_fn(*indices)
+
+    def get_input_shape(self) -> list[Any]:
+        return list(self.shape)
+
+    def map_forward_index(self, indices: Sequence[Any]) -> list[Any]:
+        found = self.forward_fn(*indices)
+        return list(found) if isinstance(found, list | tuple) else [found]
+
+    def repeat(self, dim: int, factor: int) -> Layout:
+        """`factor` of these along one dimension, stored one after another."""
+        axis = range(len(self.shape))[dim]
+
+        def forward(*at: Any) -> list[Any]:
+            which, within = divmod(at[axis], self.shape[axis])
+            return [which, *self.map_forward_index((*at[:axis], within, *at[axis + 1 :]))]
+
+        return Layout([extent * factor if at == axis else extent for at, extent in enumerate(self.shape)], forward)
+
+    def expand(self, leading_shape: Any) -> Layout:
+        """One of these for each index of further leading dimensions."""
+        count = len(leading := to_shape(leading_shape))
+        return Layout((*leading, *self.extents), lambda *at: [*at[:count], *self.map_forward_index(at[count:])])
 
     def mapped(self, buffer: ir.Buffer) -> layout.Mapped:
         if self.extents != buffer.shape:
@@ -91,12 +114,53 @@ class Fragment:
             raise error("layout", "a `T.Fragment` needs `forward_fn` or `forward_thread_fn`")
         self.thread_fn = function
 
+    def get_input_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def _thread(self, *at: Any) -> Any:
+        """The holder of an element's copy, whose number comes last."""
+        found = self.thread_fn(*(at if self.copies > 1 else at[:-1]))
+        return found[0] if isinstance(found, list | tuple) else found
+
+    def map_forward_thread(self, indices: Sequence[Any]) -> list[Any]:
+        return [self._thread(*indices, 0)]
+
+    def _owner(self) -> tuple[ir.Expr, dict[ir.Var, int]]:
+        """The holder, as a formula of the indices and the number of the copy, and the extents of those."""
+        extents = {ir.Var(f"i{axis}"): extent for axis, extent in enumerate((*self.shape, self.copies))}
+        return _call(self._thread, list(extents))[0], extents
+
+    def get_thread_size(self) -> int:
+        return _bounds(*self._owner(), Facts())[1] + 1
+
+    def _derived(self, shape: Sequence[int], copies: int, thread: Callable[..., Any]) -> Fragment:
+        return Fragment(shape, forward_thread_fn=thread if copies > 1 else lambda *at: thread(*at, 0), replicate=copies)
+
+    def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
+        """So many of these along each dimension: in further registers, or each in further threads."""
+        if len(repeats) != len(self.shape):
+            raise error("rank", f"a layout of shape {self.shape} is repeated by {len(self.shape)} numbers")
+        size, order = self.get_thread_size() * bool(repeat_on_thread), 1 if lower_dim_first else -1
+        steps = ir.row_major(repeats[::order])[::order]
+
+        def thread(*at: Any) -> Any:
+            which = sum(index // extent * step for index, extent, step in zip(at, self.shape, steps))
+            return self._thread(*(index % extent for index, extent in zip(at, self.shape)), at[-1]) + size * which
+
+        return self._derived([extent * count for extent, count in zip(self.shape, repeats)], self.copies, thread)
+
+    def replicate(self, replicate: int) -> Fragment:
+        """So many copies of the whole, each in further threads."""
+        size, old = self.get_thread_size(), self.copies
+        return self._derived(
+            self.shape, old * replicate, lambda *at: self._thread(*at[:-1], at[-1] % old) + at[-1] // old * size
+        )
+
     def fitted(self, threads: int) -> layout.Layout | None:
         """Its digits, if it has any. The order of a thread's own registers is left to the compiler."""
-        extents = (*self.shape, self.copies)
-        variables = [ir.Var(f"i{axis}") for axis in range(len(extents))]
-        owner = _call(self.thread_fn, variables if self.copies > 1 else variables[:-1])[0]
-        low, high = _bounds(owner, dict(zip(variables, extents)), Facts())
+        owner, ranges = self._owner()
+        variables, extents = list(ranges), tuple(ranges.values())
+        low, high = _bounds(owner, ranges, Facts())
         if low < 0 or high >= threads:
             raise error("layout", f"this layout uses threads {low} to {high}, but the block has {threads}")
         grid = np.indices(extents)
@@ -135,7 +199,8 @@ def fragment_layout(given: Any, shape: Sequence[Extent]) -> layout.Layout | None
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     """On a global tensor a layout moves the elements. Elsewhere it affects speed only."""
     for handle, given in layout_map.items():
-        buffer = to_buffer(handle, "a key of `T.annotate_layout`")
+        on_chip = isinstance(handle, NarrowTile) and not handle.is_packed
+        buffer = to_buffer(handle.wide if on_chip else handle, "a key of `T.annotate_layout`")
         if buffer.scope is ir.Scope.LOCAL or (isinstance(given, layout.AnySwizzle) and buffer.scope is ir.Scope.SHARED):
             continue
         if buffer.base is not None and buffer.scope is not ir.Scope.GLOBAL:

@@ -13,6 +13,7 @@ from glasstile.language.ops.loops import Loop
 from glasstile.language.ops.memory import on_host
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.extents import sources, to_extent
+from glasstile.language.tracer.packing import with_whole_bytes
 from glasstile.language.tracer.sharing import counters, serial_loops
 from glasstile.language.tracer.tracing import Kind, Launch, check_limit, current, emit, error, launch, located
 from glasstile.language.tracer.values import Value, public, to_int
@@ -90,7 +91,7 @@ class Kernel:
         if failure is not None:
             return
         tracer, opened = current(), self.launch
-        body = _with_private_fragments(tracer.close(self.block))
+        body = _with_private_fragments(with_whole_bytes(tracer.close(self.block)))
         tracer.launch = None
         x, y, z = (*opened.grid, ir.ONE, ir.ONE)[:3]
         name, taken = self.name or tracer.name, {kernel.name for kernel in tracer.kernels}
@@ -203,7 +204,33 @@ def get_block_bindings() -> list[Value]:
 
 
 def block_rank_in_cluster() -> Value:
-    return get_block_binding() % launch().options.get("cluster", 1)
+    return get_block_binding() % get_cluster_size()
+
+
+def get_cluster_dims() -> list[int]:
+    """The blocks of a cluster along x, y and z."""
+    return [launch().options.get("cluster", 1), 1, 1]
+
+
+def get_cluster_size() -> int:
+    return math.prod(get_cluster_dims())
+
+
+def get_cluster_id(dim: int = 0) -> Value:
+    """The cluster's index along x, y or z."""
+    return get_block_binding(dim) // get_cluster_dims()[_dimension(dim)]
+
+
+def get_cluster_ids() -> list[Value]:
+    return [get_cluster_id(axis) for axis in range(len(launch().grid))]
+
+
+def get_cluster_extent(dim: int = 0) -> Any:
+    return get_block_extent(dim) // get_cluster_dims()[_dimension(dim)]
+
+
+def get_cluster_extents() -> list[Any]:
+    return [get_cluster_extent(axis) for axis in range(3)]
 
 
 def get_block_extent(dim: int = 0) -> Any:

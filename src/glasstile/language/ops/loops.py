@@ -16,7 +16,7 @@ from glasstile.language.tracer import limits, moments
 from glasstile.language.tracer.extents import Extent, distance, to_extent
 from glasstile.language.tracer.sharing import finish_parallel
 from glasstile.language.tracer.tracing import Block, Kind, check_limit, current, emit, error, in_kernel, let, settled
-from glasstile.language.tracer.values import Value, public, to_index, to_int
+from glasstile.language.tracer.values import Value, public, select, to_index, to_int
 
 
 class Loop(ABC):
@@ -62,6 +62,11 @@ class Range(Loop):
         self.kind, self.stages, self.pinned, self.moment = kind, stages, pinned, moments.now()
         if ir.as_int(self.step) == 0:
             raise error("value", "the step of a loop cannot be zero")
+
+    def __reversed__(self) -> Range:
+        start, stop, step = (Value(moments.at(self.moment, x)) for x in (self.start, self.stop, self.step))
+        last = start + (stop - start - select(step > 0, 1, -1)) // step * step
+        return Range(last, start - select(step > 0, 1, -1), -step, self.kind, self.stages)
 
     def at_compile_time(self) -> range:
         return range(*(to_int(each, "a loop outside a kernel") for each in (self.start, self.stop, self.step)))
@@ -185,7 +190,13 @@ class Persistent(Loop):
     """Worker `index` of `wave_size` visits its share of `domain`, in panels `group_size` wide along the last axis."""
 
     def __init__(
-        self, domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0
+        self,
+        domain: Sequence[Any],
+        wave_size: Any,
+        index: Any,
+        group_size: Any = 8,
+        num_stages: int = 0,
+        annotations: Any = None,
     ) -> None:
         if not isinstance(domain, list | tuple) or not domain:
             raise error("type", "the domain of `T.Persistent` is a list of extents")
@@ -233,6 +244,11 @@ class _While(Loop):
 def loop_break() -> None:
     """`break`, for where Python has no loop to leave."""
     _jump(ir.Break())
+
+
+def continue_loop() -> None:
+    """`continue`, for where Python has no loop to go on with."""
+    _jump(ir.Continue())
 
 
 def _jump(stmt: ir.Stmt) -> None:

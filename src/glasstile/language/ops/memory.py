@@ -12,7 +12,7 @@ from glasstile import ir
 from glasstile.diagnostics import Location, remark
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.buffers import Handle, Variable, to_buffer
-from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type
+from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type, vector_type
 from glasstile.language.tracer.extents import Extent, expanded, to_shape
 from glasstile.language.tracer.narrow import NarrowTile, packed_shape, packed_strides
 from glasstile.language.tracer.tracing import (
@@ -26,6 +26,7 @@ from glasstile.language.tracer.tracing import (
     launch,
 )
 from glasstile.language.tracer.values import Addressable, Value, is_scalar, to_address, to_index, to_int
+from glasstile.language.tracer.vector_buffers import VectorTile, VectorVariable
 
 _SCOPES = {
     **dict.fromkeys(("shared", "shared.dyn"), ir.Scope.SHARED),
@@ -159,6 +160,8 @@ def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Ha
         current().scratch.append(handle.buffer)
         return handle
     launch()
+    if (vector := vector_type(dtype)) and where is not ir.Scope.FRAGMENT:
+        return VectorTile(allocate(name, (*extents, vector.lanes), as_dtype(vector.element), scope).buffer)
     if narrow := narrow_type(dtype):
         remark(
             "dtype",
@@ -212,7 +215,7 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Handle:
     return allocate("scratch", shape, dtype, scope)
 
 
-def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Handle:
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: Any = None) -> Handle:
     return allocate("buffer", shape, dtype, scope)
 
 
@@ -221,7 +224,8 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
     values = [each for each in (*args, init) if each is not None and not isinstance(each, str)]
     if len(values) > 1:
         raise error("type", "a variable has one initial value")
-    variable = Variable(allocate("variable", (), as_dtype(dtype), "local").buffer)
+    kind, of_type = (VectorVariable, dtype) if vector_type(dtype) else (Variable, as_dtype(dtype))
+    variable = kind(allocate("variable", (), of_type, "local").buffer)
     variable.store(values[0] if values else 0)
     current().loose.append(variable)
     return variable
@@ -262,6 +266,11 @@ def _view(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strides
 def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Handle:
     """The same bytes under another shape or type. Without a shape, the last dimension adapts to the type."""
     source = to_buffer(src, "the source of a view")
+    if vector := vector_type(src.dtype if dtype is None else dtype):
+        scalars = view(Handle(source, named=True), None, vector.element).shape
+        *rows, length = (*scalars[:-2], math.prod(scalars[-2:])) if isinstance(src, VectorTile) else scalars
+        wanted = (*rows, length // vector.lanes) if shape is None else _as_tuple(shape)
+        return VectorTile(view(Handle(source, named=True), (*wanted, vector.lanes), vector.element).buffer)
     kind = source.dtype if dtype is None else as_dtype(dtype)
     if shape is None and source.shape and kind.bits != source.dtype.bits:
         extents = (*source.shape[:-1], source.shape[-1] * source.dtype.bits // kind.bits)
@@ -281,8 +290,15 @@ def reshape(src: Any, shape: Any) -> Handle:
     return view(src, shape)
 
 
-def make_tensor(pointer: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Any:
+def make_tensor(
+    pointer: Any = None, shape: Any = None, dtype: Any = "float32", strides: Any = None, **tilelang_keywords: Any
+) -> Any:
     """A tensor over the storage of a `T.ptr` parameter or of another buffer, or at a run-time address."""
+    for name, value in tilelang_keywords.items():
+        if name in ("ptr", "addr"):
+            pointer = value
+        elif (name, value) != ("storage_scope", "global"):
+            raise error("type", f"`T.make_tensor` does not take `{name}={value!r}`")
     extents, kind = to_shape(shape), as_dtype(dtype)
     if isinstance(pointer, Value):
         from glasstile.language.ops.pointers import at_address
@@ -303,9 +319,17 @@ class Pointer(Value, Addressable):
         return cast(ir.Address, self.expr)
 
 
-def access_ptr(base: Any, access_type: str = "r", *extents: Any, extent: Any = None, offset: Any = 0) -> Pointer:
-    """The address of an element, or of the start of a buffer or slice; `offset` elements further, row-major."""
+def access_ptr(
+    base: Any, access_type: str = "r", *extents: Any, extent: Any = None, offset: Any = 0, ignore_last_ndim: int = 0
+) -> Pointer:
+    """The address of an element, or of the start of a buffer or slice; `offset` elements further, row-major.
+
+    The last `ignore_last_ndim` indices count as zero.
+    """
     address = to_address(base)
+    kept = len(address.indices) - to_int(ignore_last_ndim, "`ignore_last_ndim`", least=0)
+    address = ir.Address(address.buffer, tuple(index if at < kept else 0 for at, index in enumerate(address.indices)))
+    extents = tuple(each for given in extents for each in _as_tuple(given))
     if ir.as_int(step := to_index(offset)) != 0:
         shape = address.buffer.shape
         first = sum(index * each for index, each in zip(address.indices, ir.row_major(shape)))

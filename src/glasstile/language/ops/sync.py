@@ -45,6 +45,11 @@ def cluster_sync() -> None:
     emit(ir.Call(sync.ClusterBarrier()))
 
 
+def cluster_arrive() -> None:
+    """The first half of a cluster barrier. `T.cluster_wait` does the work of both halves."""
+    launch()
+
+
 class ws:
     """`with T.ws(*groups):` runs its body in those groups of 128 threads only."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any
 
@@ -65,8 +65,10 @@ def _product(wait: bool) -> Callable[..., None]:
         k_pack: int = 1,
         wg_wait: int = 0,
         annotations: Any = None,
+        mbar: Any = None,
     ) -> None:
-        """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds."""
+        """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds. Only tensor memory would need `mbar`."""
+        wg_wait = wg_wait if isinstance(wg_wait, int) else 0  # TileLang has `annotations` in this place
         a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
         if c.buffer.scope is not ir.Scope.FRAGMENT:
             raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
@@ -133,7 +135,9 @@ def reduce(
         raise error("shape", message)
     if op in ("and", "or", "xor") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):
         raise error("dtype", "a bitwise reduction needs integers")
-    stmt = ir.Reduce(op, source, target, axis, bool(clear), bool(nan_propagate))
+    # TileLang has `annotations` in the place of `nan_propagate`, and takes that flag from them too.
+    given = (each.get("nan_propagate") if isinstance(each, Mapping) else each for each in (nan_propagate, annotations))
+    stmt = ir.Reduce(op, source, target, axis, bool(clear), any(given))
     if source.buffer.scope is target.buffer.scope is ir.Scope.LOCAL:
         return _reduce_privately(stmt)
     _check_on_chip(source, target)
@@ -172,7 +176,7 @@ def _reduction(op: str) -> Callable[..., None]:
         nan_propagate: bool = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, op, dim, clear, batch, nan_propagate)
+        reduce(buffer, out, op, dim, clear, batch, nan_propagate, annotations)
 
     apply.__name__ = apply.__qualname__ = f"reduce_{op}"
     apply.__doc__ = reduce.__doc__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
@@ -11,6 +12,7 @@ from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
 from glasstile.language.tracer.tracing import emit, error, here
 from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, public, to_expr, to_index
+from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand, to_vector
 
 
 class _Tile(Addressable):
@@ -72,6 +74,7 @@ class Handle(_Tile):
     def __getitem__(self, key: Any) -> Element | Slice:
         buffer = self.buffer
         keys = key if isinstance(key, tuple) else tuple(key) if isinstance(key, list) else (key,)
+        keys = tuple(each.as_slice if isinstance(each, Ramp) else each for each in keys)
         if not buffer.shape and len(keys) == 1 and ir.as_int(to_index(keys[0])) == 0:
             keys = ()
         if len(keys) != len(buffer.shape) or any(each is ... or each is None for each in keys):
@@ -88,12 +91,7 @@ class Handle(_Tile):
         return Slice(ir.Region(buffer, origin, extents), sliced)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = self[key]
-        if isinstance(target, Slice):
-            raise error(
-                "type", "a slice cannot be assigned to", "use `T.copy(source, slice)` or `T.fill(slice, value)`"
-            )
-        target.store(value)
+        self[key].store(value)
 
 
 def _index(key: Any, size: Extent) -> ir.Expr:
@@ -187,8 +185,11 @@ class Variable(Element):
         self[key].store(value)
 
 
-class Slice(_Tile):
-    """A box of a buffer. `sliced` lists the dimensions that were written as slices."""
+class Slice(VectorOperand, _Tile):  # type: ignore[misc]
+    """A box of a buffer. `sliced` lists the dimensions that were written as slices.
+
+    A short run of elements is also a vector, which each thread reads or writes for itself.
+    """
 
     def __init__(self, region: ir.Region, sliced: tuple[int, ...]) -> None:
         self._region, self.sliced, self.buffer, self.moment = region, sliced, region.buffer, moments.now()
@@ -211,10 +212,68 @@ class Slice(_Tile):
     def address(self) -> ir.Address:
         return ir.Address(self.buffer, self.region.origin)
 
+    def scope(self) -> str:
+        return Handle(self.buffer).scope()
+
+    def __iter__(self) -> Iterator[Any]:
+        raise error("type", f"`{self!r}` cannot be iterated over", "loop over its indices with `T.serial`")
+
+    def __getitem__(self, key: Any) -> Element | Slice:
+        """Indices count from the start of the slice, along its sliced dimensions."""
+        region = self.region
+        shape = tuple(region.extents[axis] for axis in self.sliced)
+        part = Handle(ir.Buffer(repr(self), self.buffer.dtype, shape, self.buffer.scope))[key]
+        starts = dict(zip(self.sliced, part.indices if isinstance(part, Element) else part.region.origin))
+        origin = tuple(start + starts.get(axis, 0) for axis, start in enumerate(region.origin))
+        if isinstance(part, Element):
+            return Element(self.buffer, origin)
+        if all(isinstance(size, int) for size in shape):
+            check_inside(ir.Region(replace(part.buffer, scope=ir.Scope.LOCAL), part.region.origin, part.region.extents))
+        lengths = dict(zip(self.sliced, part.region.extents))
+        extents = tuple(lengths.get(axis, 1) for axis in range(len(origin)))
+        return Slice(ir.Region(self.buffer, origin, extents), tuple(self.sliced[axis] for axis in part.sliced))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self[key].store(value)
+
+    def _lanes(self) -> ir.Buffer | None:
+        """New registers for it as a vector, if it is one."""
+        shape = check_inside(self.region).shape
+        if len(shape) != 1 or not dtypes.vector_type(f"{self.buffer.dtype}x{shape[0]}"):
+            return None
+        return ir.Buffer("lanes", self.buffer.dtype, shape, ir.Scope.LOCAL, loc=here())
+
+    def vector(self) -> Vector:
+        if (held := self._lanes()) is None:
+            raise not_a_scalar(self)
+        loads = [ir.Load(self.buffer, self.region.at([lane])) for lane in range(held.dims[0])]
+        values = [moments.at(self.moment, each) for each in loads]
+        if values[0] is not loads[0]:  # it may have been overwritten since
+            return Vector([Value(each) for each in values])
+        _move_lanes(self.region, ir.Region.whole(held))
+        return Vector([Value(ir.Load(held, (lane,))) for lane in range(held.dims[0])])
+
+    def astype(self, dtype: Any) -> Vector:
+        return self.vector().astype(dtype)
+
+    def store(self, value: Any) -> None:
+        if not isinstance(value, VectorOperand) or (held := self._lanes()) is None:
+            fix = "use `T.copy(source, slice)` or `T.fill(slice, value)`"
+            raise error("type", "a slice cannot be assigned to, except a vector of 2, 4, ... 64 elements", fix)
+        for lane, each in enumerate(to_vector(value, held.dims[0])):
+            Element(held, (ir.as_expr(lane),)).store(each)
+        _move_lanes(ir.Region.whole(held), self.region)
+
     def __repr__(self) -> str:
         spans = zip(self.region.origin, self.region.extents)
         parts = (f"{at}:{at + extent}" if axis in self.sliced else f"{at}" for axis, (at, extent) in enumerate(spans))
         return f"{self.buffer.name}[{', '.join(parts)}]"
+
+
+def _move_lanes(source: ir.Region, target: ir.Region) -> None:
+    lane = ir.Var("lane")
+    store = ir.Store(target.buffer, target.at([lane]), ir.Load(source.buffer, source.at([lane])))
+    emit(ir.For(lane, ir.as_expr(source.shape[0]), (store,), ir.LoopKind.VECTORIZED))
 
 
 def check_inside(region: ir.Region) -> ir.Region:

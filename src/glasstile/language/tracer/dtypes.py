@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from glasstile import ir
+from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.tracing import error
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class NarrowType(str):
     """A 4-bit type. `wide` holds it on the chip, and `storage` holds pairs of it in a global tensor."""
 
     bits, lanes = 4, 1
+    bytes = itemsize = 1
 
     @property
     def is_float(self) -> bool:
@@ -52,12 +55,64 @@ class NarrowType(str):
     def as_torch(self) -> Any:
         return dtype(self.storage).as_torch()
 
+    def __call__(self, value: Any) -> Value:
+        from glasstile.language.tracer.narrow import rounded
+
+        return rounded(self, value)
+
 
 NARROW = {name: NarrowType(name) for name in ("int4", "uint4", "float4_e2m1fn")}
 
 
 def narrow_type(spelling: Any) -> NarrowType | None:
     return NARROW.get(spelling) if isinstance(spelling, str) else None
+
+
+class VectorType(str):
+    """`lanes` values of the type `element`, as in "float32x4". Calling it makes a vector of its arguments."""
+
+    element: Any
+    lanes: int
+
+    @property
+    def bits(self) -> int:
+        """Of one lane."""
+        return int(self.element.bits)
+
+    @property
+    def bytes(self) -> int:
+        return self.bits * self.lanes // 8
+
+    itemsize = bytes
+
+    def with_lanes(self, lanes: int) -> Any:
+        return with_lanes(self.element, lanes)
+
+    def as_torch(self) -> Any:
+        if self != "float4_e2m1fnx2":
+            raise error("dtype", f"PyTorch has no type like {self}", f"add a dimension of {self.lanes} to the tensor")
+        return importlib.import_module("torch").float4_e2m1fn_x2
+
+    def __call__(self, *lanes: Any) -> Any:
+        from glasstile.language.tracer.vectors import to_vector
+
+        return to_vector(lanes[0] if len(lanes) == 1 else lanes, self.lanes).astype(self)
+
+
+def vector_type(spelling: Any) -> VectorType | None:
+    found = re.fullmatch(r"(\w+?)_?x(2|4|8|16|32|64)", spelling) if isinstance(spelling, str) else None
+    if found is None or not (found[1] in _NAMES or found[1] in NARROW):
+        return None
+    element = dtype(found[1])
+    result = VectorType(f"{element}x{found[2]}")
+    result.element, result.lanes = element, int(found[2])
+    return result
+
+
+def with_lanes(element: Any, lanes: int) -> Any:
+    if lanes != 1 and vector_type(f"{element}x{lanes}") is None:
+        raise error("dtype", f"a vector has 2, 4, 8, 16, 32 or 64 lanes, not {lanes}")
+    return dtype(element if lanes == 1 else f"{element}x{lanes}")
 
 
 def as_dtype(spelling: Any) -> ir.DType:
@@ -72,10 +127,15 @@ def as_dtype(spelling: Any) -> ir.DType:
         name = str(spelling).removeprefix("torch.")
     elif getattr(spelling, "__name__", "") == "ptr":
         name = "int64"
+    elif isinstance(spelling, Missing):
+        spelling()
     else:
         raise error("dtype", f"expected a data type, not {spelling!r}", 'name one, as in "float32" or `T.float32`')
     if name in _NAMES:
         return _NAMES[name]
+    if vector := vector_type(name):
+        fix = f"give it the type {vector.element}, and a last dimension of {vector.lanes}"
+        raise error("dtype", f"{name} is a vector, which only values, variables, local and shared buffers can be", fix)
     if name in NARROW:
         raise error("dtype", f"{name} is narrower than a byte, so only tensors, tiles and `T.cast` take it")
     if name.startswith(("float4", "float6")):
@@ -88,8 +148,14 @@ def as_dtype(spelling: Any) -> ir.DType:
 class dtype(ir.DType):
     """An element type, which is also its own name. Calling one makes a value of that type."""
 
+    lanes = 1
+    with_lanes = with_lanes
+
     def __new__(cls, spelling: Any) -> dtype:
-        return narrow_type(spelling) or _PUBLIC[as_dtype(spelling)]  # type: ignore[return-value]
+        if isinstance(spelling, ir.DType):
+            return _PUBLIC[spelling]
+        name = str(spelling).removeprefix("torch.") if type(spelling).__name__ == "dtype" else spelling
+        return narrow_type(name) or vector_type(name) or _PUBLIC[as_dtype(spelling)]  # type: ignore[return-value]
 
     def __call__(self, value: Any = None) -> Value:
         from glasstile.language.tracer.values import to_expr, wrap

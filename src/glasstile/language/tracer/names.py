@@ -13,6 +13,7 @@ from glasstile.language.tracer.state import ABSENT, same
 from glasstile.language.tracer.tracing import Block, Tracer, here, in_kernel, let, settled
 from glasstile.language.tracer.values import Addressable, Value
 from glasstile.language.tracer.variables import VariableRead, is_new_variable, settle_owners, value_in
+from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand
 
 _USE_A_VARIABLE = "declare it with `{} = T.alloc_var(dtype, init)` before the block, so that assignments store into it"
 
@@ -41,6 +42,8 @@ def snapshot(name: str, value: Any) -> Any:
         value.christen(name)
     elif is_new_variable(value):
         value.handle.christen(name)
+    elif isinstance(value, VectorOperand) and not isinstance(value, Slice | Ramp):
+        return Vector([snapshot(name, each) for each in value.vector()])
     elif isinstance(value, Value) and in_kernel():
         return _evaluated(name, value)
     elif isinstance(value, Slice) and in_kernel():
@@ -67,7 +70,8 @@ def _is_just_loaded(value: Any) -> bool:
 
 def keep(name: str, value: Any) -> Any:
     """`snapshot` for what goes into a container. A value that reads no memory cannot change, and is left alone."""
-    return value if isinstance(value, Value) and not value.expr.buffers else snapshot(name, value)
+    is_scalar = isinstance(value, Value) and not isinstance(value, VectorOperand)
+    return value if is_scalar and not value.expr.buffers else snapshot(name, value)
 
 
 def is_new_buffer(value: Any) -> bool:

@@ -14,7 +14,8 @@ from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.buffers import Element, Handle, Slice, too_narrow
 from glasstile.language.tracer.dtypes import NarrowType
 from glasstile.language.tracer.extents import Extent
-from glasstile.language.tracer.tracing import error
+from glasstile.language.tracer.packing import Nibbles
+from glasstile.language.tracer.tracing import emit, error
 from glasstile.language.tracer.values import Value, public, select, to_expr, wrap
 
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between E2M1's magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6
@@ -98,10 +99,9 @@ class NarrowTile(Handle):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         target = self[key]
-        if not isinstance(target, NarrowElement) or self.is_packed:
-            message = f"only single elements of a 4-bit tile on the chip can be assigned to, not `{self!r}[...]`"
-            raise error("unsupported", message, "fill a fragment or a shared tile, and move it with `T.copy`")
-        target.wide.store(rounded(self.narrow, value))
+        if not isinstance(target, NarrowElement):
+            raise error("type", "a slice of 4-bit elements cannot be assigned to", "use `T.copy` or `T.fill`")
+        target.store(value)
 
 
 class NarrowElement(Value):
@@ -124,6 +124,12 @@ class NarrowElement(Value):
         *leading, last = self.wide.indices
         byte = Value(moments.at(self.wide.moment, ir.Load(self.buffer, (*leading, last // 2)))).astype("int32")
         return to_expr(decoded(self.narrow, byte >> ir.cast(last % 2, ir.INT32) * 4 & 15), self.narrow.arithmetic)
+
+    def store(self, value: Any) -> None:
+        if not self.is_packed:
+            return self.wide.store(rounded(self.narrow, value))
+        nibbles = Nibbles(self.buffer.name, ir.INT32, self.wide.buffer.shape, ir.Scope.GLOBAL, base=self.buffer)
+        emit(ir.Store(nibbles, self.wide.indices, to_expr(encoded(self.narrow, value), ir.INT32)))
 
 
 def widened(operand: Any) -> Any:

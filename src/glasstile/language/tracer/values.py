@@ -139,6 +139,9 @@ def is_scalar(value: Any) -> bool:
 
 
 def not_a_scalar(value: Any) -> CompileError:
+    if isinstance(getattr(value, "lanes", None), tuple):
+        fix = "take one lane with `T.extract_lane`, or store it to a slice of a tile"
+        return error("type", f"this is a {value.dtype}, where one number is needed", fix)
     if isinstance(value, Addressable):
         fix = "work on single elements, in a `T.Parallel` loop; `T.copy` and `T.fill` take whole tiles"
         return error("type", f"`{value!r}` is a tile, where one number is needed", fix)

@@ -11,6 +11,7 @@ from glasstile.diagnostics import CompileError
 from glasstile.language.tracer.buffers import Element, Variable
 from glasstile.language.tracer.objects import holds_state, reachable
 from glasstile.language.tracer.tracing import active, here
+from glasstile.language.tracer.vectors import VectorOperand
 
 
 class VariableRead(Element):
@@ -41,7 +42,7 @@ def value_in(held: Any, by_name: bool = False) -> Any:
         message = f"`{held.buffer.name}` was put in a container and assigned there, which does not change it"
         fix = "read it from the container, or make the variable in it: `totals = [T.alloc_var(dtype)]`"
         raise CompileError("scope", message, here(), held.copy_assigned_at, labels=["read here", "assigned"], fix=fix)
-    return VariableRead(held, by_name)
+    return held.vector() if isinstance(held, VectorOperand) else VariableRead(held, by_name)
 
 
 def settle_owners(value: Any, only_loose: bool = False) -> Any:
