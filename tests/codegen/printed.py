@@ -9,6 +9,9 @@ from glasstile import codegen, ir
 from glasstile.codegen.library import TYPES
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import CHIPS
+from glasstile.passes.context import Context
+from glasstile.passes.legalize.integers import legalize_integers
+from glasstile.passes.legalize.read_only import find_read_only
 from glasstile.runtime import toolchains
 from glasstile.runtime.toolchains.amd import find_clang
 
@@ -32,10 +35,13 @@ def unrolled(extent, body):
     return ir.For(index, ir.Const(extent), (body(index),), ir.LoopKind.INDEPENDENT)
 
 
-def program(params, body, threads=128, blocks=1, name="main", **options):
+def program(params, body, threads=128, blocks=1, name="main", passes=(legalize_integers, find_read_only), **options):
     options = {"shared_bytes": 0, "loc": HERE, **options}
     kernel = ir.Kernel(name, (ir.Const(blocks), ir.ONE, ir.ONE), threads, tuple(body), per_thread=True, **options)
-    return ir.Program(name, tuple(params), (kernel,))
+    whole = ir.Program(name, tuple(params), (kernel,))
+    for step in passes:
+        whole = step.run(whole, Context(CHIPS["sm_80"]))
+    return whole
 
 
 def build(program, chip, **options):

@@ -12,7 +12,8 @@ LANES = THREADS * BLOCKS
 LANE = ir.BLOCK[0] * THREADS + ir.THREAD
 DTYPES = list(ir.DTYPES.values())
 BITWISE = {"and", "or", "xor", "not", "shl", "shr", "popcount", "clz"}
-DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
+DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv")
+OF_INTEGERS = {"ceildiv", "udiv", "urem", "wrapped"}
 APPROXIMATE = ir.MATH - {"sqrt", "floor", "ceil", "trunc", "round"} | {"pow", "atan2"}
 EDGES = [0, -0.0, 1, -1, 0.5, 2.5, -3.5, 2, 3, 448, 464, 465, 57344, 61440, 65520, 2**31, -(2**31), 2**32, 2**63, 2**64]
 TIES = [1 + 2.0**-bits + nudge for bits in (3, 4, 8, 11, 24) for nudge in (0, 2**-40, -(2**-40))]
@@ -42,16 +43,29 @@ def applications(a, b, c):
     if dtype == ir.BOOL:
         return [*found, ~a, *(ir.op(name, a, b) for name in ("and", "or", "xor", "min", "max", "add", "lt", "eq"))]
     if dtype.is_float:
-        names = ir.ARITY.keys() - BITWISE - ir.FAST_MATH - {"cast", "bitcast", "select", "floormod", "copysign"}
+        names = (
+            ir.ARITY.keys()
+            - BITWISE
+            - OF_INTEGERS
+            - ir.FAST_MATH
+            - {"cast", "bitcast", "select", "floormod", "copysign"}
+        )
         constants = [ir.select(a < b, a, ir.Const(each, dtype)) for each in (0.1, -0.0, 1e-40, -np.inf, np.nan, 3e38)]
         found.append(ir.op("copysign", a, ir.select(ir.op("isnan", b), 1, b)))  # a NaN may lose its sign
         return [*found, *constants, *(ir.op(name, *(a, b, c)[: ir.ARITY[name]]) for name in sorted(names))]
-    names = BITWISE - {"shl", "shr"} | ir.COMPARISONS | {"add", "sub", "mul", "neg", "abs", "min", "max", "fma"}
+    names = BITWISE | ir.COMPARISONS | {"add", "sub", "mul", "neg", "abs", "min", "max", "fma"}
     found += [ir.op(name, *(a, b, c)[: ir.ARITY[name]]) for name in sorted(names)]
-    divisor = ir.select(ir.eq(b, 0) | ir.eq(b, -1), 7, b)
-    found += [ir.op(name, a, each) for name in DIVISIONS for each in (divisor, 8, 7, -4)]
-    found += [a << (b & dtype.bits - 1), a >> (b & dtype.bits - 1), (a * b + c) // 3, ir.cast(a + 1 > a, dtype)]
-    found += [a - (b - c), -(-a + 0), (a & 15) // 3, (a & 15) - 8 >> 1, ((a & 15) - 8) % 3, a + b << 1 | c & 1]
+    found += [ir.op(name, x, y) for name in DIVISIONS for x in (a, a & 127) for y in (b, b & 7, 8, 7, -4, -1)]
+    found += [a << (b & dtype.bits - 1), a >> (b & dtype.bits - 1), ir.wrapped(a * b + c) // 3]
+    found += [ir.cast(ir.wrapped(a + 1) > a, dtype), ir.wrapped(a + b << 1) | c & 1]
+    found += [
+        a - (b - c),
+        -(-a + 0),
+        (a & 15) // 3,
+        (a & 15) - 8 >> 1,
+        ((a & 15) - 8) % 3,
+        ir.wrapped(a + b << 1) | c & 1,
+    ]
     return found + [ir.maximum(a, limit) ^ limit for limit in ir.finite_range(dtype)]
 
 

@@ -91,7 +91,7 @@ def test_deep_and_shared_expressions_stay_small(tmp_path):
         expr = ir.select(ir.eq(expr & 4, 0), expr * 3, expr ^ expr >> 3) + step
         wanted = np.where(wanted & 4 == 0, wanted * np.uint32(3), wanted ^ wanted >> 3) + np.uint32(step)
     kernel = program(
-        [data], [ir.Let(x := ir.Var("x", ir.UINT32), expr.args[0]), ir.Store(data, (T,), x + expr.args[1])]
+        [data], [ir.Let(x := ir.Var("x", ir.UINT32), expr.args[0]), ir.Store(data, (T,), x + expr.args[1])], passes=()
     )
     assert len(text_of(kernel)) < 1_000_000
     run_on_host(kernel, [values], tmp_path)

@@ -55,7 +55,7 @@ def test_a_tile_of_a_divisible_size_needs_no_guard():
 
 
 def test_a_hash_keeps_its_overflow():
-    hashed = (X * 1103515245 + 12345) % 1000
+    hashed = ir.wrapped(X * 1103515245 + 12345) % 1000
     assert Facts().ranging((X, 128)).simplify(hashed) is hashed
 
 

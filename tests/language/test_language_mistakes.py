@@ -137,6 +137,6 @@ def test_an_unknown_name_is_still_a_missing_attribute():
 
 
 def test_a_run_time_slice_length_leaves_a_remark(tmp_path):
-    main = execute(tmp_path, in_kernel("T.clear(m)\nT.copy(m, A[0:n]) # here"))["main"]
-    (found,) = [each for each in gt.compile(main, target="sim").remarks if each.topic == "copy"]
-    assert "does not bound" in found.message and found.locations[0].text.endswith("# here")
+    main = execute(tmp_path, in_kernel("tile = T.alloc_shared(32, A.dtype)\nT.copy(A[0:n], tile) # here"))["main"]
+    (found,) = [each for each in gt.compile(main, target="sim").remarks if each.code == "bounded-copy"]
+    assert found.slow and found.locations[0].text.endswith("# here")

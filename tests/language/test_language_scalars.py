@@ -231,14 +231,14 @@ def test_shared_subexpressions_do_not_multiply():
     np.testing.assert_array_equal(run(body, a, shape=(32,)), mix(a))
 
 
-def test_only_indices_that_are_sure_to_be_negative_wrap(target):
+def test_only_a_negative_python_integer_counts_from_the_end(target):
     def body(A, Out):
         for i in T.Parallel(8):
             Out[0, i], Out[1, i], Out[2, i] = A[-1], A[i - 8], A[i - 1]
         T.copy(A[-8:], Out[3, :])
 
     a = integers(16)
-    np.testing.assert_array_equal(run(body, a, shape=(4, 8), target=target), [[a[-1]] * 8, a[8:], [0, *a[:7]], a[8:]])
+    np.testing.assert_array_equal(run(body, a, shape=(4, 8), target=target), [[a[-1]] * 8, [0] * 8, [0, *a[:7]], a[8:]])
 
 
 def test_the_index_of_a_lone_thread_is_no_constant_index():

@@ -55,7 +55,7 @@ class Facts(Normalizer):
             return known[key]
         ranges: dict[ir.Expr, Interval] = {ir.SM_COUNT: (1, 1 << 16), ir.THREAD: (0, kernel.threads - 1)}
         for var, extent, most in zip(ir.BLOCK, kernel.grid, ir.MAX_GRID):
-            ranges[var] = 0, max(min(ir.as_int(extent) or most, most) - 1, 0)
+            ranges[var] = 0, max(min(Facts(ranges).bounds(extent)[1], most) - 1, 0)
         facts = Facts(ranges)
         for var, extent in zip(ir.BLOCK, kernel.grid):
             facts = facts if ir.as_int(extent) else facts.given(var < extent)
@@ -90,8 +90,18 @@ class Facts(Normalizer):
         for var, extent in loops:
             ranges[var] = 0, max(self.bounds(extent)[1] - 1, 0)
             if ir.as_int(extent) is None and not ir.as_expr(extent).buffers:
-                relations += (self.poly(extent) - Poly.of(var) - 1,)
+                relations += tuple(count - Poly.of(var) - 1 for count in self._when_positive(self.poly(extent)))
         return self._then(loops, (var for var, _ in loops), Facts(ranges, self.divisors, relations, self.true))
+
+    def _when_positive(self, count: Poly) -> list[Poly]:
+        """Upper bounds on a loop's count that hold if it runs at all: `max(a, b) - b` is then `a - b`."""
+        for monomial, factor in count.terms.items():
+            match monomial, factor:
+                case (ir.Op("max", args),), 1:
+                    sides = [count - Poly({monomial: 1}) + self.poly(arg) for arg in args]
+                    if len(positive := [side for side in sides if self.interval(side)[1] > 0]) == 1:
+                        return [count, *self._when_positive(positive[0])]
+        return [count]
 
     def given(self, *conditions: ir.Expr) -> Facts:
         """With conditions that hold. Those that read memory teach nothing, since memory may change."""
@@ -158,9 +168,7 @@ class Facts(Normalizer):
             return None
         if not condition.args[0].dtype.is_integer:
             return None
-        a, b = map(self.exact, condition.args)
-        if a is None or b is None:
-            return None
+        a, b = map(self.poly, condition.args)
         return [b - a - 1] if condition.name == "lt" else [b - a] if condition.name == "le" else [b - a, a - b]
 
     def is_nonnegative(self, poly: Poly, depth: int = _PROOF_DEPTH) -> bool:

@@ -1,7 +1,7 @@
 """From expressions to the normal form, with an interval and a known divisor for each atom.
 
-Signed index arithmetic is taken not to overflow, as in C. Arithmetic that looks meant to wrap, such as a hash, is
-left exactly as written.
+Signed arithmetic is taken to be exact, as that of an index must be. Where the program's may overflow, the pass
+`mark_wrapping` has put `ir.wrapped` around it, which is seen through only where the intervals rule an overflow out.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from glasstile.arith.poly import Monomial, Poly
 
 Interval = tuple[int, int]
 SIGNED = (ir.INT32, ir.INT64)
-_HASH_FACTOR = 1 << 16  # a coefficient this large, in a sum that may overflow, is not an index
 _MAX_TERMS = 64
 
 
@@ -66,19 +65,7 @@ class Normalizer(ABC):
         low, high = self.atom_interval(atom)
         return Poly.of(low if low == high else atom)
 
-    def exact(self, expr: ir.Expr) -> Poly | None:
-        """The normal form of an operand whose true value matters, unless it looks meant to wrap."""
-        poly = self.poly(expr)
-        if self._fits(poly, expr.dtype):
-            return poly
-        wraps = any(
-            abs(factor) >= _HASH_FACTOR or (abs(factor) > 1 and any(atom.buffers for atom in monomial))
-            for monomial, factor in poly.terms.items()
-            if monomial
-        )
-        return None if wraps else poly
-
-    def _fits(self, poly: Poly, dtype: ir.DType) -> bool:
+    def fits(self, poly: Poly, dtype: ir.DType) -> bool:
         (low, high), (least, greatest) = self.interval(poly), ir.finite_range(dtype)
         return least <= low and high <= greatest
 
@@ -95,13 +82,12 @@ class Normalizer(ABC):
             return self._recombined(a + b if name == "add" else a - b)
         if name == "neg":
             return self.poly(args[0]) * -1
-        if name == "cast" and args[0].dtype in SIGNED:
-            inner = self.exact(args[0])
-            return inner if inner is not None and (expr.dtype == ir.INT64 or self._fits(inner, expr.dtype)) else None
+        if name in ("cast", "wrapped") and args[0].dtype in SIGNED:
+            inner = self.poly(args[0])
+            return inner if expr.dtype.bits > args[0].dtype.bits or self.fits(inner, expr.dtype) else None
         if len(args) != 2 or args[0].dtype not in SIGNED:
             return None
-        left, right = self.exact(args[0]), self.exact(args[1])
-        return None if left is None or right is None else self._binary(name, left, right, expr.dtype)
+        return self._binary(name, self.poly(args[0]), self.poly(args[1]), expr.dtype)
 
     def _binary(self, name: str, a: Poly, b: Poly, dtype: ir.DType) -> Poly | None:
         if name in ("min", "max"):
@@ -120,6 +106,10 @@ class Normalizer(ABC):
             return self.floormod(a, value + 1, dtype)
         if name in ("truncdiv", "truncmod") and self.interval(a)[0] >= 0:
             name = name.replace("trunc", "floor")
+        if name == "ceildiv" and value > 0:
+            return self.floordiv(a + (value - 1), value, dtype)
+        if name == "ceildiv" and (value < -1 or (value and self.fits(a * -1, dtype))):
+            return self.floordiv(a, -value, dtype) * -1
         if name in ("floordiv", "floormod") and value > 0:
             return self.floordiv(a, value, dtype) if name == "floordiv" else self.floormod(a, value, dtype)
         return None
@@ -136,15 +126,23 @@ class Normalizer(ABC):
 
     def _division(self, name: str, poly: Poly, divisor: int, dtype: ir.DType) -> Poly:
         narrow = all(atom.dtype != ir.INT64 for monomial in poly.terms for atom in monomial)
-        if narrow and divisor < 1 << 31 and self._fits(poly, ir.INT32):
+        if narrow and divisor < 1 << 31 and self.fits(poly, ir.INT32):
             dtype = ir.INT32
         return self._atom(ir.op(name, poly.to_expr(dtype), divisor))
+
+    def _overflows_alone(self, part: Poly, whole: Poly, dtype: ir.DType) -> bool:
+        """Whether some terms of a sum that fits would not, without the others. A constant term is left out of it:
+        `legalize_integers` adds that after dividing.
+        """
+        return not self.fits(part - part.constant, dtype) and self.fits(whole, dtype)
 
     def floordiv(self, poly: Poly, divisor: int, dtype: ir.DType) -> Poly:
         quotient, rest = poly.divmod(divisor)
         low, high = self.interval(rest)
         if low // divisor == high // divisor:
             return quotient + low // divisor
+        if self._overflows_alone(rest, poly, dtype):
+            return self._division("floordiv", poly, divisor, dtype)
         if split := self._factored(rest, divisor):  # (g*a + b) // (g*n) == a // n
             return quotient + self.floordiv(split[1], divisor // split[0], dtype)
         if (inner := _by_constant(rest.atom, "floordiv")) and inner[1] * divisor < 1 << 31:  # x//a // b == x // (a*b)
@@ -155,16 +153,28 @@ class Normalizer(ABC):
         return quotient + self._division("floordiv", rest, divisor, dtype)
 
     def floormod(self, poly: Poly, divisor: int, dtype: ir.DType) -> Poly:
+        if _is_mask(divisor - 1):
+            poly = self._unwrapped(poly, divisor)
         _, rest = poly.split(lambda monomial, factor: self._term_divisor(monomial, factor) % divisor == 0)
         _, rest = rest.divmod(divisor)
         low, high = self.interval(rest)
         if low // divisor == high // divisor:
             return rest - low // divisor * divisor
+        if not _is_mask(divisor - 1) and self._overflows_alone(rest, poly, dtype):
+            return self._division("floormod", poly, divisor, dtype)
         if split := self._factored(rest, divisor):  # (g*a + b) % (g*n) == g * (a % n) + b
             return self.floormod(split[1], divisor // split[0], dtype) * split[0] + split[2]
         if (inner := _by_constant(rest.atom, "floormod")) and inner[1] % divisor == 0:  # x%(a*b) % a == x % a
             return self.floormod(self.poly(inner[0]), divisor, inner[0].dtype)
         return self._division("floormod", rest, divisor, dtype)
+
+    def _unwrapped(self, poly: Poly, power_of_two: int) -> Poly:
+        """A polynomial with the same low bits, which no overflow changes."""
+        for monomial, factor in poly.terms.items():
+            match monomial:
+                case (ir.Op("wrapped", (inner,)),) if power_of_two <= 1 << inner.dtype.bits:
+                    poly = poly - Poly({monomial: factor}) + self.poly(inner) * factor
+        return poly
 
     def _recombined(self, poly: Poly) -> Poly:
         """`x // c * c + x % c == x`, also where the first part is itself a remainder."""
@@ -200,10 +210,7 @@ class Normalizer(ABC):
         """The least and the greatest value that an integer expression can have."""
         low, high = self.interval(self.poly(expr))
         least, greatest = ir.finite_range(ir.INT64 if isinstance(expr, int) else expr.dtype)
-        if low < least or high > greatest:
-            wraps = not isinstance(expr, int) and self.exact(expr) is None
-            return (least, greatest) if wraps else (max(low, least), min(high, greatest))
-        return low, high
+        return max(low, least), min(high, greatest)
 
     def atom_interval(self, atom: ir.Expr) -> Interval:
         found = self._intervals.get(atom)
@@ -234,8 +241,11 @@ class Normalizer(ABC):
                 return min(a, c), min(b, d)
             case "max":
                 return max(a, c), max(b, d)
-            case "floordiv" | "truncdiv" if d > 0 and c >= 0 and (a >= 0 or atom.name == "floordiv"):
-                return min(a // max(c, 1), a // d), max(b // max(c, 1), b // d)  # dividing by zero is undefined
+            case "floordiv" | "truncdiv" | "ceildiv" if d > 0 and c >= 0 and (a >= 0 or atom.name != "truncdiv"):
+                sign = -1 if atom.name == "ceildiv" else 1
+                corners = [sign * (sign * above // max(below, 1)) for above in (a, b) for below in (c, d)]
+                corners += [0] * (c == 0)
+                return min(corners), max(corners)
             case "floormod" | "truncmod" if d > 0 and c >= 0 and (a >= 0 or atom.name == "floormod"):
                 return 0, min(b, d - 1) if a >= 0 else d - 1
             case "and" if a >= 0 or c >= 0:
@@ -254,6 +264,8 @@ class Normalizer(ABC):
                 factor *= self.divisors[atom]
             elif isinstance(atom, ir.Op) and atom.name in ("min", "max", "select", "floormod") and atom.dtype in SIGNED:
                 factor *= math.gcd(*(self.alignment(arg) for arg in atom.args[-2:]))
+            elif isinstance(atom, ir.Op) and atom.name == "wrapped":
+                factor *= math.gcd(self.alignment(atom.args[0]), 1 << atom.dtype.bits)
         return factor
 
     def alignment(self, expr: ir.Expr | int) -> int:

@@ -85,7 +85,8 @@ def _assembly(out: ExpressionPrinter, stmt: ir.Call, instruction: Asm, outputs: 
             code = c_cast(code, ir.INT32)
         read.append(f'"{constraint}"({code.text})')
     sections = [c_string(instruction.text), ", ".join(written), ", ".join(read)]
-    if instruction.orders or any(effect.buffer.scope is not ir.Scope.LOCAL for effect in stmt.effects()):
+    by_pointer = any(each.dtype.bits == 64 and instruction.modes(at) for at, each in enumerate(stmt.inputs))
+    if instruction.orders or by_pointer or any(effect.buffer.scope is not ir.Scope.LOCAL for effect in stmt.effects()):
         sections.append('"memory"')
     keyword = "asm" if instruction.pure and outputs else "asm volatile"
     out.line(f"{keyword}({' :'.join(f' {each}' if each else '' for each in sections).lstrip()});")

@@ -9,8 +9,7 @@ from glasstile import ir
 from glasstile.codegen.dialect import Dialect
 from glasstile.codegen.library import TYPES
 from glasstile.codegen.names import Names
-from glasstile.codegen.operators import POLYNOMIAL, PREFIX, SUM, Code, Operators, c_cast, constant, infix
-from glasstile.codegen.ranges import Interval, Ranges
+from glasstile.codegen.operators import PREFIX, SUM, Code, Operators, c_cast, constant, infix, polynomial
 from glasstile.diagnostics import NOWHERE, Location
 from glasstile.diagnostics.line_directives import file_literal
 
@@ -29,7 +28,16 @@ def _lazy_operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
 def _may_fault(expr: ir.Expr) -> bool:
     if isinstance(expr, ir.Load):
         return bool(expr.indices)
-    return isinstance(expr, ir.Op) and expr.name in ir.DIVISIONS and not isinstance(expr.args[1], ir.Const)
+    return isinstance(expr, ir.Op) and expr.name in ("udiv", "urem") and not isinstance(expr.args[1], ir.Const)
+
+
+def _is_polynomial(expr: ir.Expr) -> bool:
+    return isinstance(expr, ir.Op) and expr.name in ir.POLYNOMIAL
+
+
+def _wrapped_throughout(expr: ir.Expr) -> ir.Expr:
+    """Each step of a `wrapped` sum of products with its own mark, so that any may be given a name."""
+    return ir.wrapped(expr.with_args(tuple(map(_wrapped_throughout, expr.args)))) if _is_polynomial(expr) else expr
 
 
 class ExpressionPrinter:
@@ -38,15 +46,14 @@ class ExpressionPrinter:
     def __init__(self, dialect: Dialect, names: Names) -> None:
         self.dialect = dialect
         self.names = names
-        self.ranges = Ranges()
-        self.operators = Operators(dialect, self.ranges)
+        self.operators = Operators(dialect)
         self.lines: list[str] = []
         self.loc: Location = NOWHERE
         self.storage: dict[ir.Buffer, str] = {}  # the name of each root
         self.variables: dict[ir.Var, str] = {}
         self._indent = ""
         self._file: str | None = None
-        self._printed: dict[tuple[ir.Expr, bool], Code] = {}
+        self._printed: dict[ir.Expr, Code] = {}
 
     def line(self, text: str) -> None:
         """Each line has its own directive, since the count runs on."""
@@ -68,16 +75,12 @@ class ExpressionPrinter:
         self.names.close_block()
         self._indent = outer
 
-    def bind(self, var: ir.Var, interval: Interval | None = None) -> str:
+    def bind(self, var: ir.Var) -> str:
         """Name a variable until the end of the current block."""
         name = self.names.claim(var.name)
-        if var in self.variables and (self.variables[var], self.ranges.variables.get(var)) != (name, interval):
+        if self.variables.get(var, name) != name:
             self._printed.clear()
-            self.ranges.forget()
-            self.ranges.variables.pop(var, None)
         self.variables[var] = name
-        if interval is not None:
-            self.ranges.variables[var] = interval
         return name
 
     def temporary(self, dtype: ir.DType, value: str | None = None) -> ir.Var:
@@ -90,17 +93,25 @@ class ExpressionPrinter:
         return self.code(ir.as_expr(expr)).text
 
     def code(self, expr: ir.Expr) -> Code:
-        return self._code(self.shortened(expr), False)
+        return self._code(self.shortened(expr))
 
     def shortened(self, expr: ir.Expr) -> ir.Expr:
         """An expression of the same value that is small enough to print, over temporaries that this declares."""
-        return expr if expr.size <= INLINE_NODES else self._shorten(expr, {})
+        if expr.size <= INLINE_NODES:
+            return expr
+
+        def spread(node: ir.Expr) -> ir.Expr:
+            return _wrapped_throughout(node.args[0]) if isinstance(node, ir.Op) and node.name == "wrapped" else node
+
+        return self._shorten(ir.rewrite_expr(expr, spread), {})
 
     def _shorten(self, root: ir.Expr, done: dict[ir.Expr, ir.Expr]) -> ir.Expr:
         risky: set[ir.Expr] = set()
-        for node in ir.subexpressions(root, within=lambda each: each not in done):
+        nodes = ir.subexpressions(root, within=lambda each: each not in done)
+        for node in nodes:
             if _may_fault(node) or not risky.isdisjoint(node.args):
                 risky.add(node)
+        marked = {node.args[0] for node in nodes if isinstance(node, ir.Op) and node.name == "wrapped"}
         stack = [root]
         while stack:
             node = stack[-1]
@@ -115,8 +126,10 @@ class ExpressionPrinter:
                 done[node] = self._branch(node, done)
             else:
                 short = node.with_args(tuple(done.get(arg, arg) for arg in node.args))
-                keep = node is root or short.size <= INLINE_NODES // 2 or isinstance(node, ir.Registers)
-                done[node] = short if keep else self.temporary(node.dtype, self._code(short, False).text)
+                keep = (
+                    node is root or short.size <= INLINE_NODES // 2 or isinstance(node, ir.Registers) or node in marked
+                )
+                done[node] = short if keep else self.temporary(node.dtype, self._code(short).text)
         return done.get(root, root)
 
     def _branch(self, node: ir.Expr, done: dict[ir.Expr, ir.Expr]) -> ir.Var:
@@ -124,39 +137,50 @@ class ExpressionPrinter:
         assert isinstance(node, ir.Op)
         sides = {"select": node.args[1:], "and": (node.args[1], ir.FALSE), "or": (ir.TRUE, node.args[1])}[node.name]
         result = self.temporary(node.dtype)
-        self.line(f"if ({self._code(done.get(node.args[0], node.args[0]), False).text}) {{")
+        self.line(f"if ({self._code(done.get(node.args[0], node.args[0])).text}) {{")
         for side, closing in zip(sides, ("} else {", "}")):
             with self.indented():
-                self.line(f"{self.variables[result]} = {self._code(self._shorten(side, dict(done)), False).text};")
+                self.line(f"{self.variables[result]} = {self._code(self._shorten(side, dict(done))).text};")
             self.unlocated(closing)
         return result
 
-    def _code(self, expr: ir.Expr, is_offset: bool) -> Code:
-        code = self._printed.get((expr, is_offset))
+    def _code(self, expr: ir.Expr) -> Code:
+        code = self._printed.get(expr)
         if code is None:
-            code = self._printed[expr, is_offset] = self._print(expr, is_offset)
+            code = self._printed[expr] = self._print(expr)
         return code
 
-    def _print(self, expr: ir.Expr, is_offset: bool) -> Code:
+    def _unsigned(self, expr: ir.Expr) -> Code:
+        """A signed sum of products in the unsigned type, where overflow is defined. One such operand is enough."""
+        if isinstance(expr, ir.Op) and expr.name == "wrapped":
+            return self._unsigned(expr.args[0])
+        if not isinstance(expr, ir.Op) or expr.name not in ir.POLYNOMIAL:
+            return c_cast(self._code(expr), ir.unsigned(expr.dtype.bits))
+        first, *rest = expr.args
+        others = (self._unsigned(arg) if _is_polynomial(arg) else self._code(arg) for arg in rest)
+        return polynomial(expr.name, [self._unsigned(first), *others])
+
+    def _print(self, expr: ir.Expr) -> Code:
+        if isinstance(expr, ir.Op) and expr.name == "wrapped":
+            return c_cast(self._unsigned(expr), expr.dtype)
         if isinstance(expr, ir.Op):
-            is_offset = is_offset and expr.name in POLYNOMIAL
-            return self.operators.apply(expr, [self._code(arg, is_offset) for arg in expr.args], is_offset)
+            return self.operators.apply(expr, [self._code(arg) for arg in expr.args])
         if isinstance(expr, ir.Var):
             return Code(self.variables[expr])
         if isinstance(expr, ir.Const):
             return constant(expr.value, expr.dtype)
         if isinstance(expr, ir.Bounded):
-            return self._code(expr.index, is_offset)
+            return self._code(expr.index)
         if isinstance(expr, ir.Load):
-            return Code(self._element(expr.buffer, self._code(_offset(expr), True).text))
+            return Code(self._element(expr.buffer, self._code(_offset(expr)).text))
         assert isinstance(expr, ir.Address), f"{expr!r} has no value of its own"
         buffer = expr.buffer
         if buffer.scope is not ir.Scope.SHARED:
-            return c_cast(Code(f"&{self._code(ir.Load(buffer, expr.indices), False).text}", PREFIX), ir.UINT64)
+            return c_cast(Code(f"&{self._code(ir.Load(buffer, expr.indices)).text}", PREFIX), ir.UINT64)
         assert buffer.root.offset_bytes is not None, f"{buffer.name} has no place in shared memory"
         offset_bytes = ir.cast(_offset(expr), ir.INT32) * buffer.dtype.bytes + buffer.root.offset_bytes
         base = Code("gt_shared_base")
-        return base if offset_bytes is ir.ZERO else infix("add", base, self._code(offset_bytes, True))
+        return base if offset_bytes is ir.ZERO else infix("add", base, self._code(offset_bytes))
 
     def _element(self, buffer: ir.Buffer, offset: str | int) -> str:
         root = buffer.root
@@ -167,11 +191,11 @@ class ExpressionPrinter:
 
     def element(self, access: ir.Element) -> str:
         """The element as something to assign to, or to take the address of."""
-        return self._element(access.buffer, self._code(self.shortened(_offset(access)), True).text)
+        return self._element(access.buffer, self._code(self.shortened(_offset(access))).text)
 
     def registers(self, group: ir.Registers) -> list[Code]:
         first = ir.as_int(group.base)
-        base = self._code(self.shortened(group.base), True).within(SUM)
+        base = self._code(self.shortened(group.base)).within(SUM)
         indices = (f"{base} + {offset}" if first is None else first + offset for offset in group.offsets)
         return [Code(self._element(group.buffer, index)) for index in indices]
 

@@ -12,7 +12,6 @@ from glasstile.codegen.expressions import INLINE_NODES, ExpressionPrinter, is_sc
 from glasstile.codegen.library import TYPES
 from glasstile.codegen.names import Names
 from glasstile.codegen.operators import ATOM, PREFIX, SUM, Code, bitcast
-from glasstile.codegen.ranges import Interval
 from glasstile.codegen.unrolling import UNROLLED, has_few_loads, is_short, rolled_loops
 from glasstile.diagnostics import NOWHERE, CompileError
 from glasstile.isa.extern import ExternCall
@@ -23,24 +22,12 @@ def _comment(text: str) -> str:
     return "// " + re.sub(r"[^ -~]|\\|\?\?", "_", text)
 
 
-def _constant_tensors(kernel: ir.Kernel) -> set[ir.Buffer]:
-    """Those that nothing changes during a launch, so that their loads may move ahead of any store."""
-    unseen = {each.buffer.root for each in kernel.tensor_maps}
-    for stmt in ir.walk(kernel.body):
-        if not isinstance(stmt, ir.Move):
-            parts = ir.subexpressions(*ir.expressions(stmt), within=lambda each: each.buffers)
-            unseen |= {each.buffer.root for each in parts if isinstance(each, ir.Address)}
-    read = ir.roots_read(*kernel.body) - ir.roots_written(*kernel.body) - unseen
-    return {root for root in read if root.scope is ir.Scope.GLOBAL and not root.may_overlap}
-
-
 class KernelPrinter(ExpressionPrinter):
     def __init__(self, program: ir.Program, kernel: ir.Kernel, dialect: Dialect, names: Names) -> None:
         super().__init__(dialect, names)
         self.program = program
         self.kernel = kernel
         self._rolled = rolled_loops(kernel, dialect.chip)
-        self._constant = _constant_tensors(kernel)
         self._collectives = 0  # the barriers and warp-wide instructions printed so far
         self._has_leavers = leavers.has_leavers(kernel)
 
@@ -81,10 +68,9 @@ class KernelPrinter(ExpressionPrinter):
 
     def _parameter(self, argument: ir.Buffer | ir.Var) -> str:
         if isinstance(argument, ir.Buffer):
-            return f"{TYPES[argument.dtype]} *{'__restrict__ ' * (argument in self._constant)}{self.storage[argument]}"
-        is_count = argument is ir.SM_COUNT or any(argument in tensor.shape for tensor in self.program.tensors)
-        interval = (0, ir.finite_range(argument.dtype)[1]) if is_count else None
-        return f"const {TYPES[argument.dtype]} {self.bind(argument, interval)}"
+            qualifier = "__restrict__ " * (argument in self.kernel.read_only)
+            return f"{TYPES[argument.dtype]} *{qualifier}{self.storage[argument]}"
+        return f"const {TYPES[argument.dtype]} {self.bind(argument)}"
 
     def _declare_storage(self) -> None:
         roots = [each for each in self.kernel.buffers if each.base is None and each.scope is not ir.Scope.GLOBAL]
@@ -105,17 +91,10 @@ class KernelPrinter(ExpressionPrinter):
         self.loc = start
 
     def _declare_indices(self) -> None:
-        kernel, warp_size = self.kernel, self.dialect.chip.warp_size
-        indices: list[tuple[ir.Var, str, Interval]] = [
-            (ir.THREAD, self.dialect.thread_index, (0, kernel.threads - 1)),
-            (ir.WARP_SIZE, str(warp_size), (warp_size, warp_size)),
-        ]
-        limits = self.dialect.chip.grid_limits(kernel.threads)
-        for var, text, extent, limit in zip(ir.BLOCK, self.dialect.block_indices, kernel.grid, limits):
-            indices.append((var, text, (0, min(ir.as_int(extent) or limit, 2**31) - 1)))
-        for var, text, interval in indices:
-            if var in kernel.free_vars:
-                self.line(f"const int {self.bind(var, interval)} = {text};")
+        indices = {ir.THREAD: self.dialect.thread_index, ir.WARP_SIZE: str(self.dialect.chip.warp_size)}
+        for var, text in (*indices.items(), *zip(ir.BLOCK, self.dialect.block_indices)):
+            if var in self.kernel.free_vars:
+                self.line(f"const int {self.bind(var)} = {text};")
 
     def _body(self, body: ir.Body) -> None:
         for stmt in body:
@@ -131,9 +110,8 @@ class KernelPrinter(ExpressionPrinter):
     def _statement(self, stmt: ir.Stmt) -> None:
         match stmt:
             case ir.Let(var, value):
-                value = self.shortened(value)
-                text, interval = self.text(value), self.ranges.of(value) if value.dtype.is_integer else None
-                self.line(f"const {TYPES[var.dtype]} {self.bind(var, interval)} = {text};")
+                text = self.text(value)
+                self.line(f"const {TYPES[var.dtype]} {self.bind(var)} = {text};")
             case ir.Store(buffer, indices, value):
                 self.line(f"{self.element(ir.Load(buffer, indices))} = {self.text(value)};")
             case ir.Move():
@@ -183,12 +161,12 @@ class KernelPrinter(ExpressionPrinter):
 
     def _for(self, loop: ir.For) -> None:
         extent = self.shortened(loop.extent)
-        bound, greatest = self.code(extent).within(SUM), self.ranges.of(extent)[1]
+        bound = self.code(extent).within(SUM)
         if extent.buffers:
             bound = self.variables[self.temporary(extent.dtype, bound)]
         collectives = self._collectives
         self.names.open_block()
-        name = self.bind(loop.var, (0, min(max(greatest - 1, 0), ir.finite_range(loop.var.dtype)[1])))
+        name = self.bind(loop.var)
         self.line(f"for ({TYPES[loop.var.dtype]} {name} = 0; {name} < {bound}; ++{name}) {{")
         header = len(self.lines) - 1 - (self.loc != NOWHERE)
         self._nested(loop.body)
@@ -244,7 +222,7 @@ class KernelPrinter(ExpressionPrinter):
         dtype, old = stmt.buffer.dtype, ir.Var("old", stmt.buffer.dtype)
         operand = self.temporary(dtype, value)
         self.variables[old] = "gt_old"
-        new = self.text(operand if stmt.op == "exchange" else ir.op(stmt.op, old, operand))
+        new = self.text(operand if stmt.op == "exchange" else ir.wrapped(ir.op(stmt.op, old, operand)))
         word, bits = TYPES[ir.unsigned(max(dtype.bits, 32))], TYPES[ir.unsigned(dtype.bits)]
         update = f"gt_atomic_update<{word}, {bits}>({pointer}, [=]({TYPES[dtype]} gt_old) {{ return {new}; }});"
         if stmt.order in RELEASING:

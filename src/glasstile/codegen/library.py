@@ -69,8 +69,44 @@ _PORTABLE = (
     "template <class T> INLINE T gt_min(T a, T b) { return b < a ? b : a; }",
     "template <class T> INLINE T gt_max(T a, T b) { return a < b ? b : a; }",
     "template <class T> INLINE T gt_abs(T a) { return a < 0 ? (T)(0ULL - a) : a; }",
-    "template <class T> INLINE T gt_floordiv(T a, T b) { return a / b - (a % b != 0 && (a ^ b) < 0); }",
-    "template <class T> INLINE T gt_floormod(T a, T b) { T r = a % b; return r != 0 && (r ^ b) < 0 ? r + b : r; }",
+    # The integer operators that C leaves undefined for some operands.
+    """
+    template <class T> INLINE auto gt_unsigned(T a) {
+      if constexpr (sizeof(T) == 8) return (unsigned long long)a;
+      else return (unsigned)a;
+    }""",
+    """
+    template <class T> INLINE T gt_shl(T a, T count) {
+      return gt_unsigned(count) < 8 * sizeof(T) ? (T)(gt_unsigned(a) << count) : (T)0;
+    }""",
+    """
+    template <class T> INLINE T gt_shr(T a, T count) {
+      return gt_unsigned(count) < 8 * sizeof(T) ? a >> count : a < 1 && a != 0 ? (T)-1 : (T)0;
+    }""",
+    """
+    // The divisors 0 and -1 are replaced by 1. The quotient is then `a * b`, which wraps, and the remainder 0.
+    template <class T> INLINE T gt_divisor(T b) { return b == 0 || (b < 1 && b == (T)-1) ? (T)1 : b; }""",
+    "template <class T> INLINE T gt_truncmod(T a, T b) { return a % gt_divisor(b); }",
+    """
+    template <class T> INLINE T gt_truncdiv(T a, T b) {
+      const T quotient = a / gt_divisor(b);
+      return b == gt_divisor(b) ? quotient : b == 0 ? (T)0 : (T)(0ULL - a);
+    }""",
+    """
+    template <class T> INLINE T gt_floormod(T a, T b) {
+      const T rest = gt_truncmod(a, b);
+      return rest != 0 && (rest < 1) != (b < 1) ? rest + b : rest;
+    }""",
+    """
+    template <class T> INLINE T gt_floordiv(T a, T b) {
+      const T rest = gt_truncmod(a, b);
+      return gt_truncdiv(a, b) - (rest != 0 && (rest < 1) != (b < 1));
+    }""",
+    """
+    template <class T> INLINE T gt_ceildiv(T a, T b) {
+      const T rest = gt_truncmod(a, b);
+      return gt_truncdiv(a, b) + (rest != 0 && (rest < 1) == (b < 1));
+    }""",
     "template <class T> INLINE bool gt_isnan(T a) { return a != a; }",
     """
     template <class To, class From> INLINE To gt_bitcast(From from) {

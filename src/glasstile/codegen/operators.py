@@ -11,26 +11,22 @@ import numpy as np
 from glasstile import ir
 from glasstile.codegen.dialect import Dialect
 from glasstile.codegen.library import SMALL_FLOATS, TYPES
-from glasstile.codegen.ranges import Ranges
 
 # How tightly an expression binds. Shifts and bitwise operators share a level, and are bracketed wherever they meet
 # another binary operator, since few readers know their order.
 CHOICE, LOGICAL, BITWISE, COMPARISON, SUM, PRODUCT, PREFIX, ATOM = range(8)
 _INFIX = {
     "add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT),
-    "fmod": ("%", PRODUCT),
-    "truncdiv": ("/", PRODUCT), "truncmod": ("%", PRODUCT), "floordiv": ("/", PRODUCT), "floormod": ("%", PRODUCT),
+    "truncdiv": ("/", PRODUCT), "truncmod": ("%", PRODUCT), "udiv": ("/", PRODUCT), "urem": ("%", PRODUCT),
     "and": ("&", BITWISE), "or": ("|", BITWISE), "xor": ("^", BITWISE), "shl": ("<<", BITWISE), "shr": (">>", BITWISE),
     "lt": ("<", COMPARISON), "le": ("<=", COMPARISON), "eq": ("==", COMPARISON), "ne": ("!=", COMPARISON),
 }  # fmt: skip
 _SUFFIXES = {ir.INT32: "", ir.UINT32: "u", ir.INT64: "LL", ir.UINT64: "ULL"}
-POLYNOMIAL = frozenset({"add", "sub", "mul", "neg"})
 
 
 class Code(NamedTuple):
     text: str
     binding: int = ATOM
-    unsigned: Code | None = None  # of a signed result that was computed unsigned, the code without the last cast
 
     def within(self, binding: int) -> str:
         return self.text if self.binding >= binding else f"({self.text})"
@@ -49,6 +45,10 @@ def infix(operator: str, left: Code, right: Code) -> Code:
     if binding == BITWISE:
         return Code(f"{left.within(PREFIX)} {symbol} {right.within(PREFIX)}", binding)
     return Code(f"{left.within(max(binding, SUM))} {symbol} {right.within(binding + 1)}", binding)
+
+
+def polynomial(name: str, args: Sequence[Code]) -> Code:
+    return _negated(args[0]) if name == "neg" else infix(name, *args)
 
 
 def _negated(value: Code) -> Code:
@@ -99,12 +99,10 @@ def bitcast(value: Code, source: ir.DType, target: ir.DType) -> Code:
 
 
 class Operators:
-    def __init__(self, dialect: Dialect, ranges: Ranges) -> None:
+    def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
-        self.ranges = ranges
 
-    def apply(self, expr: ir.Op, args: Sequence[Code], is_offset: bool) -> Code:
-        """`is_offset` says that the result is known not to overflow, being an offset within a buffer."""
+    def apply(self, expr: ir.Op, args: Sequence[Code]) -> Code:
         name, dtype = expr.name, expr.args[-1].dtype
         if name == "cast":
             return self.cast(args[0], dtype, expr.dtype)
@@ -123,7 +121,7 @@ class Operators:
             return constant(name == "isfinite", ir.BOOL)
         if dtype == ir.BOOL and name in ("and", "or", "not"):
             return _logical(expr, args)
-        result = self._integer(expr, args, is_offset)
+        result = self._integer(expr, args)
         return c_cast(result, dtype) if dtype.bits < 32 else result
 
     def cast(self, value: Code, source: ir.DType, target: ir.DType) -> Code:
@@ -169,28 +167,21 @@ class Operators:
         assert function is not None
         return call(function, *args)
 
-    def _integer(self, expr: ir.Op, args: Sequence[Code], is_offset: bool) -> Code:
+    def _integer(self, expr: ir.Op, args: Sequence[Code]) -> Code:
         """Of the operands' type, or of some 32-bit type if they are narrower."""
         name, dtype = expr.name, expr.dtype
         word, unsigned_word = (dtype if dtype.bits >= 32 else ir.INT32), ir.unsigned(max(dtype.bits, 32))
-        if name in POLYNOMIAL or name == "shl":
-            # Signed overflow is undefined in C, so what may overflow is computed unsigned.
-            wraps = word.kind == "int" and not is_offset and self.ranges.may_wrap(expr)
-            if wraps:
-                args = [
-                    args[0].unsigned or c_cast(args[0], unsigned_word),
-                    *(each.unsigned or each for each in args[1:]),
-                ]
-            result = _negated(args[0]) if name == "neg" else infix(name, *args)
-            return c_cast(result, dtype)._replace(unsigned=result) if wraps and dtype == word else result
-        if name in ("floordiv", "floormod"):
-            divisor = ir.as_int(expr.args[1]) or 0
-            if divisor > 0 and divisor.bit_count() == 1:
-                if name == "floordiv":
-                    return infix("shr", args[0], Code(str(divisor.bit_length() - 1)))
-                return infix("and", args[0], constant(divisor - 1, word))
-            if any(self.ranges.of(each)[0] < 0 for each in expr.args):
-                return call(f"gt_{name}", *args)
+        if name in ("shl", "shr") and ir.as_int(expr.args[1]) not in range(dtype.bits):
+            return call(f"gt_{name}", *args)
+        if name in ir.DIVISIONS or name == "fmod":
+            return call(f"gt_{name.replace('fmod', 'truncmod')}", *args)
+        if name in ("shl", "udiv", "urem") or (name == "mul" and dtype.bits < 32):
+            # In C a negative number may not be shifted left, and the product of two `unsigned short` is an `int`.
+            left = args[0] if dtype == unsigned_word else c_cast(args[0], ir.unsigned(dtype.bits))
+            result = infix(name, c_cast(left, unsigned_word) if dtype.bits < 32 else left, args[1])
+            return c_cast(result, dtype) if dtype.kind == "int" and dtype == word else result
+        if name in ir.POLYNOMIAL:
+            return polynomial(name, args)
         if name in _INFIX:
             return infix(name, *args)
         if name == "not":

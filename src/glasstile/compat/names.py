@@ -11,6 +11,7 @@ from glasstile import ir
 from glasstile.compat import buffers, host, placement, targets, testing, torch_cuda, tvm
 from glasstile.compat.importer import Computed, Table
 from glasstile.language.library import sparse, tvm_script
+from glasstile.language.ops.warp import AMONG_32_LANES
 from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.buffers import Slice
 from glasstile.runtime import cache
@@ -156,7 +157,11 @@ _KEYWORDS = {
 }
 _LANGUAGE = {
     "*": "glasstile.language",
-    **{name: host.with_keywords(getattr(T, name), *names) for name, names in _KEYWORDS.items()},
+    **AMONG_32_LANES,
+    **{
+        name: host.with_keywords(AMONG_32_LANES.get(name) or getattr(T, name), *names)
+        for name, names in _KEYWORDS.items()
+    },
     **{"get_tvm_dtype": T.dtype, "AnyDType": Any, "__tilelang_dialect__": "cuda"},
     **{name: partial(host.is_named, "float4") for name in ("is_float4", "is_float4_e2m1fn")},
     "is_float4_e2m1_unpacked": partial(host.is_named, "float4_e2m1_unpacked"),

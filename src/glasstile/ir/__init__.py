@@ -35,6 +35,8 @@ from glasstile.ir.expr import (
     FAST_MATH,
     MATH,
     ONE,
+    OVERFLOWING,
+    POLYNOMIAL,
     SM_COUNT,
     TESTS,
     THREAD,
@@ -63,6 +65,7 @@ from glasstile.ir.expr import (
     ne,
     op,
     select,
+    wrapped,
 )
 from glasstile.ir.printer import format_body, format_expr, format_program, program_lines
 from glasstile.ir.program import MAX_GRID, MAX_THREADS, Kernel, Program, TensorMap

@@ -19,10 +19,15 @@ from glasstile.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType, finit
 
 # Every operator, by arity. Operands have the result's type, except where noted.
 #   div                      floats only
-#   floordiv, floormod       round toward minus infinity; truncdiv and truncmod toward zero
+#   add, sub, mul, neg       integers wrap; `glasstile.arith` takes signed ones not to, except under `wrapped`
+#   wrapped                  its operand, which is signed arithmetic that may overflow
+#   floordiv, floormod       round toward minus infinity; truncdiv and truncmod toward zero; ceildiv, of integers
+#                            only, toward infinity. An integer divisor of zero gives zero
+#   udiv, urem               of integers read as unsigned, by a divisor that is not zero
 #   min, max                 for floats, a NaN loses to a number
 #   and, or, xor, not        bitwise on integers, logical on bool, where `and` and `or` short-circuit
-#   shl, shr                 `shr` is arithmetic on signed types; the count is below the type's width
+#   shl, shr                 `shr` is arithmetic on signed types; a count that is negative, or not below the type's
+#                            width, shifts every bit out
 #   comparisons and tests    give bool
 #   cast                     to the result's type, as `representable` describes; bitcast keeps the bits
 #   select                   (condition, a, b) evaluates only the chosen side
@@ -36,10 +41,13 @@ MATH = frozenset(
 FAST_MATH = frozenset({"fast_exp2", "fast_log2", "fast_rcp", "fast_sqrt", "fast_rsqrt", "fast_sin", "fast_cos"})
 TESTS = frozenset({"isnan", "isinf", "isfinite"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-DIVISIONS = frozenset({"floordiv", "floormod", "truncdiv", "truncmod"})
+DIVISIONS = frozenset({"floordiv", "floormod", "truncdiv", "truncmod", "ceildiv"})
+POLYNOMIAL = frozenset({"add", "sub", "mul", "neg"})  # the result's low bits depend only on those of the operands
+OVERFLOWING = POLYNOMIAL | {"shl"}  # on integers, the exact result may not fit the type
 ARITY: dict[str, int] = {
     **dict.fromkeys(MATH | FAST_MATH | TESTS | {"neg", "abs", "not", "popcount", "clz", "cast", "bitcast"}, 1),
-    **dict.fromkeys(COMPARISONS | {"add", "sub", "mul", "div", "floordiv", "floormod", "truncdiv", "truncmod"}, 2),
+    "wrapped": 1,
+    **dict.fromkeys(COMPARISONS | DIVISIONS | {"add", "sub", "mul", "div", "udiv", "urem"}, 2),
     **dict.fromkeys({"min", "max", "and", "or", "xor", "shl", "shr", "pow", "atan2", "fmod", "copysign"}, 2),
     **dict.fromkeys({"select", "fma"}, 3),
 }
@@ -163,7 +171,7 @@ class Op(Expr):
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         if self.name in ("cast", "bitcast"):
             return (cast if self.name == "cast" else bitcast)(args[0], self.dtype)
-        return op(self.name, *args)
+        return wrapped(args[0]) if self.name == "wrapped" else op(self.name, *args)
 
 
 class Element(Expr):
@@ -287,6 +295,12 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype == dtype else Op("bitcast", (value,), dtype)
 
 
+def wrapped(value: Expr) -> Expr:
+    """The same value, with a mark that keeps the compiler from assuming that its arithmetic does not overflow."""
+    overflows = isinstance(value, Op) and value.name in OVERFLOWING and value.dtype.kind == "int"
+    return Op("wrapped", (value,), value.dtype) if overflows and value.dtype.bits >= 32 else value
+
+
 def _alike(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     model = next((each.dtype for each in operands if isinstance(each, Expr)), None)
     args = [as_expr(each, model) for each in operands]
@@ -305,9 +319,14 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "xor", "neg", *COMPARISONS)},
     **{"floormod": operator.mod, "and": operator.and_, "or": operator.or_, "min": min, "max": max, "abs": abs},
-    **{"shl": operator.lshift, "shr": operator.rshift},
+    "shl": lambda a, count: a << count if 0 <= count < 64 else 0,
+    "shr": lambda a, count: a >> (count if count >= 0 else 64),
+    "ceildiv": lambda a, b: -(-a // b),
 }
-_RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "truncdiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
+_RIGHT_IDENTITY = {
+    **dict.fromkeys(("add", "sub", "or", "xor", "shl", "shr"), 0),
+    **dict.fromkeys(("mul", "floordiv", "truncdiv", "ceildiv"), 1),
+}
 
 
 def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
@@ -317,12 +336,10 @@ def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
         return Const(-first.value, dtype) if name == "neg" and isinstance(first, Const) else None
     values = [arg.value if isinstance(arg, Const) else None for arg in args]
     if None not in values:
-        undefined = (name in ("floordiv", "floormod") and values[1] == 0) or (
-            name in ("shl", "shr") and not 0 <= values[1] < dtype.bits  # type: ignore[operator]
-        )
+        by_zero = name in DIVISIONS and values[1] == 0  # left for the simulator to name
         if name == "not":
             return Const(not values[0] if dtype == BOOL else ~values[0], dtype)  # type: ignore[operator]
-        return Const(_FOLDS[name](*values), dtype) if name in _FOLDS and not undefined else None
+        return Const(_FOLDS[name](*values), dtype) if name in _FOLDS and not by_zero else None
     if len(args) != 2:
         return None
     for constant, other, on_right in ((values[1], args[0], True), (values[0], args[1], False)):
@@ -378,4 +395,5 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
+    """For the compiler's own counts, whose divisor is positive. The operator `ceildiv` takes any integers."""
     return (a + (b - 1)) // b

@@ -44,6 +44,7 @@ class Kernel:
     layout_hints       `(buffer, layout)` from `T.annotate_layout` on shared buffers; they affect speed only.
     shared_bytes       The size of the block's one dynamic shared array, 1024-byte aligned, once allocated.
     min_blocks         The blocks per multiprocessor that registers must leave room for.
+    read_only          The tensors that nothing writes during the launch, under any name.
     prelude            C source that goes before the kernel.
     """
 
@@ -59,6 +60,7 @@ class Kernel:
     tensor_maps: tuple[TensorMap, ...] = ()
     shared_bytes: int | None = None
     min_blocks: int = 1
+    read_only: tuple[Buffer, ...] = ()
     prelude: str = ""
     loc: Location = NOWHERE
 

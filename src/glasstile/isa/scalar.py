@@ -1,7 +1,8 @@
 """The NumPy meaning of every `ir.Op` and cast.
 
 Operands are NumPy arrays or scalars of the stated type. Overflow and invalid operations give the GPU's results, so call
-these under `np.errstate(all="ignore")`. Integer division by zero gives zero.
+these under `np.errstate(all="ignore")`. Integer division by zero gives zero, and NumPy's shifts move every bit out
+where the count is outside the type's width.
 """
 
 from __future__ import annotations
@@ -115,6 +116,14 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b) if condition.ndim else a if condition else b
 
 
+def _as_unsigned(compute: Function) -> Function:
+    def apply(a: Any, b: Any) -> Any:
+        carrier = f"u{a.itemsize}"
+        return compute(a.astype(carrier), b.astype(carrier)).astype(a.dtype)
+
+    return apply
+
+
 def _rsqrt(values: Any) -> Any:
     return np.reciprocal(np.sqrt(values))
 
@@ -133,6 +142,10 @@ _INTEGER: dict[str, Function] = {
     **{"shl": operator.lshift, "shr": operator.rshift, "min": np.minimum, "max": np.maximum},
     **{"popcount": popcount, "clz": clz, "isnan": np.isnan, "isinf": np.isinf, "isfinite": np.isfinite},
     "truncdiv": lambda a, b: (a - np.fmod(a, b)) // b,
+    "ceildiv": lambda a, b: a // b + (a % b != 0).astype(a.dtype),
+    "wrapped": lambda a: a,
+    "udiv": _as_unsigned(operator.floordiv),
+    "urem": _as_unsigned(operator.mod),
     "fma": lambda a, b, c: a * b + c,
 }
 # Exact in every float type that is at least as wide as the operands.

@@ -7,20 +7,26 @@ from dataclasses import dataclass
 from glasstile import ir
 
 
+def _among(lanes: int | None) -> str:
+    return f".among{lanes}" if lanes else ""
+
+
 @dataclass(frozen=True)
 class Shuffle(ir.Instruction):
     """`(value, lane[, mask]) -> value` of any type. Without a mask the whole warp takes part.
 
     `mode` is `index`, `up`, `down` or `xor`, within groups of `width` lanes, by default the whole warp.
+    With `lanes`, each so many lanes of a wider warp act as a warp of their own, and a uint32 mask holds for each.
     """
 
     mode: str
     width: int | None = None
+    lanes: int | None = None
     name = "shuffle"
     warp_wide = lane_exchange = True
 
     def __str__(self) -> str:
-        return f"shuffle.{self.mode}" + (f".{self.width}" if self.width else "")
+        return f"shuffle.{self.mode}" + (f".{self.width}" if self.width else "") + _among(self.lanes)
 
 
 @dataclass(frozen=True)
@@ -65,14 +71,18 @@ class ActiveMask(ir.Instruction):
 
 @dataclass(frozen=True)
 class WarpReduce(ir.Instruction):
-    """`(value[, mask]) -> value`: every lane gets the `add`, `min`, `max`, `and`, `or` or `xor` of all of them."""
+    """`(value[, mask]) -> value`: every lane gets the `add`, `min`, `max`, `and`, `or` or `xor` of all of them.
+
+    `lanes` is as in `Shuffle`.
+    """
 
     op: str
+    lanes: int | None = None
     name = "warp_reduce"
     warp_wide = lane_exchange = True
 
     def __str__(self) -> str:
-        return f"warp_reduce.{self.op}"
+        return f"warp_reduce.{self.op}{_among(self.lanes)}"
 
 
 @dataclass(frozen=True)

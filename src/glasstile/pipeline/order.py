@@ -15,7 +15,10 @@ from glasstile.passes.layouts.swizzle import swizzle_shared
 from glasstile.passes.layouts.taps import fuse_taps
 from glasstile.passes.legalize.fast_math import fast_math
 from glasstile.passes.legalize.flatten import clean_up, flatten
+from glasstile.passes.legalize.integers import legalize_integers
+from glasstile.passes.legalize.overflow import exact_loop_counts, mark_wrapping
 from glasstile.passes.legalize.pairs import pack_pairs
+from glasstile.passes.legalize.read_only import find_read_only
 from glasstile.passes.legalize.uniform_warps import mark_uniform_warps
 from glasstile.passes.legalize.warp_ops import lower_warp_ops
 from glasstile.passes.lower import lower_to_threads
@@ -57,10 +60,12 @@ _MEANING = (
     printing.number_prints,
     find_roles,
     update_once,
+    exact_loop_counts,
 )
 
 # Which thread holds each element, and where it lies in shared memory.
 _LAYOUTS = (
+    mark_wrapping,
     specialize,
     assign_round_robin,
     simplify,
@@ -126,6 +131,8 @@ _THREADS = (
     clean_up,
     mark_uniform_warps,
     printing.attach_log,
+    legalize_integers,
+    find_read_only,
 )
 
 # What "sim" runs first. These settle what a program means, and choose nothing.

@@ -144,8 +144,6 @@ class Writer(random.Random):
             start = f"{counter.name} * {extent}{f' + {shift}' * bool(shift)}" if counter else str(max(shift, 0))
             if not counter:
                 size = max(size, shift + 1)
-            elif shift < 0 and counter.count == 1:  # an index that is sure to be negative would count from the end
-                start = "0"
             sizes.append(-(-max(size, 1) // unit) * unit)
             parts.append((start, extent))
         leading = True

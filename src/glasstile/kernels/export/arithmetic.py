@@ -46,6 +46,8 @@ def host_code(expr: ir.Expr, names: Mapping[ir.Var, Code]) -> Code:
             return infix(name, *args)
         case ir.Op(name) if name in _HELPERS:
             return call(f"gt_{name}", *args)
+        case ir.Op("ceildiv"):
+            return infix("sub", Code("0"), call("gt_floordiv", infix("sub", Code("0"), args[0]), args[1]))
         case ir.Op("shl"):
             return call("gt_mul", args[0], infix("shl", Code("INT64_C(1)"), args[1]))
         case ir.Op("neg"):

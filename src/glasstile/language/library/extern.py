@@ -37,8 +37,8 @@ _SCALAR: dict[str, tuple[str, Callable[[Any], Any]]] = {
 # Each takes a mask, and then between so many further arguments.
 _WARP: dict[str, tuple[int, int, Callable[..., Any]]] = {
     **{f"__{name}_sync": (1, 1, getattr(warp, f"{name}_sync")) for name in ("any", "all", "ballot", "match_any")},
-    **{f"__shfl_{mode}_sync": (2, 3, getattr(warp, f"shfl_{mode}")) for mode in ("xor", "up", "down")},
-    "__shfl_sync": (2, 3, warp.shfl_sync),
+    **{f"__shfl_{mode}_sync": (2, 3, warp.AMONG_32_LANES[f"shfl_{mode}"]) for mode in ("xor", "up", "down")},
+    "__shfl_sync": (2, 3, warp.AMONG_32_LANES["shfl_sync"]),
 }
 
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from glasstile import ir
-from glasstile.language.ops.copies import for_each, is_per_thread, resolve
+from glasstile.language.ops.copies import for_each, is_per_thread
+from glasstile.language.tracer.boxes import resolve
 from glasstile.language.tracer.buffers import Element, Handle, Slice, check_inside, to_element, to_region
 from glasstile.language.tracer.extents import sources
 from glasstile.language.tracer.sharing import check_iterations
 from glasstile.language.tracer.tracing import Kind, current, emit, error, here, launch, settled
-from glasstile.language.tracer.values import Value, to_expr
+from glasstile.language.tracer.values import Value, to_expr, type_of
 from glasstile.language.tracer.vectors import Vector, to_vector
 
 _ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")} | {"consume": "acquire"}
@@ -32,11 +33,24 @@ def _check_target(op: str, buffer: ir.Buffer) -> None:
         raise error("dtype", f"a bitwise atomic needs integers, but `{buffer.name}` is {buffer.dtype}")
 
 
+def _in_type(op: str, value: ir.Expr, element: ir.DType) -> ir.Expr:
+    """The value in the element's type. One that is too large to win a `min` must not wrap and win it."""
+    if op in ("min", "max") and element.is_integer and value.dtype.is_integer:
+        (least, greatest), (low, high) = ir.finite_range(element), ir.finite_range(value.dtype)
+        if high > greatest if op == "min" else low < least:
+            value = ir.op(op, value, greatest if op == "min" else least)
+    return ir.cast(value, element)
+
+
+def _as_operand(op: str, value: Any, element: ir.DType) -> ir.Expr:
+    return _in_type(op, to_expr(value, None if type_of(value).is_integer else element), element)
+
+
 def _on_element(op: str, element: Element, value: Any, order: str, returns: bool) -> Any:
     buffer = element.buffer
     _check_target(op, buffer)
     result = ir.Var("previous", buffer.dtype) if returns else None
-    operand = None if op == "load" else to_expr(value, buffer.dtype)
+    operand = None if op == "load" else _as_operand(op, value, buffer.dtype)
     emit(ir.Atomic(op, buffer, element.indices, operand, result, order))
     return None if result is None else Value(result)
 
@@ -46,7 +60,8 @@ def _on_tile(op: str, target: ir.Region, source: ir.Region | ir.Expr, order: str
 
     def body(at: Sequence[ir.Expr]) -> ir.Body:
         value = ir.Load(source.buffer, source.at(at)) if isinstance(source, ir.Region) else source
-        return (ir.Atomic(op, target.buffer, target.at(at), ir.cast(value, target.buffer.dtype), order=order),)
+        operand = _in_type(op, value, target.buffer.dtype)
+        return (ir.Atomic(op, target.buffer, target.at(at), operand, order=order),)
 
     check_iterations(target.shape)
     for_each(target.shape, per_thread, body)
@@ -83,7 +98,8 @@ def _atomic(op: str) -> Callable[..., Any]:
             _warn_if_repeated(source, target)
             return _on_tile(op, target, source, order, is_per_thread(source))
         target = to_region(dst, "the target of an atomic")
-        return _on_tile(op, target, settled("value", to_expr(value, target.buffer.dtype)), order, is_per_thread())
+        term = _as_operand(op, value, target.buffer.dtype)
+        return _on_tile(op, target, settled("value", term), order, is_per_thread())
 
     apply.__name__ = apply.__qualname__ = f"atomic_{op}"
     return apply

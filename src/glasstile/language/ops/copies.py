@@ -1,7 +1,8 @@
-"""Copies and fills: how two operands make one box, and who moves it."""
+"""Copies and fills, and who does them: the threads together, each thread for itself, or a copy engine."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,87 +15,14 @@ from glasstile.language.ops.loops import Loop, Parallel, grid
 from glasstile.language.ops.maths import cast
 from glasstile.language.ops.pointers import Pointed, PointedElement
 from glasstile.language.ops.sync import to_barrier
-from glasstile.language.tracer.buffers import Element, Handle, Slice, check_inside, static_region, to_region, to_slice
+from glasstile.language.tracer import limits
+from glasstile.language.tracer.boxes import Boxes, resolve_boxes
+from glasstile.language.tracer.buffers import Element, Handle, static_region, to_region, to_slice
 from glasstile.language.tracer.extents import Extent, distance, expanded
 from glasstile.language.tracer.narrow import NarrowElement, NarrowTile, encoded, widened
 from glasstile.language.tracer.sharing import check_iterations, counters, serial_loops
 from glasstile.language.tracer.tracing import current, emit, error, here, let, settled
 from glasstile.language.tracer.values import Value, public, to_expr, to_index, to_int
-
-_NEARNESS = {ir.Scope.GLOBAL: 0, ir.Scope.SHARED: 1, ir.Scope.FRAGMENT: 2, ir.Scope.LOCAL: 2}
-
-
-def _box_at(point: Element, other: Slice) -> ir.Region:
-    """A point is the origin of a box with the other side's extents, along its trailing dimensions."""
-    rank, extents = len(point.origin), other.region.extents
-    if any(extent != 1 for extent in extents[: max(len(extents) - rank, 0)]):
-        extents = other.region.shape
-    if len(other.region.shape) > rank:
-        raise error(
-            "shape",
-            f"`{other!r}` has shape {extents}, but `{point.buffer.name}` has only {rank} dimensions",
-        )
-    return ir.Region(point.buffer, point.origin, ((1,) * rank + extents)[len(extents) :])
-
-
-def _paired_axes(source: Slice, target: Slice) -> tuple[Sequence[int], Sequence[int]]:
-    for ours, theirs in ((source.region.axes, target.region.axes), (source.sliced, target.sliced)):
-        if len(ours) == len(theirs):
-            return ours, theirs
-    message = f"`{source!r}` has shape {source.region.shape}, but `{target!r}` has {target.region.shape}"
-    raise error("shape", message, "give both sides the same extents; dimensions of extent 1 do not count")
-
-
-def _check_length(side: Slice, axis: int, needed: Extent, is_source: bool) -> None:
-    """The length of a slice does not bound a copy, so it must not look as if it did."""
-    region = side.region
-    spare = distance(needed, region.extents[axis])
-    at_edge = region.buffer.scope is ir.Scope.GLOBAL and spare != 0
-    at_edge = at_edge and distance(region.origin[axis] + region.extents[axis], region.buffer.shape[axis]) == 0
-    length = region.extents[axis]
-    told = f"this moves {needed} elements along dimension {axis} of `{side!r}`, whose length there is {length}"
-    if not isinstance(spare, int):
-        if not at_edge:
-            remark("copy", "unbounded-copy", f"{told}: a run-time length does not bound a copy", here())
-    elif (spare < 0 and not at_edge) or (spare > 0 and is_source):
-        raise error("shape", told, "slice both sides to the same extents")
-
-
-def resolve(src: Any, dst: Any) -> tuple[ir.Region, ir.Region]:
-    """The two boxes, of one shape."""
-    if isinstance(src, Element) and not isinstance(dst, Element):
-        target = to_slice(dst, "the destination")
-        regions = _box_at(src, target), target.region
-    elif isinstance(dst, Element) and not isinstance(src, Element):
-        source = to_slice(src, "the source")
-        regions = source.region, _box_at(dst, source)
-    else:
-        if isinstance(src, Handle) and isinstance(dst, Handle):
-            _check_whole(src.buffer, dst.buffer)
-        regions = _resolve_slices(to_slice(src, "the source"), to_slice(dst, "the destination"))
-    check_iterations(regions[0].extents)
-    return check_inside(regions[0]), check_inside(regions[1])
-
-
-def _check_whole(source: ir.Buffer, target: ir.Buffer) -> None:
-    pairs = zip(ir.Region.whole(source).shape, ir.Region.whole(target).shape)
-    if any(isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in pairs):
-        message = f"`{source.name}` has shape {source.shape}, but `{target.name}` has {target.shape}"
-        raise error("shape", message, "slice the larger, or give the origin of the box in it, as in `A[0, 0]`")
-
-
-def _resolve_slices(source: Slice, target: Slice) -> tuple[ir.Region, ir.Region]:
-    """The side that is nearer to the registers gives the extents."""
-    source_axes, target_axes = _paired_axes(source, target)
-    source_leads = _NEARNESS[source.buffer.scope] >= _NEARNESS[target.buffer.scope]
-    leader, follower = (source, target) if source_leads else (target, source)
-    extents = list(follower.region.extents)
-    for pair in zip(source_axes, target_axes):
-        leading, following = pair if source_leads else pair[::-1]
-        extents[following] = leader.region.extents[leading]
-        _check_length(follower, following, extents[following], is_source=not source_leads)
-    fitted = ir.Region(follower.buffer, follower.region.origin, tuple(extents))
-    return (leader.region, fitted) if source_leads else (fitted, leader.region)
 
 
 def is_per_thread(*regions: ir.Region) -> bool:
@@ -131,6 +59,62 @@ def _moved(source: ir.Region, target: ir.Region, order: Callable[[Any], Any] = t
     return body
 
 
+def _held(source: ir.Region, per_thread: bool) -> ir.Region:
+    """A copy of a box in registers, so that what overlaps it can be written. Too large a box is left where it is."""
+    extents = zip(source.shape, (source.buffer.shape[axis] for axis in source.axes))
+    dims = tuple(extent if isinstance(extent, int) else size for extent, size in extents)
+    if not dims or not all(isinstance(each, int) for each in dims) or math.prod(dims) > limits.LOCAL_ELEMENTS:  # type: ignore[arg-type]
+        return source
+    scope = ir.Scope.LOCAL if per_thread else ir.Scope.FRAGMENT
+    buffer = ir.Buffer(f"{source.buffer.name}_moved", source.buffer.dtype, dims, scope, loc=here())
+    held = ir.Region(buffer, (ir.ZERO,) * len(dims), source.shape)
+    for_each(held.shape, per_thread, _moved(source, held))
+    return held
+
+
+def _away_from_target(source: ir.Region, target: ir.Region, at: Sequence[ir.Expr]) -> list[ir.Expr]:
+    """As `memmove` does, run backwards along each axis on which the target lies ahead of the source."""
+    ahead = (ir.as_expr(distance(source.origin[axis], target.origin[axis])) > 0 for axis in source.axes)
+    return [ir.select(when, extent - 1 - var, var) for when, extent, var in zip(ahead, source.shape, at)]
+
+
+def _safe_value(source: ir.Buffer) -> ir.Expr:
+    given = current().amendments.get(source, {}).get("safe_value")
+    return ir.Const(0, source.dtype) if given is None else given
+
+
+def _copy_elements(boxes: Boxes, per_thread: bool, asynchronous: bool = False) -> None:
+    """Copy by a loop. Where the two sides overlap, the old values are moved."""
+    written = boxes.target.buffer
+    source, target = steady(boxes.source, written), steady(boxes.target, written)
+    lengths = tuple((*axes, settled("length", ir.as_expr(length))) for *axes, length in boxes.lengths)
+    boxes = boxes._replace(lengths=lengths)  # type: ignore[arg-type]
+    in_order = per_thread and source.buffer is written and source.axes == target.axes
+    if source.buffer.root is written.root and not in_order:
+        source = _held(source, per_thread)
+
+    def body(at: Sequence[ir.Expr]) -> ir.Body:
+        at = _away_from_target(source, target, at) if in_order else at
+        value: ir.Expr = ir.Load(source.buffer, source.at(at))
+        if boxes.source_is_short:
+            value = ir.select(boxes.within_slices(at), value, _safe_value(source.buffer))
+        store = ir.Store(written, target.at(at), ir.cast(value, written.dtype))
+        return (ir.If(boxes.within_slices(at), (store,)) if lengths and not boxes.source_is_short else store,)
+
+    if asynchronous and target.shape and 0 not in target.shape:
+        at = counters(target.shape)
+        emit(ir.Parallel(at, target.shape, body(at), asynchronous=True))
+    else:
+        for_each(target.shape, per_thread, body)
+
+
+def _clipped(dst: Any, boxes: Boxes) -> tuple[ir.Region, ir.Region]:
+    """The parts that are in both slices. What lies past the end of the source's is cleared here."""
+    if boxes.source_is_short:
+        clear(dst)
+    return boxes.clipped()
+
+
 def copy(
     src: Any,
     dst: Any,
@@ -148,10 +132,15 @@ def copy(
     if getattr(src, "is_packed", False) or getattr(dst, "narrow", None):
         return _copy_narrow(src, dst)
     src = widened(src)
-    source, target = resolve(src, dst)
-    if is_per_thread(source, target) or (isinstance(src, Element) and isinstance(dst, Element)):
-        source, target = steady(source, target.buffer), steady(target, target.buffer)
-        for_each(target.shape, True, _moved(source, target))
+    source, target, *_ = boxes = resolve_boxes(src, dst)
+    per_thread = is_per_thread(source, target) or (isinstance(src, Element) and isinstance(dst, Element))
+    may_overlap = source.buffer.root is target.buffer.root and not all(isinstance(each, int) for each in source.shape)
+    if per_thread or boxes.lengths or may_overlap:
+        if boxes.lengths and {source.buffer.scope, target.buffer.scope} == {ir.Scope.GLOBAL, ir.Scope.SHARED}:
+            message = "a slice's run-time length may cut this copy short, so each element is tested and TMA is not used"
+            fix = "slice a whole tile, where what follows the slice may be copied too"
+            remark("copy", "bounded-copy", f"{message}; {fix}", here(), slow=True)
+        _copy_elements(boxes, per_thread)
     elif 0 not in target.shape:
         allow_tma = not disable_tma and prefer_instruction in (None, "tma")
         emit(_laid_out(ir.Copy(source, target, allow_tma=allow_tma), loop_layout))
@@ -177,7 +166,7 @@ def _open_loop(shape: Sequence[Extent], per_thread: bool) -> tuple[Loop, list[ir
 
 
 def _copy_pointed(src: Any, dst: Any) -> None:
-    regions = resolve(*(each.box if isinstance(each, Pointed) else each for each in (src, dst)))
+    regions = _clipped(dst, resolve_boxes(*(each.box if isinstance(each, Pointed) else each for each in (src, dst))))
     shape = regions[1].shape
     loop, at = _open_loop(shape or (1,), is_per_thread(*regions) or (isinstance(src, Value) and isinstance(dst, Value)))
     boxes = (Element(region.buffer, region.at(at[: len(shape)])) for region in regions)
@@ -194,7 +183,7 @@ def _is_even(number: Extent) -> bool:
 
 def _copy_narrow(src: Any, dst: Any) -> None:
     """Into or out of 4-bit elements. A global tensor is written in whole bytes, so that no two threads share one."""
-    source, target = resolve(widened(src), widened(dst))
+    source, target = _clipped(dst, resolve_boxes(widened(src), widened(dst)))
     shape, step = list(target.shape) or [1], 2 if getattr(dst, "is_packed", False) else 1
     if step == 2 and not (_is_even(target.origin[-1]) and _is_even(target.extents[-1])):
         message = f"two elements of `{dst.buffer.name}` share a byte, but this may write only one of them"
@@ -215,14 +204,14 @@ def _copy_narrow(src: Any, dst: Any) -> None:
     loop.close()
 
 
-def _engine_regions(src: Any, dst: Any, name: str, *routes: tuple[ir.Scope, ir.Scope]) -> tuple[ir.Region, ir.Region]:
-    source, target = resolve(src, dst)
+def _engine_boxes(src: Any, dst: Any, name: str, *routes: tuple[ir.Scope, ir.Scope]) -> Boxes:
+    source, target, *_ = boxes = resolve_boxes(src, dst)
     if (source.buffer.scope, target.buffer.scope) not in routes:
         ways = " or ".join(f"from {a.value} to {b.value} memory" for a, b in routes)
         raise error("type", f"`T.{name}` copies {ways}", "use `T.copy`")
     if source.buffer.dtype != target.buffer.dtype:
         raise error("dtype", f"`T.{name}` cannot cast {source.buffer.dtype} to {target.buffer.dtype}", "use `T.copy`")
-    return source, target
+    return boxes
 
 
 def async_copy(
@@ -231,9 +220,10 @@ def async_copy(
     """Start a copy from global to shared memory, as one group. `T.ptx_wait_group` waits for it."""
     if isinstance(src, Pointed):
         _copy_pointed(src, dst)
+    elif (boxes := _engine_boxes(src, dst, "async_copy", (ir.Scope.GLOBAL, ir.Scope.SHARED))).lengths:
+        _copy_elements(boxes, per_thread=False, asynchronous=True)
     else:
-        regions = _engine_regions(src, dst, "async_copy", (ir.Scope.GLOBAL, ir.Scope.SHARED))
-        emit(_laid_out(ir.Copy(*regions, ir.Engine.ASYNC), loop_layout))
+        emit(_laid_out(ir.Copy(boxes.source, boxes.target, ir.Engine.ASYNC), loop_layout))
     emit(ir.Call(CpAsyncCommit()))
 
 
@@ -248,7 +238,10 @@ def tma_copy(
 ) -> None:
     """Start a copy by the tensor memory accelerator. A load completes on `barrier`, a store at `T.tma_store_wait`."""
     routes = (ir.Scope.GLOBAL, ir.Scope.SHARED), (ir.Scope.SHARED, ir.Scope.GLOBAL)
-    source, target = _engine_regions(src, dst, "tma_copy", *routes)
+    source, target, lengths, _ = _engine_boxes(src, dst, "tma_copy", *routes)
+    if lengths:
+        message = f"TMA moves the whole tile, but the slice's length is {lengths[0][-1]}, known only at run time"
+        raise error("shape", message, "use `T.copy`, or slice a whole tile")
     is_load = target.buffer.scope is ir.Scope.SHARED
     if is_load and barrier is None:
         raise error("type", "a TMA load needs a barrier to complete on", "pass `barrier=`, from `T.alloc_barrier`")
@@ -285,7 +278,10 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
         raise error("shape", f"the transpose of {source.shape} is {swapped(source.shape)}, not {target.shape}")
     if source.buffer.root is target.buffer.root and source.origin == target.origin:
         raise error("race", "a tile cannot be transposed in place", "transpose it into another buffer")
-    for_each(target.shape, is_per_thread(source, target), _moved(source, target, swapped))
+    per_thread = is_per_thread(source, target)
+    if source.buffer.root is target.buffer.root:
+        source = _held(source, per_thread)
+    for_each(target.shape, per_thread, _moved(source, target, swapped))
 
 
 def im2col(

@@ -76,7 +76,7 @@ class Range(Loop):
         self.start, self.stop, self.step = (moments.at(self.moment, x) for x in (self.start, self.stop, self.step))
         start, step = settled(f"{name}_start", self.start), settled(f"{name}_step", self.step)
         span = ir.as_expr(distance(self.start, self.stop))
-        extent = ir.select(step > 0, ir.ceildiv(span, step), ir.ceildiv(-span, -step))
+        extent = ir.op("ceildiv", span, step)
         trips = ir.as_int(extent)
         self.extent: Extent = extent if trips is None else max(trips, 0)
         direct = ir.as_int(start) == 0 and ir.as_int(step) == 1

@@ -156,12 +156,12 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
-    """`(a + b - 1) // b`."""
+    """`a / b` rounded up, for every sign, and with no overflow on the way."""
     if common_type((a, b)).is_float:
         raise error("type", f"`T.ceildiv` needs integers, not `{a!r}` and `{b!r}`", "use `//` where you have `/`")
     if _is_python(b) and b == 0:
         raise error("value", "this divides by zero")
-    return ir.ceildiv(plain(a), plain(b))
+    return -(-plain(a) // plain(b)) if _is_python(a, b) else binary("ceildiv", a, b)
 
 
 def align_up(x: Any, multiple: Any) -> Any:

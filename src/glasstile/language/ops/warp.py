@@ -14,6 +14,7 @@ from glasstile.language.tracer.tracing import current, emit, error, here, launch
 from glasstile.language.tracer.values import Value, to_address, to_condition, to_expr, to_index, to_int
 
 _WHOLE_WARP = (-1, 2**32 - 1, 2**64 - 1)  # as CUDA code spells it, these mean the whole of a wider warp too
+_CUDA_WARP = 32
 _WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -31,7 +32,8 @@ def _mask(mask: Any) -> tuple[ir.Expr, ...]:
         raise error("type", f"a mask has a bit for each lane, so it cannot be a {bits.dtype}", "the mask comes last")
     if ir.as_int(bits) == 0:
         raise error("value", "a mask of 0 leaves out the lane that executes this")
-    return () if ir.as_int(bits) in _WHOLE_WARP else (ir.cast(bits, ir.unsigned(bits.dtype.bits)),)
+    is_word = ir.as_int(bits) in range(2**32)
+    return () if ir.as_int(bits) in _WHOLE_WARP else (ir.cast(bits, ir.unsigned(32 if is_word else bits.dtype.bits)),)
 
 
 def _together(instruction: ir.Instruction, dtype: ir.DType, *inputs: ir.Expr) -> Value:
@@ -81,13 +83,14 @@ def match_all_sync(value: Any, mask: Any = None) -> Value:
     return _together(warp.Match("all"), ir.UINT32, to_expr(value), *_mask(mask))
 
 
-def _shuffle(mode: str, value: Any, lane: Any, width: Any, mask: Any) -> Value:
+def _shuffle(mode: str, value: Any, lane: Any, width: Any, mask: Any, among: int | None = None) -> Value:
     is_whole = width is None or to_expr(width) is ir.WARP_SIZE
     lanes = None if is_whole else to_int(width, "a shuffle's width")
     if lanes is not None and lanes not in _WIDTHS:
         raise error("value", f"a shuffle's width is a power of two up to the warp's size, not {lanes}")
     moved = to_expr(value)
-    return _together(warp.Shuffle(mode, lanes), moved.dtype, moved, to_index(lane, "a lane"), *_mask(mask))
+    among = among if width is None or (lanes and among and lanes <= among) else None
+    return _together(warp.Shuffle(mode, lanes, among), moved.dtype, moved, to_index(lane, "a lane"), *_mask(mask))
 
 
 def shfl_sync(value: Any, srcLane: Any, width: Any = None, mask: Any = None) -> Value:
@@ -110,10 +113,10 @@ def shfl_down(value: Any, delta: Any, width: Any = None, mask: Any = None) -> Va
     return _shuffle("down", value, delta, width, mask)
 
 
-def _as_tvm_spells_it(mode: str) -> Callable[..., Value]:
+def _as_tvm_spells_it(mode: str, among: int | None = None) -> Callable[..., Value]:
     def shuffle(mask: Any, value: Any, lane: Any, width: Any = None, warp_size: Any = None) -> Value:
         """A shuffle with the mask first. The chip decides the warp's size."""
-        return _shuffle(mode, value, lane, width, mask)
+        return _shuffle(mode, value, lane, width, mask, among)
 
     return shuffle
 
@@ -121,7 +124,7 @@ def _as_tvm_spells_it(mode: str) -> Callable[..., Value]:
 tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_as_tvm_spells_it, ("index", "up", "down"))
 
 
-def _reduction(name: str, op: str) -> Callable[..., Value]:
+def _reduction(name: str, op: str, among: int | None = None) -> Callable[..., Value]:
     def reduce(value: Any, mask: Any = None) -> Value:
         """Combine `value` over the lanes, in its own type. Each gets the result."""
         term = to_expr(value)
@@ -129,7 +132,7 @@ def _reduction(name: str, op: str) -> Callable[..., Value]:
             raise error("type", f"bit operations need integers, not {term.dtype}")
         if term.dtype == ir.BOOL and not name.startswith("bit"):
             term = ir.cast(term, ir.INT32)
-        return _together(warp.WarpReduce(op), term.dtype, term, *_mask(mask))
+        return _together(warp.WarpReduce(op, among), term.dtype, term, *_mask(mask))
 
     reduce.__name__ = reduce.__qualname__ = f"warp_reduce_{name}"
     return reduce
@@ -137,6 +140,27 @@ def _reduction(name: str, op: str) -> Callable[..., Value]:
 
 warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_reduction, ("sum", "max", "min"), ("add", "max", "min"))
 warp_reduce_bitand, warp_reduce_bitor, warp_reduce_bitxor = (_reduction(f"bit{op}", op) for op in ("and", "or", "xor"))
+
+
+def _among_32_lanes() -> dict[str, Callable[..., Value]]:
+    def shfl_sync(value: Any, srcLane: Any, width: Any = None, mask: Any = None) -> Value:
+        return _shuffle("index", value, srcLane, width, mask, _CUDA_WARP)
+
+    def by_distance(mode: str) -> Callable[..., Value]:
+        return lambda value, delta, width=None, mask=None: _shuffle(mode, value, delta, width, mask, _CUDA_WARP)
+
+    reductions = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
+    suffixes = {"": "index", "_up": "up", "_down": "down"}
+    return {
+        "shfl_sync": shfl_sync,
+        **{f"shfl_{mode}": by_distance(mode) for mode in ("xor", "up", "down")},
+        **{f"tvm_warp_shuffle{suffix}": _as_tvm_spells_it(mode, _CUDA_WARP) for suffix, mode in suffixes.items()},
+        **{f"warp_reduce_{name}": _reduction(name, op, _CUDA_WARP) for name, op in reductions.items()},
+    }
+
+
+# The shuffles and reductions as CUDA and TileLang mean them: on AMD, each half of a wave is a warp.
+AMONG_32_LANES = _among_32_lanes()
 
 
 def sync_warp(mask: Any = None) -> None:

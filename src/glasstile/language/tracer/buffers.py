@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
-from glasstile.diagnostics import CompileError, Location
+from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
 from glasstile.language.tracer.tracing import emit, error, here
-from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, public, to_expr, to_index
+from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, plain, public, to_expr, to_index
 from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand, to_vector
 
 
@@ -83,7 +83,7 @@ class Handle(_Tile):
         if not any(isinstance(each, slice) for each in keys):
             return Element(buffer, tuple(_index(each, size) for each, size in zip(keys, buffer.shape)))
         spans = [
-            _span(each, size) if isinstance(each, slice) else (_wrapped(_index(each, size), size), 1)
+            _span(each, size) if isinstance(each, slice) else (_index(each, size), 1)
             for each, size in zip(keys, buffer.shape)
         ]
         origin, extents = zip(*spans)
@@ -94,15 +94,24 @@ class Handle(_Tile):
         self[key].store(value)
 
 
+def _counts_from_the_end(key: Any) -> bool:
+    """Only a negative Python integer does. One that a block's or a loop's index happens to give is before the start."""
+    return isinstance(number := plain(key), int) and number < 0
+
+
 def _index(key: Any, size: Extent) -> ir.Expr:
-    wide = isinstance(key, Value) and key.dtype == ir.UINT32 and isinstance(size, int) and size >> 31
+    wide = isinstance(key, Value) and key.dtype == ir.UINT32 and ir.finite_range(ir.INT32)[1] < _largest(size)
     index = to_expr(key, ir.INT64) if wide else to_index(key)
-    return _wrapped(index, size) if isinstance(index, ir.Const) else index
+    if _counts_from_the_end(key):
+        return index if isinstance(size, int) and key < -size else index + size
+    if is_negative(index):
+        message = f"the index `{index!r}` is always negative, so it lies before the start; to count from the end, add"
+        remark("index", "negative-index", f"{message} the size", here())
+    return index
 
 
-def _wrapped(index: ir.Expr, size: Extent) -> ir.Expr:
-    too_low = isinstance(size, int) and isinstance(index, ir.Const) and index.value < -size
-    return index + size if not too_low and is_negative(index) else index
+def _largest(size: Extent) -> int:
+    return size if isinstance(size, int) else ir.finite_range(size.dtype)[1]
 
 
 def _span(key: slice, size: Extent) -> tuple[ir.Expr, Extent]:
@@ -110,8 +119,8 @@ def _span(key: slice, size: Extent) -> tuple[ir.Expr, Extent]:
         raise error("slice", "a slice cannot have a step", "index the elements in a `T.Parallel` loop")
     start = ir.ZERO if key.start is None else to_index(key.start)
     stop = ir.as_expr(size) if key.stop is None else to_index(key.stop)
-    from_the_end = (ir.as_int(stop) or 0) < 0
-    if (ir.as_int(start) or 0) < 0 and (key.stop is None or from_the_end):  # `-1:63` is a halo, and stays one
+    from_the_end = _counts_from_the_end(key.stop)
+    if _counts_from_the_end(key.start) and (key.stop is None or from_the_end):  # `-1:63` is a halo, and stays one
         start += size
     extent = distance(start, stop + size if from_the_end else stop)
     if isinstance(extent, int) and extent < 0:
@@ -137,11 +146,12 @@ class Element(Value, Addressable):
 
     @property
     def indices(self) -> tuple[ir.Expr, ...]:
-        """The indices of it as a single element, which wrap where they are sure to be negative."""
+        """The indices of it as a single element. A halo before a tensor's start may fold to a negative constant."""
+        halo = self.buffer.scope is ir.Scope.GLOBAL
         for axis, (index, size) in enumerate(zip(self.origin, self.buffer.shape)):
-            if isinstance(index, ir.Const) and isinstance(size, int) and not 0 <= index.value < size:
+            if isinstance(index, ir.Const) and isinstance(size, int) and not -size * halo <= index.value < size:
                 raise out_of_bounds(self.buffer, axis, f"index {index.value}")
-        return tuple(map(_wrapped, self.origin, self.buffer.shape))
+        return self.origin
 
     @property
     def expr(self) -> ir.Expr:

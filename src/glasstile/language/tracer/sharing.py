@@ -80,7 +80,7 @@ def _flattened(loop: ir.Parallel) -> ir.Parallel:
 
 
 class _Update(NamedTuple):
-    """`element = op(element, term)`."""
+    """`element = op(element, term)`, in the term's type."""
 
     op: str
     term: ir.Expr
@@ -101,7 +101,9 @@ def _as_update(store: ir.Store) -> _Update | None:
     total = others[0]
     for term in others[1:]:
         total = ir.op(op, total, term)
-    return _Update(op, ir.cast(total, store.buffer.dtype))
+    # Narrowing the terms first gives the same integer sum or bits, but not the same order.
+    keeps_type = not total.dtype.is_float and (op in ("min", "max") or store.buffer.dtype == ir.BOOL)
+    return _Update(op, total if keeps_type else ir.cast(total, store.buffer.dtype))
 
 
 def _terms(expr: ir.Expr, op: str) -> Iterator[ir.Expr]:
@@ -229,25 +231,38 @@ def _by_reduction(
     loop: ir.Parallel, store: ir.Store, update: _Update, around: tuple[ir.Stmt, ...], axes: dict[int, int]
 ) -> tuple[ir.Body, ir.Stmt, ir.Body]:
     """Each iteration keeps its term in a fragment, which is reduced after the loop."""
-    buffer, kept = store.buffer, iter(axes.values())
+    buffer, kept, dtype = store.buffer, iter(axes.values()), update.term.dtype
     order = [next(kept) if axis in axes.values() else axis for axis in range(len(loop.vars))]
     shape = [loop.extents[axis] for axis in order]
-    terms = _temporary(f"{buffer.name}_terms", buffer.dtype, shape, ir.Scope.FRAGMENT, store.loc)
+    terms = _temporary(f"{buffer.name}_terms", dtype, shape, ir.Scope.FRAGMENT, store.loc)
     at = tuple(loop.vars[axis] for axis in order)
     repeated = any(isinstance(each, ir.For | ir.While) for each in around)
     value = ir.op(update.op, ir.Load(terms.buffer, at), update.term) if repeated else update.term
-    before = (ir.Fill(terms, identity(update.op, buffer.dtype)),) if around else ()
+    before = (ir.Fill(terms, identity(update.op, dtype)),) if around else ()
     origin = tuple(ir.ZERO if dim in axes else index for dim, index in enumerate(store.indices))
     extents = tuple(loop.extents[axes[dim]] if dim in axes else 1 for dim in range(len(origin)))
     dims = [dim for dim, axis in enumerate(order) if axis not in axes.values() and shape[dim] != 1]
-    after, source = [], terms
+    after: list[ir.Stmt] = []
+    source, target = terms, ir.Region(buffer, origin, extents)
     for dim in reversed(dims[1:]):
         del shape[dim]
-        partial = _temporary(f"{buffer.name}_partial", buffer.dtype, shape, ir.Scope.FRAGMENT, store.loc)
+        partial = _temporary(f"{buffer.name}_partial", dtype, shape, ir.Scope.FRAGMENT, store.loc)
         after.append(ir.Reduce(REDUCTIONS[update.op], source, partial, dim))
         source = partial
-    after.append(ir.Reduce(REDUCTIONS[update.op], source, ir.Region(buffer, origin, extents), dims[0], clear=False))
+    if dtype == buffer.dtype:
+        after.append(ir.Reduce(REDUCTIONS[update.op], source, target, dims[0], clear=False))
+    else:
+        totals = _temporary(f"{buffer.name}_totals", dtype, target.shape or (1,), ir.Scope.FRAGMENT, store.loc)
+        after += ir.Reduce(REDUCTIONS[update.op], source, totals, dims[0]), _joined(update, totals, target)
     return before, ir.Store(terms.buffer, at, value), tuple(after)
+
+
+def _joined(update: _Update, totals: ir.Region, target: ir.Region) -> ir.Parallel:
+    """Update each element of `target` by its total."""
+    at = counters(target.shape)
+    old, total = (ir.cast(ir.Load(each.buffer, each.at(at)), update.term.dtype) for each in (target, totals))
+    store = ir.Store(target.buffer, target.at(at), ir.cast(ir.op(update.op, old, total), target.buffer.dtype))
+    return ir.Parallel(at or counters((1,)), target.shape or (1,), (store,))
 
 
 def _by_atomics(store: ir.Store, update: _Update) -> tuple[ir.Body, ir.Stmt, ir.Body]:
@@ -255,12 +270,11 @@ def _by_atomics(store: ir.Store, update: _Update) -> tuple[ir.Body, ir.Stmt, ir.
     buffer = store.buffer
     message = f"updates of `{buffer.name}` go through shared atomics: its index is not just a choice of loop variables"
     remark("reduction", "shared-reduction", message, store.loc, slow=True)
-    dtype = buffer.dtype if buffer.dtype.bits >= 32 else ir.FLOAT32 if buffer.dtype.is_float else ir.INT32
+    own = update.term.dtype
+    dtype = own if own.bits >= 32 else ir.FLOAT32 if own.is_float else ir.INT32
     totals = _temporary(f"{buffer.name}_totals", dtype, buffer.shape, ir.Scope.SHARED, store.loc)
-    at = counters(buffer.shape)
-    joined = ir.op(update.op, ir.Load(buffer, at), ir.cast(ir.Load(totals.buffer, at), buffer.dtype))
     return (
-        (ir.Fill(totals, ir.cast(identity(update.op, buffer.dtype), dtype)),),
+        (ir.Fill(totals, ir.cast(identity(update.op, own), dtype)),),
         ir.Atomic(update.op, totals.buffer, store.indices, ir.cast(update.term, dtype)),
-        (ir.Parallel(at, buffer.shape, (ir.Store(buffer, at, joined),)),),
+        (_joined(update, totals, ir.Region.whole(buffer)),),
     )

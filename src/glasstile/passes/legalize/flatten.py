@@ -142,26 +142,8 @@ def _unroll_for_registers(stmt: ir.Stmt) -> ir.Stmt:
     return stmt
 
 
-def _cheap_divisions(body: ir.Body, facts: Facts) -> ir.Body:
-    """Where no operand is negative, C's own division rounds the right way."""
-
-    def rule(expr: ir.Expr) -> ir.Expr:
-        if isinstance(expr, ir.Op) and expr.name in ("floordiv", "floormod") and expr.dtype.kind == "int":
-            divisor = ir.as_int(expr.args[1])
-            if not (divisor and divisor & (divisor - 1) == 0) and all(facts.bounds(arg)[0] >= 0 for arg in expr.args):
-                return ir.op(expr.name.replace("floor", "trunc"), *expr.args)
-        return expr
-
-    result = []
-    for stmt in body:
-        nested = [inner and _cheap_divisions(inner, facts.inside(stmt, n)) for n, inner in enumerate(ir.bodies(stmt))]
-        result.append(ir.map_operands(ir.with_bodies(stmt, nested), lambda expr: ir.rewrite_expr(expr, rule)))
-        facts = facts.after(stmt)
-    return tuple(result)
-
-
 @kernel_pass(needs={"flatten"})
 def clean_up(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    facts = Facts.of(kernel)
-    body = drop_unused_lets(simplify_body(kernel.body, facts))
-    return replace(kernel, body=ir.rewrite(_cheap_divisions(body, facts), _unroll_for_registers))
+    """Simplify the flat offsets, drop the names that nothing uses, and unroll the loops that index local arrays."""
+    body = drop_unused_lets(simplify_body(kernel.body, Facts.of(kernel)))
+    return replace(kernel, body=ir.rewrite(body, _unroll_for_registers))

@@ -33,6 +33,8 @@ class _Expansion(ABC):
         self.call, self.lanes, self.threads = call, chip.warp_size, threads
         self.whole_warp = ir.Const(-1, ir.unsigned(self.lanes))
         self.lane = ir.THREAD % self.lanes
+        is_split = isinstance(call.instruction, warp.Shuffle | warp.WarpReduce)
+        self.span = (is_split and call.instruction.lanes) or self.lanes  # type: ignore[attr-defined]
         self.body: list[ir.Stmt] = []
 
     @abstractmethod
@@ -69,6 +71,10 @@ class _Expansion(ABC):
         """The mask in that input, or the whole warp, without the lanes that a block's short last warp lacks."""
         given = self.call.inputs[position:]
         mask = ir.cast(given[0], self.whole_warp.dtype) if given else self.whole_warp
+        if self.span < self.lanes:
+            first = ir.cast(self.lane & -self.span, mask.dtype)
+            each = mask << first if given and given[0].dtype.bits <= self.span else mask
+            mask = each & ir.Const((1 << self.span) - 1, mask.dtype) << first
         whole_warps, rest = divmod(self.threads, self.lanes)
         if rest:
             short = ir.Const((1 << rest) - 1, mask.dtype)
@@ -90,8 +96,8 @@ class _Expansion(ABC):
     def reduce(self, op: str, value: ir.Expr, mask: ir.Expr) -> ir.Expr:
         """Runs of lanes that agree on their total double in length. Any member of the next run can speak for it."""
         value = self.let("total", value)
-        for run in (1 << level for level in range(self.lanes.bit_length() - 1)):
-            if mask is self.whole_warp:
+        for run in (1 << level for level in range(self.span.bit_length() - 1)):
+            if len(self.call.inputs) == 1 and self.threads % self.span == 0:
                 total = ir.op(op, value, self.shuffle("xor", self.lanes, value, ir.Const(run), mask))
             else:
                 first = (self.lane ^ run) & -run
@@ -113,7 +119,7 @@ class _Expansion(ABC):
                     raise CompileError(
                         "shuffle_width", message, self.call.loc, fix="leave `width` out for a whole warp"
                     )
-                return self.shuffle(mode, width or self.lanes, inputs[0], inputs[1], self.mask(2))
+                return self.shuffle(mode, width or self.span, inputs[0], inputs[1], self.mask(2))
             case warp.Vote(mode):
                 return self.vote(mode, inputs[0], self.mask(1))
             case warp.Match(mode):
@@ -173,7 +179,7 @@ class _Nvidia(_Expansion):
 class _Amd(_Expansion):
     def shuffle_word(self, mode: str, width: int, word: ir.Expr, lane: ir.Expr, mask: ir.Expr) -> ir.Expr:
         """As on NVIDIA, a lane reads itself where its source lies past its group; `xor` may reach an earlier one."""
-        own, amount = self.lane, lane & self.lanes - 1
+        own, amount = self.lane, lane & self.span - 1
         first = own & -width
         source = {"index": first + (lane & width - 1), "up": own - amount, "down": own + amount, "xor": own ^ amount}[
             mode

@@ -9,6 +9,7 @@ from pathlib import Path
 from glasstile.diagnostics import CompileError, Location
 from glasstile.diagnostics.line_directives import line_locations, unescape
 from glasstile.runtime.toolchains import nvidia_libraries as tools
+from glasstile.runtime.toolchains import ptx_repairs
 from glasstile.runtime.toolchains.binary import (
     Binary,
     Note,
@@ -46,7 +47,9 @@ def build(
     wanted, architecture = architecture, _nearest_known(architecture)
     if ptx is None:
         output = _compile(source, architecture, flags, source_file)
-        ptx = output.ptx
+        ptx = ptx_repairs.repair(output.ptx)
+        if tools.nvrtc_version() >= ptx_repairs.FIRST_SOUND_VERSION:
+            output = output._replace(ptx=ptx)
     else:
         output = tools.Output("")
     if rewrite_ptx is not None:
@@ -91,7 +94,7 @@ def _assemble(ptx: str, architecture: str) -> tools.Output:
     if (output is None or "Unsupported .version" in output.log) and (linker := tools.find_library(tools.NVJITLINK)):
         output = tools.run_nvjitlink(linker, ptx, architecture)
     if output is None:
-        message = "edited PTX needs an assembler, and neither nvJitLink nor ptxas is installed"
+        message = "edited or repaired PTX needs an assembler, and neither nvJitLink nor ptxas is installed"
         raise CompileError(
             "toolchain",
             message,

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.positions import Positions
 from glasstile.arith import Facts
 
 _LastStores = dict[ir.Buffer, ir.Stmt]
-_WRAPPING = ("add", "sub", "mul", "neg")
-_KEEPS_MAGNITUDE = (*_WRAPPING, "floordiv", "truncdiv", "ceildiv", "min", "max", "abs", "or", "shl", "select")
+_KEEPS_MAGNITUDE = (*ir.POLYNOMIAL, "floordiv", "truncdiv", "ceildiv", "min", "max", "abs", "or", "shl", "select")
 
 
 @dataclass
@@ -54,7 +54,7 @@ def _may_wrap(expr: ir.Expr, is_shifted_back: bool) -> bool:
         return False
     if expr.name == "shl":
         return not is_shifted_back and ir.as_int(expr.args[1]) in range(expr.dtype.bits)
-    return expr.name in _WRAPPING or _narrows_offset(expr)
+    return expr.name in ir.POLYNOMIAL or _narrows_offset(expr)
 
 
 def _in_int64(root: ir.Expr, is_shifted_back: bool) -> tuple[ir.Expr, list[ir.Expr]]:
@@ -114,6 +114,9 @@ def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
     """Return each tree that an index is computed from, through names and the block's buffers, and its exact value."""
     definitions, last_stores = _definitions(kernel), dict(_with_last_stores(kernel.body, {}))
     pending: list[tuple[Any, ir.Stmt, bool]] = [(each, stmt, False) for stmt in last_stores for each in _indices(stmt)]
+    masks = Positions(kernel.body).in_mask
+    for stmt in last_stores:
+        pending += [(side, stmt, False) for node in ir.subexpressions(*ir.expressions(stmt)) for side in masks(node)]
     found, seen = {}, set()
     while pending:
         node, stmt, is_shifted_back = item = pending.pop()

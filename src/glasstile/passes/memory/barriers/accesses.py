@@ -65,9 +65,8 @@ def _are_other_stages(a: ir.Expr, b: ir.Expr, facts: Facts) -> bool:
     """`k % n` and `(k + 1) % n` differ, though neither is always the greater."""
     match a, b:
         case ir.Op("floormod", (x, ir.Const(stages) as n)), ir.Op("floormod", (y, m)) if n is m and stages > 0:
-            one, other = facts.exact(x), facts.exact(y)
-            if one is not None and other is not None and a.dtype.kind == "int":
-                return (one - other).is_constant and (one - other).constant % stages != 0
+            apart = facts.poly(x) - facts.poly(y)
+            return a.dtype.kind == "int" and apart.is_constant and apart.constant % stages != 0
     return False
 
 

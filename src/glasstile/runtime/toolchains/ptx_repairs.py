@@ -1,0 +1,45 @@
+"""Rewrites PTX that some assemblers translate wrongly. That is done for all, since a driver may assemble it too.
+
+On sm_90, ptxas 13.0 fuses `max(min(x, bound), 0)` into one `VIMNMX.RELU`, and takes a test of the result for equality
+from that instruction's predicate, which tells something else. ptxas 13.5 keeps the test. The C compiler makes that pair
+out of many spellings, so it is looked for in the PTX.
+"""
+
+from __future__ import annotations
+
+import re
+
+FIRST_SOUND_VERSION = (13, 5)  # from which NVRTC's own machine code is kept
+_KERNEL = re.compile(r"(?=^\.visible \.entry)", re.MULTILINE)
+_MOVE = re.compile(r"\bmov\.[bsu](?:16|32)\s+(%\w+), (%\w+);")
+_EXTREME = re.compile(r"\b(?:min|max)\.s(?:16|32)\s+(%\w+),")
+_EQUALITY = re.compile(r"\bsetp\.(?:eq|ne)\.[bsu](?:16|32)\s+%\w+, ([^;]*);")
+_RELU = re.compile(r"\bmax\.s(16|32)\s+(%\w+), (%\w+), 0;")
+
+
+def _repair_kernel(ptx: str) -> str:
+    if not _RELU.search(ptx):
+        return ptx
+    moves = _MOVE.findall(ptx)
+
+    def with_copies(registers: set[str]) -> set[str]:
+        while more := {each for move in moves if not registers.isdisjoint(move) for each in move} - registers:
+            registers = registers | more
+        return registers
+
+    extremes = with_copies(set(_EXTREME.findall(ptx)))
+    tested = with_copies({each for operands in _EQUALITY.findall(ptx) for each in operands.split(", ")})
+
+    def repair(relu: re.Match[str]) -> str:
+        bits, result, operand = relu.groups()
+        if operand not in extremes or tested.isdisjoint((result, operand)):
+            return relu[0]
+        steps = f"shr.s{bits} sign, {operand}, {int(bits) - 1}; not.b{bits} sign, sign;"
+        return f"{{ .reg .b{bits} sign; {steps} and.b{bits} {result}, {operand}, sign; }}"
+
+    return _RELU.sub(repair, ptx)
+
+
+def repair(ptx: str) -> str:
+    """Return PTX of the same meaning and the same line numbers. It is unchanged unless it has such a clamp."""
+    return "".join(map(_repair_kernel, _KERNEL.split(ptx)))
