@@ -9,11 +9,13 @@ The compiler reasons about positions as exact numbers, and the simulator names o
 
 from __future__ import annotations
 
+import math
+
 from glasstile import ir
 from glasstile.arith.normal import SIGNED
 
 _TO_AN_INDEX = ir.OVERFLOWING | {"floordiv", "truncdiv", "ceildiv", "min", "max", "select", "cast"}
-_LARGEST_STEP = 1 << 16  # a larger constant in a comparison is more likely a hash's than a tile's
+_LARGEST_SCALE = 1 << 12  # a larger factor or offset in a comparison is more likely a hash's than a tile's
 
 
 def position_operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
@@ -49,27 +51,34 @@ class Positions:
                 self._indices.add(each)
                 named = self._definitions.get(each) if isinstance(each, ir.Var) else None
                 pending += position_operands(each) if named is None else (named,)
-        self._verdicts: dict[ir.Expr, bool] = {}
+        self._scales: dict[ir.Expr, float] = {}
         for var, value in self._definitions.items():  # in program order, so that no query recurses through names
-            self._verdicts[var] = var.dtype in SIGNED and self._is_position(value)
+            self._scales[var] = self._scale(value) if var.dtype in SIGNED else math.inf
             if not self._moving.isdisjoint(value.vars) and not isinstance(value, ir.Load):
                 self._moving.add(var)
 
-    def _is_position(self, expr: ir.Expr) -> bool:
+    def _scale(self, expr: ir.Expr) -> float:
+        """The largest constant in `expr` as a linear function of the kernel's indices. Infinite if it is none."""
         if isinstance(expr, ir.Const):
-            return abs(expr.value) < _LARGEST_STEP
-        if expr not in self._verdicts:
-            operands = position_operands(expr)
-            scales = isinstance(expr, ir.Op) and expr.name in ("mul", "shl")
-            linear = bool(operands) and not (scales and not any(isinstance(each, ir.Const) for each in operands))
-            self._verdicts[expr] = expr in self._indices or (linear and all(map(self._is_position, operands)))
-        return self._verdicts[expr]
+            return abs(expr.value)
+        if expr not in self._scales:
+            scales = [self._scale(each) for each in position_operands(expr)] or [math.inf]
+            match expr:
+                case _ if expr in self._indices:
+                    self._scales[expr] = 1
+                case ir.Op("mul", (ir.Const(), _) | (_, ir.Const())):
+                    self._scales[expr] = math.prod(scales)
+                case ir.Op("shl", (_, ir.Const(count))):
+                    self._scales[expr] = scales[0] * 2.0 ** min(count, 64)
+                case _:
+                    self._scales[expr] = math.inf if isinstance(expr, ir.Op) and expr.name == "mul" else max(scales)
+        return self._scales[expr]
 
     def in_mask(self, expr: ir.Expr) -> tuple[ir.Expr, ...]:
         """The sides of a comparison that are positions."""
         if not isinstance(expr, ir.Op) or expr.name not in ir.COMPARISONS or expr.args[0].dtype not in SIGNED:
             return ()
-        sides = tuple(arg for arg in expr.args if self._is_position(arg))
+        sides = tuple(arg for arg in expr.args if self._scale(arg) <= _LARGEST_SCALE)
         follows = any(var in self._moving for side in sides for var in _outside_loads(side))
         return sides if follows else ()
 
