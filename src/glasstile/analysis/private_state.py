@@ -54,7 +54,7 @@ def _writes_for_others(stmt: ir.Stmt) -> bool:
     return _writes(stmt, ir.Scope.GLOBAL, ir.Scope.SHARED, ir.Scope.FRAGMENT)
 
 
-def _starts_by_setting(root: ir.Buffer, statements: Sequence[ir.Stmt]) -> bool:
+def starts_by_setting(root: ir.Buffer, statements: Sequence[ir.Stmt]) -> bool:
     """Whether the first of the statements to touch a one-element buffer gives it a new value."""
     first = next((each for each in statements if root in ir.roots_read(each) | ir.roots_written(each)), None)
     return (
@@ -70,7 +70,7 @@ def _state(loop: ir.Parallel) -> set[ir.Buffer]:
 
 def observed_in_loop(loop: ir.Parallel) -> set[ir.Buffer]:
     """Return the local roots through which one iteration may change what another stores."""
-    roots = {root for root in _state(loop) if not _starts_by_setting(root, loop.body)}
+    roots = {root for root in _state(loop) if not starts_by_setting(root, loop.body)}
     return roots and roots & _reaching(_with_conditions(loop.body, set()), _writes_for_others)
 
 
@@ -92,4 +92,4 @@ def stored_after_loop(loop: ir.Parallel, kernel: ir.Kernel) -> set[ir.Buffer]:
     combined = _reaching(
         flows, lambda stmt: isinstance(stmt, ir.Call | ir.Atomic) or _writes(stmt, ir.Scope.SHARED, ir.Scope.FRAGMENT)
     )
-    return {root for root in roots if root in stored - combined and not _starts_by_setting(root, later)}
+    return {root for root in roots if root in stored - combined and not starts_by_setting(root, later)}

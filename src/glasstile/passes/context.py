@@ -18,6 +18,7 @@ class Options:
     fast_math: bool = False
     implicit_barriers: bool = True
     vectorize: bool = True  # accesses of up to 16 bytes
+    stream_fragments: bool = True  # fragments too large for registers are computed in chunks
     async_copy: bool = True  # cp.async in pipelined loops
     read_ahead: bool = True  # scales and the like are read an iteration early
     tma: bool = True

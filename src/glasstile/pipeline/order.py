@@ -50,6 +50,7 @@ from glasstile.passes.schedule.specialize import specialize_warps
 from glasstile.passes.schedule.user_budgets import check_register_budgets
 from glasstile.passes.tile_opts.deferred_sums import defer_sums
 from glasstile.passes.tile_opts.fold_clear import fold_clear
+from glasstile.passes.tile_opts.long_rows import stream_fragments
 from glasstile.passes.tile_opts.reductions import expand_reductions
 from glasstile.passes.tile_opts.scans import expand_scans
 from glasstile.passes.tile_opts.tiles import demote_fragments, expand_tiles
@@ -79,6 +80,7 @@ _LAYOUTS = (
     keep_operands_in_registers,
     demote_fragments,
     add_threads,
+    stream_fragments,
     expand_scans,
     plan_products,
     swizzle_shared,

@@ -57,8 +57,9 @@ def _streams(loop: ir.Parallel) -> list[Stream]:
     return sorted(found, key=lambda each: rank(each[0]))
 
 
-def touches_global(loop: ir.Parallel) -> bool:
-    return any(effect.buffer.scope is ir.Scope.GLOBAL for effect, _ in _streams(loop))
+def memory_rank(loop: ir.Parallel) -> int:
+    """Return how much the loop's layout matters to memory: 2 if it walks a tensor, 1 if a shared tile, and else 0."""
+    return max((1 + (effect.buffer.scope is ir.Scope.GLOBAL) for effect, _ in _streams(loop)), default=0)
 
 
 def _sees_threads(loop: ir.Parallel) -> bool:

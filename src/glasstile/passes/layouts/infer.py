@@ -16,7 +16,7 @@ from glasstile.analysis.uniformity import Uniformity, is_unit
 from glasstile.layout import Layout, dealt, replicated
 from glasstile.passes.context import Context
 from glasstile.passes.layouts.access import Access, accesses
-from glasstile.passes.layouts.coalesce import coalesced, touches_global
+from glasstile.passes.layouts.coalesce import coalesced, memory_rank
 
 _MAX_TRIALS = 12  # free choices that one kernel follows to their end
 _SPARE_SLOTS = 64  # what each thread may hold in addition, to spare a trip through shared memory
@@ -172,7 +172,7 @@ class Inference:
 
     def _choices(self, pending: list[_Loop]) -> Iterator[tuple[_Loop, Layout]]:
         """The largest loop coalesced; the same with a short axis kept in slots; then loops of other shapes first."""
-        ranked = sorted(pending, key=lambda each: (-each.size, not touches_global(each.stmt)))
+        ranked = sorted(pending, key=lambda each: (-each.size, -memory_rank(each.stmt)))
         loop = ranked[0]
         yield loop, self._coalesced(loop, pending)
         for axis, extent in enumerate(loop.stmt.extents):

@@ -33,6 +33,10 @@ class Peeling:
     length: int
     width: int
 
+    def aligns(self, other: Peeling, facts: Facts) -> bool:
+        """Whether the vectors of `other` would be aligned too, if they started where these do."""
+        return not residue(facts.poly(self.lead - other.lead), other.width, facts).terms
+
     def edge(self, index: ir.Expr) -> ir.Expr:
         """Return the iteration that is number `index` among those outside the aligned part."""
         return ir.select(index < self.lead, index, index + self.length)

@@ -127,12 +127,14 @@ def _digit_loops(loop: ir.Parallel) -> tuple[list[tuple[ir.Var, int]], list[ir.E
     """A variable for each slot digit, the one that walks along memory last, and each coordinate in terms of them."""
     layout: Layout = loop.layout
     loops, coordinates = [], []
-    for var, digits in zip(loop.vars, layout.dims):
+    for var, digits, size, below in zip(loop.vars, layout.dims, layout.shape, layout.padded_shape):
         index: ir.Expr = ir.ZERO
         for position, (extent, step) in enumerate(digits):
             value = ir.Var(f"{var.name}{position}") if step is None else (ir.THREAD - layout.first) // step % extent
+            below //= extent
             if isinstance(value, ir.Var) and step is None:
-                loops.append((position == len(digits) - 1, value, extent))
+                trips = min(extent, ir.ceildiv(size, below))  # the slots beyond hold padding in every thread
+                loops.append((position == len(digits) - 1, value, trips))
             index = index * extent + value
         coordinates.append(ir.cast(index, var.dtype))
     return [(var, extent) for _, var, extent in sorted(loops, key=lambda each: each[0])], coordinates

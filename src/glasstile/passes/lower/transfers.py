@@ -122,7 +122,9 @@ class Transfer:
         each = guarded(wanted, (single(start + one),), (), self.loc)
         body = looped([(one, width)], each, self.loc)
         bounds = in_bounds(self.element.buffer, self.element.indices) if is_guarded(self.element.buffer) else []
-        tests = [test for condition in (*guards, *bounds) for test in ir.conjuncts(self.facts.simplify(condition))]
+        known = self.facts.given(*guards) if bounds else self.facts
+        conditions = (*map(self.facts.simplify, guards), *map(known.simplify, bounds))
+        tests = [test for condition in conditions for test in ir.conjuncts(condition)]
         if width > 1 or not guard_singles:
             deciding = [(0, width - 1) if is_monotone(test, self.var, self.facts) else range(width) for test in tests]
             cases = [[facts.simplify(self.at(test, start + at)) for at in ats] for test, ats in zip(tests, deciding)]

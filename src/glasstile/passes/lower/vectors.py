@@ -133,6 +133,7 @@ class _Vectorizer:
         def single(position: ir.Expr) -> ir.Stmt:
             return ir.substitute(self.nest.body[0], {self.var: position})
 
+        src.facts = self.facts.given(*self.guards)
         exact = all(is_monotone(each, self.var, self.facts) for each in conditions)
         return src.pieces(conditions, width, whole, single, guard_singles=False) if exact else None
 

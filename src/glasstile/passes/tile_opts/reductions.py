@@ -20,18 +20,26 @@ _MAX_UNROLLED = 32
 _TREE_TERMS = 4
 
 
-def _identity(op: str, dtype: ir.DType) -> ir.Expr:
+def identity(op: str, dtype: ir.DType) -> ir.Expr:
+    """Return the value that leaves a reduction unchanged."""
     low, high = (-math.inf, math.inf) if dtype.is_float else ir.finite_range(dtype)
     return ir.Const({"max": low, "min": high, "and": -1}.get(op, 0), dtype)
 
 
-def _combine(stmt: ir.Reduce, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+def combine(stmt: ir.Reduce, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Return two partial results of a reduction, combined."""
     name = {"sum": "add", "abssum": "add", "absmax": "max"}.get(stmt.op, stmt.op)
     if a.dtype == ir.BOOL:
         name = {"add": "or", "max": "or", "min": "and"}.get(name, name)
     if stmt.nan_propagate and a.dtype.is_float:
         return ir.select(ir.op("isnan", a) | ir.op("isnan", b), a + b, ir.op(name, a, b))
     return ir.op(name, a, b)
+
+
+def as_term(stmt: ir.Reduce, element: ir.Expr) -> ir.Expr:
+    """Return what an element of the source contributes to a reduction."""
+    value = ir.cast(element, stmt.dst.buffer.dtype)
+    return ir.op("abs", value) if stmt.op.startswith("abs") and value.dtype.kind in ("float", "int") else value
 
 
 def _split_lanes(digits: list[Digit], layout: Layout, warp_size: int) -> list[tuple[Digit, bool]]:
@@ -71,20 +79,18 @@ class Expansion:
         for digit in digits:
             index = index * digit.extent + next(by_thread if digit.step else by_slot)
         along = {**dict(zip(self.kept, at)), dim: index}
-        value = ir.cast(ir.Load(self.src, [along.get(axis, 0) for axis in range(len(source.shape))]), self.dst.dtype)
-        if self.stmt.op.startswith("abs") and value.dtype.kind in ("float", "int"):
-            value = ir.op("abs", value)
+        value = as_term(self.stmt, ir.Load(self.src, [along.get(axis, 0) for axis in range(len(source.shape))]))
         if source.padded_shape[dim] == source.shape[dim]:
             return value
-        return ir.select(index < source.shape[dim], value, _identity(self.stmt.op, value.dtype))
+        return ir.select(index < source.shape[dim], value, identity(self.stmt.op, value.dtype))
 
     def _accumulate(self, buffer: ir.Buffer, at: tuple[ir.Expr, ...], value: ir.Expr) -> ir.Store:
-        return ir.Store(buffer, at, _combine(self.stmt, ir.Load(buffer, at), value), loc=self.loc)
+        return ir.Store(buffer, at, combine(self.stmt, ir.Load(buffer, at), value), loc=self.loc)
 
     def _tree(self, at: tuple[ir.Expr, ...], start: ir.Expr, count: int) -> ir.Expr:
         if count == 1:
             return self._term(at, start)
-        return _combine(self.stmt, self._tree(at, start, count // 2), self._tree(at, start + count // 2, count // 2))
+        return combine(self.stmt, self._tree(at, start, count // 2), self._tree(at, start + count // 2, count // 2))
 
     def within_threads(self) -> ir.Parallel:
         """A few terms at a time, as a tree: one long chain would leave the thread waiting for each result."""
@@ -120,7 +126,7 @@ class Expansion:
         indices = self.stmt.dst.at(at)
         if first and self.stmt.clear:
             if value.dtype.is_float and "sum" not in self.stmt.op and not self.stmt.nan_propagate:
-                value = _combine(self.stmt, value, _identity(self.stmt.op, value.dtype))  # if every term is a NaN
+                value = combine(self.stmt, value, identity(self.stmt.op, value.dtype))  # if every term is a NaN
             return ir.Store(self.dst, indices, value, loc=self.loc)
         return self._accumulate(self.dst, indices, value)
 
@@ -161,6 +167,8 @@ class Expansion:
 
 @kernel_pass(needs={"infer_layouts"})
 def expand_reductions(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Replace each reduction by a loop in each thread, shuffles within warps, and shared memory between warps."""
+
     def expand(stmt: ir.Stmt) -> ir.Body:
         if not isinstance(stmt, ir.Reduce):
             return (stmt,)

@@ -21,10 +21,16 @@ _SHORT_LINE = 16  # elements that one thread walks in less time than chunks and 
 _SHORT_CHUNK = 7
 
 
-def _identity(op: str, dtype: ir.DType) -> ir.Expr:
+def identity(op: str, dtype: ir.DType) -> ir.Expr:
+    """Return the value that a scan starts from."""
     if dtype.is_float:
         return ir.Const(-0.0 if op == "sum" else math.nan, dtype)  # a NaN loses every `max`
     return ir.Const(0 if op == "sum" else ir.finite_range(dtype)[0], dtype)
+
+
+def combine(op: str, before: ir.Expr, term: ir.Expr) -> ir.Expr:
+    """Return the running value after one more term."""
+    return ir.op("or" if before.dtype == ir.BOOL else "add" if op == "sum" else op, before, term)
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,7 @@ class _Lines:
         position = at[self.axis] * chunk + step
         element = self.moved(at, self.length - 1 - position if self.reverse else position)
         term = ir.cast(ir.Load(self.src.buffer, self.src.at(element)), dtype)
-        name = "or" if dtype == ir.BOOL else "add" if self.op == "sum" else self.op
-        body: ir.Body = (ir.Store(running, (), ir.op(name, ir.Load(running), term), loc=loc),)
+        body: ir.Body = (ir.Store(running, (), combine(self.op, ir.Load(running), term), loc=loc),)
         if total_to is None:
             body += (ir.Store(self.dst.buffer, self.dst.at(element), ir.Load(running), loc=loc),)
         if self.length % chunk:
@@ -68,10 +73,10 @@ class _Lines:
         return parallel(self.shape_with(chunks), body, self.loc)
 
     def statements(self, threads: int) -> ir.Body:
-        identity = _identity(self.op, self.dst.buffer.dtype)
+        start = identity(self.op, self.dst.buffer.dtype)
         threads_per_line = threads // math.prod(self.shape_with(1))
         if threads_per_line < 4 or self.length <= _SHORT_LINE:
-            return (self.each_chunk(1, lambda at: self.walk(self.moved(at, ir.ZERO), self.length, identity, None)),)
+            return (self.each_chunk(1, lambda at: self.walk(self.moved(at, ir.ZERO), self.length, start, None)),)
         chunk = max(ir.ceildiv(self.length, threads_per_line), _SHORT_CHUNK) | 1  # an odd stride meets every bank
         chunks = ir.ceildiv(self.length, chunk)
         name = f"{self.dst.buffer.name}_totals"
@@ -79,10 +84,10 @@ class _Lines:
 
         def finish(at: tuple[ir.Expr, ...]) -> ir.Body:
             before = ir.Load(totals, self.moved(at, at[self.axis] - 1))
-            return self.walk(at, chunk, ir.select(at[self.axis] > 0, before, identity), None)
+            return self.walk(at, chunk, ir.select(at[self.axis] > 0, before, start), None)
 
         return (
-            self.each_chunk(chunks, lambda at: self.walk(at, chunk, identity, totals)),
+            self.each_chunk(chunks, lambda at: self.walk(at, chunk, start, totals)),
             *replace(self, src=ir.Region.whole(totals), dst=ir.Region.whole(totals), reverse=False).statements(threads),
             self.each_chunk(chunks, finish),
         )

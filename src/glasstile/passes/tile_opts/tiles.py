@@ -85,6 +85,25 @@ def _as_loops(stmt: ir.Stmt) -> ir.Body:
     return (stmt,)
 
 
+def as_element_loops(kernel: ir.Kernel, also: ir.Buffer) -> ir.Kernel:
+    """Expand the tile operations on fragments, and on `also`, ahead of the others. Those beside products are left."""
+    operands = ir.buffers_in(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
+
+    def rule(stmt: ir.Stmt) -> ir.Body:
+        roots = {
+            each.buffer.root for each in stmt.effects() if each.buffer.scope is ir.Scope.FRAGMENT or each.buffer is also
+        }
+        if not roots or not roots.isdisjoint(operands):
+            return (stmt,)
+        if isinstance(stmt, ir.Scan) and not (_is_whole_fragment(stmt.src) and _is_whole_fragment(stmt.dst)):
+            whole = ir.Region.whole(temporary(stmt.dst.buffer, "scanned", ir.Scope.FRAGMENT, stmt.src.extents))
+            before, after = ir.Copy(stmt.src, whole, loc=stmt.loc), ir.Copy(whole, stmt.dst, loc=stmt.loc)
+            return copy_loop(before), replace(stmt, src=whole, dst=whole), copy_loop(after)
+        return _as_loops(stmt)
+
+    return rewrite_kernel(replace(kernel, body=ir.rewrite(kernel.body, rule)), _with_static_extents)
+
+
 def _on_root(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], place: Place) -> tuple[ir.Expr, ...]:
     return tuple(
         place.facts.simplify(ir.as_expr(each)) for each in ir.unravel(buffer.offset(indices), buffer.root.shape)

@@ -1,0 +1,176 @@
+"""The pass: find the fragments that would spill, and choose a cut, a chunk size and a cache for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from glasstile import ir
+from glasstile.analysis.dependence import overwritten
+from glasstile.analysis.groups import Place
+from glasstile.diagnostics import remark
+from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
+from glasstile.passes.layouts.budget import fragment_budget_bytes, free_shared_bytes
+from glasstile.passes.layouts.infer import fragments_of, units
+from glasstile.passes.normalize.target import replace_kernel_buffers
+from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Cut
+from glasstile.passes.tile_opts.long_rows.plan import SweepPlan
+from glasstile.passes.tile_opts.tiles import as_element_loops, reading_before_writing
+
+_ROOMY_BYTES = 256  # of a thread's fragments; with more than this, it takes two vectors of each chunk and not one
+_RESERVED_BYTES = 4096  # of shared memory, for the partial results of reductions
+_LARGE_SHARE = 4  # a fragment is large if it takes more than one part in so many of the registers
+
+
+def _bytes_per_thread(fragment: ir.Buffer, kernel: ir.Kernel) -> int:
+    return ir.ceildiv(math.prod(fragment.dims), kernel.threads) * fragment.dtype.bytes
+
+
+def _overflowing(kernel: ir.Kernel, context: Context) -> Iterator[ir.Buffer]:
+    """Yield the large fragments that are live where the registers do not hold them all, the largest first.
+
+    The operands of products keep their registers, and so do the fragments that are computed with them.
+    """
+    budget = fragment_budget_bytes(kernel, context.chip)
+    sizes = {each: _bytes_per_thread(each, kernel) for each in kernel.buffers if each.scope is ir.Scope.FRAGMENT}
+    large = {each for each, size in sizes.items() if each.base is None and size * _LARGE_SHARE > budget}
+    if sum(sizes[each] for each in large) <= budget:
+        return
+    stmts = [stmt for stmt, _ in units(kernel.body, Place.of(kernel))]
+    uses = [large.intersection(fragments_of(stmt)) for stmt in stmts]
+    fixed = {each for each in large if each.layout is not None}
+    fixed.update(*(used for stmt, used in zip(stmts, uses) if isinstance(stmt, ir.Gemm)))
+    while tied := [used for used in uses if used & fixed and used - fixed]:
+        fixed.update(*tied)
+    found: set[ir.Buffer] = set()
+    for position, stmt in enumerate(stmts[1:], 1):
+        later = set().union(*uses[position + 1 :])
+        live = (set().union(*uses[:position]) & (later | uses[position])) - fixed
+        if isinstance(stmt, ir.Reduce) and len(live) > 1:  # terms that are only summed are never all held at once
+            live -= {stmt.src.buffer} - later - set().union(*uses[: position - 1])
+        if sum(sizes[each] for each in live) > budget:
+            found |= live
+    yield from sorted((each for each in kernel.buffers if each in found), key=lambda each: -sizes[each])
+
+
+def _is_self_contained(body: ir.Body, cut: Cut) -> bool:
+    """Whether a body starts by overwriting the fragments, so that it takes nothing from an earlier iteration."""
+    first = {root: next(each for each in body if root in ir.buffers_in((each,))) for root in cut.axes}
+    return all(root in overwritten(stmt) for root, stmt in first.items())
+
+
+class _Streamer:
+    def __init__(self, kernel: ir.Kernel, cut: Cut, context: Context) -> None:
+        self.kernel, self.cut, self.context = kernel, cut, context
+        self.summary = ""
+
+    def chunk_size(self) -> int:
+        vectors = 2 if fragment_budget_bytes(self.kernel, self.context.chip) > _ROOMY_BYTES else 1
+        size = max(self.kernel.threads * vectors * VECTOR_BYTES // 2 // self.cut.breadth, 1)
+        is_contiguous = any(axis == len(each.shape) - 1 > 0 for each, axis in self.cut.axes.items())
+        return ir.ceildiv(size, VECTOR_BYTES) * VECTOR_BYTES if is_contiguous or size > VECTOR_BYTES else size
+
+    def body(self, body: ir.Body, place: Place) -> ir.Body:
+        """Stream the innermost body that holds every use of the fragments."""
+        users = [position for position, stmt in enumerate(body) if self.cut.effects(stmt)]
+        stmt = body[users[0]]
+        arms = [branch for branch, arm in enumerate(ir.bodies(stmt)) if any(map(self.cut.effects, arm))]
+        is_alone = len(users) == len(arms) == 1 and not any(e.buffer in self.cut.axes for e in ir.own_effects(stmt))
+        if is_alone and isinstance(stmt, ir.If | ir.For | ir.While):
+            inner = ir.bodies(stmt)[arms[0]]
+            repeats = any(isinstance(each, ir.For | ir.While) for each in (*place.parents, stmt))
+            if not repeats or _is_self_contained(inner, self.cut):
+                for earlier in body[: users[0]]:
+                    place = place.after(earlier)
+                nested = ir.bodies(stmt)
+                nested[arms[0]] = self.body(inner, place.inside(stmt, arms[0]))
+                return (*body[: users[0]], ir.with_bodies(stmt, nested), *body[users[0] + 1 :])
+        for earlier in body[: users[0]]:
+            place = place.after(earlier)
+        plan = SweepPlan(body[users[0] :], self.cut, self.kernel)
+        streamed, caches = plan.write(self.chunk_size(), self.cache_bytes(), place.facts, self.context)
+        self.summary = f"in {len(plan.sweeps)} sweep{'s' * (len(plan.sweeps) != 1)}"
+        for cache in caches:
+            share = "" if cache.length >= self.cut.length else f"{100 * cache.length // self.cut.length}% of "
+            self.summary += f", with {share}its row of `{cache.load.buffer.name}` kept in shared memory"
+        return (*body[: users[0]], *streamed)
+
+    def cache_bytes(self) -> int:
+        has_scan = any(isinstance(stmt, ir.Scan) for stmt in ir.walk(self.kernel.body))
+        staging_bytes = has_scan * 2 * self.chunk_size() * self.cut.breadth * max(e.dtype.bytes for e in self.cut.axes)
+        return free_shared_bytes(self.kernel, self.context.chip) - _RESERVED_BYTES - staging_bytes
+
+
+def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, context: Context) -> ir.Kernel:
+    """Cut across the rows if one row fits in registers, since that needs no second sweep, and else along them."""
+    room = fragment_budget_bytes(kernel, context.chip) * kernel.threads // 2
+    dims = fragment.dims
+    axes = [axis for axis, extent in enumerate(dims) if extent > 1 and fragment.size_bytes // extent <= room]
+    refusal = CannotStream("it is large along more than one axis", fragment.loc)
+    for axis in axes:
+        try:
+            streamer = _Streamer(kernel, Cut.through(fragment, axis, kernel.body), context)
+            if streamer.chunk_size() >= dims[axis]:
+                continue
+            body = streamer.body(kernel.body, Place.of(kernel))
+        except CannotStream as error:
+            refusal = error
+            continue
+        message = (
+            f"`{fragment.name}` is too large for registers, so it is computed a chunk at a time, {streamer.summary}"
+        )
+        remark("layout", "streamed-fragment", message, fragment.loc)
+        return replace(kernel, body=body)
+    raise refusal
+
+
+@kernel_pass(needs={"demote_fragments"}, before={"expand_scans", "plan_products"})
+def stream_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Compute the fragments that are too large for registers a chunk at a time, once for each line that needs them.
+
+        x = X[row, :]                     X_row = X[row, :]                           (shared memory)
+        peak = max(x)             ->      for chunk: peak_so_far = max(peak_so_far, X_row[chunk])
+        Y[row, :] = exp(x - peak)         peak = max(peak_so_far)
+                                          for chunk: Y[row, chunk] = exp(X_row[chunk] - peak)
+
+    A fragment that cannot be computed again, because a loop updates it between reductions, moves to shared memory.
+    """
+    if not context.options.stream_fragments or any(isinstance(stmt, ir.Role) for stmt in ir.walk(kernel.body)):
+        return kernel
+    refused: set[ir.Buffer] = set()
+    streams = False
+    while fragment := next((each for each in _overflowing(kernel, context) if each not in refused), None):
+        try:
+            kernel = _streamed(as_element_loops(kernel, fragment), fragment, context)
+            streams = True
+        except CannotStream as refusal:
+            kernel = _without_streaming(kernel, fragment, refusal, context)
+        refused.add(fragment)
+    return _with_second_block(kernel, context) if streams else kernel
+
+
+def _with_second_block(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Leave registers for a second block if its cache fits too, so that one block loads while the other computes."""
+    both = replace(kernel, min_blocks=max(kernel.min_blocks, 2))
+    fits = (
+        2 * kernel.threads <= context.chip.threads_per_sm and free_shared_bytes(both, context.chip) >= _RESERVED_BYTES
+    )
+    fragments = (each for each in kernel.buffers if each.scope is ir.Scope.FRAGMENT)
+    largest = max((_bytes_per_thread(each, kernel) for each in fragments), default=0)
+    has_products = any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body))
+    return both if fits and not has_products and 2 * largest <= fragment_budget_bytes(both, context.chip) else kernel
+
+
+def _without_streaming(kernel: ir.Kernel, fragment: ir.Buffer, refusal: CannotStream, context: Context) -> ir.Kernel:
+    is_far_too_large = _bytes_per_thread(fragment, kernel) > fragment_budget_bytes(kernel, context.chip)
+    moves = is_far_too_large and fragment.size_bytes <= free_shared_bytes(kernel, context.chip) - _RESERVED_BYTES
+    outcome = "lives in shared memory" if moves else "may spill to local memory"
+    message = f"`{fragment.name}` is too large for registers and {outcome}. It cannot be computed in chunks: {refusal}"
+    code = "fragment-in-shared" if moves else "not-streamed"
+    remark("layout", code, f"{message}; use smaller tiles", fragment.loc, refusal.loc, slow=True)
+    if not moves:
+        return kernel
+    moved = {fragment: replace(fragment, scope=ir.Scope.SHARED)}
+    kernel = replace_kernel_buffers(replace(kernel, body=reading_before_writing(kernel.body, moved)), moved)
+    return as_element_loops(kernel, moved[fragment])

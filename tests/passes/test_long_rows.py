@@ -1,0 +1,169 @@
+"""A fragment that is too large for registers is computed in chunks, with the results of the whole."""
+
+import numpy as np
+import pytest
+import streams
+from lowering import expect, integers
+
+import glasstile as gt
+import glasstile.language as T
+
+LONG, ODD = 8192, 8203  # with 32 threads, a row of either is more than their registers hold
+
+
+def codes(func):
+    return {each.code for each in gt.compile(func, target="sim:sm_90a").remarks if each.topic == "layout"}
+
+
+def softmax(x):
+    weights = np.exp(x.astype(np.float64) - x.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
+@pytest.mark.also_on("sim:gfx942")
+@pytest.mark.parametrize(("columns", "down"), [(ODD, 1), (ODD, 2), (1024, 37)])
+def test_a_softmax(target, columns, down):
+    func = streams.softmax(3, columns, "float32", down, threads=32)
+    x = np.random.default_rng(0).normal(size=(3, columns)).astype(np.float32)
+    np.testing.assert_allclose(gt.compile(func, out_idx=1, target=target)(x), softmax(x), rtol=1e-4)
+    assert codes(func) == {"streamed-fragment"}
+
+
+def test_a_row_that_shared_memory_holds_only_in_part(target):
+    func = streams.softmax(2, 65537, "float32", threads=256)
+    x = np.random.default_rng(0).normal(size=(2, 65537)).astype(np.float32)
+    np.testing.assert_allclose(gt.compile(func, out_idx=1, target=target)(x), softmax(x), rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [512, 1024])
+def test_a_softmax_over_a_vocabulary_spills_nothing_and_leaves_room_for_a_second_block(threads):
+    kernel = gt.compile(streams.softmax(64, 50257, "bfloat16", threads=threads), target="cuda:sm_90a")
+    sass = kernel.stages["sass"]
+    assert "STL" not in sass and "LDGSTS.E.BYPASS.128" in sass and "STG.E.128" in sass
+    assert "2 per multiprocessor" in str(kernel.resources[0]) and not any(each.slow for each in kernel.remarks)
+
+
+def test_a_row_is_read_from_its_tensor_once():
+    x = np.ones((1, LONG), np.float16)
+    lines = gt.compile(streams.softmax(1, LONG, threads=32), out_idx=1, target="sim:sm_90a").traffic(x)
+    assert sum(each.global_sectors for each in lines) == 2 * x.nbytes // 32
+
+
+def test_a_layer_norm(target):
+    func = streams.layer_norm(2, ODD, "float32", threads=32)
+    x, gain = integers(2, ODD), integers(ODD)
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * gain
+    np.testing.assert_allclose(gt.compile(func, out_idx=2, target=target)(x, gain), expected, rtol=1e-4, atol=1e-5)
+    assert codes(func) == {"streamed-fragment"}
+
+
+@pytest.mark.parametrize("columns", [ODD, 70001])
+def test_a_cross_entropy_that_leaves_its_gradient_in_place(target, columns):
+    @T.prim_func
+    def loss(X: T.Tensor((2, columns), "float32"), Label: T.Tensor(2, "int32"), Loss: T.Tensor(2, "float32")):
+        with T.Kernel(2, threads=32 if columns == ODD else 256) as row:
+            x = T.alloc_fragment(columns, "float32")
+            peak, mass = T.alloc_fragment(1, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(X[row, 0], x)
+            T.reduce_max(x, peak, dim=0)
+            for j in T.Parallel(columns):
+                x[j] = T.exp(x[j] - peak[0])
+            T.reduce_sum(x, mass, dim=0)
+            Loss[row] = -T.log(x[Label[row]] / mass[0])
+            for j in T.Parallel(columns):
+                x[j] /= mass[0]
+            x[Label[row]] -= 1
+            T.copy(x, X[row, 0])
+
+    x, labels = np.random.default_rng(1).normal(size=(2, columns)).astype(np.float32), np.array([columns - 1, 77], "i4")
+    chances = softmax(x)
+    losses = gt.compile(loss, out_idx=2, target=target)(x, labels)
+    np.testing.assert_allclose(losses, -np.log(chances[[0, 1], labels]), rtol=1e-4)
+    np.testing.assert_allclose(x, chances - (np.arange(columns) == labels[:, None]), rtol=1e-4)
+    assert codes(loss) == {"streamed-fragment"}
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_running_sum(target, reverse):
+    @T.prim_func
+    def running(X: T.Tensor((2, ODD), "float32"), Y: T.Tensor((2, ODD), "float32")):
+        with T.Kernel(2, threads=32) as row:
+            x = T.alloc_fragment((1, ODD), "float32")
+            T.copy(X[row, 0], x)
+            T.cumsum(x, dim=1, reverse=reverse)
+            T.copy(x, Y[row, 0])
+
+    x, order = integers(2, ODD), slice(None, None, -1 if reverse else 1)
+    expect(running, target, (x,), x[:, order].cumsum(1)[:, order])
+    assert codes(running) == {"streamed-fragment"}
+
+
+def test_a_value_that_changes_later_is_used_as_it_was(target):
+    @T.prim_func
+    def twice(X: T.Tensor((3, LONG), "float32"), Y: T.Tensor((3, LONG), "float32")):
+        with T.Kernel(1, threads=32):
+            x, top = T.alloc_fragment((1, LONG), "float32"), T.alloc_fragment(1, "float32")
+            offset = T.alloc_var("float32", init=1)
+            for row in T.serial(3):
+                T.copy(X[row, 0], x)
+                T.reduce_max(x, top, dim=1)
+                for j in T.Parallel(LONG):
+                    x[0, j] = x[0, j] - top[0] + offset
+                offset += 1
+                T.reduce_min(x, top, dim=1)
+                for j in T.Parallel(LONG):
+                    Y[row, j] = x[0, j] * top[0] + offset
+
+    x, offsets = integers(3, LONG), np.arange(1, 4, dtype=np.float32)[:, None]
+    moved = x - x.max(1, keepdims=True) + offsets
+    expect(twice, target, (x,), moved * moved.min(1, keepdims=True) + offsets + 1)
+    assert codes(twice) == {"streamed-fragment"}
+
+
+def test_a_line_that_also_writes_a_tensor_does_so_once(target):
+    @T.prim_func
+    def residual(X: T.Tensor(LONG, "float32"), Count: T.Tensor(LONG, "float32"), Y: T.Tensor(LONG, "float32")):
+        with T.Kernel(1, threads=32):
+            x, top = T.alloc_fragment(LONG, "float32"), T.alloc_fragment(1, "float32")
+            for j in T.Parallel(LONG):
+                x[j] = X[j] + 1
+                T.atomic_add(Count[j], x[j])
+            T.reduce_absmax(x, top, dim=0)
+            for j in T.Parallel(LONG):
+                Y[j] = x[j] * top[0]
+
+    x, count = integers(LONG), np.zeros(LONG, np.float32)
+    expect(residual, target, (x, count), (x + 1) * 5)
+    np.testing.assert_array_equal(count, x + 1)
+
+
+def test_a_row_that_is_shifted_in_place_is_read_before_it_is_written(target):
+    @T.prim_func
+    def shift(X: T.Tensor(LONG + 8, "float32")):
+        with T.Kernel(1, threads=32):
+            x = T.alloc_fragment(LONG, "float32")
+            T.copy(X[0], x)
+            T.copy(x, X[8])
+
+    x = integers(LONG + 8)
+    expected = np.concatenate([x[:8], x[:LONG]])
+    gt.compile(shift, target=target)(x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_row_that_a_loop_updates_between_reductions_lives_in_shared_memory(target):
+    @T.prim_func
+    def largest(X: T.Tensor(LONG, "float32"), Y: T.Tensor(3, "float32")):
+        with T.Kernel(1, threads=32):
+            x, top = T.alloc_fragment(LONG, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(X, x)
+            for rank in T.serial(3):
+                T.reduce_max(x, top, dim=0)
+                Y[rank] = top[0]
+                for j in T.Parallel(LONG):
+                    x[j] = T.if_then_else(x[j] == top[0], -1, x[j])
+
+    x = np.random.default_rng(2).permutation(LONG).astype(np.float32)
+    expect(largest, target, (x,), np.sort(x)[:-4:-1])
+    assert "fragment-in-shared" in codes(largest)
+    assert "STL" not in gt.compile(largest, target="cuda:sm_90a").stages["sass"]
