@@ -77,7 +77,7 @@ def observed_in_loop(loop: ir.Parallel) -> set[ir.Buffer]:
 def draws_from_threads_stream(loop: ir.Parallel) -> bool:
     """Whether an iteration's random numbers depend on its thread. They do not if it starts a stream of its own."""
     roots = [root for root in ir.roots_written(loop) if root.stream] if loop.layout is None else []
-    is_restarted = any(_starts_by_setting(root, loop.body) for root in roots)
+    is_restarted = any(starts_by_setting(root, loop.body) for root in roots)
     return bool(roots) and (not is_restarted or ir.THREAD in ir.free_vars(loop.body))
 
 
