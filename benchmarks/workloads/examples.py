@@ -19,6 +19,7 @@ from matmul import matmul
 from mla_decode import mla_decode
 from rmsnorm import rmsnorm
 from softmax import softmax
+from top_k import top_k, top_k_of_long_rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
@@ -158,6 +159,15 @@ def softmax_case(rows, cols):
     return Case([partial(softmax, rows, cols, 1, threads) for threads in (256, 512)], data)
 
 
+def top_k_case(factory, rows, cols, count, tilings):
+    def data():
+        x = torch.rand(rows, cols, device="cuda").argsort().float()  # no ties, whose order `torch.topk` leaves open
+        columns = torch.empty(rows, count, dtype=torch.int32, device="cuda")
+        return (x, x.new_empty(rows, count), columns), {"PyTorch": lambda: x.topk(count).indices}
+
+    return Case([partial(factory, rows, cols, count, *each) for each in tilings], data)
+
+
 WORKLOADS |= {
     "matmul fp16 1024^3": lambda: matmul_case(1024, 1024, 1024, "float16"),
     "matmul fp16 4096^3": lambda: matmul_case(4096, 4096, 4096, "float16"),
@@ -178,4 +188,7 @@ WORKLOADS |= {
     "fp8 block scales 4096x8192x8192": lambda: fp8_block_scaled_case(4096, 8192, 8192),
     "layer norm 16384x8192": lambda: layer_norm_case(16384, 8192),
     "softmax 16384x8192": lambda: softmax_case(16384, 8192),
+    "top-8 16384x256": lambda: top_k_case(top_k, 16384, 256, 8, [(8, 128), (16, 128)]),
+    "top-50 1x128256": lambda: top_k_case(top_k_of_long_rows, 1, 128256, 50, [(4096, 256), (8192, 256)]),
+    "top-50 64x128256": lambda: top_k_case(top_k_of_long_rows, 64, 128256, 50, [(4096, 256), (8192, 256)]),
 }

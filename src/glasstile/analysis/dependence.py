@@ -146,6 +146,8 @@ def overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
     match stmt:
         case ir.Copy(dst=dst) | ir.Fill(dst=dst) | ir.Reduce(dst=dst) | ir.Scan(dst=dst) if dst.is_whole:
             whole = {dst.buffer}
+        case ir.Sort(values=values, indices=indices):
+            whole = {each.buffer for each in (values, indices) if each and each.is_whole}
         case ir.Gemm(c=c, clear=ir.TRUE) if c.is_whole and c.buffer.root not in (
             stmt.a.buffer.root,
             stmt.b.buffer.root,

@@ -108,6 +108,7 @@ from glasstile.ir.tile import (
     Region,
     Role,
     Scan,
+    Sort,
     TileOp,
     WaitGemm,
     WarpPolicy,

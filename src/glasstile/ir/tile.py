@@ -212,6 +212,26 @@ class Scan(TileOp):
 
 
 @node
+class Sort(TileOp):
+    """The first `count` elements of each line of `src` along `dim`, once it is sorted, and their positions in the line.
+
+    Equal elements keep their order, and NaNs go first or last. The results have the `shape` of `src` with `count` along
+    `dim`. This is a sort, a top-k, or with a `count` of 1 an arg-reduction.
+    """
+
+    src: Region
+    values: Region | None
+    indices: Region | None
+    dim: int
+    count: int
+    descending: bool = False
+    nan_first: bool = False
+
+    def effects(self) -> tuple[Effect, ...]:
+        return self.src.effect(Mode.READ), *(each.effect(Mode.WRITE) for each in (self.values, self.indices) if each)
+
+
+@node
 class Print(Stmt):
     """Print `message`, then either `values`, in each thread that gets here, or the tile `region`, once per block.
 

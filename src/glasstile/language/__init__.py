@@ -202,6 +202,7 @@ from glasstile.language.ops.memory import (
     reshape,
     view,
 )
+from glasstile.language.ops.selection import reduce_argmax, reduce_argmin, sort, topk
 from glasstile.language.ops.sync import (
     cluster_arrive,
     cluster_sync,

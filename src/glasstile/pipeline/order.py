@@ -53,6 +53,7 @@ from glasstile.passes.tile_opts.fold_clear import fold_clear
 from glasstile.passes.tile_opts.long_rows import stream_fragments
 from glasstile.passes.tile_opts.reductions import expand_reductions
 from glasstile.passes.tile_opts.scans import expand_scans
+from glasstile.passes.tile_opts.selection import expand_selections
 from glasstile.passes.tile_opts.tiles import demote_fragments, expand_tiles
 
 # What the program means on this chip.
@@ -78,6 +79,7 @@ _LAYOUTS = (
     recognize_copies,
     unroll_inner_loops,
     keep_operands_in_registers,
+    expand_selections,
     demote_fragments,
     add_threads,
     stream_fragments,

@@ -102,7 +102,7 @@ def warpgroup_wait(num_mma: int) -> None:
     wait_wgmma(num_mma)
 
 
-def _axis(operand: Any, region: ir.Region, dim: Any) -> int:
+def axis_of(operand: Any, region: ir.Region, dim: Any) -> int:
     """`dim` counts all dimensions of a buffer, and the sliced ones of a slice."""
     axes = getattr(operand, "sliced", range(len(region.extents)))
     axis = to_int(dim, "`dim`")
@@ -128,7 +128,7 @@ def reduce(
     if op not in _COMBINERS:
         raise error("value", f"there is no reduction {reduce_type!r}", f"use one of {', '.join(_COMBINERS)}")
     source, target = static_region(buffer, "what is reduced"), static_region(out, "the result")
-    axis = _axis(buffer, source, dim)
+    axis = axis_of(buffer, source, dim)
     rest = tuple(extent for each, extent in enumerate(source.extents) if each != axis)
     if tuple(extent for extent in rest if extent != 1) != target.shape:
         message = f"reducing dimension {axis} of {source.extents} gives {rest}, but `{out!r}` has {target.extents}"
@@ -140,11 +140,11 @@ def reduce(
     stmt = ir.Reduce(op, source, target, axis, bool(clear), any(given))
     if source.buffer.scope is target.buffer.scope is ir.Scope.LOCAL:
         return _reduce_privately(stmt)
-    _check_on_chip(source, target)
+    check_on_chip(source, target)
     emit(stmt)
 
 
-def _check_on_chip(*regions: ir.Region) -> None:
+def check_on_chip(*regions: ir.Region) -> None:
     for buffer in (region.buffer for region in regions):
         if buffer.scope not in (ir.Scope.FRAGMENT, ir.Scope.SHARED):
             message = f"`{buffer.name}` is in {buffer.scope.value} memory, but this works on fragments and shared tiles"
@@ -212,8 +212,8 @@ def _scan(op: str) -> Callable[..., None]:
         target = source if dst is None else static_region(dst, "the result")
         if source.shape != target.shape:
             raise error("shape", f"`{src!r}` has shape {source.shape}, but `{dst!r}` has {target.shape}")
-        _check_on_chip(source, target)
-        emit(ir.Scan(op, source, target, _axis(src, source, dim), bool(reverse)))
+        check_on_chip(source, target)
+        emit(ir.Scan(op, source, target, axis_of(src, source, dim), bool(reverse)))
 
     apply.__name__ = apply.__qualname__ = f"cum{op}"
     return apply

@@ -212,3 +212,39 @@ def _scan(builder: Builder, stmt: ir.Scan) -> None:
 
     with once_per_group(builder):
         builder.emit(scan)
+
+
+def _sorted_positions(lines: Array, stmt: ir.Sort) -> Array:
+    """The first positions of each line, which runs along the last axis."""
+    if not stmt.src.buffer.dtype.is_float:
+        return np.argsort(~lines if stmt.descending else lines, kind="stable")[..., : stmt.count]
+    numbers = lines.astype(np.float64)
+    is_nan = np.isnan(numbers)
+    rising = np.where(is_nan, 0, -numbers if stmt.descending else numbers)
+    return np.lexsort((rising, is_nan != stmt.nan_first))[..., : stmt.count]
+
+
+@compiles(ir.Sort)
+def _sort(builder: Builder, stmt: ir.Sort) -> None:
+    source = box(builder, stmt.src)
+    results = [(box(builder, each), each) for each in (stmt.values, stmt.indices) if each]
+    in_place = stmt.src.buffer.root in ir.roots_written(stmt)
+
+    def sort(strand: Strand) -> None:
+        src, agent = source(strand), strand.group_agent()
+        values, taint = src.read(agent)
+        if in_place:  # it has barriers of its own between reading and writing
+            strand.block.clocks.meet(strand.group)
+        lines = np.moveaxis(values.reshape(src.geometry.extents), stmt.dim, -1)
+        positions = _sorted_positions(lines, stmt)
+        if taint is not None:  # every rank depends on the whole line
+            worst = taint.reshape(src.geometry.extents).max(stmt.dim)
+            taint = np.moveaxis(np.broadcast_to(worst[..., None], positions.shape), -1, stmt.dim)
+        for target, region in results:
+            dst = target(strand)
+            found = np.take_along_axis(lines, positions, -1) if region is stmt.values else positions.astype(np.int32)
+            result = scalar.cast(np.moveaxis(found, -1, stmt.dim).reshape(dst.shape), region.buffer.dtype)
+            dst.write(agent, result, None if taint is None else taint.reshape(dst.shape))
+
+    with once_per_group(builder):
+        builder.emit(sort)
