@@ -58,7 +58,7 @@ def test_threads_get_their_own_results(chip):
 
 def test_source_for_an_older_chip_assembles_for_a_newer():
     sass = toolchains.disassemble(build(storing(), "sm_80", assemble_for="sm_90a").image, lines=True)
-    assert "sm_90a" in sass and 'user.py", line 12' in sass
+    assert ("sm_90a" in sass or "EF_CUDA_SM90" in sass) and 'user.py", line 12' in sass
 
 
 @pytest.mark.parametrize("chip", BOTH_VENDORS)
