@@ -1,8 +1,11 @@
 """Drivers of CUDA 12 and 13, and chips that our tables or our compiler do not know."""
 
 import os
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -116,3 +119,15 @@ def test_a_grid_that_clusters_do_not_divide_is_refused_before_the_launch(stand_i
 @pytest.mark.clang
 def test_code_for_amd_loads_on_rocm_6_0():
     assert ".amdhsa_code_object_version 5" in gt.compile(double, target="hip:gfx942").stages["amdgcn"]
+
+
+def test_accumulators_start_as_zero_only_for_the_compilers_that_need_it():
+    """Before 12.9, ptxas runs each wgmma alone if its registers are undefined, even where it overwrites them."""
+    matmul = runpy.run_path(str(Path(__file__).parents[2] / "examples/matmul.py"))["matmul"](256, 256, 256)
+    kernel = gt.compile(matmul, target="cuda:sm_90a")
+    assert re.search(r"float total\[\d+\] gt_accumulator_start\(\);", kernel.stages["source"])
+    with gt.rewrite("source", lambda text: text.replace("< 1209", "< 9999")):
+        as_before = gt.compile(matmul, target="cuda:sm_90a")
+    assert not kernel.builds[0].binary.notes and not as_before.builds[0].binary.notes
+    is_old = nvidia_libraries.nvrtc_version() < (12, 9)
+    assert (as_before.stages["ptx"] == kernel.stages["ptx"]) == is_old

@@ -26,6 +26,13 @@ _VENDOR_TYPES = {
 
 _DEFINITIONS = (
     "struct alignas(64) gt_tensor_map { unsigned long long opaque[16]; };",
+    """
+    #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209  // these serialise a wgmma on undefined registers
+    #define gt_accumulator_start() = {}
+    #else
+    #define gt_accumulator_start()
+    #endif
+    """,
     "INLINE unsigned gt_shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }",
     "template <class T> INLINE T gt_compare_and_swap(T *at, T old, T wanted) { return atomicCAS(at, old, wanted); }",
     "template <class T> INLINE T gt_fetch_add(T *at, decltype(T()) x) { return atomicAdd(at, x); }",

@@ -15,6 +15,7 @@ from glasstile.codegen.operators import ATOM, PREFIX, SUM, Code, bitcast
 from glasstile.codegen.unrolling import UNROLLED, has_few_loads, is_short, rolled_loops
 from glasstile.diagnostics import NOWHERE, CompileError
 from glasstile.isa.extern import ExternCall
+from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.isa.records import Precondition, record_of
 
 
@@ -77,6 +78,8 @@ class KernelPrinter(ExpressionPrinter):
         if any(root.scope is ir.Scope.SHARED for root in roots):
             self.line("extern __shared__ __align__(1024) unsigned char gt_shared[];")
             self.line("const unsigned gt_shared_base = gt_shared_address(gt_shared);")
+        calls = (stmt for stmt in ir.walk(self.kernel.body) if isinstance(stmt, ir.Call))
+        accumulators = ir.roots_written(*(call for call in calls if isinstance(call.instruction, Wgmma)))
         start = self.loc
         for root in roots:
             self.loc = root.loc if root.loc != NOWHERE else start
@@ -87,7 +90,8 @@ class KernelPrinter(ExpressionPrinter):
             elif is_scalar(root):
                 self.line(f"{element} {name};")
             else:
-                self.line(f"__align__(16) {element} {name}[{max(root.size_bytes // root.dtype.bytes, 1)}];")
+                first = " gt_accumulator_start()" * (root in accumulators)
+                self.line(f"__align__(16) {element} {name}[{max(root.size_bytes // root.dtype.bytes, 1)}]{first};")
         self.loc = start
 
     def _declare_indices(self) -> None:

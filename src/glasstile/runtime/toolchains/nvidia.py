@@ -129,7 +129,10 @@ def _ptx_rejection(source: str, ptx: str, log: str, file: str | None, source_fil
         if (name := Path(where.file).name) in spelt
     }
     errors = [(int(number), message) for number, message in _PTX_ERROR.findall(log)]
-    return rejection("ptxas", "PTX", ptx, errors, log, file, locations)
+    error = rejection("ptxas", "PTX", ptx, errors, log, file, locations)
+    if tools.nvrtc_version() < (12, 4) and re.search(r"\.e[45]m[32]", ptx):
+        error.fix = "fp8 products on sm_89 need NVRTC 12.4 or newer: install one, or name one in GLASSTILE_NVRTC"
+    return error
 
 
 def _usage(log: str) -> dict[str, Usage]:
@@ -149,8 +152,6 @@ def _notes(log: str) -> tuple[Note, ...]:
     notes = []
     for code, message in re.findall(r"\((C75\d\d)\)\s*(.*)", log):
         entry = re.search(r"function '([^']*)'", message)
-        if code == "C7515" and tools.nvrtc_version() < (12, 9):
-            message = f"{message.strip()}. NVRTC 12.9 and newer often avoid this"
         notes.append(Note(code, message.strip(), entry[1] if entry else ""))
     return tuple(dict.fromkeys(notes))
 
