@@ -51,6 +51,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def hopper(request):
+    """The GPU if the tests were asked to run there, and otherwise the simulated H100."""
+    return "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
+
+
+@pytest.fixture
 def stand_in_gpu(tmp_path, monkeypatch):
     """The recorder of a CUDA driver that has a clock and runs nothing. Child processes find that driver too."""
     from glasstile.runtime import devices, driver

@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import pytest
 from lowering import expect, final_ir, integers
-from spellings import codes, instructions
+from spellings import codes, counted, instructions
 
+import glasstile as gt
 import glasstile.language as T
 
 M, N, DEPTH, TILE = 100, 128, 256, 64
@@ -82,10 +83,13 @@ FORMS = ["counter", "barriers", "halves", "parts", "elements", "guarded elements
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_spelling_of_a_matmul_gives_the_code_of_the_plainest(target, form):
-    expect(matmul(form), target, *operands())
-    chip = "sm_80" if "sm_80" in target else "sm_90a"
-    assert target == "sim" or instructions(matmul(form), chip) == plainest(chip)
+def test_each_spelling_of_a_matmul_gives_the_code_of_the_plainest(hopper, form):
+    assert counted(expect(matmul(form), hopper, *operands())) == plainest("sm_90a")
+
+
+@pytest.mark.parametrize("form", ["counter", "barriers", "parts"])
+def test_the_normal_form_serves_ampere_too(form):
+    assert counted(expect(matmul(form), "sim:sm_80", *operands())) == plainest("sm_80")
 
 
 def guarded_matmul(returns):
@@ -255,3 +259,39 @@ def test_pages_are_loaded_ahead_however_they_are_gathered(target, form):
     kernel = expect(paged(form), target, [k, v, table], (left @ right).sum(0))
     if target != "sim" and form != "pages":
         assert "cp.async" in kernel.stages["ptx"]
+
+
+def accumulating(dtype, reads_after=False):
+    @T.prim_func
+    def product(A: T.Tensor((M, DEPTH), "float16"), B: T.Tensor((N, DEPTH), "float16"), C: T.Tensor((M, N + 8), dtype)):
+        with T.Kernel(2, threads=128) as y:
+            a, b = T.alloc_shared((TILE, TILE), "float16"), T.alloc_shared((N, TILE), "float16")
+            c = T.alloc_fragment((TILE, N), "float32")
+            T.clear(c)
+            for k in T.Pipelined(STEPS, num_stages=3):
+                T.copy(A[y * TILE, k * TILE], a)
+                T.copy(B[0, k * TILE], b)
+                T.gemm(a, b, c, transpose_B=True)
+            for i, j in T.Parallel(TILE, N):
+                C[y * TILE + i, j] += c[i, j]
+            if reads_after:
+                for i, j in T.Parallel(TILE, 8):
+                    C[y * TILE + i, N + j] = C[y * TILE + i, j]
+
+    return product
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fast_math", "reads_after"),
+    [("float16", True, False), ("float32", False, False), ("float32", True, False), ("float32", True, True)],
+)
+def test_a_sum_onto_the_result_leaves_by_tma_unless_it_is_read_again(hopper, dtype, fast_math, reads_after):
+    (inputs, product), out = operands(), integers(M, N + 8, dtype=dtype)
+    expected = out.copy()
+    expected[:, :N] += product
+    expected[:, N:] = expected[:, :8] if reads_after else out[:, N:]
+    kernel = gt.compile(accumulating(dtype, reads_after), target=hopper, pass_configs={"gt.fast_math": fast_math})
+    kernel(*inputs, out)
+    np.testing.assert_array_equal(out, expected)
+    assert ("tma-store" in {each.code for each in kernel.remarks}) != reads_after
+    assert ("cp.reduce" in kernel.stages["ptx"]) == (dtype == "float32" and fast_math and not reads_after)

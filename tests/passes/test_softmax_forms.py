@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from lowering import expect, integers
-from spellings import FAST, codes, instructions
+from spellings import FAST, codes, counted, instructions
 
 import glasstile as gt
 import glasstile.language as T
@@ -105,16 +105,13 @@ def attention(mask="select", total="plain", seen="causal", hidden=-np.inf, lengt
 def check(func, target, seen="causal", scale=SCALE, size=1.0):
     q, k, v = np.random.default_rng(0).standard_normal((3, LENGTH, WIDTH)).astype(np.float16)
     q, k, out = q * np.float16(size), k * np.float16(size), np.full((LENGTH, WIDTH), np.nan, np.float32)
-    gt.compile(func, target=target, pass_configs=FAST)(q, k, v, scale, out)
+    kernel = gt.compile(func, target=target, pass_configs=FAST)
+    kernel(q, k, v, scale, out)
     visible = SEEN[seen](*np.ogrid[:LENGTH, :LENGTH], LENGTH)
     score = np.where(visible, q.astype(float) @ k.astype(float).T * scale, -np.inf)
     weight = np.exp(score - score.max(1, keepdims=True))
     np.testing.assert_allclose(out, weight / weight.sum(1, keepdims=True) @ v, rtol=1e-2, atol=5e-3)
-
-
-@pytest.fixture
-def hopper(request):
-    return "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
+    return kernel
 
 
 @functools.cache
@@ -136,8 +133,7 @@ def test_the_scale_and_the_base_cost_one_fused_multiply_add_for_each_element(tar
     ids=str,
 )
 def test_each_spelling_gives_the_instructions_of_the_plainest(hopper, spelling):
-    check(attention(**spelling), hopper)
-    assert instructions(attention(**spelling), pass_configs=FAST) == plainest()
+    assert counted(check(attention(**spelling), hopper)) == plainest()
 
 
 @pytest.mark.parametrize(("mask", "also"), [("added", "rotated"), ("before", "folded-clear")])

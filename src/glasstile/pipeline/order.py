@@ -35,6 +35,7 @@ from glasstile.passes.normalize.exponentials import fuse_exponentials
 from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
+from glasstile.passes.normalize.packed import keep_tiles_packed
 from glasstile.passes.normalize.relays import keep_operands_in_registers
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
@@ -76,6 +77,7 @@ _LAYOUTS = (
     replace_counters,
     structure_control,
     merge_stores,
+    keep_tiles_packed,
     recognize_copies,
     unroll_inner_loops,
     keep_operands_in_registers,

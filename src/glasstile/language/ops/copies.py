@@ -200,7 +200,8 @@ def _copy_narrow(src: Any, dst: Any) -> None:
         Element(dst.buffer, (*row, column // 2)).store(low | high << 4)
     else:
         kind = getattr(dst, "narrow", None) or target.buffer.dtype
-        Element(target.buffer, target.at(places[0])).store(cast(values[0], kind))
+        is_exact = getattr(src, "narrow", None) is kind
+        Element(target.buffer, target.at(places[0])).store(cast(values[0], target.buffer.dtype if is_exact else kind))
     loop.close()
 
 

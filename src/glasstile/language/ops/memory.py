@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from glasstile import ir
-from glasstile.diagnostics import Location, remark
+from glasstile.diagnostics import Location
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.buffers import Handle, Variable, to_buffer
 from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type, vector_type
@@ -163,13 +163,6 @@ def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Ha
     if (vector := vector_type(dtype)) and where is not ir.Scope.FRAGMENT:
         return VectorTile(allocate(name, (*extents, vector.lanes), as_dtype(vector.element), scope).buffer)
     if narrow := narrow_type(dtype):
-        remark(
-            "dtype",
-            "unpacked-tile",
-            f"a tile of {narrow} takes a byte for each element, as {narrow.wide}",
-            here(),
-            slow=True,
-        )
         return NarrowTile(narrow, allocate(name, shape, narrow.wide, scope).buffer)
     most = limits.LOCAL_ELEMENTS if where is ir.Scope.LOCAL else limits.TILE_ELEMENTS
     dims = tuple(to_int(extent, f"a dimension of a {where.value} buffer", least=1) for extent in extents)

@@ -72,7 +72,17 @@ def _copy_after(loop: ir.Parallel, store: ir.Store | ir.Atomic, place: Place, ke
     return None
 
 
-def _candidates(kernel: ir.Kernel) -> Iterator[Result]:
+def _addend(store: ir.Store | ir.Atomic, context: Context) -> ir.Expr | None:
+    """What a store adds to a float32 tensor, if TMA may add it. TMA flushes subnormals, so that takes fast math."""
+    old = ir.Load(store.buffer, store.indices)
+    if isinstance(store, ir.Store) and old.dtype == ir.FLOAT32 and store.buffer.scope is ir.Scope.GLOBAL:
+        match store.value:
+            case ir.Op("add", (a, b)) if old in (a, b) and context.options.fast_math:
+                return b if a is old else a
+    return None
+
+
+def _candidates(kernel: ir.Kernel, context: Context) -> Iterator[Result]:
     repeatable = Repeatable(kernel)
     accumulators = [stmt.c.buffer.layout for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
     for loop, place in walk_places(kernel.body, Place.of(kernel)):
@@ -89,7 +99,10 @@ def _candidates(kernel: ir.Kernel) -> Iterator[Result]:
             dst = copy.dst if copy else None
         if dst and dst.axes[-1:] == (len(dst.extents) - 1,) and repeatable.holds(*dst.origin):
             repeated = any(isinstance(each, ir.For | ir.While) for each in place.parents)
-            yield Result(loop, store.value, dst, copy, repeated, isinstance(store, ir.Atomic))
+            if (addend := _addend(store, context)) is not None:
+                yield Result(loop, addend, dst, copy, repeated, adds=True)
+            else:
+                yield Result(loop, store.value, dst, copy, repeated, isinstance(store, ir.Atomic))
 
 
 def with_staging(kernel: ir.Kernel, results: list[Result], pieces: int) -> ir.Kernel:
@@ -115,4 +128,4 @@ def find_results(kernel: ir.Kernel, context: Context) -> list[Result]:
             if is_store(stmt) and stmt.dst.buffer is result.dst.buffer
         )
 
-    return list(filter(suits, _candidates(kernel))) if context.options.stage_results else []
+    return list(filter(suits, _candidates(kernel, context))) if context.options.stage_results else []

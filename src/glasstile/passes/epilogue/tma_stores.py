@@ -72,11 +72,32 @@ def _may_meet_itself(copy: ir.Copy, place: Place) -> bool:
     return True
 
 
+def _is_read_before(effect: ir.Effect, stmt: ir.Stmt, at: Place, copy: ir.Copy, place: Place) -> bool:
+    """Whether an access that stands before a store is a read that the threads finish before any store meets it."""
+    by_threads = not (isinstance(stmt, ir.Copy) and stmt.engine is not ir.Engine.THREADS)
+    if effect.mode is not ir.Mode.READ or effect.buffer is not copy.dst.buffer or at.group != place.group:
+        return False
+    if not by_threads or (at.parallel is not None and at.parallel.asynchronous):
+        return False
+    if not any(is_users_loop(each) and each in at.parents for each in place.parents):
+        return True
+    if at.parallel is None or effect.origin is None or _may_meet_itself(replace(copy, adds=False), place):
+        return False
+    origin = tuple(map(place.facts.simplify, copy.dst.origin))
+    return box_of(at.parallel, effect.buffer, effect.origin, place) == replace(copy.dst, origin=origin)
+
+
 def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: Context) -> str | None:
-    """Nothing orders a TMA store with the block's other accesses to its tensor, so there must be none."""
+    """Nothing orders a TMA store with the block's later accesses to its tensor, so there must be none."""
     tensor, tile = storage(copy.dst.buffer), copy.src.buffer.root
     accesses = [(s, e, p) for s, p in walk_places(kernel.body, Place.of(kernel)) for e in ir.own_effects(s)]
-    if any(storage(effect.buffer) is tensor and stmt is not copy for stmt, effect, _ in accesses):
+    own = next(position for position, (stmt, _, _) in enumerate(accesses) if stmt is copy)
+    if any(
+        storage(effect.buffer) is tensor
+        and stmt is not copy
+        and not (position < own and _is_read_before(effect, stmt, at, copy, place))
+        for position, (stmt, effect, at) in enumerate(accesses)
+    ):
         return f"other lines use `{copy.dst.buffer.name}` too"
     if any(
         isinstance(stmt, ir.Return | ir.GridBarrier) or (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")

@@ -10,10 +10,10 @@ from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.legalize.small_integers import MANTISSA_BITS, as_int32, converts_small_integers, narrowed
 from glasstile.passes.lower.transfers import looped, words
 
 _PAIR_TYPES = {ir.FLOAT16: "f16x2", ir.BFLOAT16: "bf16x2"}
-_MANTISSA_BITS = {ir.FLOAT16: 10, ir.BFLOAT16: 7}
 
 
 def _bits(value: float, dtype: ir.DType) -> ir.Expr:
@@ -21,8 +21,10 @@ def _bits(value: float, dtype: ir.DType) -> ir.Expr:
     return ir.Const(int(dtype.numpy.type(value).view("uint16")) * 0x10001, ir.UINT32)
 
 
-def _field(expr: ir.Expr) -> tuple[ir.Expr, int]:
-    """`(x, shift)` for `x >> shift`."""
+def _field(expr: ir.Expr, mask: int) -> tuple[ir.Expr, int]:
+    """`(x, shift)` such that `x >> shift` has the bits of `expr` under `mask`."""
+    if isinstance(expr, ir.Op) and expr.name == "floormod" and ir.as_int(expr.args[1]) == mask + 1:
+        expr = expr.args[0]
     match expr:
         case ir.Op("floordiv", (source, ir.Const(divisor))) if divisor > 0 and divisor & (divisor - 1) == 0:
             return source, divisor.bit_length() - 1
@@ -60,36 +62,57 @@ class _Packer:
     def arithmetic(self, name: str, dtype: ir.DType, *inputs: ir.Expr) -> ir.Expr:
         return self.call(Ptx(f"{name}.rn.{_PAIR_TYPES[dtype]} %0, %1, %2;", "=r,r,r", pure=True), *inputs)
 
+    def bounds(self, value: ir.Expr) -> tuple[int, int]:
+        """Of an integer, in both iterations."""
+        halves = self.halves(value)
+        if all(0 <= self.facts.bounds(each)[1] < 1 << 31 and each.dtype.bits <= 32 for each in halves):
+            halves = [as_int32(each, self.facts.bounds) for each in halves]
+        lows, highs = zip(*map(self.facts.bounds, halves))
+        return min(lows), max(highs)
+
+    def _spread(self, even: ir.Expr, odd: ir.Expr, mask: int) -> ir.Expr:
+        """A word that has `even` under `mask` in its low half and `odd` in its high one, and anything elsewhere."""
+        (source, first), (other, second) = _field(even, mask), _field(odd, mask)
+        gap = second - first
+        if source is not other or gap <= 0 or gap + mask.bit_length() > 16 - gap or second + mask.bit_length() > 32:
+            return ir.cast(even, ir.UINT32) | ir.cast(odd, ir.UINT32) << 16
+        # Two fields of one word: a multiplication moves the second up, once nothing lies where it lands.
+        both, (least, most) = ir.cast(source, ir.UINT32) >> first, self.facts.bounds(source)
+        if least < 0 or most >> first >= 1 << 16 - gap:
+            both &= mask | mask << gap
+        return both * (1 + (1 << 16 - gap))
+
     def from_small_integers(self, value: ir.Expr, dtype: ir.DType) -> ir.Expr | None:
         """An integer below 2**mantissa, ORed into the float 2**mantissa, adds itself to it exactly."""
-        lows, highs = zip(*map(self.facts.bounds, self.halves(value)))
-        low, high = min(lows), max(highs)
-        base = 1 << _MANTISSA_BITS[dtype]
+        (low, high), base = self.bounds(value), 1 << MANTISSA_BITS[dtype]
         if not -base < low <= 0 or high - low >= base or not self.computes(dtype):
             return None
-        even, odd = self.halves(ir.cast(value, ir.INT32) - low)
-        mask = (1 << (high - low).bit_length()) - 1
-        fields = [
-            _field(
-                each.args[0]
-                if isinstance(each, ir.Op) and each.name == "floormod" and ir.as_int(each.args[1]) == mask + 1
-                else each
-            )
-            for each in (even, odd)
-        ]
-        (source, first), (other, second) = fields
-        spread = ir.cast(even, ir.UINT32) | ir.cast(odd, ir.UINT32) << 16
-        if source is other and first < second:  # two fields of one word: a multiplication moves the second up
-            least, most = self.facts.bounds(source)
-            if least >= 0 and most >> first < 1 << 16 - (second - first):
-                spread = (ir.cast(source, ir.UINT32) >> first) * (1 + (1 << 16 - (second - first)))
-        and_then_or = Ptx("lop3.b32 %0, %1, %2, %3, 0xea;", "=r,r,r,r", pure=True)
-        biased = self.call(and_then_or, spread, ir.Const(mask * 0x10001, ir.UINT32), _bits(base, dtype))
+        halves = [self.facts.simplify(as_int32(each, self.facts.bounds) - low) for each in self.halves(value)]
+        mask, flipped = (1 << (high - low).bit_length()) - 1, 0
+        match halves:  # the sign bit of a two's complement field is flipped by the same instruction that masks it
+            case ir.Op("xor", (even, ir.Const(bits) as one)), ir.Op("xor", (odd, other)) if one is other:
+                if 0 <= bits <= mask:
+                    halves, flipped = [even, odd], bits
+        and_then_xor = Ptx("lop3.b32 %0, %1, %2, %3, 0x6a;", "=r,r,r,r", pure=True)
+        masks, exponents = ir.Const(mask * 0x10001, ir.UINT32), _bits(base + flipped, dtype)
+        biased = self.call(and_then_xor, self._spread(halves[0], halves[1], mask), masks, exponents)
         return self.arithmetic("sub", dtype, biased, _bits(base - low, dtype))
+
+    def _converted(self, value: ir.Expr, dtype: ir.DType) -> ir.Expr | None:
+        """A small integer as a float. What both iterations add to it, such as a zero point, is converted apart."""
+        match value:
+            case ir.Op("add" | "sub" as name, (a, b)) if b.buffers and len(set(self.halves(b))) == 1:
+                exact = all(abs(n) < 1 << MANTISSA_BITS[dtype] for each in (value, b) for n in self.bounds(each))
+                if exact and (field := self.from_small_integers(a, dtype)) is not None:
+                    return self.arithmetic(name, dtype, field, self._paired(ir.cast(b, dtype)))
+        return self.from_small_integers(value, dtype)
+
+    def _paired(self, expr: ir.Expr) -> ir.Expr:
+        return self.call(Ptx("mov.b32 %0, {%1, %2};", "=r,h,h", pure=True), *self.halves(expr))
 
     def packed(self, expr: ir.Expr) -> ir.Expr:
         dtype = expr.dtype
-        match expr:
+        match narrowed(expr, self.bounds) if self.computes(dtype) else expr:
             case ir.Const(value):
                 return _bits(value, dtype)
             case ir.Load(buffer, indices) if (word := self.word(buffer, indices)) is not None:
@@ -97,10 +120,13 @@ class _Packer:
             case ir.Op("add" | "sub" | "mul" as name, (a, b)) if self.computes(dtype):
                 return self.arithmetic(name, dtype, self.packed(a), self.packed(b))
             case ir.Op("cast", (value,)) if value.dtype == ir.FLOAT32:
+                if self.computes(dtype) and converts_small_integers(value, self.bounds):
+                    message = f"small integers are converted one by one, since float32 values scale them; use {dtype}"
+                    remark("pairs", "conversion-not-packed", message, self.loc, slow=True)
                 convert = Ptx(f"cvt.rn.{_PAIR_TYPES[dtype]}.f32 %0, %2, %1;", "=r,f,f", pure=True)
                 return self.call(convert, *self.halves(value))
             case ir.Op("cast", (value,)) if value.dtype.is_integer:
-                if (converted := self.from_small_integers(value, dtype)) is not None:
+                if (converted := self._converted(value, dtype)) is not None:
                     remark(
                         "pairs",
                         "packed-conversion",
@@ -108,7 +134,7 @@ class _Packer:
                         self.loc,
                     )
                     return converted
-        return self.call(Ptx("mov.b32 %0, {%1, %2};", "=r,h,h", pure=True), *self.halves(expr))
+        return self._paired(expr)
 
 
 def _inlined(body: ir.Body) -> ir.Store | None:
