@@ -61,6 +61,8 @@ def _uses(code: CodeType) -> tuple[_Use, ...]:
             found += [_Use(False, last, _steps(instructions, at + 1))] * (last not in cells)
     if not {"super", "locals", "vars", "eval"}.isdisjoint(code.co_names):
         found += [_Use(False, name) for name in (*code.co_varnames, *cells)]
+    if "globals" in code.co_names:
+        found += [_Use(True, each) for each in code.co_consts if isinstance(each, str)]
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
         found += [use for use in _uses(inner) if use.is_global or use.name in inner.co_freevars]
     return tuple(dict.fromkeys(found))
@@ -214,6 +216,8 @@ class _Checks:
                 path, value = f"{path}.{step}", part
             elif (method := _method(value, step)) is not None:
                 self.require(f"type({path}) is {self.constant(type(value))}")
+                if hasattr(value, "__dict__") and not isinstance(inspect.getattr_static(value, step), cached_property):
+                    self.require(f"{step!r} not in {path}.__dict__")
                 self.same_object(f"{self.constant(type(value))}.{step}", getattr(type(value), step))
                 return self.function(method, {method.__code__.co_varnames[0]: (path, value)})
             else:
@@ -274,26 +278,23 @@ class _Checks:
         if isinstance(value, set | frozenset):
             self.require(f"{path} == {self.constant(frozenset(value))}")
         elif isinstance(value, dict | MappingProxyType):
-            self._mapping(path, contents.items)
+            self.require(f"all_equal({path}, {self.constant(tuple(value))})")
+            self._values(path, f"{path}.values()", [(self.constant(key), part) for key, part in contents.items])
         elif isinstance(value, SEQUENCES):
             self._values(path, path, [(str(at), part) for at, part in contents.items])
         elif not contents.attributes and origin_of(kind) is not Origin.USER:  # its state cannot be seen
             self.require(f"{path} is {self.constant(value)} or {path} == {self.constant(value)}")
         if hasattr(value, "__dict__"):
-            self._mapping(f"{path}.__dict__", list(vars(value).items()))
+            self._values(f"{path}.__dict__", None, [(repr(name), part) for name, part in vars(value).items()])
         for name in objects.slot_names(kind):  # type: ignore[arg-type]
             if name in contents.attributes:
                 self.whole(f"{path}.{name}", contents.attributes[name])
             else:
                 self.require(f"not hasattr({path}, {name!r})")
 
-    def _mapping(self, path: str, items: list[tuple[Any, Any]]) -> None:
-        if not all(type(key) is str for key, _ in items):
-            self.require(f"all_equal({path}, {self.constant(tuple(key for key, _ in items))})")
-        self._values(path, f"{path}.values()", [(self.constant(key), part) for key, part in items])
-
-    def _values(self, path: str, values: str, parts: list[tuple[str, Any]]) -> None:
-        if len(parts) > 16 and values == path and all(_is_plain(part) for _, part in parts):
+    def _values(self, path: str, values: str | None, parts: list[tuple[str, Any]]) -> None:
+        """Guard the items of a container. If there are many numbers, `values` gives them all, in order."""
+        if len(parts) > 16 and values and all(_is_plain(part) for _, part in parts):
             return self.require(f"all_equal({values}, {self.constant(tuple(part for _, part in parts))})")
         self.require(f"len({path}) == {len(parts)}")
         for key, part in parts:

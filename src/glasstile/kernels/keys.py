@@ -6,7 +6,6 @@ when it changes.
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from collections.abc import Mapping
 from enum import Enum
@@ -69,6 +68,8 @@ def value_key(value: Any, depth: int = _DEPTH) -> Any:
         return kind, value.expr
     if isinstance(value, type) or not depth:
         return _Same(value)
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind, *_attribute_keys(value, depth)
     if isinstance(value, tuple | list):
         return kind, *[value_key(each, depth - 1) for each in value]
     if isinstance(value, Mapping):
@@ -81,11 +82,13 @@ def value_key(value: Any, depth: int = _DEPTH) -> Any:
         return _Same(value), _tensor_key(value), getattr(value, "_version", None)
     if isinstance(value, MethodType):
         return _Same(value.__func__), value_key(value.__self__, depth - 1)
-    is_record = dataclasses.is_dataclass(value)
-    if not is_record and (kind.__eq__ is object.__eq__ or kind.__hash__ is None):
+    if kind.__eq__ is object.__eq__ or kind.__hash__ is None:
         return _Same(value)
-    attributes = attributes_of(value) if is_record or holds_state(value) else {}
-    return kind, is_record or value, *attributes, *[value_key(each, depth - 1) for each in attributes.values()]
+    return kind, value, *(_attribute_keys(value, depth) if holds_state(value) else ())
+
+
+def _attribute_keys(value: Any, depth: int) -> list[Any]:
+    return [(name, value_key(each, depth - 1)) for name, each in attributes_of(value).items()]
 
 
 def needs_guard(value: Any, depth: int = _DEPTH) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType
 from typing import Any
 
+from glasstile import ir
 from glasstile.diagnostics import CompileError, Error
 from glasstile.language.frontend import slots
 from glasstile.language.frontend.operators import COMPARISONS, OPERATORS, in_a_kernel
@@ -21,10 +22,31 @@ from glasstile.language.tracer.objects import holds_state, reachable
 from glasstile.language.tracer.state import ABSENT, Slot, same
 from glasstile.language.tracer.tracing import Block, Kind, Tracer, active, error
 from glasstile.language.tracer.values import Value
-from glasstile.language.tracer.variables import VariableRead, is_new_variable, settle_owners, value_in
+from glasstile.language.tracer.variables import (
+    VariableRead,
+    claim_variables,
+    is_new_variable,
+    read_copied_variables,
+    settle_owners,
+    value_in,
+)
 
-_NOT_RAISED = frozenset({"ZeroDivisionError", "ArithmeticError", "OverflowError", "IndexError", "AssertionError"})
 _NOT_PYTHONS = ("run_time_value", "scope", "control_flow")  # kinds of error for code that plain Python would run
+
+
+def _raise_if_refusal(failure: BaseException | None) -> None:
+    if isinstance(failure, CompileError) and failure.kind in _NOT_PYTHONS:
+        raise failure
+
+
+@contextmanager
+def _suppressing(manager: suppress) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as failure:
+        _raise_if_refusal(failure)
+        if not manager.__exit__(type(failure), failure, None):
+            raise
 
 
 class _Key:
@@ -56,6 +78,7 @@ class Body(Names):
     def __init__(self, tracer: Tracer, source: Text, parent: Body | None = None, home: Block | None = None) -> None:
         super().__init__(tracer, parent)
         self.source, self.home, self.entry, self.state = source, home, tracer.block, tracer.state
+        self.started = tracer.clock
         self._callees: list[Any] = []  # of the calls whose arguments are being evaluated
 
     def enter(self, own: tuple[str, ...]) -> None:
@@ -111,7 +134,7 @@ class Body(Names):
     def use(self, value: Any) -> Any:
         """An operand of something that may look at all of it."""
         if holds_state(value) and not slots.is_traced(value):
-            self.state.read(settle_owners(value, only_loose=True))
+            self.state.read(claim_variables(value))
         return value
 
     def item(self, holder: Any, key: Any, is_update: bool = False) -> Any:
@@ -145,7 +168,7 @@ class Body(Names):
         is_ours = str(getattr(function, "__module__", "")).startswith("glasstile.")
         if self.state.watches and not is_ours and not slots.is_traced(function):
             self.state.compare(by_python=not isinstance(function, BuiltinFunctionType))
-        return self.given(result)
+        return self.given(read_copied_variables(result))
 
     @staticmethod
     def call_lazily(function: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -214,25 +237,24 @@ class Body(Names):
             raise error("run_time_value", "this pattern cannot test a run-time value", "use `if` and `==`")
         return value
 
-    @contextmanager
-    def trying(self, caught: tuple[str, ...]) -> Iterator[None]:
-        """The body of a `try` whose handlers name these exceptions."""
-        start, depth = self.tracer.statements, len(self._callees)
-        try:
-            yield
-        finally:
-            del self._callees[depth:]
-        for name in sorted(_NOT_RAISED.intersection(caught)) if self.tracer.statements > start else ():
-            message = f"a kernel raises no `{name}` when it runs, so the handler would never be reached"
+    @staticmethod
+    def raises(operand: Any, exception: str) -> Any:
+        """A divisor, an index or an assertion inside a `try` that handles the exception which Python might raise."""
+        parts = operand if isinstance(operand, tuple) else (operand,)
+        if any(isinstance(each, Value) and not isinstance(each.expr, ir.Const) for each in parts):
+            message = f"a running kernel raises no `{exception}`, so the handler around this would never be reached"
             raise error("control_flow", message, "test for the case with `if`")
+        return operand
 
     @staticmethod
     def caught(kind: Any) -> None:
         """The start of an `except` clause. One that is not meant for our errors must not hide a refusal."""
-        failure = sys.exc_info()[1]
-        is_meant = isinstance(kind, type) and issubclass(kind, Error)
-        if isinstance(failure, CompileError) and failure.kind in _NOT_PYTHONS and not is_meant:
-            raise failure
+        if not (isinstance(kind, type) and issubclass(kind, Error)):
+            _raise_if_refusal(sys.exc_info()[1])
+
+    @staticmethod
+    def manager(given: Any) -> Any:
+        return _suppressing(given) if type(given) is suppress else given
 
     def returning(self, value: Any, *controls: Any) -> Any:
         for block in self.tracer.block.outwards():
@@ -287,6 +309,11 @@ class HelperBody(Body):
     def returning(self, value: Any, *controls: Any) -> Any:
         if any(each.is_run_time for each in controls):
             raise _early_return(self.tracer.block)
+        if type(value) is list and any(binding.value is value for binding in self.bindings.values()):
+            for each in value:  # so that `a, b = helper()` names the variables that the helper has listed
+                if isinstance(each, Variable) and each.owner is value and each.made_at >= self.started:
+                    each.owner = None
+                    self.tracer.loose.append(each)
         return _with_new_variables(value)
 
 

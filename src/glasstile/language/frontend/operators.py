@@ -14,7 +14,7 @@ from glasstile.language.frontend import slots
 from glasstile.language.ops import branches, debugging, loops, maths
 from glasstile.language.tracer.state import Slot
 from glasstile.language.tracer.tracing import current, in_kernel
-from glasstile.language.tracer.values import Value, is_scalar
+from glasstile.language.tracer.values import Value, is_scalar, plain
 
 OPERATORS = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow"},
@@ -69,13 +69,19 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _extreme(python: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    def extreme(*args: Any, **keywords: Any) -> Any:
+def _extreme(python: Callable[..., Any], ours: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, key: Callable[[Any], Any] | None = None, **default: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else args
-        if any(isinstance(each, Value) for each in items) and not keywords:
+        keys = items if key is None else [key(each) for each in items]
+        if not any(isinstance(each, Value) for each in keys):
+            result = items[python(range(len(items)), key=keys.__getitem__)] if items else python(items, **default)
+            return int(result) if hasattr(result, "const_name") else result  # it no longer stands for that `T.const`
+        if key is None:
             return reduce(ours, items)
-        result = python(items, **keywords)
-        return int(result) if hasattr(result, "const_name") else result  # it no longer stands for that `T.const`
+        best = items[0], keys[0]
+        for rival in zip(items[1:], keys[1:]):
+            best = branches.choose(beats(rival[1], best[1]), partial(_itself, rival), partial(_itself, best))
+        return best[0]
 
     return extreme
 
@@ -86,20 +92,27 @@ def _or_at_run_time(python: Callable[..., Any], ours: Callable[..., Any]) -> Cal
 
 def _quantifier(conjunction: bool) -> Callable[[Any], Any]:
     def quantify(items: Any) -> Any:
+        """A generator runs only until the result is settled, as in Python."""
+        iterator, ended = iter(items), []
+
+        def following() -> Any:
+            for item in iterator:
+                return plain(branches.decide(item))
+            ended.append(True)
+            return conjunction
+
         result: Any = conjunction
-        for item in items:
-            result = (branches.And if conjunction else branches.Or)(result, item)
-            if not isinstance(result, Value) and bool(result) != conjunction:
-                break
-        return result if isinstance(result, Value) else bool(result)
+        while not ended and (isinstance(result, Value) or result == conjunction):
+            result = branches.logical(conjunction, partial(_itself, result), following)
+        return result
 
     return quantify
 
 
 _BUILTINS: dict[Any, Callable[..., Any]] = {
     range: _or_at_run_time(range, loops.serial),
-    min: _extreme(min, maths.min),
-    max: _extreme(max, maths.max),
+    min: _extreme(min, maths.min, operator.lt),
+    max: _extreme(max, maths.max, operator.gt),
     int: _or_at_run_time(int, lambda value: value if value.dtype.is_integer else value.astype("int32")),
     float: _or_at_run_time(float, lambda value: value.astype("float64" if value.dtype == "float64" else "float32")),
     bool: _or_at_run_time(bool, lambda value: value != 0),

@@ -24,6 +24,11 @@ from glasstile.language.frontend.syntax import assign, changed, later, load, met
 from glasstile.language.tracer.objects import BODY
 
 _GROWING = frozenset({"append", "extend", "add"})  # methods that add to a container, and read nothing of it
+_HANDLERS = {
+    "ZeroDivisionError": ("ZeroDivisionError", "ArithmeticError", "Exception", "BaseException"),
+    "IndexError": ("IndexError", "LookupError"),
+    "AssertionError": ("AssertionError",),
+}
 _Statements = list[ast.stmt]
 
 
@@ -44,6 +49,7 @@ class _Expressions:
         globals_ = {name for node in self.declared if isinstance(node, ast.Global) for name in node.names}
         self.enclosing = frozenset(enclosing) - globals_
         self.shadowed: frozenset[str] = frozenset()
+        self.handled: frozenset[str] = frozenset()  # the exceptions that a `try` around the present node names
         self.controls: list[str] = []  # the branches and loops around the present node
         self.serials = itertools.count()
 
@@ -131,7 +137,16 @@ class _Expressions:
         return result
 
     def key(self, target: ast.Subscript) -> ast.expr:
-        return ast.Subscript(ast.Attribute(load(self.body), "key", ast.Load()), self.visit(target.slice), ast.Load())
+        key = ast.Subscript(ast.Attribute(load(self.body), "key", ast.Load()), self.visit(target.slice), ast.Load())
+        return self.raising(key, "IndexError")
+
+    def raising(self, operand: ast.expr, exception: str) -> ast.expr:
+        """An operand for whose value Python may raise that exception."""
+        return operand if self.handled.isdisjoint(_HANDLERS[exception]) else self.call("raises", operand, exception)
+
+    def right_operand(self, op: ast.operator, node: ast.expr) -> ast.expr:
+        divides = isinstance(op, ast.FloorDiv | ast.Mod | ast.Div)
+        return self.raising(self.visit(node), "ZeroDivisionError") if divides else self.visit(node)
 
     def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> ast.AST:
         return self.call("use", self.reference(node)) if isinstance(node.ctx, ast.Load) else self.copy(node)
@@ -184,8 +199,8 @@ class _Expressions:
         while isinstance(spine[-1].left, ast.BinOp):
             spine.append(spine[-1].left)
         if len(spine) < 32:
-            return self.copy(node)  # type: ignore[return-value]
-        steps = [(ast.Constant(type(each.op).__name__), later(self.visit(each.right))) for each in reversed(spine)]
+            return ast.BinOp(self.visit(node.left), node.op, self.right_operand(node.op, node.right))
+        steps = [(type(each.op).__name__, later(self.right_operand(each.op, each.right))) for each in reversed(spine)]
         return self.call("chain", self.visit(spine[-1].left), *itertools.chain(*steps))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
@@ -246,7 +261,7 @@ class _Rewriter(_Expressions):
         return [first, *(stmt for target in node.targets for stmt in self.store(target, load(name)))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> _Statements:
-        target, how, value = node.target, type(node.op).__name__, self.visit(node.value)
+        target, how, value = node.target, type(node.op).__name__, self.right_operand(node.op, node.value)
         if isinstance(target, ast.Name):
             return self.store(target, self.call("update", how, self.visit(load(target.id)), value))
         holder, key = self.temporary(), self.temporary()
@@ -380,19 +395,20 @@ class _Rewriter(_Expressions):
             name = self.temporary()
             stores = self.store(item.optional_vars, load(name), "define") if item.optional_vars else []
             entered = ast.With([ast.withitem(load(manager), ast.Name(name, ast.Store()))], stores + body)
-            body = [assign(manager, self.visit(item.context_expr)), entered]
+            body = [assign(manager, self.call("manager", self.visit(item.context_expr))), entered]
         return body
 
     def visit_Try(self, node: ast.Try) -> ast.stmt:
+        kinds = (part for each in node.handlers for part in ast.walk(each.type or load("Exception")))
+        outer, self.handled = self.handled, self.handled.union(getattr(each, "id", "") for each in kinds)
         with self.cleaning_up(*[ast.Constant("finally")] * bool(node.finalbody)):
-            body, orelse, handlers = self.visit(node.body), self.visit(node.orelse), []
+            body, self.handled = self.visit(node.body), outer
+            orelse, handlers = self.visit(node.orelse), []
             for each in node.handlers:
                 start = [ast.Expr(self.call("caught", each.type)), *self.rebound([each.name] if each.name else [])]
                 handlers.append(changed(each, body=[*start, *self.visit(each.body)]))
                 for stmt in start:
                     syntax.place(stmt, each)
-        caught = [part.id for each in node.handlers if each.type for part in ast.walk(each.type) if hasattr(part, "id")]
-        body = [ast.With([ast.withitem(self.call("trying", tuple(caught)))], body)]
         return type(node)(body, handlers, orelse, self.visit(node.finalbody))
 
     visit_TryStar = visit_Try
@@ -402,7 +418,7 @@ class _Rewriter(_Expressions):
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = later(self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test)))
-        return ast.Expr(self.call("check", self.visit(node.test), message))
+        return ast.Expr(self.call("check", self.raising(self.visit(node.test), "AssertionError"), message))
 
 
 def rewrite(function: ast.FunctionDef, owner: str | None, original: CodeType, outer_names: Sequence[str]) -> CodeType:

@@ -87,7 +87,10 @@ def _variable_for(tracer: Tracer, holder: Any, slot: Slot, is_update: bool) -> A
 def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> Any:
     """`holder[key]` or `holder.key`. With `is_update`, as the left side of `+=` or its kin."""
     if not holds_state(holder):
-        return _get(holder, slot)
+        value = _get(holder, slot)
+        if isinstance(holder, ModuleType):  # such as `random`, whose functions are the methods of one generator
+            tracer.state.reach(value, None)
+        return value
     state, stored = tracer.state, _stored_slot(holder, slot)
     if stored is not None and _variable_for(tracer, holder, stored, is_update) is not ABSENT:
         for each in (holder, *type(holder).__mro__) if slot.is_attribute else (holder,):
@@ -113,9 +116,12 @@ def write(tracer: Tracer, holder: Any, slot: Slot, value: Any, names_it: bool) -
         with suppress(Exception):
             old = _get(holder, slot) if slot.is_attribute or isinstance(holder, dict) else ABSENT
     if isinstance(old, Variable) and not is_new_buffer(value) and not isinstance(holder, tuple):
-        if old.source is not None:
-            old.source.copy_assigned_at = here()
-        return old.store(value)
+        if old.source is None:
+            return old.store(value)
+        source, home = old.source
+        if tracer.controls_since(home):
+            source.copy_assigned_at = here()
+            return old.store(value)
     if names_it:
         value = snapshot(slot.key if slot.is_attribute else "item", value)
     elif isinstance(value, VariableRead) and is_new_variable(value.variable):

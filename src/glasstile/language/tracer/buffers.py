@@ -10,7 +10,7 @@ from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
-from glasstile.language.tracer.tracing import emit, error, here
+from glasstile.language.tracer.tracing import Block, emit, error, here
 from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, plain, public, to_expr, to_index
 from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand, to_vector
 
@@ -174,16 +174,17 @@ class Variable(Element):
     """A place that assignment to its name stores into: a `T.alloc_var`, or a macro's `T.Ref` parameter.
 
     owner             The names or the container that it belongs to. Any other container only holds its value.
-    source            The variable that it was copied from, so that a container could carry that one's value.
+    source            The variable that it was copied from, and in which block, so that a container could carry it.
     copy_assigned_at  Where such a copy of it was assigned.
     """
 
     owner: Any = None
-    source: Variable | None = None
+    source: tuple[Variable, Block] | None = None
     copy_assigned_at: Location | None = None
 
     def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...] = (), named: bool = False) -> None:
         super().__init__(buffer, origin)
+        self.made_at = self.moment.clock if self.moment else 0
         self.handle, self.moment = Handle(buffer, named), None  # each use reads what it holds then
 
     def __getitem__(self, key: Any) -> Variable:

@@ -6,7 +6,7 @@ import argparse
 import array
 import collections
 import functools
-import itertools
+import io
 import random
 import sys
 import sysconfig
@@ -52,6 +52,8 @@ class Origin(Enum):
 def origin_of(thing: FunctionType | type | ModuleType) -> Origin:
     if isinstance(thing, FunctionType):
         return _origin(str(thing.__globals__.get("__name__")), thing.__code__.co_filename)
+    if isinstance(thing, type) and thing.__module__ == "builtins" and "__module__" in vars(thing):
+        return Origin.USER  # a class from `exec`, in a scope that has no name
     module = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
     name = str(getattr(module, "__name__", ""))
     return _origin(name, "<frozen" if name in sys.builtin_module_names else str(getattr(module, "__file__", "")))
@@ -88,7 +90,7 @@ def is_rewritten(function: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _may_hold_state(kind: type) -> bool:
-    if issubclass(kind, ATOMS):
+    if issubclass(kind, (*ATOMS, io.IOBase)):
         return False
     stateful = (*_HOLDERS, *CODE, type, ModuleType, Iterator, random.Random, np.random.Generator)
     return issubclass(kind, stateful) or origin_of(kind) is not Origin.BUILT_IN
@@ -199,15 +201,17 @@ def _position(value: Any) -> Any:
         return frame and (frame.f_lasti, [x if isinstance(x, int) else id(x) for x in frame.f_locals.values()])
     if isinstance(value, random.Random | np.random.Generator):
         return value.getstate() if isinstance(value, random.Random) else repr(value.bit_generator.state)
-    if isinstance(value, itertools.count):
-        return repr(value)
+    if isinstance(value, np.random.RandomState):
+        return repr(value.get_state(legacy=False))
     if isinstance(value, Iterator):
         return length_hint(value)
     return getattr(value, "_version", None) if hasattr(type(value), "__dlpack__") else None
 
 
 def _sources(value: Any) -> list[Any]:
-    """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from."""
+    """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from, or a generator."""
+    if isinstance(value, GeneratorType):
+        return [value.gi_yieldfrom]
     return list(value.__reduce__()[1]) if isinstance(value, enumerate | zip | map | filter) else []
 
 

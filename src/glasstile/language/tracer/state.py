@@ -118,6 +118,8 @@ class PythonState:
         self._read_whole[id(value)] = value, self.tracer.block
         for holder, _ in reachable(value):
             if id(holder) in self.watches:
+                if isinstance(holder, Iterator) and (holder is value or type(holder).__module__ == "itertools"):
+                    self._refuse_change(self.watches[id(holder)], _ALL, "make the iterator inside the block")
                 self.watches[id(holder)].read_at[_ALL] = self.tracer.clock
             for slot, change in self.changes.get(id(holder), {}).items():
                 if not (change.is_new and slot.is_attribute):
@@ -172,6 +174,12 @@ class PythonState:
             changes[slot] = _Change(holder, controls[0], here(), is_new or stays_new, repeats)
             self._read_whole.clear()
 
+    def _refuse_change(self, watch: _Watch, slot: Slot, fix: str) -> None:
+        if controls := self.tracer.controls_since(watch.home):
+            what, kind = _describe(watch.holder, slot), controls[0].kind.value
+            message = f"{what} is from outside a run-time {kind}, so it cannot change in it"
+            controls[-1].refuse(CompileError("scope", message, here(), fix=fix))
+
     def compare(self, by_python: bool) -> None:
         """Find what a call has changed. It ran Python code that the tracer cannot see, or else a built-in method."""
         for watch in list(self.watches.values()):
@@ -183,11 +191,7 @@ class PythonState:
         for slot, is_new in _differences(holder, old, new):
             fix = _USE_A_MACRO if by_python else _USE_A_VARIABLE
             if not is_new or (slot.is_attribute and is_scalar(new.attributes[slot.key])):
-                controls = self.tracer.controls_since(watch.home)
-                if controls:
-                    kind = controls[0].kind.value
-                    message = f"{_describe(holder, slot)} is from outside a run-time {kind}, so it cannot change in it"
-                    controls[-1].refuse(CompileError("scope", message, here(), fix=fix))
+                self._refuse_change(watch, slot, fix)
             elif not (by_python and watch.is_outer and isinstance(holder, dict)):  # that is a function's cache
                 self._record(watch, slot, slot is not _ALL, fix)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeGuard
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
 from glasstile.language.tracer.buffers import Element, Variable
-from glasstile.language.tracer.objects import holds_state, reachable
+from glasstile.language.tracer.objects import Contents, holds_state, reachable
 from glasstile.language.tracer.tracing import active, here
 from glasstile.language.tracer.vectors import VectorOperand
 
@@ -45,24 +46,50 @@ def value_in(held: Any, by_name: bool = False) -> Any:
     return held.vector() if isinstance(held, VectorOperand) else VariableRead(held, by_name)
 
 
-def settle_owners(value: Any, only_loose: bool = False) -> Any:
-    """Give each variable inside `value` to the container that holds it. In a copy of that container it is read now."""
+def _slots(holder: Any, contents: Contents) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+    """Yield each part of an object, and what replaces it there."""
+    for key, part in contents.items:
+        yield part, partial(operator.setitem, holder, key)
+    for name, part in contents.attributes.items():
+        yield part, partial(object.__setattr__, holder, name)  # also of a frozen dataclass
+
+
+def claim_variables(value: Any) -> Any:
+    """Give each new variable inside `value` to the container that holds it."""
     tracer = active()
-    if tracer is None or not holds_state(value):
-        return value
-    tracer.loose = [each for each in tracer.loose if each.owner is None]
-    if not tracer.loose and (only_loose or not tracer.has_variables_in_containers):
-        return value
-    for holder, contents in reachable(value, through_code=False):
-        for parts, put in ((contents.items, operator.setitem), (contents.attributes.items(), setattr)):
-            for key, part in parts:
+    if tracer is not None and tracer.loose and holds_state(value):
+        tracer.loose = [each for each in tracer.loose if each.owner is None]
+        for holder, contents in reachable(value, through_code=False) if tracer.loose else ():
+            for part in contents.parts():
                 if isinstance(part, Variable) and part.owner is None:
                     part.owner, tracer.has_variables_in_containers = holder, True
-                elif isinstance(part, Variable) and part.owner is not holder:
-                    with suppress(TypeError, AttributeError):  # a tuple or a frozen object
-                        put(holder, key, value_in(part))
-                        tracer.state.assigned(holder)
     return value
+
+
+def read_copied_variables(value: Any) -> Any:
+    """Return `value`, with each variable that Python has copied into it from another container read now."""
+    tracer = active()
+    if tracer is None or not tracer.has_variables_in_containers or not holds_state(value):
+        return value
+    for holder, contents in reachable(value, through_code=False):
+        for part, replace in () if isinstance(holder, tuple) else _slots(holder, contents):
+            if (own := _as_held_by(holder, part)) is not part:
+                replace(own)
+                tracer.state.assigned(holder)
+    return _as_held_by(None, value)
+
+
+def _as_held_by(holder: Any, part: Any) -> Any:
+    if isinstance(part, tuple):
+        parts = [_as_held_by(part, each) for each in part]
+        return part if all(map(operator.is_, parts, part)) else tuple.__new__(type(part), parts)
+    is_foreign = isinstance(part, Variable) and part.owner is not None and part.owner is not holder
+    return value_in(part) if is_foreign else part
+
+
+def settle_owners(value: Any) -> Any:
+    """Return a container that is about to be kept. It owns the new variables in it, and holds the values of others."""
+    return read_copied_variables(claim_variables(value))
 
 
 def own_copy(read: VariableRead) -> Variable:
@@ -71,7 +98,7 @@ def own_copy(read: VariableRead) -> Variable:
     copy = Variable(
         ir.Buffer(f"{read.buffer.name}_copy", read.buffer.dtype, (), ir.Scope.LOCAL, loc=here()), named=True
     )
-    copy.source = read.variable
+    copy.source = read.variable, read.moment.block
     read.moment.tracer.has_variables_in_containers = True
     store = ir.Store(copy.buffer, (), ir.Load(read.buffer, read.indices), loc=here())
     read.moment.tracer.insert(read.moment.block, read.moment.position, store)

@@ -1,0 +1,148 @@
+"""Ordinary Python in a kernel gives what plain Python gives for each thread, or an error at its line."""
+
+import pytest
+from fuzzer.comparing import load
+from python_fuzzer import check
+from python_fuzzer.programs import module
+
+import glasstile as gt
+
+START = 'a, b = A[t, 0], A[t, 1]|v = T.alloc_var("int32", a)|r = T.alloc_local(4, "int32")|T.fill(r, b)|'
+LOOP = "for k in T.serial(t % 4):|  "
+
+# The kernel's lines, with "|" between them. `x` is the result.
+AGREE = [
+    "x = r[0] + exchange(r, a) + r[0]",
+    "def bump():|  nonlocal v|  v += 1|  return v|x = v * 100 + bump() * 10 + v",
+    "def bump():|  r[0] += 5|  return 1|r[0] += bump()|x = r[0]",
+    "def bump():|  nonlocal v|  v += 1|  return 7|r[v % 4] += bump()|x = r[a % 4]",
+    "old = {'r': [r[0]], 'v': Pair(v, 0)}|r[0] = v = 0|x = old['r'][0] + old['v'].first",
+    "old = [[r[0]]]|x = T.alloc_var('int32')|" + LOOP + "r[0] += old[0][0]|x = r[0]",
+    "lazy = (r[i] for i in [0, 1])|r[0] = 50|x = sum(lazy)",
+    "steps = [range(v % 3)]|v += 1|x = T.alloc_var('int32')|for i in steps[0]:|  x += 1",
+    "old = [v]|" + LOOP + "v += old[0]|x = v",
+    "s = Record(v, 0)|" + LOOP + "s.first = s.first + b|x = s.first",
+    "accs = [T.alloc_var('int32', i) for i in range(2)]|old = accs[:]|" + LOOP + "accs[1] += a|x = old[1] + accs[1]",
+    "accs = []|accs.append(T.alloc_var('int32', 1))|old = list(accs)|accs[0] += a|x = old[0] + accs[0]",
+    "accs = [T.alloc_var('int32', 1), T.alloc_var('int32', 2)]|old = Pair(*accs)|accs[0] = a|x = old.first",
+    "accs = [T.alloc_var('int32', 1), T.alloc_var('int32', 2)]|old = Pair._make(accs)|accs[0] = a|x = old.first",
+    "accs = [T.alloc_var('int32', 1)]|old = list(zip(accs, [2]))|accs[0] = a|x = old[0][0]",
+    "accs = [T.alloc_var('int32', 1)]|for i, old in enumerate(accs):|  accs[i] = a|  x = old",
+    "accs = {'n': T.alloc_var('int32', 1)}|old, = accs.values()|old += 5|x = accs['n']",
+    "accs = [T.alloc_var('int32', 1)]|same = accs|" + LOOP + "same[0] += a|x = accs[0]",
+    "accs = [T.alloc_var('int32', 1)]|old = copy.deepcopy([1]) + accs|accs[0] = 9|x = old[1]",
+    "def new():|  made = T.alloc_var('int32', 2)|  return made|w = new()|" + LOOP + "w += a|x = w",
+    "def new():|  made = [T.alloc_var('int32') for _ in 'pq']|  return made|p, q = new()|" + LOOP + "q += a|x = q",
+    "def change(p):|  p += 1|  return p|x = change(v) + v",
+    "w = v|w += 1|x = v",
+    "s = Record(0, 0)|x = T.alloc_var('int32')|" + LOOP + "s.first = A[t, k]|  x += s.first",
+    "s = {}|x = T.alloc_var('int32')|" + LOOP + "s['now'] = A[t, k]|  x += s['now']",
+    "log = []|" + LOOP + "log.append('traced')|  log.append('again')|x = a",
+    "x = T.alloc_var('int32')|" + LOOP + "own = [a]|  own.append(k)|  own[0] += 1|  x += sum(own)",
+    "x = T.alloc_var('int32')|if a > 0:|  own = Record(1, 2)|  own.plain_add(b)|  x = own.first",
+    "import functools|@functools.cache|def size(n):|  return n * 2|" + LOOP + "v += size(3)|x = v",
+    "import functools|class C:|  @functools.cached_property|  def n(self):|    return 3|c = C()|"
+    "" + LOOP + "v += c.n|x = v + c.n",
+    "class Mean:|  def __init__(self):|    self.__n = T.alloc_var('int32')|  def add(self, p):|"
+    "    if p > 0:|      self.__n += p|"
+    "  @property|  def n(self):|    return self.__n|m = Mean()|" + LOOP + "m.add(A[t, k])|x = m.n",
+    "class V:|  def __init__(self, p):|    self.p = p|  def __add__(self, o):|"
+    "    return V(self.p + o.p)|x = (V(a) + V(v)).p",
+    "class B:|  def f(self):|    return a|class D(B):|  def f(self):|    return super().f() + 1|x = D().f()",
+    "@dataclasses.dataclass(frozen=True)|class P:|  p: int|  q: int = 3|held = P(v)|v = 0|x = held.p + held.q",
+    "import enum|class E(enum.IntEnum):|  ONE = 1|x = a + E.ONE if b > E.ONE else E(1).value",
+    "def sign(p):|  return 1 if p > 0 else -1 if p < 0 else 0|x = sign(a)",
+    "def each():|  for i in range(3):|    yield r[i] + i|    r[i + 1] = i|x = sum(each())",
+    "def power(p, n):|  return 1 if n == 0 else p * power(p, n - 1)|x = power(a, 3)",
+    "def f(p, /, q=v, *rest, z=2, **more):|  return p + q + sum(rest) + z + more['m']|v = 0|"
+    "x = f(a, m=b) + f(1, 2, 3, m=4)",
+    "fs = [lambda p, i=i: p + i for i in range(3)]|x = fs[1](a) + sum(f(b) for f in fs)",
+    "n = 1|f = lambda: n|n = 2|x = f()",
+    "n = 1|def f():|  return n|x = T.alloc_var('int32')|if a > 0:|  n = 2|  x = f()|else:|  x = f()",
+    "n = 1|@T.macro|def f():|  return n|x = T.alloc_var('int32')|if a > 0:|  n = 2|  x = f()|else:|  x = f()",
+    "import contextlib|@contextlib.contextmanager|def twice():|  nonlocal v|  v *= 2|  yield v|  v += 1|"
+    "with twice() as p:|  v += p|x = v",
+    "x = [y := a + 1, y * 2][1] + sum([(z := i) for i in range(3)]) + z",
+    "x = T.alloc_var('int32')|while (v := v - 3) > 0:|  x += v",
+    "queue, x = [1, 2, 3], 0|while queue.pop() > 1:|  x += a",
+    "n, x = 0, 0|while (n := n + 1) < 4:|  x += a * n",
+    "x = T.alloc_var('int32')|match a:|  case 0:|    x = 5|  case -1 if b > 0:|    x = 6|"
+    "  case other:|    x = other * 2",
+    "x = T.alloc_var('int32')|match a > 0:|  case True:|    x = 5|  case False:|    x = 6",
+    "match ['add', a, Pair(b, 1)]:|  case ['add', p, Pair(q, 1)]:|    x = p + q",
+    "x = 0|for i in [1, 2]:|  x += i|else:|  x += a",
+    "try:|  x = [1][3]|except IndexError as problem:|  x = a + len(str(problem))|finally:|  v += 1",
+    "x = a|del x|x = b",
+    "x = {i: a * i for i in range(3)}[2] + len({1, 2}) + sum([p for p in (a, b) for _ in range(2)])",
+    "x = {1: b, 'name': 0, 2.0: 5}.get(a, -1) + (a in {1: 0}.keys()) + (a not in {3, 4})",
+    "x = T.alloc_var('int32')|"
+    "for i, (p, q) in enumerate(zip(reversed([a, b]), map(abs, (v, r[0]))), 1):|  x += i * p * q",
+    "import functools, operator|x = functools.reduce(operator.add, itertools.accumulate([a, b, v]))",
+    "import math|x = math.prod([a, b]) + divmod(a, 4)[0] + pow(b, 2) + int(a > b) + bool(a) + (a > 0) + (b > 0)",
+    "x = max(a, b, key=abs) + min([a, b], default=0) + max(a, -a, key=lambda p: -p)",
+    "first, *rest = a, b, v|v = 0|x = first + rest[1]",
+    "x = (a and b) + (a or b) + (not a) + (a < b < 5) + (a == b != 3) + ((a > 0) is not False) + (a is None)",
+    "x = any(p > 5 for p in (a, b)) + all([a, b])",
+    "def hit():|  nonlocal v|  v += 1|  return v > 2|x = any(hit() for _ in range(3)) + 10 * v",
+    "x = T.alloc_var('int32')|for i in T.serial(3):|  i = i * 2|  x += i",
+    "x = sum(i for i in range(4) if i % 2) + len(f'{3}')",
+    "x = locals()['b'] + eval('1')",
+    "x = -(b > 0)",
+]  # fmt: skip
+
+# These change Python's own state under run-time control flow, or ask Python for a run-time value.
+REFUSED = [
+    "s = Record(0, 0)|" + LOOP + "s.first += a # here|x = s.first",
+    "s = Record(0, 0)|if a > 0:|  s.first = 1|x = s.first # here",
+    "s = Record(0, 0)|if a > 0:|  s.first = 1|x = s.spread # here",
+    "s = Record(0, 0)|" + LOOP + "s.plain_add(a) # here|x = s.first",
+    "s = [[0]]|row = s[0]|" + LOOP + "row[0] = k|x = s[0][0] # here",
+    "s = [1]|if a > 0:|  s.append(2)|x = len(s) # here",
+    "s = [1]|" + LOOP + "s.append(2)|  v += len(s) # here|x = v",
+    "s = [1, 2]|if a > 0:|  del s[0] # here|x = s[0]",
+    "s = [1]|" + LOOP + "s += [2] # here|x = len(s)",
+    "s = [v]|" + LOOP + "s[0] += 1|x = v # here",
+    "import numpy|s = numpy.zeros(1, int)|if a > 0:|  s[0] = 1 # here|x = s[0]",
+    "import random|" + LOOP + "v += random.randrange(9) # here|x = v",
+    "it = iter([1, 2, 3, 4])|" + LOOP + "v += next(it) # here|x = v",
+    "it = itertools.cycle([1, 2])|def take():|  return next(it) # here|" + LOOP + "v += take()|x = v",
+    LOOP + "v += count() # here|x = v",
+    "global CALLS|if a > 0:|  CALLS = 5 # here|x = CALLS",
+    "n = 0|def more():|  nonlocal n|  n += 1 # here|" + LOOP + "more()|x = n",
+    "n = 0|def f():|  return n # here|if a > 0:|  n = 1|x = f()",
+    "if a > 0:|  def f():|    return 1|else:|  def f():|    return 2|x = f() # here",
+    "n = 0|a > 0 and (n := 1)|x = n # here",
+    "n = a|for i in T.Parallel(4):|  n = n + i # here|x = 0",
+    "if a > -20:|  n = 1|" + LOOP + "v += n|  n = 2 # here|x = v",
+    "i = 5|" + LOOP + "v += i|  for i in T.serial(2): # here|    v += 1|x = v",
+    "x = {1: 2}[a] # here",
+    "x = len({a, b}) # here",
+    "x = len([p for p in (a, b) if p > 0]) # here",
+    "try:|  x = {1: 2}[a] # here|except Exception:|  x = 0",
+    "import contextlib|x = 0|with contextlib.suppress(Exception):|  x = {1: 2}[a] # here",
+    "try:|  x = 5 // a # here|except ZeroDivisionError:|  x = 0",
+    "def quotient():|  try:|    return 5 // a # here|  except ZeroDivisionError:|    return 0|x = quotient()",
+    "try:|  if a > 0: # here|    raise ValueError|except ValueError:|  v = 0|x = v",
+    LOOP + "try:|    if a > 0:|      continue # here|  finally:|    v += 1|x = v",
+    "def each():|  for i in T.serial(3):|    yield 1 # here|x = sum(each())",
+    "match a: # here|  case int():|    x = 1|  case _:|    x = 2",
+    "try:|  x = r[a] # here|except IndexError:|  x = 0",
+]  # fmt: skip
+
+
+def source(lines):
+    return module([" " * 8 + line for line in f"{START}{lines}|Out[t, 0] = x".split("|")], may_be_refused=False)
+
+
+@pytest.mark.parametrize("lines", AGREE)
+def test_it_agrees_with_python(lines):
+    failure = check(source(lines), "sim").failure
+    assert failure is None, failure.detail
+
+
+@pytest.mark.parametrize("lines", REFUSED)
+def test_it_is_refused_at_its_line(lines):
+    with pytest.raises(gt.CompileError) as caught:
+        load(source(lines))
+    assert caught.value.kind in ("scope", "run_time_value", "control_flow"), str(caught.value)
+    assert caught.value.locations[0].text.endswith("# here"), str(caught.value)

@@ -1,0 +1,190 @@
+"""A kernel follows the Python around it: changed globals and objects, late annotations, and edited files."""
+
+import numpy as np
+import pytest
+from language_helpers import execute, refused
+
+import glasstile as gt
+
+MODULE = """
+import dataclasses, functools, sys, types
+TRACES = []
+{start}
+@gt.jit(target="sim")
+def eager(X, given=None):
+    X: T.Tensor(1, "float32")
+    with T.Kernel(1, threads=1):
+        TRACES.append(1)
+        X[0] = {value}
+@gt.jit(target="sim")
+def factory(given=None):
+    TRACES.append(1)
+    @T.prim_func
+    def main(X: T.Tensor(1, "float32")):
+        with T.Kernel(1, threads=1):
+            X[0] = {value}
+    return main
+"""
+HOLDER = "class C:|  n = 1|  def get(self):|    return self.n|  @property|  def p(self):|    return self.n|c = C()"
+MODULE_OBJECT = "m = types.ModuleType('settings')|m.N = 1"
+# What there is at first, what the kernel stores, and what changes that from 1 to 2. The kernel is given `arg`.
+CHANGES = [
+    ("N = 1", "N", "N = 2"),
+    ("N = [[1]]", "N[0][0]", "N[0][0] = 2"),
+    ("N = [1]", "len(N)", "N.append(0)"),
+    ("N = [1] * 100", "max(N)", "N[70] = 2"),
+    ("N = {'a': 1}", "N.get('b', 1)", "N['b'] = 2"),
+    ("N = {'a': 1}", "N.get('b', 1)", "N.clear(); N['b'] = 2"),
+    ("N = {'a': 1, 'b': 2}", "list(N.values())[0]", "N['a'] = N.pop('a')"),
+    ("N = {5}", "len(N)", "N.add(6)"),
+    ("N = np.ones(3)", "N[1]", "N[1] = 2"),
+    ("N = np.ones(1)", "N.shape[0]", "N = np.ones(2)"),
+    ("N = 0.0", "1 + np.signbit(N)", "N = -0.0"),
+    ("N = 1|def f():|  return N", "f()", "N = 2"),
+    ("def f():|  return 1", "f()", "f = lambda: 2"),
+    ("def f(n=[1]):|  return n[0]", "f()", "f.__defaults__[0][0] = 2"),
+    ("N = 1|@T.macro|def f():|  return N", "f()", "N = 2"),
+    ("N = 1|f = functools.partial(lambda k: N * k, 1)", "f()", "N = 2"),
+    ("def make():|  n = 1|  def put(k):|    nonlocal n|    n = k|  return (lambda: n), put|f, put = make()",
+     "f()", "put(2)"),
+    (HOLDER, "c.n", "C.n = 2"),
+    (HOLDER, "c.get()", "c.n = 2"),
+    (HOLDER, "c.get()", "c.get = lambda: 2"),
+    (HOLDER, "c.p", "c.n = 2"),
+    (HOLDER, "C().get()", "C.n = 2"),
+    (HOLDER, "getattr(c, 'm', 1)", "c.m = 2"),
+    (HOLDER + "|f = c.get", "f()", "c.n = 2"),
+    (HOLDER + "|c.me = c|f = lambda o: o.me.me.n", "f(c)", "c.n = 2"),
+    (MODULE_OBJECT, "m.N", "m.N = 2"),
+    (MODULE_OBJECT + "|arg = m", "given.N", "m.N = 2"),
+    ("N = 1|arg = lambda: N", "given()", "N = 2"),
+    ("N = 1|arg = [lambda: N]", "given[0]()", "N = 2"),
+    (HOLDER + "|arg = {'c': c}", "given['c'].get()", "c.n = 2"),
+    (HOLDER + "|arg = C", "given.n", "C.n = 2"),
+    (HOLDER + "|arg = c.get", "given()", "c.n = 2"),
+    ("arg = [[[[[[[[[1]]]]]]]]]", "np.sum(given)", "arg[0][0][0][0][0][0][0][0][0] = 2"),
+    ("@dataclasses.dataclass|class D:|  k: int = 0|  def get(self):|    return N|N, arg = 1, D()",
+     "given.get()", "N = 2"),
+    ("arg = types.SimpleNamespace(inner=types.SimpleNamespace(n=1))", "given.inner.n", "arg.inner = type(arg)(n=2)"),
+    ("import enum|class E(enum.Enum):|  A = 1|  B = 2|N = E.A", "N.value", "N = E.B"),
+    ("import fractions|N = fractions.Fraction(1)", "float(N)", "N = fractions.Fraction(2)"),
+    ("import collections|N = collections.namedtuple('P', 'a')([1])", "N.a[0]", "N.a[0] = 2"),
+    ("import argparse|N = argparse.Namespace(n=1)", "vars(N)['n']", "N.n = 2"),
+    ("N = 1", "globals()['N']", "N = 2"),
+    ("def f():|  return 1|f.k = 1", "f.k", "f.k = 2"),
+]  # fmt: skip
+
+
+def stored(scope, style):
+    x = np.zeros(1, np.float32)
+    scope["eager"](x, scope.get("arg")) if style == "eager" else scope["factory"](scope.get("arg"))(x)
+    return x[0]
+
+
+@pytest.mark.parametrize("style", ["eager", "factory"])
+@pytest.mark.parametrize(("start", "value", "change"), CHANGES)
+def test_a_change_gives_a_new_kernel_and_only_then(tmp_path, style, start, value, change):
+    scope = execute(tmp_path, MODULE.format(start=start.replace("|", "\n"), value=value))
+    assert (stored(scope, style), stored(scope, style)) == (1, 1)
+    exec(change, scope)
+    assert (stored(scope, style), stored(scope, style), len(scope["TRACES"])) == (2, 2, 2)
+
+
+@pytest.mark.parametrize("style", ["eager", "factory"])
+@pytest.mark.parametrize(
+    ("start", "value", "change"),
+    [
+        ("N = 1.0", "N", "N = float('1')"),
+        ("N = types.SimpleNamespace(n=1, step=0)", "N.n", "N.step += 1"),
+        ("N = {'n': 1, 'step': 0}", "N['n']", "N['step'] += 1"),
+        ("N = np.ones(1)", "N.shape[0]", "N = np.zeros(1)"),
+        (HOLDER + "|arg = c", "given.get()", "c.step = 1"),
+    ],
+)
+def test_a_change_that_the_kernel_cannot_see_compiles_nothing(tmp_path, style, start, value, change):
+    scope = execute(tmp_path, MODULE.format(start=start.replace("|", "\n"), value=value))
+    stored(scope, style)
+    exec(change, scope)
+    assert (stored(scope, style), len(scope["TRACES"])) == (1, 1)
+
+
+def test_a_value_that_comes_back_finds_its_kernel(tmp_path):
+    scope = execute(tmp_path, MODULE.format(start="def f():\n  return N\nN = 1", value="f()").replace("TRACES.", "[]."))
+    kernels = [scope["factory"]() for scope["N"] in (1, 2, 1)]
+    assert kernels[0] is kernels[2] is not kernels[1]
+
+
+def test_a_global_in_an_annotation_of_the_body_counts(tmp_path):
+    scope = execute(tmp_path, MODULE.format(start="N = 1", value="1").replace("X: T.Tensor(1,", "X: T.Tensor(N,"))
+    for scope["N"] in (1, 2):
+        scope["eager"](np.zeros(scope["N"], np.float32))
+
+
+IN_A_LOOP = """
+def make():
+    made = []
+    for n in (1, 2):
+        @gt.jit(target="sim")
+        def fill(X: {}):
+            with T.Kernel(1):
+                T.fill(X, X.shape[0])
+        made.append(fill)
+    return made
+made = make()
+for m in (1, 2):
+    @gt.jit(target="sim")
+    def fill(X: {}):
+        with T.Kernel(1):
+            T.fill(X, X.shape[0])
+    made.append(fill)
+"""
+
+
+@pytest.mark.parametrize(("future", "quote"), [("", ""), ("", "'"), ("from __future__ import annotations", "")])
+def test_functions_made_in_a_loop_keep_their_own_annotations(tmp_path, future, quote):
+    text = future + IN_A_LOOP.format(*(f'{quote}T.Tensor(({name},), "int32"){quote}' for name in "nm"))
+    for fill, size in zip(execute(tmp_path, text)["made"], (1, 2, 1, 2)):
+        fill(x := np.zeros(size, np.int32))
+        assert (x == size).all()
+
+
+def test_a_lost_variable_of_an_annotation_is_not_replaced_by_a_global(tmp_path):
+    text = """from __future__ import annotations
+width = 8
+def outer(width):
+    def factory():
+        @T.prim_func
+        def main(B: T.Tensor((width,), "float32")):  # here
+            with T.Kernel(1):
+                T.clear(B)
+    return factory
+"""
+    with refused("scope", "`width`"):
+        execute(tmp_path, text)["outer"](20)()
+
+
+EDITED = """
+def make():
+    @T.prim_func
+    def main(A: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=1):
+            A[0] = 1
+    return main
+"""
+EDITS = [EDITED.replace("= 1\n", "= 2\n"), "\n" + EDITED, "def broken(", ""]
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_file_that_is_edited_after_a_trace_keeps_its_old_text(tmp_path, edit):
+    make = execute(tmp_path, EDITED + EDITED.replace("make", "other") + "other()")["make"]
+    (tmp_path / "kernels.py").write_text(edit)
+    assert gt.compile(make(), 0, "sim")() == 1
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_file_that_is_edited_before_any_trace_is_refused(tmp_path, edit):
+    make = execute(tmp_path, EDITED)["make"]
+    (tmp_path / "kernels.py").write_text(edit)
+    with pytest.raises(gt.CompileError) as caught:
+        make()
+    assert caught.value.kind == "no_source"
