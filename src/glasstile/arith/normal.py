@@ -234,6 +234,8 @@ class Normalizer(ABC):
         if len(atom.args) < 2:
             return None
         (a, b), (c, d) = self.bounds(atom.args[-2]), self.bounds(atom.args[-1])
+        if atom.name == "floordiv" and c == d:  # the constant of a numerator in normal form may carry it past the type
+            b = min(self.interval(self.poly(atom.args[0]))[1], b + max(d - 1, 0))
         match atom.name:
             case "select":
                 return min(a, c), max(b, d)

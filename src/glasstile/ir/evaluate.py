@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from glasstile.ir.dtypes import BOOL, INT32, INT64, DType, finite_range, unsigned
-from glasstile.ir.expr import Bounded, Const, Expr, Op, Var
+from glasstile.ir.expr import DIVISIONS, Bounded, Const, Expr, Op, Var
 from glasstile.ir.visit import subexpressions
 
 _EXACT = (INT32, INT64)
@@ -81,6 +81,9 @@ def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
             case Op("udiv" | "urem" as name):
                 above, below = (_wrap(arg, unsigned(node.dtype.bits)) for arg in args)
                 known[node] = above // below if name == "udiv" else above % below
+            case Op(name) if name in DIVISIONS and isinstance(args[1], np.ndarray):
+                with np.errstate(divide="ignore"):  # both sides of a choice are evaluated
+                    known[node] = _OPERATORS[name](*args)
             case Op(name) if name in _OPERATORS:
                 known[node] = _OPERATORS[name](*args)
             case _:

@@ -57,7 +57,14 @@ class _Writer:
         """Some lie past an edge. A hash ends in an operation that keeps only its low bits."""
         hashed, c = self.expression(min(depth, 1) + 1), self.rng.choice(_SMALL)
         as_word = f'T.cast({hashed}, "int32")'
-        positions = (f"i - {c}", f"i * 3 // {c}", f"{c} - i", f"block * 16 - {c} + lane", "Bounds[i, 0]", "lane % 5 - 1")
+        positions = (
+            f"i - {c}",
+            f"i * 3 // {c}",
+            f"{c} - i",
+            f"block * 16 - {c} + lane",
+            "Bounds[i, 0]",
+            "lane % 5 - 1",
+        )
         return self.rng.choice((f"{as_word} % {TABLE}", f"{as_word} & 63", f"({as_word} >> 5) % 41", *positions))
 
     def expression(self, depth):

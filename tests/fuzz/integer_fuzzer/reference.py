@@ -30,9 +30,9 @@ def _common_type(a, b, adapts=False):
     """A literal takes the other side's type if that holds it, and it `adapts` or is too large for an int32."""
     types = [each.dtype if isinstance(each, Int) else _literal_type(each) for each in (a, b)]
     for literal, other, own in ((a, b, types[0]), (b, a, types[1])):
-        if isinstance(other, Int) and not isinstance(literal, Int) and _holds(other.dtype, literal):
-            if adapts or own != "int32":
-                return other.dtype
+        fits = isinstance(other, Int) and not isinstance(literal, Int) and _holds(other.dtype, literal)
+        if fits and (adapts or own != "int32"):
+            return other.dtype
     return max(types, key=lambda each: (width(each), each[0] == "u"))
 
 

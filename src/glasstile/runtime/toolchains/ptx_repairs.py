@@ -1,8 +1,8 @@
 """Rewrites PTX that some assemblers translate wrongly. That is done for all, since a driver may assemble it too.
 
-On sm_90, ptxas 13.0 fuses `max(min(x, bound), 0)` into one `VIMNMX.RELU`, and takes a test of the result for equality
-from that instruction's predicate, which tells something else. ptxas 13.5 keeps the test. The C compiler makes that pair
-out of many spellings, so it is looked for in the PTX.
+On sm_90, ptxas 12.9 and 13.0 fuse `max(min(x, bound), 0)` into one `VIMNMX.RELU`, and take a test of the result for
+equality from that instruction's predicate, which tells something else. ptxas 13.5 keeps the test. The C compiler makes
+that pair out of many spellings, so it is looked for in the PTX.
 """
 
 from __future__ import annotations
