@@ -36,11 +36,6 @@ LAYERS = (  # a part imports only from the rows above its own
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
-# Imports that are still to be turned round, from a file to a folder.
-EXCUSED = {
-    ("language/tracer/tracing.py", "language/frontend"),
-    ("language/tracer/tracing.py", "language/ops"),
-}
 
 
 UNDESCRIBED = {
@@ -68,12 +63,17 @@ def file_of(module):
 
 
 @cache
+def tree_of(path):
+    return ast.parse((PACKAGE / path).read_text("utf-8"))
+
+
+@cache
 def imports():
     """Each import of one of our files by another, also inside a function or only for types: `(file, line, other)`."""
     found = []
     for path in FILES:
         package = ("glasstile", *path.parts[:-1])
-        for node in ast.walk(ast.parse((PACKAGE / path).read_text("utf-8"))):
+        for node in ast.walk(tree_of(path)):
             if isinstance(node, ast.Import):
                 modules = [alias.name.split(".") for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
@@ -82,7 +82,7 @@ def imports():
             else:
                 continue
             found += [(path, node.lineno, file_of([*filter(None, x[1:])])) for x in modules if x[0] == "glasstile"]
-    return [each for each in found if (each[0].as_posix(), each[2].parent.as_posix()) not in EXCUSED]
+    return found
 
 
 def part_of(path):
@@ -114,6 +114,22 @@ def test_no_folders_import_each_other():
     except graphlib.CycleError as error:
         cycle = error.args[1]
         pytest.fail("\n".join(edges[pair] for pair in zip(cycle[1:], cycle)))
+
+
+def test_no_files_of_the_language_import_each_other_at_run_time():
+    def only_for_types(path, line):
+        guards = (
+            node
+            for node in tree_of(path).body
+            if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        )
+        return any(node.lineno < line <= node.end_lineno for node in guards)
+
+    order = graphlib.TopologicalSorter()
+    for path, line, other in imports():
+        if part_of(path) == "language" and not only_for_types(path, line):
+            order.add(path, other)
+    order.prepare()
 
 
 def test_no_folder_has_more_than_20_files():

@@ -19,9 +19,10 @@ from glasstile.kernels.compile.options import nearest
 from glasstile.kernels.guards import Guard, Guards, excusing_own_changes
 from glasstile.kernels.keys import argument_key, tensor_or_value_key, value_key
 from glasstile.kernels.memo import remember, surroundings
-from glasstile.language.frontend.eager import Argument, EagerFunction, Plan
-from glasstile.language.frontend.function import PrimFunc, Traceable
+from glasstile.language.frontend.eager import Argument, EagerFunction, Probe
 from glasstile.language.frontend.late_annotations import inheriting
+from glasstile.language.frontend.program import PrimFunc
+from glasstile.language.frontend.traceable import Traceable
 from glasstile.language.ops.memory import TensorType
 from glasstile.runtime.tensors import describe
 
@@ -34,7 +35,7 @@ class JITFunction:
         self._traceable = Traceable(func)
         update_wrapper(self, func, updated=())
         self.func, self.options = func, dict(options)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, Probe] = {}
         self._kernels: dict[Hashable, tuple[JITKernel, tuple[str, ...]]] = {}
         self._guards = Guards(func, self._traceable.outer.values())
         self._forms: dict[Hashable, Callable[[tuple[Any, ...]], Hashable]] = {}
@@ -144,13 +145,13 @@ class JITFunction:
             arguments[name] = Argument(name, described) if is_run_time else value
         return arguments, constants
 
-    def _identify(self, arguments: dict[str, Any], given: dict[str, int]) -> tuple[Hashable, Plan, dict[str, int]]:
+    def _identify(self, arguments: dict[str, Any], given: dict[str, int]) -> tuple[Hashable, Probe, dict[str, int]]:
         """The key of the compile-time values, the plan for them, and the value of each constant."""
         values = (x.description is None if isinstance(x, Argument) else value_key(x) for x in arguments.values())
         compile_time = {name: each for name, each in arguments.items() if not isinstance(each, Argument)}
         key = (self._guards.present(compile_time), *values, *sorted(given))
         if self._eager is None:
-            return key, Plan({}, (), ()), {}
+            return key, Probe({}, (), ()), {}
         if (plan := self._plans.get(key)) is None:
             with excusing_own_changes():
                 plan = remember(self._plans, key, self._eager.plan(arguments, given))

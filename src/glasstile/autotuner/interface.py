@@ -16,7 +16,7 @@ from glasstile.autotuner.settings import Settings, list_configs
 from glasstile.diagnostics import CompileError
 from glasstile.kernels.compile.hooks import active_hooks
 from glasstile.kernels.compile.options import nearest
-from glasstile.language.frontend.function import PrimFunc
+from glasstile.language.frontend.program import PrimFunc
 from glasstile.runtime.tensors import describe, is_tensor
 
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)

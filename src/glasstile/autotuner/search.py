@@ -21,7 +21,7 @@ from glasstile.diagnostics import ArgumentError, CompileError, Error
 from glasstile.diagnostics.notices import notice
 from glasstile.kernels.compile.dispatch import Limits, dispatch, program_of
 from glasstile.kernels.compile.hooks import active_hooks
-from glasstile.language.frontend.function import PrimFunc
+from glasstile.language.frontend.program import PrimFunc
 from glasstile.profiler import compare, inputs, timing
 from glasstile.profiler.snapshot import Snapshot, copy_of, in_library, to_numpy
 from glasstile.profiler.timing import Milliseconds

@@ -23,7 +23,7 @@ from glasstile.kernels.compile.dispatch import Family, program_of
 from glasstile.kernels.compile.options import nearest
 from glasstile.kernels.compile.variant import Variant
 from glasstile.language import dynamic
-from glasstile.language.frontend.function import PrimFunc
+from glasstile.language.frontend.program import PrimFunc
 from glasstile.runtime.signature import scalar_value
 from glasstile.runtime.targets import parse_target
 from glasstile.tools.inspect import dump_words

@@ -5,7 +5,8 @@ import builtins as _builtins
 from types import ModuleType as _ModuleType
 
 from glasstile.language.frontend.eager import const, empty, match_buffer
-from glasstile.language.frontend.function import PrimFunc, macro, prim_func
+from glasstile.language.frontend.function import macro, prim_func
+from glasstile.language.frontend.program import PrimFunc
 from glasstile.language.library.classes import BaseTileScheduler, PersistentTileScheduler, meta_class
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
@@ -184,9 +185,6 @@ from glasstile.language.ops.maths import (
 )
 from glasstile.language.ops.maths import find_first_set as __ffs
 from glasstile.language.ops.memory import (
-    Ref,
-    StridedTensor,
-    Tensor,
     access_ptr,
     address_of,
     alloc_barrier,
@@ -197,7 +195,6 @@ from glasstile.language.ops.memory import (
     alloc_shared,
     alloc_var,
     dynamic,
-    make_tensor,
     ptr,
     reshape,
     view,
@@ -224,6 +221,7 @@ from glasstile.language.ops.sync import (
     tma_store_wait,
     ws,
 )
+from glasstile.language.ops.tensors import Ref, StridedTensor, Tensor, make_tensor
 from glasstile.language.ops.tiles import (
     GemmWarpPolicy,
     all_of,

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 from glasstile.diagnostics import ArgumentError, CompileError, Location, collect_remarks
 from glasstile.language.frontend import source, syntax
 from glasstile.language.frontend.control import Body
-from glasstile.language.frontend.function import PrimFunc, Traceable, finish, parameter, reporting, start
-from glasstile.language.ops.memory import Tensor, TensorType, global_tensor, ptr, split_names
+from glasstile.language.frontend.program import PrimFunc, finish, parameter
+from glasstile.language.frontend.traceable import Traceable, reporting, start
+from glasstile.language.ops.memory import TensorType, global_tensor, ptr, split_names
+from glasstile.language.ops.tensors import Tensor
 from glasstile.language.tracer import dtypes
 from glasstile.language.tracer.buffers import Handle
 from glasstile.language.tracer.tracing import Tracer, active, current, error, here, tracing
@@ -36,7 +38,7 @@ class _Probed(BaseException):
     """The first run has reached a kernel."""
 
 
-class Source(NamedTuple):
+class ConstantSource(NamedTuple):
     """Where a constant is read: `getattr(parameter, field)[axis]`, of a tensor of that rank."""
 
     parameter: str
@@ -85,7 +87,7 @@ class Argument:
 class EagerCall:
     """One run of the body. `constants` has the values that are known; the first run adds to `sources`."""
 
-    def __init__(self, constants: Mapping[str, int], sources: dict[str, Source], probing: bool) -> None:
+    def __init__(self, constants: Mapping[str, int], sources: dict[str, ConstantSource], probing: bool) -> None:
         self.constants, self.sources, self.probing = constants, sources, probing
         self.declared: dict[str, Location] = {}
         self.arguments: dict[str, Argument] = {}
@@ -113,11 +115,13 @@ class EagerCall:
                 for axis, extent in enumerate(written):
                     if isinstance(extent, _Guess):
                         scale = 2 if kind.narrow and (axis == len(written) - 1) == (field == "shape") else 1
-                        self._found(extent.const_name, Source(value.name, field, axis, len(written), scale), value)
+                        self._found(
+                            extent.const_name, ConstantSource(value.name, field, axis, len(written), scale), value
+                        )
         self.parameters[value.name] = parameter(value.name, kind, where or here())
         return self.parameters[value.name]
 
-    def _found(self, name: str, found: Source, argument: Argument) -> None:
+    def _found(self, name: str, found: ConstantSource, argument: Argument) -> None:
         """The stride of a dimension of size 1 says nothing, so a shape is the better source."""
         known = self.sources.get(name)
         if argument.description is not None and (known is None or (known.field, found.field) == ("strides", "shape")):
@@ -130,7 +134,7 @@ class EagerCall:
 
 def _call() -> EagerCall:
     tracer = active()
-    if tracer is None or tracer.eager is None:
+    if tracer is None or not isinstance(tracer.eager, EagerCall):
         raise error("outside_kernel", "this only works in the body of an eager-style `gt.jit` function")
     return tracer.eager
 
@@ -154,8 +158,10 @@ def match_buffer(param: Any, shape: Any, dtype: Any = "float32", *, strides: Any
     if not isinstance(param, ptr) or param.buffer is not None:
         raise error("parameter", "`T.match_buffer` takes a `T.ptr` parameter that has no type yet", "use `T.view`")
     kind: Any = Tensor(shape, dtype, strides=strides)
-    call = current().eager
-    handle = call.declare(call.arguments[param.name], lambda: kind) if call else kind.parameter(param.name, here())
+    if current().eager is None:
+        handle = kind.parameter(param.name, here())
+    else:
+        handle = _call().declare(_call().arguments[param.name], lambda: kind)
     param.buffer = handle.buffer
     return handle
 
@@ -169,10 +175,10 @@ def _is_run_time_type(annotation: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Probe:
     """What the first run found: each constant's source, and the tensors whose shape or type the body looked at."""
 
-    sources: dict[str, Source]
+    sources: dict[str, ConstantSource]
     constants: tuple[str, ...]
     inspected: tuple[str, ...]
 
@@ -226,9 +232,9 @@ class EagerFunction:
             return tracer, traceable.run(bound.args, bound.kwargs, receive)
 
     @reporting
-    def plan(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> Plan:
+    def plan(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> Probe:
         """The first run. Where a guess breaks the body, it starts again with the constants that it has found."""
-        sources: dict[str, Source] = {}
+        sources: dict[str, ConstantSource] = {}
         while True:
             known = {name: each.read(arguments[each.parameter].description) for name, each in sources.items()}
             call = EagerCall({**known, **given}, sources, probing=True)
@@ -248,7 +254,7 @@ class EagerFunction:
                 )
                 raise CompileError("parameter", message, where, fix=f"use it in an annotation, or pass `{name}=...`")
         inspected = tuple(name for name, each in arguments.items() if isinstance(each, Argument) and each.inspected)
-        return Plan(sources, tuple(call.declared), inspected)
+        return Probe(sources, tuple(call.declared), inspected)
 
     @reporting
     def trace(self, arguments: Mapping[str, Any], constants: Mapping[str, int]) -> tuple[PrimFunc, tuple[str, ...]]:

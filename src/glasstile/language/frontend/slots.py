@@ -107,7 +107,7 @@ def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> An
 
 def write(tracer: Tracer, holder: Any, slot: Slot, value: Any, names_it: bool) -> None:
     """`holder[key] = value` or `holder.key = value`. A slot that is a variable is stored into."""
-    if not holds_state(holder):
+    if not holds_state(holder) and not (slot.is_attribute and isinstance(_peek(holder, slot), Variable)):
         return _put(holder, slot, value)
     state, stored = tracer.state, _stored_slot(holder, slot)
     old = ABSENT if stored is None else _variable_for(tracer, holder, stored, False)

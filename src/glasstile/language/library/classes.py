@@ -41,7 +41,7 @@ class BaseTileScheduler:
 
     def _variable(self, name: str) -> Variable:
         variable = alloc_var("int32")
-        variable.handle.christen(f"{self._name}_{name}")
+        variable.handle.take_name(f"{self._name}_{name}")
         return variable
 
     def _state(self, name: str) -> Any:

@@ -39,7 +39,7 @@ def _named(name: str, value: Any, dtype: str) -> Value:
 def _variable(name: str, dtype: str, value: Any = 0) -> Variable:
     variable = Variable(allocate("variable", (), dtype, "local", stream=True).buffer)
     variable.store(value)
-    variable.handle.christen(f"rng_{name}")
+    variable.handle.take_name(f"rng_{name}")
     return variable
 
 

@@ -12,7 +12,8 @@ from glasstile import ir
 from glasstile.language.ops import maths
 from glasstile.language.ops.debugging import device_assert
 from glasstile.language.ops.loops import loop_while
-from glasstile.language.ops.memory import Pointer, Ref, access_ptr, alloc_buffer, dynamic, make_tensor, ptr, view
+from glasstile.language.ops.memory import Pointer, access_ptr, alloc_buffer, dynamic, ptr, view
+from glasstile.language.ops.tensors import Ref, make_tensor
 from glasstile.language.tracer.buffers import Element, Handle
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.names import snapshot

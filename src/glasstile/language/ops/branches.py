@@ -163,11 +163,10 @@ class If:
 
     def __enter__(self) -> None:
         self.block = current().open(Kind.BRANCH)
-        current().conditionals.append(self)
+        self.block.sides = self.sides
 
     def __exit__(self, failure: Any, *_: Any) -> None:
         if failure is None:
-            current().conditionals.pop()
             if current().close(self.block) or Then not in self.sides:
                 raise error("control_flow", "the statements of a `T.If` go in `with T.Then():` and `with T.Else():`")
             emit(ir.If(self.condition, self.sides[Then], self.sides.get(Else, ()), loc=self.block.loc))
@@ -175,14 +174,14 @@ class If:
 
 class Then:
     def __enter__(self) -> None:
-        owners = current().conditionals
-        if not owners or owners[-1].block is not current().block or type(self) in owners[-1].sides:
+        sides = current().block.sides
+        if sides is None or type(self) in sides:
             raise error("control_flow", f"`T.{type(self).__name__}` stands once, directly inside a `with T.If(...):`")
-        self.block = current().open(Kind.BRANCH)
+        self.sides, self.block = sides, current().open(Kind.BRANCH)
 
     def __exit__(self, failure: Any, *_: Any) -> None:
         if failure is None:
-            current().conditionals[-1].sides[type(self)] = current().close(self.block)
+            self.sides[type(self)] = current().close(self.block)
 
 
 class Else(Then):

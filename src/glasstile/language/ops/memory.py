@@ -25,7 +25,7 @@ from glasstile.language.tracer.tracing import (
     is_dynamic_size,
     launch,
 )
-from glasstile.language.tracer.values import Addressable, Value, is_scalar, to_address, to_index, to_int
+from glasstile.language.tracer.values import Addressable, Value, to_address, to_index, to_int
 from glasstile.language.tracer.vector_buffers import VectorTile, VectorVariable
 
 _SCOPES = {
@@ -74,7 +74,7 @@ class TensorType:
 
     def parameter(self, name: str, where: Location) -> Handle:
         handle = self.tensor(name, where)
-        handle.christen(name)
+        handle.take_name(name)
         return handle
 
 
@@ -82,55 +82,20 @@ def _as_tuple(sizes: Any) -> tuple[Any, ...]:
     return tuple(sizes) if isinstance(sizes, list | tuple) else (sizes,)
 
 
-class _Subscripted(type):
-    def __call__(cls, *args: Any, **keywords: Any) -> Any:
-        try:
-            return super().__call__(*args, **keywords)
-        except TypeError as problem:  # a signature's annotations are evaluated before any tracing starts
-            raise error("type", str(problem).replace(".__new__", "")) from None
-
-    def __getitem__(cls, key: Any) -> Any:
-        return cls(key) if not isinstance(key, tuple) or all(map(is_scalar, key)) else cls(*key)
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, Handle)
+def tensor_type(shape: Any, dtype: Any, strides: Any = None) -> TensorType:
+    extents = to_shape(shape)
+    steps = None if strides is None else to_strides(strides, extents)
+    written = _as_tuple(shape), () if strides is None else _as_tuple(strides)
+    if narrow := narrow_type(dtype):
+        return TensorType(packed_shape(extents), narrow.storage, steps and packed_strides(steps), written, narrow)
+    return TensorType(extents, as_dtype(dtype), steps, written)
 
 
-class Tensor(metaclass=_Subscripted):
-    """The type of a contiguous, row-major tensor. With `data`, another buffer's storage under a new shape."""
-
-    def __new__(
-        cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: str = "global"
-    ) -> Any:
-        if data is not None:
-            return make_tensor(data, shape, dtype, strides)
-        extents = to_shape(shape)
-        steps = None if strides is None else _strides(strides, extents)
-        written = _as_tuple(shape), () if strides is None else _as_tuple(strides)
-        if narrow := narrow_type(dtype):
-            return TensorType(packed_shape(extents), narrow.storage, steps and packed_strides(steps), written, narrow)
-        return TensorType(extents, as_dtype(dtype), steps, written)
-
-
-class StridedTensor(Tensor):
-    """The type of a tensor whose strides, in elements, are given. They may be dynamic."""
-
-    def __new__(cls, shape: Any, strides: Any, dtype: Any = "float32") -> Any:
-        return Tensor(shape, dtype, strides=strides)
-
-
-def _strides(strides: Any, shape: tuple[Extent, ...]) -> tuple[Extent, ...]:
+def to_strides(strides: Any, shape: tuple[Extent, ...]) -> tuple[Extent, ...]:
     steps = to_shape(strides, "a stride")
     if len(steps) != len(shape):
         raise error("rank", f"a shape of {len(shape)} dimensions cannot have {len(steps)} strides")
     return steps
-
-
-class Ref(metaclass=_Subscripted):
-    """Annotates a macro's parameter that stands for the caller's variable or element, not for its value."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return cls
 
 
 class ptr(Addressable):
@@ -173,7 +138,7 @@ def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Ha
 
 def global_tensor(name: str, shape: Any, dtype: Any) -> Handle:
     """One that the host allocates for each call."""
-    kind: Any = Tensor(on_host(to_shape(shape), "the shape of a global buffer"), dtype)
+    kind = tensor_type(on_host(to_shape(shape), "the shape of a global buffer"), dtype)
     return kind.tensor(name, here())
 
 
@@ -235,11 +200,11 @@ def _size_bits(shape: tuple[Extent, ...], dtype: ir.DType) -> Extent:
     return math.prod(shape) * dtype.bits  # type: ignore[arg-type]
 
 
-def _view(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strides: Any) -> Handle:
+def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strides: Any) -> Handle:
     root = source.root
     if source.strides is not None and source.strides != ir.row_major(source.shape):
         raise error("view", f"`{source.name}` has strides of its own, so it cannot be seen under another shape")
-    steps = None if strides is None else _strides(strides, shape)
+    steps = None if strides is None else to_strides(strides, shape)
     if steps == ir.row_major(shape):
         steps = None
     if root.scope is ir.Scope.GLOBAL:
@@ -275,30 +240,12 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
             f"`{source.name}` is {source.dtype}{list(source.shape)}, which is not the size of {kind}{list(extents)}"
         )
         raise error("view", message)
-    return _view(source, extents, kind, strides)
+    return view_of(source, extents, kind, strides)
 
 
 def reshape(src: Any, shape: Any) -> Handle:
     """The same elements, in row-major order, under another shape."""
     return view(src, shape)
-
-
-def make_tensor(
-    pointer: Any = None, shape: Any = None, dtype: Any = "float32", strides: Any = None, **tilelang_keywords: Any
-) -> Any:
-    """A tensor over the storage of a `T.ptr` parameter or of another buffer, or at a run-time address."""
-    for name, value in tilelang_keywords.items():
-        if name in ("ptr", "addr"):
-            pointer = value
-        elif (name, value) != ("storage_scope", "global"):
-            raise error("type", f"`T.make_tensor` does not take `{name}={value!r}`")
-    extents, kind = to_shape(shape), as_dtype(dtype)
-    if isinstance(pointer, Value):
-        from glasstile.language.ops.pointers import at_address
-
-        return at_address(pointer, extents, kind, None if strides is None else _strides(strides, extents))
-    source = pointer.typed(kind) if isinstance(pointer, ptr) else to_buffer(pointer, "the storage of a tensor")
-    return _view(source, extents, kind, strides)
 
 
 class Pointer(Value, Addressable):

@@ -33,7 +33,7 @@ class Handle(_Tile):
     def __init__(self, buffer: ir.Buffer, named: bool = False) -> None:
         self.buffer, self.named = buffer, named
 
-    def christen(self, name: str) -> None:
+    def take_name(self, name: str) -> None:
         if not self.named:
             object.__setattr__(self.buffer, "name", name)  # it is still under construction: nothing has printed it
             self.named = True

@@ -5,16 +5,14 @@ from __future__ import annotations
 import difflib
 import importlib
 import re
-from typing import TYPE_CHECKING, Any
+from functools import singledispatch
+from typing import Any
 
 import numpy as np
 
 from glasstile import ir
 from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.tracing import error
-
-if TYPE_CHECKING:
-    from glasstile.language.tracer.values import Value
 
 _ALIASES = {
     **dict.fromkeys(("float", "tfloat32"), ir.FLOAT32),
@@ -24,6 +22,12 @@ _ALIASES = {
     **{"uchar": ir.UINT8, "ushort": ir.UINT16, "uint": ir.UINT32, "ulong": ir.UINT64},
 }
 _NAMES: dict[str, ir.DType] = {**ir.DTYPES, **_ALIASES}
+
+
+@singledispatch
+def make_value(kind: Any, value: Any) -> Any:
+    """Return `value` as a run-time value of that type. The module that defines each sort of value registers it."""
+    raise error("dtype", f"there are no values of the type {kind}")
 
 
 class NarrowType(str):
@@ -55,10 +59,8 @@ class NarrowType(str):
     def as_torch(self) -> Any:
         return dtype(self.storage).as_torch()
 
-    def __call__(self, value: Any) -> Value:
-        from glasstile.language.tracer.narrow import rounded
-
-        return rounded(self, value)
+    def __call__(self, value: Any) -> Any:
+        return make_value(self, value)
 
 
 NARROW = {name: NarrowType(name) for name in ("int4", "uint4", "float4_e2m1fn")}
@@ -94,9 +96,7 @@ class VectorType(str):
         return importlib.import_module("torch").float4_e2m1fn_x2
 
     def __call__(self, *lanes: Any) -> Any:
-        from glasstile.language.tracer.vectors import to_vector
-
-        return to_vector(lanes[0] if len(lanes) == 1 else lanes, self.lanes).astype(self)
+        return make_value(self, lanes[0] if len(lanes) == 1 else lanes)
 
 
 def vector_type(spelling: Any) -> VectorType | None:
@@ -157,14 +157,12 @@ class dtype(ir.DType):
         name = str(spelling).removeprefix("torch.") if type(spelling).__name__ == "dtype" else spelling
         return narrow_type(name) or vector_type(name) or _PUBLIC[as_dtype(spelling)]  # type: ignore[return-value]
 
-    def __call__(self, value: Any = None) -> Value:
-        from glasstile.language.tracer.values import to_expr, wrap
-
+    def __call__(self, value: Any = None) -> Any:
         if value is None:
             raise error(
                 "type", f"`T.{self}()` needs a value", "a size is a `T.dynamic`, and a variable a `T.alloc_var`"
             )
-        return wrap(to_expr(float(value) if isinstance(value, str) else value, self))
+        return make_value(self, float(value) if isinstance(value, str) else value)
 
     @property
     def itemsize(self) -> int:

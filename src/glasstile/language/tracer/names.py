@@ -28,7 +28,7 @@ class Binding:
     hides: Binding | None
     read_at: int = -1
 
-    def rivals(self) -> Iterator[Binding]:
+    def alternatives(self) -> Iterator[Binding]:
         """What the name may still stand for if this binding's block never ran."""
         other = self.hides
         while other is not None:
@@ -39,9 +39,9 @@ class Binding:
 def snapshot(name: str, value: Any) -> Any:
     """What `name = value` keeps: a run-time value is evaluated now, and a new buffer takes the name."""
     if isinstance(value, Handle):
-        value.christen(name)
+        value.take_name(name)
     elif is_new_variable(value):
-        value.handle.christen(name)
+        value.handle.take_name(name)
     elif isinstance(value, VectorOperand) and not isinstance(value, Slice | Ramp):
         return Vector([snapshot(name, each) for each in value.vector()])
     elif isinstance(value, Value) and in_kernel():
@@ -130,7 +130,7 @@ class Names:
         run_time = isinstance(binding.value, Value) and not isinstance(binding.value, Variable)
         if run_time and not (binding.value.expr.vars <= self.tracer.visible and not (controls and binding.hides)):
             problem = f"`{name}` was assigned in a {kind}, and that value ended with it"
-        elif not controls or all(x.value is ABSENT or same(binding.value, x.value) for x in binding.rivals()):
+        elif not controls or all(x.value is ABSENT or same(binding.value, x.value) for x in binding.alternatives()):
             return
         else:
             problem = f"`{name}` is a compile-time name, so it cannot change in a run-time {kind}"
@@ -147,7 +147,9 @@ class Names:
     def _check_not_carried(self, name: str, value: Any) -> None:
         """A loop's body is traced once, so what it read from a name cannot see a later assignment in it."""
         latest = self.bindings.get(name)
-        for old in (latest, *latest.rivals()) if latest is not None and latest.block is not self.tracer.block else ():
+        for old in (
+            (latest, *latest.alternatives()) if latest is not None and latest.block is not self.tracer.block else ()
+        ):
             loop = self.tracer.loop_that_read(old.block, old.read_at)
             if loop is None or same(old.value, value):
                 continue

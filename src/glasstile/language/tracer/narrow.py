@@ -41,6 +41,7 @@ def decoded(kind: NarrowType, bits: Value) -> Value:
     return wrap(ir.bitcast(to_expr(byte, ir.UINT8), kind.wide))
 
 
+@dtypes.make_value.register(NarrowType)
 def rounded(kind: NarrowType, value: Any) -> Value:
     """The nearest value of that type, as it takes part in arithmetic."""
     return decoded(kind, encoded(kind, value)).astype(kind.arithmetic)
@@ -73,10 +74,10 @@ class NarrowTile(Handle):
             wide = Handle(replace(buffer, dtype=kind.wide, shape=shape, strides=strides))
         self.wide = Handle(buffer) if wide is None else wide
 
-    def christen(self, name: str) -> None:
+    def take_name(self, name: str) -> None:
         if not self.named and isinstance(self.wide, Handle):
-            self.wide.christen(name)
-        super().christen(name)
+            self.wide.take_name(name)
+        super().take_name(name)
 
     @property
     def shape(self) -> tuple[Any, ...]:

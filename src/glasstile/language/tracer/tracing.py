@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
 from glasstile import ir
@@ -18,8 +18,6 @@ from glasstile.diagnostics import NOWHERE, CompileError, Location
 from glasstile.language.tracer import limits
 
 if TYPE_CHECKING:
-    from glasstile.language.frontend.eager import EagerCall
-    from glasstile.language.ops.branches import If
     from glasstile.language.tracer.buffers import Variable
     from glasstile.language.tracer.names import Names
     from glasstile.language.tracer.state import PythonState
@@ -85,6 +83,7 @@ class Block:
     opened     The tracer's clock when it was opened.
     inserted   Statements that go before a position of `body`. They join it when the block closes.
     certain    Its body runs exactly once, whatever its kind.
+    sides      Set on the block of a `T.If`: the bodies of its `T.Then` and `T.Else`, by class.
     doubts     Set while it is not known if this is a run-time loop: the errors that count if it is one.
     """
 
@@ -100,6 +99,7 @@ class Block:
     opened: int = 0
     inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
     certain: bool = False
+    sides: dict[type, ir.Body] | None = None
     doubts: list[CompileError] | None = None
     on_close: list[Callable[[], None]] = field(default_factory=list)
 
@@ -147,6 +147,18 @@ class Launch:
         return math.prod(self.threads)
 
 
+class EagerRun(Protocol):
+    """One run of an eager-style function. While it is `probing`, its constants are guesses."""
+
+    probing: bool
+
+    def declare(self, value: Any, annotation: Callable[[], Any]) -> Any:
+        """Return what stands for an argument from now on, given its annotation in the body."""
+
+    def reached_kernel(self) -> None:
+        """Note that the body opens a `T.Kernel`."""
+
+
 class Tracer:
     """definitions  The value of each `Let`, to see through names.
     ranges       The least and greatest value of loop, thread and block indices, where they are known.
@@ -160,14 +172,13 @@ class Tracer:
 
     state: PythonState
 
-    def __init__(self, name: str, loc: Location, eager: EagerCall | None = None) -> None:
+    def __init__(self, name: str, loc: Location, eager: EagerRun | None = None) -> None:
         self.name, self.eager = name, eager
         self.host = self.block = Block(Kind.HOST, None, loc)
         self.launch: Launch | None = None
         self.kernels: list[ir.Kernel] = []
         self.scratch: list[ir.Buffer] = []
         self.calls: list[Names] = []
-        self.conditionals: list[If] = []
         self.promises: list[ir.Stmt] = []
         self.visible: set[ir.Var] = {ir.THREAD, *ir.BLOCK, ir.WARP_SIZE, ir.SM_COUNT}
         self.definitions: dict[ir.Var, ir.Expr] = {}

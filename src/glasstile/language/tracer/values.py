@@ -173,6 +173,11 @@ def to_expr(value: Any, dtype: Any = None) -> ir.Expr:
     return ir.Const(value, own if dtype is None else as_dtype(dtype))
 
 
+@dtypes.make_value.register(dtypes.dtype)
+def _scalar_of(kind: dtypes.dtype, value: Any) -> Value:
+    return wrap(to_expr(value, kind))
+
+
 def to_condition(value: Any) -> ir.Expr:
     expr = to_expr(value)
     if isinstance(expr, ir.Const):

@@ -96,6 +96,11 @@ def to_vector(value: Any, lanes: int | None = None) -> Vector:
     return found
 
 
+@dtypes.make_value.register(dtypes.VectorType)
+def _vector_of(kind: dtypes.VectorType, value: Any) -> Vector:
+    return to_vector(value, kind.lanes).astype(kind)
+
+
 def _on_lanes(apply: Callable[..., Any], operands: Sequence[Any], keywords: dict[str, Any]) -> Vector:
     read = [each.vector() if isinstance(each, VectorOperand) else each for each in operands]
     count = next(len(each.lanes) for each in read if isinstance(each, Vector))
