@@ -39,18 +39,12 @@ FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
 
 
 UNDESCRIBED = {
-    "overlap_products",
     "mark_uniform_warps",
-    "specialize_warps",
-    "store_with_tma",
     "allocate_shared",
     "expand_copies",
-    "read_ahead",
-    "check_register_budgets",
     "expand_reductions",
     "lower_to_threads",
     "clean_up",
-    "add_second_stage",
 }
 
 

@@ -206,7 +206,7 @@ def test_a_converting_load_waits_unconverted(target):
 
     a = integers(64, 96)
     expect(narrowed, target, [a], a @ a.T)
-    assert "a_next: fragment(float32" in final_ir(narrowed, stage="prefetch_tiles")
+    assert "a_next: fragment(float32" in final_ir(narrowed, stage="schedule_loops")
 
 
 def test_a_long_loop_of_products_gets_deeper_rings(hopper):

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from typing import NamedTuple
+
 from glasstile import ir
+
+_TYPICAL_SIZE = 1 << 14  # in place of a dynamic size, to see which way the work slopes
+_SAMPLES = 16
+# How C code can tell its block: by a built-in variable or register, or through a header that is not the toolkit's.
+_BLOCK_NAMES = re.compile(
+    r"blockIdx|gridDim|ctaid|cluster|smid|hip[BG]|workgroup|##|#\s*include(?!\s*<(cuda_|hip/|c?math|c?std))"
+)
 
 Sources = dict[object, set[ir.Var]]  # by variable or local buffer
 
@@ -40,21 +50,35 @@ def uneven_axes(kernel: ir.Kernel) -> set[int]:
     return {ir.BLOCK.index(var) for var in block_sources(_controls(kernel), block_dependent(kernel.body))}
 
 
-def growing_axis(kernel: ir.Kernel) -> int | None:
-    """The one axis along which the work differs, if it grows steadily, as under a causal mask."""
+class Slope(NamedTuple):
+    axis: int
+    grows: bool
+
+
+def sloping_axis(kernel: ir.Kernel) -> Slope | None:
+    """The one axis along which the work differs, if it grows or shrinks steadily, as under a causal mask."""
     axes = uneven_axes(kernel)
     if len(axes) != 1:
         return None
     (axis,) = axes
-    loops = [s for s in ir.walk(kernel.body) if isinstance(s, ir.For) and ir.BLOCK[axis] in s.extent.vars]
-    if not loops or loops[0].extent.buffers:
+    values: dict[ir.Var, ir.Expr] = {}
+    for stmt in ir.walk(kernel.body):
+        if isinstance(stmt, ir.Let):
+            values[stmt.var] = ir.substitute(stmt.value, values)
+        elif isinstance(stmt, ir.For) and ir.BLOCK[axis] in (extent := ir.substitute(stmt.extent, values)).vars:
+            break
+    else:
         return None
-    guesses = dict.fromkeys(loops[0].extent.vars, 1 << 20)
+    guesses = dict.fromkeys(extent.vars | kernel.grid[axis].vars, _TYPICAL_SIZE)
     try:
-        trips = [ir.evaluate(loops[0].extent, {**guesses, ir.BLOCK[axis]: index}) for index in range(16)]
+        last = int(ir.evaluate(kernel.grid[axis], guesses)) - 1
+        trips = [
+            ir.evaluate(extent, {**guesses, ir.BLOCK[axis]: last * step // _SAMPLES}) for step in range(_SAMPLES + 1)
+        ]
     except (ir.NotAnIndex, ZeroDivisionError):
         return None
-    return axis if trips == sorted(trips) and trips[0] < trips[-1] else None
+    steady = trips[0] != trips[-1] and sorted(trips) in (trips, trips[::-1])
+    return Slope(axis, bool(trips[0] < trips[-1])) if steady else None
 
 
 def block_count(kernel: ir.Kernel) -> ir.Expr:
@@ -73,4 +97,4 @@ def depends_on_block_order(kernel: ir.Kernel) -> bool:
 def observes_blocks(kernel: ir.Kernel) -> bool:
     """Printing, assertions and foreign code tell which block of the launch they are in."""
     tells = ir.Print | ir.Assert | ir.Breakpoint
-    return bool(kernel.prelude) or any(isinstance(stmt, tells) for stmt in ir.walk(kernel.body))
+    return bool(_BLOCK_NAMES.search(kernel.prelude)) or any(isinstance(stmt, tells) for stmt in ir.walk(kernel.body))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TypeGuard
 
 from glasstile import ir
+from glasstile.arith import Facts
 
 _OVERLAPPING_TENSORS = ir.Buffer("overlapping tensors", ir.UINT8, (), ir.Scope.GLOBAL)
 _PINNED = (
@@ -139,6 +140,20 @@ def covers(loop: ir.Parallel, store: ir.Store) -> bool:
         extents.get(index) == extent or (index is ir.ZERO and extent == 1)  # type: ignore[call-overload]
         for index, extent in zip(store.indices, store.buffer.shape)
     )
+
+
+def box_of(loop: ir.Parallel, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Region | None:
+    """The region that `indices` cover, if each of the loop's variables counts along one dimension, in order."""
+    origin, extents, order = [], [], []
+    for index in indices:
+        used = [var for var in loop.vars if var in index.vars]
+        if len(used) > 1:
+            return None
+        origin.append(facts.inside(loop).simplify(index - sum(used)))
+        extents.append(loop.extents[loop.vars.index(used[0])] if used else 1)
+        order += used
+    plain = tuple(order) == loop.vars and all(each.vars.isdisjoint(loop.vars) for each in origin)
+    return ir.Region(buffer, tuple(origin), tuple(extents)) if plain else None
 
 
 def overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TypeGuard
 
 from glasstile import ir
+from glasstile.analysis.dependence import is_pinned, touches, writes
 
 
 def is_async_mma(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
@@ -17,3 +19,22 @@ def wait_for(products: list[ir.Gemm], pending: int, at: ir.Stmt) -> ir.WaitGemm:
     operands = dict.fromkeys(each.buffer.root for gemm in products for each in (gemm.c, gemm.a, gemm.b))
     fragments = tuple(each for each in operands if each.scope is ir.Scope.FRAGMENT)
     return ir.WaitGemm(pending, fragments, tuple(each for each in operands if each not in fragments), loc=at.loc)
+
+
+def needs_result(stmt: ir.Stmt, product: ir.Gemm, versioned: Collection[ir.Buffer] = ()) -> bool:
+    """Whether `product` must have completed before `stmt` starts. The `versioned` roots are kept apart by slots."""
+    if is_async_mma(stmt) and stmt.c == product.c and stmt.plan.queues_behind(product.plan):
+        return product.c.buffer in (stmt.a.buffer, stmt.b.buffer)
+    shared = (writes(product) & touches(stmt)) | (writes(stmt) & touches(product))
+    return bool(shared.difference(versioned))
+
+
+def drains_products(stmt: ir.Stmt) -> bool:
+    """Whether no product may be in flight across it, whatever buffers it uses.
+
+    ptxas runs products one at a time if they are in flight across a loop, or across a branch with products of its own.
+    """
+    inside = list(ir.walk((stmt,)))
+    loops = not isinstance(stmt, ir.Parallel) and any(isinstance(each, ir.For | ir.While) for each in inside)
+    nests_products = any(isinstance(each, ir.Gemm) for each in inside[1:])
+    return loops or nests_products or (is_pinned(stmt) and not isinstance(stmt, ir.Assume))

@@ -141,7 +141,7 @@ class _Printer:
 
     def kernel(self, kernel: Kernel) -> None:
         outside = set(self.taken)
-        details = self.arguments(kernel, ("name", "grid", "threads", "tensor_maps"))
+        details = self.arguments(kernel, ("name", "grid", "threads", "tensor_maps", "schedule"))
         details = [f"grid={self.value(kernel.grid)}", f"threads={kernel.threads}", *details]
         self.emit(1, f"kernel {kernel.name}({', '.join(details)}):", kernel.loc)
         for each in kernel.tensor_maps:

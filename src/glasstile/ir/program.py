@@ -9,6 +9,7 @@ from typing import Any
 from glasstile.diagnostics import NOWHERE, Location
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import SM_COUNT, Expr, Var
+from glasstile.ir.schedule import ScheduledLoop
 from glasstile.ir.stmt import Body, GridBarrier
 from glasstile.ir.visit import buffers_in, free_vars, walk
 
@@ -46,6 +47,7 @@ class Kernel:
     min_blocks         The blocks per multiprocessor that registers must leave room for.
     read_only          The tensors that nothing writes during the launch, under any name.
     prelude            C source that goes before the kernel.
+    schedule           What the scheduler chose for each pipelined loop. No pass reads it.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Kernel:
     min_blocks: int = 1
     read_only: tuple[Buffer, ...] = ()
     prelude: str = ""
+    schedule: tuple[ScheduledLoop, ...] = ()
     loc: Location = NOWHERE
 
     @cached_property

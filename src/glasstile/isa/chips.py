@@ -16,6 +16,18 @@ def _round_up(value: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What one multiprocessor does in a cycle at its published peak, and roughly how long a load from L2 takes."""
+
+    multiplies: int  # multiply-adds of 16-bit operands into float32, on the tensor cores
+    operations: int = 128  # float32
+    special_functions: int = 16
+    shared_bytes: int = 128
+    load_bytes: int = 64
+    load_latency: int = 700  # cycles
+
+
+@dataclass(frozen=True)
 class Chip:
     """`features` names what the passes may use:
 
@@ -47,6 +59,7 @@ class Chip:
     shared_step_bytes: int = 128  # a block's shared memory is allocated in multiples of this
     barriers: int = 16
     blocks_per_sm: int = 32
+    rates: Rates = Rates(1024, operations=64)
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -93,10 +106,14 @@ class Chip:
 
 _AMPERE = frozenset({"ptx", "cp.async", "ldmatrix", "mma", "mbarrier"})
 _SM_80 = Chip("sm_80", "nvidia", 32, 163 * KIB, 164 * KIB, 2048, _AMPERE, sm_count=108)  # A100
-_SM_86 = Chip("sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, sm_count=82, blocks_per_sm=16)  # RTX 3090
+_SM_86 = Chip(
+    "sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, sm_count=82, blocks_per_sm=16, rates=Rates(256)
+)  # RTX 3090
 _SM_89 = replace(_SM_86, name="sm_89", features=_AMPERE | {"fp8"}, sm_count=128, blocks_per_sm=24)  # RTX 4090
 _SINCE_HOPPER = _SM_89.features | {"stmatrix", "vector_atomics", "sm_90", "tma", "cluster"}
-_SM_100 = Chip("sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148)  # B200
+_SM_100 = Chip(
+    "sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148, rates=Rates(2048)
+)  # B200
 _SM_90A = replace(_SM_100, name="sm_90a", features=_SINCE_HOPPER | {"wgmma"}, sm_count=132)  # H100 SXM
 _SM_120 = replace(_SM_89, name="sm_120", features=_SINCE_HOPPER, sm_count=170)  # RTX 5090
 _GFX90A = Chip(

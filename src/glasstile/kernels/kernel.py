@@ -164,6 +164,12 @@ class CompiledKernel:
         return [record for _, variant in self.variants for record in resources_of(variant.build())]
 
     @property
+    def schedule(self) -> ir.Schedule:
+        """The role, stage and order of each line of each pipelined loop. `str()` draws it."""
+        kernels = (kernel for _, variant in self.variants for kernel in variant.build().program.kernels)
+        return ir.Schedule(loop for kernel in kernels for loop in kernel.schedule)
+
+    @property
     def remarks(self) -> list[Remark]:
         """What the compiler chose or gave up on, and why. Under `"sim"` that is for `chip`, if the program suits it."""
         remarks = self._own_remarks + [each for build in self.builds for each in build.remarks]

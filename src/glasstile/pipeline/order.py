@@ -43,12 +43,10 @@ from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.normalize.unroll import unroll_inner_loops
-from glasstile.passes.schedule.overlap import overlap_products
-from glasstile.passes.schedule.prefetch import prefetch_tiles
-from glasstile.passes.schedule.reading import read_ahead
-from glasstile.passes.schedule.second_stage import add_second_stage
-from glasstile.passes.schedule.specialize import specialize_warps
-from glasstile.passes.schedule.user_budgets import check_register_budgets
+from glasstile.passes.schedule.ordering.pins import check_pinned_schedules
+from glasstile.passes.schedule.planner import schedule_loops
+from glasstile.passes.schedule.roles.user_budgets import check_register_budgets
+from glasstile.passes.schedule.stages import choose_pipelined_loops
 from glasstile.passes.tile_opts.deferred_sums import defer_sums
 from glasstile.passes.tile_opts.fold_clear import fold_clear
 from glasstile.passes.tile_opts.long_rows import stream_fragments
@@ -60,6 +58,7 @@ from glasstile.passes.tile_opts.tiles import demote_fragments, expand_tiles
 # What the program means on this chip.
 _MEANING = (
     bind_chip,
+    check_pinned_schedules,
     printing.number_prints,
     find_roles,
     update_once,
@@ -85,6 +84,7 @@ _LAYOUTS = (
     demote_fragments,
     add_threads,
     stream_fragments,
+    choose_pipelined_loops,
     expand_scans,
     plan_products,
     swizzle_shared,
@@ -108,11 +108,7 @@ _ON_LAYOUTS = (
 
 # When each tile operation runs, and on which engine.
 _SCHEDULE = (
-    add_second_stage,
-    overlap_products,
-    specialize_warps,
-    prefetch_tiles,
-    read_ahead,
+    schedule_loops,
     store_with_tma,
     order_blocks,
 )

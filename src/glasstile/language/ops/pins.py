@@ -32,8 +32,8 @@ class PinnedSchedule:
 
     @property
     def stages(self) -> int:
-        """The stages that the pins span. A load that is left to the producer, with -1, comes one before the rest."""
-        return max(self.stage) + 1 + (-1 in self.stage)
+        """The stages that the pins span. A load whose stage is left open needs two to start early."""
+        return max(max(self.stage) + 1, 1 + (-1 in self.stage))
 
     def pins(self, body: ir.Body, loop: Location) -> tuple[ir.Pin, ...]:
         """Named values, such as `row = k * 64`, need no entry. They may have one, if all of them do.

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import overwritten, users
+from glasstile.analysis.dependence import box_of, overwritten, users
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.analysis.repeatable import Repeatable
+from glasstile.diagnostics import remark
 from glasstile.layout import Layout, Swizzled
 from glasstile.layout.fragment import slot
 from glasstile.layout.memory import LINE_BYTES
 from glasstile.passes.context import Context
-from glasstile.passes.epilogue.tma_stores import box_of, is_store, only_write, why_threads_store
+from glasstile.passes.epilogue.tma_stores import is_store, only_write, why_threads_store
 from glasstile.passes.tile_opts.tiles import temporary
 
 _LEAST_BYTES = 4096  # a smaller result does not repay two barriers
@@ -41,7 +42,15 @@ class Result:
         whole_lines = layout.shape[1] * self.dst.buffer.dtype.bytes % (pieces * LINE_BYTES) == 0
         return not self.repeated and slowest.step is None and slowest.extent % pieces == 0 and whole_lines
 
-    def staged(self, pieces: int) -> ir.Body:
+    def staged_bytes(self, pieces: int) -> int:
+        """The shared memory that it takes in so many pieces, or with 0 as the user wrote it."""
+        if not pieces and self.copy is None:
+            return 0
+        rows, columns = self.loop.layout.shape
+        return rows * columns * self.dst.buffer.dtype.bytes // (pieces if pieces and self.splits_into(pieces) else 1)
+
+    def staged(self, pieces: int, tiles: dict[object, ir.Buffer]) -> ir.Body:
+        """The copies of one line, as in the prologue and the steady state of a loop, share one of `tiles`."""
         loop, layout, loc = self.loop, self.loop.layout, (self.copy or self.loop).loc
         shape, piece = (layout.shape[0], layout.shape[1] // pieces), ir.Var("piece")
         shift = piece * shape[1] if pieces > 1 else ir.ZERO
@@ -50,6 +59,7 @@ class Result:
             layout = Layout(shape, (rows, (slot(leading.extent // pieces), *rest)), layout.threads, layout.first)
         swizzled = Swizzled.widest(shape, self.dst.buffer.dtype.bytes)
         tile = replace(temporary(self.dst.buffer, "staged", ir.Scope.SHARED, shape, swizzled), loc=loop.loc)
+        tile = tiles.setdefault((loop.loc, self.dst.buffer, shape), tile)
         value = ir.substitute(self.value, {loop.vars[1]: loop.vars[1] + shift})
         fill = replace(loop, extents=shape, layout=layout, body=(ir.Store(tile, loop.vars, value, loc=loop.loc),))
         origin, extents = (*self.dst.origin[:-1], self.dst.origin[-1] + shift), (*self.dst.extents[:-1], shape[1])
@@ -93,7 +103,7 @@ def _candidates(kernel: ir.Kernel, context: Context) -> Iterator[Result]:
         if (store := only_write(loop)) is None or store.value is None or loop.extents != loop.layout.padded_shape:
             continue
         if store.buffer.scope is ir.Scope.GLOBAL:
-            copy, dst = None, box_of(loop, store.buffer, store.indices, place)
+            copy, dst = None, box_of(loop, store.buffer, store.indices, place.facts)
         else:
             copy = _copy_after(loop, store, place, kernel)
             dst = copy.dst if copy else None
@@ -107,25 +117,44 @@ def _candidates(kernel: ir.Kernel, context: Context) -> Iterator[Result]:
 
 def with_staging(kernel: ir.Kernel, results: list[Result], pieces: int) -> ir.Kernel:
     new: dict[ir.Stmt, ir.Body] = {}
+    tiles: dict[object, ir.Buffer] = {}
     for each in results:
         count = pieces if each.splits_into(pieces) else 1
         if count > 1 or each.copy is None:
-            new |= {each.loop: each.staged(count)} | ({each.copy: ()} if each.copy else {})
+            new |= {each.loop: each.staged(count, tiles)} | ({each.copy: ()} if each.copy else {})
     return rewrite_kernel(kernel, lambda stmt, _: new.get(stmt)) if new else kernel
 
 
 def find_results(kernel: ir.Kernel, context: Context) -> list[Result]:
     """The stores of accumulators that TMA could make."""
 
+    candidates = list(_candidates(kernel, context)) if context.options.stage_results else []
+
     def suits(result: Result) -> bool:
         rows, columns = result.loop.layout.shape
         if rows * columns * result.dst.buffer.dtype.bytes < _LEAST_BYTES:
             return False
-        trial = with_staging(kernel, [result], 1)
+        trial = with_staging(kernel, [each for each in candidates if each.loop.loc == result.loop.loc], 1)
         return all(
             why_threads_store(stmt, place, trial, context) is None
             for stmt, place in walk_places(trial.body, Place.of(trial))
             if is_store(stmt) and stmt.dst.buffer is result.dst.buffer
         )
 
-    return list(filter(suits, _candidates(kernel, context))) if context.options.stage_results else []
+    return list(filter(suits, candidates))
+
+
+def describe_staging(results: list[Result], pieces: int) -> None:
+    """Leave a remark on each result, given the `pieces` that `with_staging` was called with, or 0 if it was not."""
+    for each in results:
+        name, loc = each.dst.buffer.name, each.loop.loc
+        if pieces > 1 and each.splits_into(pieces):
+            message = f"`{name}` passes through shared memory in {pieces} pieces, which leaves more for the rings"
+            remark("result", "staged-result", message, loc)
+        elif each.copy is None and pieces:
+            remark("result", "staged-result", f"`{name}` passes through shared memory, so that TMA can store it", loc)
+        elif each.copy is None:
+            message = (
+                f"each lane stores its own part of `{name}`: shared memory is too full to stage it; use fewer stages"
+            )
+            remark("result", "unstaged-result", message, loc, slow=True)

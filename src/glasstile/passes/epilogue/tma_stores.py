@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, is_users_loop, storage
+from glasstile.analysis.dependence import bound_within, box_of, is_users_loop, storage
+from glasstile.analysis.graph import LoopDependences
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.analysis.uniformity import Uniformity
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
@@ -19,20 +20,6 @@ from glasstile.passes.normalize.simplify import inline_lets
 
 def is_store(stmt: ir.Stmt) -> TypeGuard[ir.Copy]:
     return isinstance(stmt, ir.Copy) and stmt.engine is ir.Engine.THREADS and stmt.src.buffer.scope is ir.Scope.SHARED
-
-
-def box_of(loop: ir.Parallel, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], place: Place) -> ir.Region | None:
-    """The region that `indices` cover, if each of the loop's variables counts along one dimension, in order."""
-    origin, extents, order = [], [], []
-    for index in indices:
-        used = [var for var in loop.vars if var in index.vars]
-        if len(used) > 1:
-            return None
-        origin.append(place.inside(loop).facts.simplify(index - sum(used)))
-        extents.append(loop.extents[loop.vars.index(used[0])] if used else 1)
-        order += used
-    plain = tuple(order) == loop.vars and all(each.vars.isdisjoint(loop.vars) for each in origin)
-    return ir.Region(buffer, tuple(origin), tuple(extents)) if plain else None
 
 
 def only_write(loop: ir.Parallel) -> ir.Store | ir.Atomic | None:
@@ -51,7 +38,7 @@ def _as_sum(stmt: ir.Stmt, place: Place, uniformity: Uniformity) -> ir.Copy | No
         return None
     if not isinstance(add.value, ir.Load) or add.value.buffer.scope is not ir.Scope.SHARED:
         return None
-    src, dst = (box_of(stmt, each.buffer, each.indices, place) for each in (add.value, add))
+    src, dst = (box_of(stmt, each.buffer, each.indices, place.facts) for each in (add.value, add))
     if not src or not dst or any(map(uniformity.varies, (*src.origin, *dst.origin))):
         return None
     return None if any(map(uniformity.diverges, place.parents)) else ir.Copy(src, dst, adds=True, loc=stmt.loc)
@@ -72,33 +59,38 @@ def _may_meet_itself(copy: ir.Copy, place: Place) -> bool:
     return True
 
 
-def _is_read_before(effect: ir.Effect, stmt: ir.Stmt, at: Place, copy: ir.Copy, place: Place) -> bool:
-    """Whether an access that stands before a store is a read that the threads finish before any store meets it."""
-    by_threads = not (isinstance(stmt, ir.Copy) and stmt.engine is not ir.Engine.THREADS)
-    if effect.mode is not ir.Mode.READ or effect.buffer is not copy.dst.buffer or at.group != place.group:
+def _are_one_line(stmt: ir.Stmt, copy: ir.Copy) -> bool:
+    """Whether `stmt` is that store, or its twin in the prologue or the epilogue of a pipelined loop."""
+    return is_store(stmt) and stmt.loc == copy.loc and stmt.adds == copy.adds and stmt.dst.buffer is copy.dst.buffer
+
+
+def _stays_before(read: ir.Stmt, at: Place, copy: ir.Copy, place: Place, kernel: ir.Kernel) -> bool:
+    """Whether a read that stands before a store never sees what an earlier trip of their loops has stored."""
+    reader, around = at.parallel or read, Place.of(kernel)
+    if (isinstance(read, ir.Copy) and read.engine is not ir.Engine.THREADS) or (
+        at.parallel and at.parallel.asynchronous
+    ):
         return False
-    if not by_threads or (at.parallel is not None and at.parallel.asynchronous):
-        return False
-    if not any(is_users_loop(each) and each in at.parents for each in place.parents):
-        return True
-    if at.parallel is None or effect.origin is None or _may_meet_itself(replace(copy, adds=False), place):
-        return False
-    origin = tuple(map(place.facts.simplify, copy.dst.origin))
-    return box_of(at.parallel, effect.buffer, effect.origin, place) == replace(copy.dst, origin=origin)
+    for parent in place.parents:
+        if is_users_loop(parent) and parent in at.parents:
+            loop = LoopDependences(parent, around, kernel) if isinstance(parent, ir.For) else None
+            if loop is None or storage(copy.dst.buffer) in loop.conflicts(copy, reader, across=True):
+                return False
+        around = around.inside(parent) if isinstance(parent, ir.For) else around
+    return at.group == place.group
 
 
 def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: Context) -> str | None:
-    """Nothing orders a TMA store with the block's later accesses to its tensor, so there must be none."""
+    """Return why TMA cannot make a store. Nothing orders it with the block's later accesses to its tensor."""
     tensor, tile = storage(copy.dst.buffer), copy.src.buffer.root
     accesses = [(s, e, p) for s, p in walk_places(kernel.body, Place.of(kernel)) for e in ir.own_effects(s)]
-    own = next(position for position, (stmt, _, _) in enumerate(accesses) if stmt is copy)
-    if any(
-        storage(effect.buffer) is tensor
-        and stmt is not copy
-        and not (position < own and _is_read_before(effect, stmt, at, copy, place))
-        for position, (stmt, effect, at) in enumerate(accesses)
-    ):
-        return f"other lines use `{copy.dst.buffer.name}` too"
+    passed = False
+    for stmt, effect, at in accesses:
+        passed |= stmt is copy
+        if storage(effect.buffer) is not tensor or (_are_one_line(stmt, copy) and at.group == place.group):
+            continue
+        if passed or effect.mode is not ir.Mode.READ or not _stays_before(stmt, at, copy, place, kernel):
+            return f"line {stmt.loc.line} uses `{copy.dst.buffer.name}` too; read it only before this store"
     if any(
         isinstance(stmt, ir.Return | ir.GridBarrier) or (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")
         for stmt in ir.walk(kernel.body)
@@ -120,16 +112,17 @@ def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: C
 
 def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """The group waits for a store only before it writes that tile again, and at its end."""
+    places = walk_places(kernel.body, Place.of(kernel))
+    candidates = {stmt: place for stmt, place in places if is_store(stmt) and stmt.allow_tma}
+    obstacles = {stmt: why_threads_store(stmt, place, kernel, context) for stmt, place in candidates.items()}
+    twins = {stmt: [each for each in candidates if _are_one_line(each, stmt)] for stmt in candidates}
     chosen: dict[ir.Copy, Place] = {}
-    for stmt, place in walk_places(kernel.body, Place.of(kernel)):
-        if is_store(stmt) and stmt.allow_tma:
-            if obstacle := why_threads_store(stmt, place, kernel, context):
-                remark(
-                    "tma", "no-tma-store", f"the threads make this store themselves: {obstacle}", stmt.loc, slow=True
-                )
-            else:
-                remark("tma", "tma-store", "TMA makes this store", stmt.loc)
-                chosen[stmt] = place
+    for stmt, place in candidates.items():
+        if obstacle := next(filter(None, map(obstacles.get, twins[stmt])), None):
+            remark("tma", "no-tma-store", f"the threads make this store themselves: {obstacle}", stmt.loc, slow=True)
+        else:
+            remark("tma", "tma-store", "TMA makes this store", stmt.loc)
+            chosen[stmt] = place
     order = {stmt: position for position, stmt in enumerate(ir.walk(kernel.body))}
 
     def may_follow(stmt: ir.Stmt, place: Place, store: ir.Copy) -> bool:
@@ -138,7 +131,8 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     def rule(stmt: ir.Stmt, place: Place) -> ir.Body | None:
         if is_store(stmt) and stmt in chosen:
-            return (replace(stmt, engine=ir.Engine.TMA),)
+            after_twin = len(twins[stmt]) > 1 and not stmt.adds
+            return *(ir.Call(BulkWait(read=False), loc=stmt.loc),) * after_twin, replace(stmt, engine=ir.Engine.TMA)
         if any(each in chosen for each in ir.walk((stmt,))):
             return None
         written = ir.roots_written(stmt)
@@ -156,8 +150,9 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     return replace(kernel, body=(*body, final))
 
 
-@kernel_pass(needs={"specialize_warps"}, before={"expand_copies"})
+@kernel_pass(needs={"schedule_loops"}, before={"expand_copies"})
 def store_with_tma(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Make a TMA store of each copy from shared to global memory, and of each atomic addition of a whole tile."""
     chip = context.chip
     if not (chip.has("tma") and context.options.tma and kernel.implicit_barriers):
         return kernel

@@ -181,6 +181,10 @@ class Plan:
         """Whether the threads go on while the tensor cores work, until a `WaitGemm`."""
         return self.kind == "wgmma"
 
+    def queues_behind(self, other: Plan) -> bool:
+        """Whether it may follow `other` on one accumulator with no wait: their instructions' results are alike."""
+        return self.c == other.c and bool(self.tiling and other.tiling and self.tiling.atom.c == other.tiling.atom.c)
+
     @property
     def launch_registers(self) -> int:
         """The least that the kernel can be compiled for, whatever `setmaxnreg` later grants."""

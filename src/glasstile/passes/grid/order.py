@@ -15,8 +15,8 @@ from glasstile.analysis.blocks import (
     block_dependent,
     block_sources,
     depends_on_block_order,
-    growing_axis,
     observes_blocks,
+    sloping_axis,
 )
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
@@ -30,7 +30,8 @@ class Order:
     """The axis `fast` changes fastest. With `panel`, it wraps after that many, and the other of x and y moves on.
 
     Along a `folded` axis, consecutive numbers pair the last block with the first, the last but one with the second,
-    and so on. Along one that is `backwards`, they count down.
+    and so on. Where its length is odd, the middle block of one row pairs with that of the next.
+    Along one that is `backwards`, they count down.
     """
 
     fast: int = 0
@@ -50,6 +51,8 @@ class Order:
             rest = within % (b * self.panel)
             along, across = start + rest % width, rest // width
         if self.folded:
+            if (ir.as_int(a) or 1) % 2:
+                along = ir.select(ir.eq((number - along) % 2, 0), along, a - 1 - along)
             along = ir.select(ir.eq(along % 2, 0), a - 1 - along // 2, along // 2)
         if self.backwards:
             along = a - 1 - along
@@ -98,14 +101,14 @@ def cache_order(kernel: ir.Kernel, chip: Chip, fast: int | None = None) -> Order
     return Order(fast or 0)
 
 
-@kernel_pass(needs={"specialize_warps"}, before={"lower_to_threads"})
+@kernel_pass(needs={"schedule_loops"}, before={"lower_to_threads"})
 def order_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """For a kernel that is not persistent: the longest blocks first, or the panels that `T.use_swizzle` asks for."""
     if ir.SM_COUNT in kernel.grid[0].vars or depends_on_block_order(kernel) or observes_blocks(kernel):
         return kernel
-    if context.options.balance_tiles and (axis := growing_axis(kernel)) is not None:
+    if context.options.balance_tiles and (slope := sloping_axis(kernel)) is not None:
         remark("order", "heavy-blocks-first", "the blocks with the most work start first", kernel.loc)
-        order = Order(axis, backwards=True)
+        order = Order(slope.axis, backwards=slope.grows)
     elif kernel.block_order is not None and ir.as_int(kernel.grid[0]) != 1 and ir.as_int(kernel.grid[1]) != 1:
         order = Order(int(kernel.block_order[1] == "row"), kernel.block_order[0])
     else:

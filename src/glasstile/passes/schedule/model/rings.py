@@ -1,9 +1,12 @@
-"""A shared buffer with several versions, so that one can be filled while another is read."""
+"""Multi-buffering: a shared tile as a ring of slots, so that one can be filled while another is read."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
+
+import numpy as np
 
 from glasstile import ir
 from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
@@ -20,29 +23,48 @@ def can_be_ring(root: ir.Buffer, kernel: ir.Kernel) -> bool:
     return isinstance(root.layout, Swizzled | None) and not by_address and not in_part
 
 
+def fill_tile(parts: Sequence[ir.Region | None]) -> bool:
+    """Whether the parts hold each element of their tile exactly once. Then no slot needs what an earlier one held."""
+    if not parts or parts[0] is None or not parts[0].buffer.covers_root:
+        return False
+    counts = np.zeros(parts[0].buffer.dims, np.uint8)
+    for part in parts:
+        if part is None or part.buffer is not parts[0].buffer:
+            return False
+        starts, ends = ([ir.as_int(each) for each in side] for side in (part.origin, part.extents))
+        box = [slice(a, a + n) for a, n in zip(starts, ends) if a is not None and n is not None and a >= 0]
+        if len(box) != counts.ndim:
+            return False
+        counts[tuple(box)] += 1
+    return bool((counts == 1).all())
+
+
 def keeps_alignment(root: ir.Buffer) -> bool:
     return root.size_bytes % TMA_ALIGNMENT_BYTES == 0
 
 
 class Ring:
-    """The buffer with a leading dimension of `stages`, and likewise each of its views."""
+    """The tile with a leading dimension of `depth` slots, and likewise each of its views."""
 
-    def __init__(self, root: ir.Buffer, stages: int) -> None:
-        self.root, self.stages = root, stages
-        layout = root.layout and replace(root.layout, shape=(stages, *root.layout.shape))
-        self.buffer = replace(root, shape=(stages, *root.shape), layout=layout) if stages > 1 else root
+    def __init__(self, root: ir.Buffer, depth: int) -> None:
+        self.root, self.depth = root, depth
+        layout = root.layout and replace(root.layout, shape=(depth, *root.layout.shape))
+        self.buffer = replace(root, shape=(depth, *root.shape), layout=layout)
         self.views = {root: self.buffer}
 
     def _view(self, buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in self.views:
             strides = buffer.strides and (self.root.size_bytes // buffer.dtype.bytes, *buffer.strides)
-            self.views[buffer] = replace(buffer, shape=(self.stages, *buffer.shape), strides=strides, base=self.buffer)
+            self.views[buffer] = replace(buffer, shape=(self.depth, *buffer.shape), strides=strides, base=self.buffer)
         return self.views[buffer]
+
+    def resized(self, depth: int) -> dict[ir.Buffer, ir.Buffer]:
+        """What takes the place of this ring's buffers in one of another depth."""
+        other = Ring(self.root, depth)
+        return {view: other._view(buffer) for buffer, view in self.views.items()}
 
     def at(self, slot: ir.Expr, body: ir.Body) -> ir.Body:
         """`body`, on the version in `slot`."""
-        if self.stages == 1:
-            return body
 
         def element(expr: ir.Expr) -> ir.Expr:
             if isinstance(expr, ir.Load) and expr.buffer.root is self.root:

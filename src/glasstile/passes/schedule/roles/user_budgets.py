@@ -37,8 +37,9 @@ def _can_be_granted(kernel: ir.Kernel, context: Context) -> bool:
     return sum(counts.values()) <= start * len(counts)
 
 
-@kernel_pass(needs={"find_roles"}, before={"specialize_warps"})
+@kernel_pass(needs={"find_roles"}, before={"schedule_loops"})
 def check_register_budgets(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Drop the user's `setmaxnreg` requests where the hardware could not grant them, since the block would hang."""
     budgets = [stmt for stmt in ir.walk(kernel.body) if _budget(stmt)]
     if not budgets or _can_be_granted(kernel, context):
         return kernel

@@ -8,10 +8,11 @@ from glasstile import ir
 from glasstile.analysis.blocks import block_count
 from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
 from glasstile.isa.chips import WARPGROUP, Chip
-from glasstile.passes.schedule.channels import PRODUCER_THREADS
 
+PRODUCER_THREADS = (32, WARPGROUP)  # a warp, or a warpgroup that can hand its registers to the consumers
 _PRODUCER_REGISTERS = (24, 40)  # the least that a warp may keep, and enough for many rings
 _MOST_CONSUMER_REGISTERS = 240
+_SQUEEZED_REGISTERS = 12  # that ptxas finds, when it must, among those set aside for scalars
 _MOST_BLOCKS = 4  # more than this hide no more latency
 
 
@@ -41,14 +42,27 @@ def budget_for(consumers: int, blocks: int, chip: Chip, kept: int = min(_PRODUCE
     return max(options, key=lambda each: each.registers)
 
 
+def _useful_blocks(kernel: ir.Kernel, chip: Chip) -> int:
+    """As many as the grid has for a multiprocessor, or as still hide latency."""
+    total = ir.as_int(block_count(kernel))
+    return _MOST_BLOCKS if total is None else min(max(ir.ceildiv(total, chip.sm_count), 1), _MOST_BLOCKS)
+
+
+def resident_blocks(kernel: ir.Kernel, shared_bytes: int, chip: Chip, extra_registers: int = 0) -> int:
+    """How many blocks without a producer would share a multiprocessor to some use."""
+    registers = min(
+        peak_registers(kernel.body) + SCALAR_REGISTERS + extra_registers, chip.register_limit(kernel.threads)
+    )
+    return min(chip.occupancy(kernel.threads, registers, shared_bytes), _useful_blocks(kernel, chip))
+
+
 def choose_budget(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> Budget:
     """As many blocks as fit without a spill, and as the grid has for a multiprocessor."""
     consumers, needed_registers = kernel.threads, peak_registers(kernel.body)
     at_launch = max((s.plan.launch_registers for s in ir.walk(kernel.body) if isinstance(s, ir.Gemm)), default=0)
-    by_shared = chip.shared_bytes_per_sm // (shared_bytes + chip.reserved_shared_bytes)
-    by_threads = chip.threads_per_sm // (consumers + min(PRODUCER_THREADS))
-    by_grid = ir.ceildiv(ir.as_int(block_count(kernel)) or _MOST_BLOCKS * chip.sm_count, chip.sm_count)
-    for blocks in range(min(by_shared, by_threads, by_grid, _MOST_BLOCKS), 1, -1):
+    for blocks in range(
+        min(chip.occupancy(consumers + min(PRODUCER_THREADS), 0, shared_bytes), _useful_blocks(kernel, chip)), 1, -1
+    ):
         plain = Budget(
             blocks, min(PRODUCER_THREADS), chip.register_limit(consumers + min(PRODUCER_THREADS), blocks), False
         )
@@ -63,3 +77,12 @@ def choose_budget(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> Budget:
             return best
     roomy = budget_for(consumers, 1, chip, max(_PRODUCER_REGISTERS))
     return roomy if roomy.registers >= needed_registers + SCALAR_REGISTERS else budget_for(consumers, 1, chip)
+
+
+def register_ceiling(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> int:
+    """The most that `peak_registers` may grow to for a better schedule. More than half of the blocks stay resident."""
+    blocks = choose_budget(kernel, shared_bytes, chip).blocks // 2 + 1
+    if blocks == 1:
+        return budget_for(kernel.threads, 1, chip).registers + _SQUEEZED_REGISTERS
+    plain = chip.register_limit(kernel.threads + min(PRODUCER_THREADS), blocks)
+    return (budget_for(kernel.threads, blocks, chip).registers if blocks == 2 else plain) - SCALAR_REGISTERS

@@ -1,0 +1,135 @@
+"""Persistent blocks stay on their multiprocessors and take up tile after tile, alone or in pairs that share loads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from glasstile import ir
+from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
+from glasstile.diagnostics import Location, remark
+from glasstile.passes.context import Context
+from glasstile.passes.grid.order import Order, cache_order, load_bytes, renumbered
+from glasstile.passes.lower.tma import CLUSTER, can_multicast
+
+_EVEN_ENOUGH = (
+    0.85  # the share of the last round of pairs that is busy on average, below which the hardware does better
+)
+
+
+@dataclass(frozen=True)
+class Persistence:
+    """How the tiles of `kernel`'s grid are dealt to `blocks` blocks on each multiprocessor.
+
+    `shared` holds the tiles that the two blocks of a cluster load for each other. Along an axis of odd or unknown
+    length, two tiles with consecutive numbers may not be neighbours, so `shares` and `paired` are then variables.
+    """
+
+    kernel: ir.Kernel
+    order: Order
+    blocks: int = 1
+    shared: frozenset[ir.Buffer] = frozenset()
+    _shares: ir.Var = field(default_factory=lambda: ir.Var("shares", ir.BOOL))
+    _paired: ir.Var = field(default_factory=lambda: ir.Var("paired", ir.BOOL))
+
+    def _is_even(self, extent: ir.Expr) -> bool:
+        return (ir.as_int(extent) or 1) % CLUSTER == 0
+
+    @property
+    def shares(self) -> ir.Expr:
+        """Whether the other block of the cluster is on the neighbouring tile."""
+        return ir.TRUE if not self.shared or self._is_even(self.kernel.grid[self.order.fast]) else self._shares
+
+    @property
+    def paired(self) -> ir.Expr:
+        """Whether the other block of the cluster has a tile at all."""
+        return ir.TRUE if not self.shared or any(map(self._is_even, self.kernel.grid)) else self._paired
+
+    @property
+    def grid(self) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+        """The blocks to launch. Each takes one tile at a time, or a long one and a short one."""
+        total = block_count(self.kernel)
+        if self.shared:
+            pairs = ir.minimum(ir.ceildiv(total, CLUSTER), ir.maximum(ir.SM_COUNT // CLUSTER, 1) * self.blocks)
+            return pairs * CLUSTER, ir.ONE, ir.ONE
+        return ir.minimum(ir.ceildiv(total, 1 + self.order.folded), ir.SM_COUNT * self.blocks), ir.ONE, ir.ONE
+
+    def over_tiles(self, body: ir.Body) -> ir.Stmt:
+        """The loop in which one role of a block runs `body` for each of the block's tiles."""
+        kernel, workers, trip, total = self.kernel, self.grid[0], ir.Var("tile"), block_count(self.kernel)
+        together = 1 + self.order.folded
+        number = (trip // together * workers + ir.BLOCK[0]) * together + trip % together
+        members = ((total + together - 1 - each) // together for each in range(together))
+        trips = sum((ir.ceildiv(count - ir.BLOCK[0], workers) for count in members), ir.ZERO)
+        partner = number + 1 - ir.BLOCK[0] % CLUSTER * 2
+        mine, theirs = (self.order.coordinates(each, kernel.grid) for each in (number, partner))
+        alike = ir.all_of([ir.eq(mine[var], theirs[var]) for var in ir.BLOCK if var is not ir.BLOCK[self.order.fast]])
+        values = {self.paired: partner < total, self.shares: (partner < total) & alike}
+        used = ir.free_vars(body)
+        named = [
+            ir.Let(var, value, loc=kernel.loc)
+            for var, value in values.items()
+            if isinstance(var, ir.Var) and var in used
+        ]
+        body = renumbered(kernel, body, number, self.order)
+        return ir.For(trip, trips, (*named, *body), over_blocks=True, loc=kernel.loc)
+
+
+def _pairing(kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer]) -> tuple[int, frozenset[ir.Buffer]] | None:
+    """The axis along which two neighbours have the most bytes to load in common, and the tiles that those fill."""
+    options = []
+    for axis, loads in load_bytes(kernel).items():
+        copies = [s for s in ir.walk(kernel.body) if isinstance(s, ir.Copy)]
+        apart = {s.dst.buffer.root for s in copies if s not in loads or not can_multicast(s)}
+        roots = frozenset(copy.dst.buffer.root for copy in loads).intersection(multi_buffered) - apart
+        extent = ir.as_int(kernel.grid[axis])
+        if roots and extent != 1:
+            # Along an odd axis, some pairs share nothing. One of unknown length may be as short as 1.
+            share = 0.49 if extent is None else 1 - extent % CLUSTER / extent
+            options.append((share * sum(root.size_bytes for root in roots), axis, roots))
+    return max(options, key=lambda option: option[:2])[1:] if options else None
+
+
+def _refuse(why: str, loc: Location, slow: bool) -> None:
+    remark("persistent", "not-persistent", f"blocks are not persistent: {why}", loc, slow=slow)
+
+
+def plan_persistence(
+    kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer], blocks: int, context: Context
+) -> Persistence | None:
+    """Return the plan for a persistent grid, or leave a remark that says why there is none.
+
+    `blocks` share a multiprocessor, and the producer loads the `multi_buffered` tiles more than one step ahead.
+    """
+    options, chip, total, loc = context.options, context.chip, ir.as_int(block_count(kernel)), kernel.loc
+    uneven, pairing = uneven_axes(kernel), _pairing(kernel, multi_buffered)
+    if not options.persistent:
+        _refuse("it is switched off", loc, False)
+    elif blocks > 1 and (uneven or not pairing):
+        _refuse("several share a multiprocessor, and hide each other's start and end", loc, False)
+    elif total is not None and not chip.sm_count * (2 * blocks - 1) < total < 1 << 31:
+        _refuse(f"the grid has {total} blocks", loc, False)
+    elif depends_on_block_order(kernel) or observes_blocks(kernel):
+        _refuse("they wait for each other, print, or ask the hardware for their index; do without that", loc, True)
+    elif not uneven:
+        if options.multicast and pairing is not None:
+            return Persistence(kernel, cache_order(kernel, chip, pairing[0]), blocks, pairing[1])
+        return Persistence(kernel, cache_order(kernel, chip), blocks)
+    else:
+        slope = sloping_axis(kernel) if options.balance_tiles else None
+        rounds = (total or 0) / 2 / chip.sm_count
+        if slope is not None and (total is None or rounds >= _EVEN_ENOUGH * -(-rounds // 1)):
+            return Persistence(kernel, Order(slope.axis, folded=True))
+        _refuse("they differ in their amount of work, which the hardware balances better", loc, False)
+    return None
+
+
+def describe(persistence: Persistence, context: Context) -> None:
+    loc, pairs = persistence.kernel.loc, ", each long one paired with a short one" * persistence.order.folded
+    remark("persistent", "persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
+    if persistence.shared:
+        names = ", ".join(sorted(f"`{root.name}`" for root in persistence.shared))
+        remark("multicast", "multicast", f"pairs of blocks share the loads of {names}", loc)
+    else:
+        why = "no neighbours with equal work have one in common" if context.options.multicast else "it is switched off"
+        remark("multicast", "no-multicast", f"no load is multicast: {why}", loc)

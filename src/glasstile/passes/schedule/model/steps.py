@@ -1,0 +1,144 @@
+"""The schedule as data, and the statements by which an expanded schedule hands tiles from producer to consumers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Flag, auto
+
+from glasstile import ir
+from glasstile.analysis.graph import Graph, LoopDependences
+from glasstile.passes.schedule.model.rings import Ring
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """Rings that the same statements read, and that therefore share their slots' barriers."""
+
+    rings: tuple[Ring, ...]
+
+    @property
+    def depth(self) -> int:
+        return self.rings[0].depth
+
+    @property
+    def name(self) -> str:
+        return "_".join(ring.root.name for ring in self.rings)
+
+
+@ir.node
+class Acquire(ir.Stmt):
+    """The channel's next slot is filled by the loads in `body`, and is the consumers' from here on.
+
+    The producer waits until the slot is free, issues the loads and commits them. The consumers wait until they land.
+    """
+
+    channel: Channel
+    slot: ir.Var
+    body: ir.Body
+
+    def defines(self) -> tuple[ir.Var, ...]:
+        return (self.slot,)
+
+
+@ir.node
+class Recall(ir.Stmt):
+    """Name the slot that an earlier trip of the loop acquired and left in the local variable `kept`."""
+
+    channel: Channel
+    slot: ir.Var
+    kept: ir.Load
+
+    def defines(self) -> tuple[ir.Var, ...]:
+        return (self.slot,)
+
+
+@ir.node
+class Release(ir.Stmt):
+    """The consumers have read the slot for the last time."""
+
+    channel: Channel
+    slot: ir.Var
+
+    def effects(self) -> tuple[ir.Effect, ...]:
+        """The producer may overwrite it from here on."""
+        return tuple(ir.Effect(ir.Mode.WRITE, ring.buffer) for ring in self.channel.rings)
+
+
+class Phase(Flag):
+    """The parts of an expanded loop. `FIRST` and `DRAIN` exist only where some step is of stage 1."""
+
+    FILL = auto()  # the trips before the loop, in which only loads start
+    FIRST = auto()  # the first iteration, with nothing left over from an earlier one
+    STEADY = auto()
+    DRAIN = auto()  # what is left of the last iteration
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """In trip `t` of the steady state, `stmt` runs for iteration `t - stage`.
+
+    Most work is of stage 0. Loads that start early have a negative stage, and work that is rotated has stage 1.
+
+    repeats  An early step that may run again for the last iteration, where others are skipped past the end.
+    phases   Set on a step that belongs to a trip and to no iteration, such as a `cp.async` wait: where it stands.
+    """
+
+    stmt: ir.Stmt
+    stage: int = 0
+    repeats: bool = False
+    phases: Phase | None = None
+
+
+@dataclass(frozen=True)
+class EarlyLoad:
+    """A load that the consumers start themselves, which needs nothing of its iteration but the number.
+
+    It fills a ring of that `depth` by `cp.async`, or with no depth a fragment, which holds one iteration's values.
+    """
+
+    stmt: ir.Stmt
+    into: ir.Buffer
+    depth: int = 0
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A branch around all of an iteration's tile operations, with the scalar statements before and after it."""
+
+    head: ir.Body
+    branch: ir.If
+    tail: ir.Body
+
+
+@dataclass(frozen=True)
+class LoopSchedule:
+    """`steps` are in the order of one trip. Under `guards`, outermost first, only the iterations that pass count.
+
+    before     What runs once, ahead of the loop.
+    in_flight  The products at the end of an iteration run on until the next has issued its own.
+    pinned     The order is the one that the user gave.
+    early      The steps that are early loads.
+    graph      The dependences that the order keeps, unless it is that of the source.
+    """
+
+    dependences: LoopDependences
+    steps: tuple[Step, ...]
+    guards: tuple[Guard, ...] = ()
+    before: ir.Body = ()
+    in_flight: bool = False
+    pinned: bool = False
+    early: tuple[EarlyLoad, ...] = ()
+    graph: Graph | None = None
+
+    @property
+    def loop(self) -> ir.For:
+        return self.dependences.loop
+
+    @property
+    def ping_pong(self) -> bool:
+        return any(isinstance(step.stmt, ir.Barrier) and step.stmt.ping_pong for step in self.steps)
+
+    @property
+    def is_rotated(self) -> bool:
+        return any(step.stage > 0 for step in self.steps)

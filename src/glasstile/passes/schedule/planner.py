@@ -1,0 +1,179 @@
+"""The pass that plans, expands, checks and lowers the schedule of each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from glasstile import ir
+from glasstile.analysis.dependence import leaves_loop
+from glasstile.analysis.graph import LoopDependences
+from glasstile.analysis.groups import Place
+from glasstile.analysis.resources import register_ceiling
+from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
+from glasstile.isa.nvidia.copies import CpAsyncWait
+from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.memory.allocate import plan_shared
+from glasstile.passes.normalize.target import split_promises
+from glasstile.passes.schedule.expansion.check import ScheduleError, check_expansion, check_schedule
+from glasstile.passes.schedule.expansion.loop import expand
+from glasstile.passes.schedule.expansion.waits import waits_by_hand, with_operands_of_waits, with_waits
+from glasstile.passes.schedule.loads.channels import find_producer_loads, group_into_channels, with_handshakes
+from glasstile.passes.schedule.loads.prefetch import take_early_loads
+from glasstile.passes.schedule.loads.private_tiles import with_private_tiles
+from glasstile.passes.schedule.loads.read_ahead import take_scalar_reads
+from glasstile.passes.schedule.model.steps import Channel, EarlyLoad, LoopSchedule
+from glasstile.passes.schedule.ordering.loop import plan_loop, split_guards
+from glasstile.passes.schedule.ordering.overlap import LoopBody
+from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers
+from glasstile.passes.schedule.records import record
+from glasstile.passes.schedule.roles.shared_budget import Expanded, with_roles
+from glasstile.passes.schedule.stages import tile_depth, tile_depths, with_free_stages
+
+
+class _Scheduler:
+    """Schedules a kernel from its innermost loops outwards, with no tile in more than `most` slots."""
+
+    def __init__(self, kernel: ir.Kernel, produced: Mapping[ir.Buffer, int], most: int, context: Context) -> None:
+        self.kernel, self.produced, self.most, self.context = kernel, produced, most, context
+        self.channels = group_into_channels(kernel, {root: min(depth, most) for root, depth in produced.items()})
+        self.barriers = PingPongBarriers(kernel, context.chip)
+        self.reorders = not waits_by_hand(kernel)
+        self.overlaps = self.reorders and context.options.overlap_products
+        self.loads_by_hand = not kernel.implicit_barriers or any(
+            ir.is_call(s, CpAsyncWait) for s in ir.walk(kernel.body)
+        )
+        self.rings: set[ir.Buffer] = set()  # those that `cp.async` fills
+        self.schedules: list[LoopSchedule] = []
+
+    @cached_property
+    def most_registers(self) -> int:
+        more_slots = sum(root.size_bytes * (min(n, self.most) - 1) for root, n in tile_depths(self.kernel).items())
+        return register_ceiling(self.kernel, plan_shared(self.kernel, self.context)[1] + more_slots, self.context.chip)
+
+    def steps(self, body: ir.Body, place: Place) -> ir.Body:
+        """`body` with all that is nested in it scheduled, and with the handshakes for its own loads."""
+        result: list[ir.Stmt] = []
+        for stmt in body:
+            if isinstance(stmt, ir.For) and stmt.stages:
+                result += self.loop(stmt, place)
+            elif isinstance(stmt, ir.Parallel):
+                result.append(stmt)
+            else:
+                nested = enumerate(ir.bodies(stmt))
+                result.append(
+                    ir.with_bodies(stmt, [inner and self.body(inner, place.inside(stmt, n)) for n, inner in nested])
+                )
+            place = place.after(stmt)
+        return with_handshakes(tuple(result), self.channels)
+
+    def body(self, body: ir.Body, place: Place) -> ir.Body:
+        steps = self.steps(body, place)
+        return with_waits(steps, self.rings) if self.overlaps else steps
+
+    def loop(self, loop: ir.For, place: Place) -> ir.Body:
+        dependences, inner = LoopDependences(loop, place, self.kernel), place.inside(loop)
+        if leaves_loop(loop.body):
+            why = "an iteration may end early; put the rest of its body under an `if`, or shorten the loop's extent"
+            remark("pipeline", "not-pipelined", f"the loop is not pipelined: {why}", loop.loc, slow=True)
+            return (replace(loop, body=self.body(loop.body, inner)),)
+        body, before, early = loop.body, ir.Body(), list[EarlyLoad]()
+        if not self.loads_by_hand:
+            body, early = take_early_loads(
+                dependences, lambda root: min(tile_depth(loop, root), self.most), self.produced, self.context
+            )
+            self.rings.update(load.into for load in early if load.depth)
+        if loop.stages > 1 and self.context.options.read_ahead:
+            body, reads, before = take_scalar_reads(body, dependences)
+            early += reads
+        guards, body = ((), body) if early or loop.pins else split_guards(body)
+        for guard in guards:
+            for stmt in guard.head:
+                inner = inner.after(stmt)
+            inner = inner.inside(guard.branch)
+        steps = self.steps(body, inner)
+        work = LoopBody(dependences, guards, steps, tuple(early), before, lambda: self.most_registers, self.context)
+        schedule = plan_loop(work, self.barriers, self.reorders, self.overlaps)
+        check_schedule(schedule)
+        self.schedules.append(schedule)
+        return expand(schedule, self.rings, self.overlaps)
+
+    def run(self) -> Expanded:
+        body = self.body(self.kernel.body, Place.of(self.kernel))
+        check_expansion(body, self.channels, self.reorders)
+        return Expanded(
+            self.kernel, replace(self.kernel, body=body), self.channels, self.schedules, self.barriers.taken
+        )
+
+
+def _attempts(
+    kernel: ir.Kernel, produced: list[ir.Buffer], context: Context
+) -> Iterator[tuple[dict[ir.Buffer, int], int]]:
+    """The producer's tiles with their depths, and a limit on all: as asked, then with fewer stages or no producer."""
+    depths = tile_depths(kernel)
+    for roots in (produced, []) if produced else ([],):
+        for most in range(max((1, *depths.values(), *(depths.get(root, 1) for root in roots))), 0, -1):
+            if sum(root.size_bytes * min(depths[root], most) for root in roots) <= context.chip.shared_bytes_per_block:
+                yield {root: depths[root] for root in roots}, most
+
+
+def _scheduled(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    loads = find_producer_loads(kernel, context)
+    if (private := with_private_tiles(kernel, set(loads.roots))).body != kernel.body:
+        kernel, loads = private, find_producer_loads(private, context)
+    for loc, obstacle in loads.refused:
+        remark("producer", "no-producer", f"no producer warp makes this load: {obstacle}", loc, slow=True)
+    kernel = with_free_stages(kernel, loads.roots, context)
+    for produced, most in _attempts(kernel, loads.roots, context):
+        with collect_remarks() as remarks:
+            expanded = _Scheduler(kernel, produced, most, context).run()
+            size_bytes = expanded.shared_bytes(context) if expanded.schedules else 0
+        if size_bytes <= context.chip.shared_bytes_per_block:
+            break
+    if loads.roots and not produced:
+        message = "no producer warp is added: its rings do not fit in shared memory; use smaller tiles"
+        remark("producer", "no-producer", message, kernel.loc, slow=True)
+    if most < max((1, *tile_depths(kernel).values())):
+        message = f"only {most} stage{'s fit' if most > 1 else ' fits'} in shared memory; use smaller tiles"
+        remark("pipeline", "fewer-stages", message, *(each.loop.loc for each in expanded.schedules), slow=True)
+    repeat_remarks(remarks)
+    result, depths = expanded.kernel, dict[Channel, int]()
+    if expanded.channels:
+        result, depths = with_roles(expanded, size_bytes, context)
+    elif (turns := expanded.ping_pong) is not None:
+        promises, body = split_promises(result.body)
+        result = replace(result, body=(*promises, turns.start, *body, turns.finish))
+    position = {stmt.var: at for at, stmt in enumerate(ir.walk(kernel.body)) if isinstance(stmt, ir.For)}
+    schedules = sorted(expanded.schedules, key=lambda each: position[each.loop.var])
+    return replace(result, schedule=tuple(record(each, depths) for each in schedules))
+
+
+@kernel_pass(needs={"expand_reductions", "choose_pipelined_loops"}, before={"expand_copies", "allocate_shared"})
+def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Software-pipeline the loops: start loads early, keep products in flight, and add a producer warp.
+
+    for k in range(n):                 producer:   for k in range(n): wait(empty); copy(A[k], a[slot]); arrive(full)
+        copy(A[k], a)           ->     consumers:  for k in range(n):
+        gemm(a, b, c)                                  wait(full); gemm(a[slot], b, c, wait=False)
+                                                       wait_gemm(pending=1); arrive(empty[slot before])
+    """
+    if waits_by_hand(kernel):
+        kernel = with_operands_of_waits(kernel)
+    if not any(
+        isinstance(stmt, ir.Gemm) or (isinstance(stmt, ir.For) and stmt.stages) for stmt in ir.walk(kernel.body)
+    ):
+        return kernel
+    try:
+        with collect_remarks() as remarks:
+            result = _scheduled(kernel, context)
+    except ScheduleError as error:
+        return as_written(kernel, error)
+    repeat_remarks(remarks)
+    return result
+
+
+def as_written(kernel: ir.Kernel, error: ScheduleError) -> ir.Kernel:
+    message = f"the loops run as written, since their schedule failed its own check: {error}. Please report this"
+    remark("pipeline", "schedule-check-failed", message, *error.locations, kernel.loc, slow=True)
+    return kernel

@@ -1,0 +1,166 @@
+"""`Acquire` and `Release` on mbarriers, for the producer and for the consumers.
+
+Each channel has a `full` and an `empty` mbarrier for each slot, and each side counts the slots that it has handled. The
+producer waits for `empty` and loads; the consumers wait for `full` before their first read, and arrive on `empty`
+after their last. The counts run on from one loop, and one block's work, to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from glasstile import ir
+from glasstile.analysis.products import is_async_mma
+from glasstile.diagnostics import Location
+from glasstile.isa.chips import WARPGROUP, Chip
+from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierArriveRemote, MbarrierWait
+from glasstile.isa.warp import SyncWarp
+from glasstile.passes.lower.tma import CLUSTER
+from glasstile.passes.schedule.model.steps import Acquire, Channel, Recall, Release
+
+
+@dataclass(frozen=True)
+class Multicast:
+    """The two blocks of a cluster load the `roots` for each other, for a tile where `shares` holds.
+
+    Both release each slot to both producers, while `paired` holds: the last tile of an odd number has no partner.
+    """
+
+    roots: Collection[ir.Buffer] = ()
+    shares: ir.Expr = ir.TRUE
+    paired: ir.Expr = ir.TRUE
+
+
+def _only_products_use(channel: Channel, body: ir.Body) -> bool:
+    rings = {ring.buffer for ring in channel.rings}
+    loads = {load for stmt in ir.walk(body) if isinstance(stmt, Acquire) for load in stmt.body}
+    others = (s for s in ir.walk(body) if not (is_async_mma(s) or isinstance(s, ir.WaitGemm | Release) or s in loads))
+    return not any(effect.buffer.root in rings for stmt in others for effect in ir.own_effects(stmt))
+
+
+class _Barriers:
+    """Those of one channel. One thread of each `span` arrives for them all."""
+
+    def __init__(self, channel: Channel, depth: int, span: int, threads: int, multicast: Multicast) -> None:
+        self.depth, self.span, self.multicast = depth, span, multicast
+        self.shared = {ring.buffer for ring in channel.rings if ring.root in multicast.roots}
+        name, loc = channel.name, channel.rings[0].root.loc
+
+        def barriers(suffix: str, arrivals: int) -> ir.Buffer:
+            return ir.Buffer(
+                f"{name}_{suffix}", ir.UINT64, (depth,), ir.Scope.SHARED, arrivals=(arrivals,) * depth, loc=loc
+            )
+
+        self.full, self.empty = (
+            barriers("full", 1),
+            barriers("empty", threads // span * (CLUSTER if self.shared else 1)),
+        )
+        # The slot and the phase are kept apart, so that no division stands between a wait and the next product.
+        self.slot, self.phase = (
+            ir.Buffer(f"{name}_{each}", ir.INT32, (), ir.Scope.LOCAL, loc=loc) for each in ("slot", "phase")
+        )
+
+    def named(self, slot: ir.Var, value: ir.Expr, loc: Location) -> ir.Body:
+        if self.depth == 1:
+            return (ir.Let(slot, ir.ZERO, loc=loc),)
+        return ir.Let(slot, value, loc=loc), ir.Assume((slot >= 0) & (slot < self.depth), loc=loc)
+
+    def wait(self, barriers: ir.Buffer, stmt: Acquire, loc: Location) -> ir.Body:
+        """Name the next slot, move on, and wait. Before its first use a slot counts as released, in phase 1."""
+        slot, phase, wraps = stmt.slot, ir.Var("phase"), ir.eq(stmt.slot, self.depth - 1)
+        return (
+            *self.named(slot, ir.Load(self.slot), loc),
+            ir.Let(phase, ir.Load(self.phase), loc=loc),
+            ir.Store(self.slot, (), ir.select(wraps, 0, slot + 1), loc=loc),
+            ir.Store(self.phase, (), ir.select(wraps, phase ^ 1, phase), loc=loc),
+            ir.Call(
+                MbarrierWait(), (ir.Address(barriers, (slot,)), phase if barriers is self.full else phase ^ 1), loc=loc
+            ),
+        )
+
+    def produce(self, stmt: Acquire) -> ir.Body:
+        full, loc, shares = ir.Address(self.full, (stmt.slot,)), stmt.body[-1].loc, self.multicast.shares
+        loads: list[ir.Stmt] = []
+        for copy in stmt.body:
+            assert isinstance(copy, ir.Copy)
+            alone = replace(copy, engine=ir.Engine.TMA, barrier=full)
+            both = replace(alone, multicast=copy.dst.buffer.root in self.shared)
+            loads.append(
+                ir.If(shares, (both,), (alone,), loc=copy.loc) if both.multicast and shares is not ir.TRUE else both
+            )
+        return (*self.wait(self.empty, stmt, loc), *loads, ir.Call(MbarrierArrive(), (full,), loc=loc))
+
+    def release(self, slot: ir.Expr, loc: Location) -> ir.Body:
+        empty, lane = ir.Address(self.empty, (slot,)), ir.THREAD % self.span
+        # An arrival can overtake the threads' own reads, and with it the load that it allows. The fence holds it back.
+        gather = tuple(ir.Call(each, loc=loc) for each in (FenceProxyAsync(), SyncWarp()) if self.span != WARPGROUP)
+        if self.shared:
+            rank = ir.select(self.multicast.paired, lane, ir.BLOCK[0] % CLUSTER)
+            return (*gather, ir.If(lane < CLUSTER, (ir.Call(MbarrierArriveRemote(), (empty, rank), loc=loc),), loc=loc))
+        return (*gather, ir.If(ir.eq(lane, 0), (ir.Call(MbarrierArrive(), (empty,), loc=loc),), loc=loc))
+
+
+def _is_on(stmt: ir.Stmt, instruction: type[ir.Instruction], barriers: ir.Buffer) -> bool:
+    return ir.is_call(stmt, instruction) and barriers in stmt.inputs[0].buffers
+
+
+def _waits(stmt: ir.Stmt, barriers: ir.Buffer) -> bool:
+    return any(_is_on(each, MbarrierWait, barriers) for each in ir.walk((stmt,)))
+
+
+class Handshakes:
+    """Lowers the channels of `kernel`, each with as many slots as `depths` gives it."""
+
+    def __init__(self, kernel: ir.Kernel, depths: Mapping[Channel, int], multicast: Multicast, chip: Chip) -> None:
+        self.barriers: dict[Channel, _Barriers] = {}
+        for channel, depth in depths.items():
+            by_products = kernel.threads % WARPGROUP == 0 and _only_products_use(channel, kernel.body)
+            span = WARPGROUP if by_products else chip.warp_size
+            self.barriers[channel] = _Barriers(channel, depth, span, kernel.threads, multicast)
+        self.issued: set[ir.Stmt] = set()  # the producer's own statements
+
+    def start(self, loc: Location) -> ir.Body:
+        counts = (count for each in self.barriers.values() for count in (each.slot, each.phase))
+        return tuple(ir.Store(count, (), ir.ZERO, loc=loc) for count in counts)
+
+    def producer(self, body: ir.Body) -> ir.Body:
+        def lower(stmt: ir.Stmt) -> ir.Body:
+            if not isinstance(stmt, Acquire):
+                return (stmt,)
+            self.issued.update(loads := self.barriers[stmt.channel].produce(stmt))
+            return loads
+
+        return ir.rewrite(body, lower)
+
+    def consumer(self, body: ir.Body) -> ir.Body:
+        def lower(stmt: ir.Stmt) -> ir.Body:
+            match stmt:
+                case Acquire(channel):
+                    return self.barriers[channel].wait(self.barriers[channel].full, stmt, stmt.loc)
+                case Recall(channel, slot, kept):
+                    return self.barriers[channel].named(slot, kept, stmt.loc)
+                case Release(channel, slot):
+                    return self.barriers[channel].release(slot, stmt.loc)
+            return (stmt,)
+
+        return ir.rewrite(body, lower)
+
+    def without_idle_ends(self, loads: ir.Body, work: ir.Body) -> tuple[ir.Body, ir.Body]:
+        """In a block that does one tile's work, a slot is free before its first load, and a release matters only to a
+        load that has yet to be waited for."""
+        for each in self.barriers.values():
+            loads, work = _without_idle_ends(loads, work, each.full, each.empty)
+        return loads, work
+
+
+def _without_idle_ends(loads: ir.Body, work: ir.Body, full: ir.Buffer, empty: ir.Buffer) -> tuple[ir.Body, ir.Body]:
+    waits = [stmt for stmt in loads if _waits(stmt, empty)]
+    for stmt in waits[: empty.dims[0]]:
+        if ir.bodies(stmt):
+            break
+        loads = tuple(each for each in loads if each is not stmt)
+    end = 0
+    if any(_waits(stmt, empty) for stmt in loads):
+        end = max((position + 1 for position, stmt in enumerate(work) if _waits(stmt, full)), default=0)
+    return loads, (*work[:end], *ir.rewrite(work[end:], lambda s: () if _is_on(s, MbarrierArrive, empty) else s))

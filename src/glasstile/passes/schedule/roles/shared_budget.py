@@ -1,0 +1,109 @@
+"""How a block's shared memory is divided between the rings and the staging of results, and whether blocks persist."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from glasstile import ir
+from glasstile.analysis.blocks import depends_on_block_order
+from glasstile.analysis.cost import total_cycles
+from glasstile.analysis.resources import Budget, choose_budget
+from glasstile.diagnostics import remark
+from glasstile.passes.context import Context
+from glasstile.passes.epilogue.staging import describe_staging, find_results, with_staging
+from glasstile.passes.grid import persistent
+from glasstile.passes.memory.allocate import plan_shared
+from glasstile.passes.schedule.model.steps import Channel, LoopSchedule
+from glasstile.passes.schedule.ordering.ping_pong import PingPong
+from glasstile.passes.schedule.roles.split import with_producer
+
+_DEEPEST = 8
+_DEEP_ENOUGH = 4  # stages that cover a miss in L2; to get them, a long loop accepts a result in pieces
+_LONG_TRIPS = 16
+_PIECES = (2, 4)
+_ANY_BUDGET = Budget(1, 32, 0, False)  # for a trial, whose shared memory does not depend on it
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """`source` with each pipelined loop replaced by the expansion of its schedule, as `kernel`."""
+
+    source: ir.Kernel
+    kernel: ir.Kernel
+    channels: list[Channel]
+    schedules: list[LoopSchedule]
+    ping_pong: PingPong | None
+
+    @property
+    def depths(self) -> dict[Channel, int]:
+        return {channel: channel.depth for channel in self.channels}
+
+    def shared_bytes(self, context: Context) -> int:
+        """What a block needs if it is not persistent and stages no result."""
+        trial = (
+            with_producer(self.kernel, self.depths, None, None, _ANY_BUDGET, context.chip)
+            if self.channels
+            else self.kernel
+        )
+        return plan_shared(trial, context)[1]
+
+
+def may_deepen(kernel: ir.Kernel, context: Context) -> bool:
+    """Blocks that wait for each other may need to fit on the chip all at once."""
+    return context.options.deepen_rings and not depends_on_block_order(kernel)
+
+
+def _depths_and_pieces(expanded: Expanded, splits: list[int], context: Context) -> Iterator[tuple[int, int]]:
+    """Best first. Only loops of nothing but loads and products are known to gain from more stages than they ask for."""
+    asked, trips = max(expanded.depths.values()), 0
+    if may_deepen(expanded.source, context) and all(
+        each.in_flight and not each.pinned and not total_cycles(each.loop.body, context.chip).threads
+        for each in expanded.schedules
+    ):
+        trips = max((ir.as_int(each.loop.extent) or _LONG_TRIPS for each in expanded.schedules), default=0)
+    for depth in range(max(min(trips // 2, _DEEPEST), asked), asked - 1, -1):
+        yield depth, 1
+        if depth == asked or (depth <= _DEEP_ENOUGH and trips >= _LONG_TRIPS):
+            yield from ((depth, count) for count in splits)
+    yield asked, 0
+
+
+def with_roles(expanded: Expanded, size_bytes: int, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
+    """Return the kernel with its producer, and the final depths. `size_bytes` is the least shared memory it needs."""
+    chip, kernel, asked = context.chip, expanded.kernel, expanded.depths
+    budget, results = choose_budget(kernel, size_bytes, chip), find_results(kernel, context)
+    limit, deepest = chip.shared_limit_bytes(budget.blocks), max(asked.values())
+    splits = [count for count in _PIECES if any(each.splits_into(count) for each in results)]
+    multi_buffered = [ring.root for channel in asked for ring in channel.rings if channel.depth > 1]
+    planned = persistent.plan_persistence(expanded.source, multi_buffered, budget.blocks, context)
+
+    def trials() -> Iterator[tuple[dict[Channel, int], int, persistent.Persistence | None]]:
+        for persistence in dict.fromkeys((planned, None)):
+            for depth, pieces in _depths_and_pieces(expanded, splits, context):
+                depths = {channel: depth if count == deepest else count for channel, count in asked.items()}
+                rings_bytes = sum(ring.root.size_bytes * depths[each] for each in depths for ring in each.rings)
+                # A persistent block's producer fills the rings while the last tile's results leave.
+                beside = sum(each.staged_bytes(pieces) for each in results[:1]) if persistence else 0
+                if rings_bytes + beside <= limit or (depths == asked and not pieces and not persistence):
+                    yield depths, pieces, persistence
+
+    for depths, pieces, persistence in trials():
+        staged = with_staging(kernel, results, pieces) if pieces else kernel
+        result = with_producer(staged, depths, expanded.ping_pong, persistence, budget, chip)
+        if plan_shared(result, context)[1] <= limit:
+            break
+    names = ", ".join(
+        f"`{ring.root.name}` in {n} stage{'s' * (n > 1)}" for channel, n in depths.items() for ring in channel.rings
+    )
+    remark("producer", "producer", f"a producer warp loads {names} by TMA", kernel.loc)
+    if depths != asked:
+        message = f"the rings have {max(depths.values())} stages, since no other block needs the shared memory"
+        remark("pipeline", "more-stages", message, kernel.loc)
+    describe_staging(results, pieces)
+    if persistence is not None:
+        persistent.describe(persistence, context)
+    elif planned is not None:
+        why = "the next tile's loads and this tile's results do not fit in shared memory together; use fewer stages"
+        remark("persistent", "not-persistent", f"blocks are not persistent: {why}", kernel.loc, slow=True)
+    return result, depths
