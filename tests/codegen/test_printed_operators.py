@@ -42,6 +42,8 @@ def applications(a, b, c):
     found += [ir.bitcast(a, each) for each in DTYPES if each.bits == dtype.bits and ir.BOOL not in (each, dtype)]
     if dtype == ir.BOOL:
         return [*found, ~a, *(ir.op(name, a, b) for name in ("and", "or", "xor", "min", "max", "add", "lt", "eq"))]
+    if dtype == ir.FLOAT8_E8M0:  # its arithmetic is traced in float32
+        return found
     if dtype.is_float:
         names = (
             ir.ARITY.keys()

@@ -30,7 +30,7 @@ def test_the_programs_cover_the_language():
     text = "".join(map(generate, range(400)))
     operations = ["T.gemm", "T.reduce_sum", "T.cumsum", "T.transpose", "T.atomic_add", "T.Pipelined(0,", "while "]
     settings = ["T.dynamic", "T.StridedTensor", "transpose_A=True", "threads=33", "T.annotate_layout", "break"]
-    dtypes = [f'"{each}"' for each in ir.DTYPES]
+    dtypes = [f'"{each}"' for each in ir.DTYPES if "fnu" not in each]  # those only convert, in software
     assert [each for each in (*operations, *settings, *dtypes) if each not in text] == []
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from language_helpers import execute, in_kernel, integers, refused, run
 
 import glasstile as gt
@@ -241,3 +242,100 @@ def test_the_hint_for_an_unknown_name_is_a_near_thing_or_nothing(name, hint):
     with pytest.raises(gt.CompileError) as caught:
         getattr(T, name)
     assert hint in caught.value.fix
+
+
+@pytest.mark.also_on("sim:gfx942")
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_fnuz_types_convert_and_multiply_as_in_pytorch(target, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((32, 32)), Rounded: T.Tensor((32, 32), dtype), Squared: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=64):
+            tile, product = T.alloc_shared((32, 32), dtype), T.alloc_fragment((32, 32), "float32")
+            T.copy(X, tile)
+            T.copy(tile, Rounded)
+            T.gemm(tile, tile, product, clear_accum=True)
+            T.copy(product, Squared)
+
+    x = torch.from_numpy(floats(32, 32) * 10.0 ** integers(32, 32, low=-6, high=2, dtype=np.float32))
+    rounded, squared = gt.compile(main, [1, 2], target)(x)
+    wanted = x.to(getattr(torch, dtype))
+    assert rounded.dtype == wanted.dtype and torch.equal(rounded.view(torch.uint8), wanted.view(torch.uint8))
+    torch.testing.assert_close(squared, wanted.float() @ wanted.float(), rtol=1e-4, atol=1e-3)
+
+
+def test_a_scale_rounds_up_to_a_power_of_two(target):
+    def body(A, Out):
+        for i in T.Parallel(9):
+            scale = T.cast(A[i], T.float8_e8m0fnu)
+            Out[0, i], Out[1, i] = T.reinterpret(scale, "uint8"), scale * 0.75
+
+    a = np.array([1, 1.01, -3, 0.25, 0, 1e-45, 3e38, np.inf, np.nan], np.float32)
+    codes, values = run(body, a, shape=(2, 9), dtype="float32", target=target)
+    assert codes.tolist() == [127, 128, 129, 125, 0, 0, 254, 254, 255]
+    np.testing.assert_array_equal(values, [*(0.75 * 2.0 ** (codes[:8] - 127)), np.nan])
+
+
+def test_e5m2_has_an_infinity(target):
+    def body(Out):
+        Out[0] = T.infinity("float8_e5m2")
+
+    assert run(body, shape=1, dtype="float32", target=target) == np.inf
+
+
+def test_an_integer_type_without_a_value_gives_a_size_or_a_name_to_bind(target):
+    n = T.int32()
+
+    @T.prim_func
+    def main(A: T.Tensor(n, "int32"), B: T.Tensor(n, "int32")):
+        with T.Kernel(n, threads=1) as block:
+            mirrored = T.int32()
+            T.let(mirrored, n - 1 - block)
+            B[block] = A[mirrored]
+
+    a = integers(7)
+    np.testing.assert_array_equal(gt.compile(main, 1, target)(a), a[::-1])
+
+
+@pytest.mark.parametrize("byte", [np.int8, np.uint8])
+def test_a_4_bit_tensor_gives_its_dynamic_length_and_stride(target, byte):
+    n, step = T.dynamic("n, step")
+
+    @T.prim_func
+    def main(X: T.StridedTensor((3, n), (step, 1), "uint4"), Y: T.Tensor((3, n), "int32")):
+        with T.Kernel(3, threads=32) as row:
+            for i in T.Parallel(n):
+                held = T.alloc_var("int4", X[row, i])
+                Y[row, i] = held
+
+    x = integers(6, 5, low=-128, high=128, dtype=byte)[::2]
+    nibbles = np.stack([x & 15, x >> 4 & 15], -1).reshape(3, 10).astype(np.int32)
+    np.testing.assert_array_equal(gt.compile(main, 1, target)(x), (nibbles ^ 8) - 8)
+
+
+def test_copysign_changes_one_bit_of_a_half(target):
+    def body(A, B, Out):
+        for i in T.Parallel(4):
+            Out[i] = T.reinterpret(T.copysign(A[i], B[i]), "uint16")
+
+    bits, signs = np.array([0x7C01, 0xFE03, 0x3C00, 0x8001], np.uint16), np.array([-0.0, 1, -2, 0], np.float32)
+    assert run(body, bits.view(np.float16), signs, shape=4, target=target).tolist() == [0xFC01, 0x7E03, 0xBC00, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        ("a run-time value has no items", "for i in n: # here\n    pass"),
+        ("a run-time value has no items", "a, b = A[0] # here"),
+        ("a run-time value cannot be indexed", "A[0] = tx[0] # here"),
+        ("a buffer has no `.sum`", "A[0] = f.sum() # here"),
+        ("did you mean `.shape`", "A[0] = f.shpae[0] # here"),
+        ("a buffer has no length", "A[0] = len(f) # here"),
+        ("a slice cannot be called", "s[0, :](1) # here"),
+        ("a run-time loop cannot head", "with T.serial(4): # here\n    pass"),
+        ("a buffer and 'int'", "A[0] = f % 2 # here"),
+        ("a tensor's type cannot be indexed", "T.Tensor(4)[0] = 1 # here"),
+    ],
+)
+def test_no_error_names_a_class_of_the_tracer(tmp_path, words, line):
+    with refused("type", words):
+        execute(tmp_path, in_kernel(line))

@@ -141,7 +141,7 @@ def _library(chip: Chip) -> Library:
             library.define(_ENCODE_HALF.replace("NAME", name))
             for operator in _HALF_ARITY:
                 library.define(_half_operator(operator, dtype, chip))
-        elif chip.has("fp8"):
+        elif chip.has("fp8") and dtype in (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2):
             library.define(_ENCODE_FP8.replace("NAME", name))
     if chip.has("fp8"):
         library.define(_DECODE_E4M3)

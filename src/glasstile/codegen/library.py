@@ -14,6 +14,7 @@ TYPES = {
     ir.INT8: "signed char", ir.INT16: "short", ir.INT32: "int", ir.INT64: "long long",
     ir.UINT8: "unsigned char", ir.UINT16: "unsigned short", ir.UINT32: "unsigned", ir.UINT64: "unsigned long long",
     ir.FLOAT16: "gt_f16", ir.BFLOAT16: "gt_bf16", ir.FLOAT8_E4M3: "gt_e4m3", ir.FLOAT8_E5M2: "gt_e5m2",
+    ir.FLOAT8_E4M3_FNUZ: "gt_e4m3fnuz", ir.FLOAT8_E5M2_FNUZ: "gt_e5m2fnuz", ir.FLOAT8_E8M0: "gt_e8m0",
 }  # fmt: skip
 # The floats that C lacks. Each is a struct of its `bits`, which converts to and from `float`.
 SMALL_FLOATS = {dtype: name.removeprefix("gt_") for dtype, name in TYPES.items() if name.startswith("gt_")}
@@ -195,6 +196,33 @@ _PORTABLE = (
       return gt_decode_f16((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0f;
     }""",
     "INLINE float gt_decode_e5m2(unsigned char bits) { return gt_decode_f16(bits << 8); }",
+    # An fnuz value is half of what its bits mean in the plain format, but for the codes that are special there.
+    """
+    template <int Mantissa, int Bias> INLINE unsigned char gt_round_to_fnuz(float x) {
+      unsigned char bits = gt_round_to_fp8<Mantissa, Bias, 0x7f>(x);
+      return x != x ? 0x80 : bits == 0x80 ? 0 : bits;
+    }""",
+    "INLINE unsigned char gt_encode_e4m3fnuz(float x) { return gt_round_to_fnuz<3, 8>(x); }",
+    "INLINE unsigned char gt_encode_e5m2fnuz(float x) { return gt_round_to_fnuz<2, 16>(x); }",
+    """
+    INLINE float gt_decode_e4m3fnuz(unsigned char bits) {
+      return gt_decode_f16(bits == 0x80 ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 128.0f;
+    }""",
+    """
+    INLINE float gt_decode_e5m2fnuz(unsigned char bits) {
+      bool is_large = (bits & 0x7f) >= 0x40;
+      return gt_decode_f16(bits == 0x80 ? 0x7fff : (bits - 4 * is_large) << 8) * (is_large ? 1.0f : 0.5f);
+    }""",
+    """
+    // The magnitude, rounded up to a power of two. Code 0 is 2**-127, which is a subnormal float.
+    INLINE unsigned char gt_encode_e8m0(float x) {
+      unsigned size = gt_bitcast<unsigned>(x) & 0x7fffffff, code = (size + 0x7fffff) >> 23;
+      return size > 0x7f800000 ? 0xff : size <= 0x400000 ? 0 : code < 0xfe ? code : 0xfe;
+    }""",
+    """
+    INLINE float gt_decode_e8m0(unsigned char bits) {
+      return gt_bitcast<float>((unsigned)bits << 23 | (bits == 0 || bits == 0xff) << 22);
+    }""",
     "INLINE float gt_decode_bf16(unsigned short bits) { return gt_bitcast<float>((unsigned)bits << 16); }",
 )
 

@@ -132,8 +132,9 @@ class Operators:
         if source in SMALL_FLOATS:
             return self.cast(c_cast(value, ir.FLOAT32), ir.FLOAT32, target)
         if target in SMALL_FLOATS:
-            # Only bfloat16 reaches the integers that `float` does not hold exactly.
-            twice = source == ir.FLOAT64 or (source.is_integer and source.bits >= 32 and target == ir.BFLOAT16)
+            # Only these two reach the integers that `float` does not hold exactly.
+            reaches = target in (ir.BFLOAT16, ir.FLOAT8_E8M0)
+            twice = source == ir.FLOAT64 or (source.is_integer and source.bits >= 32 and reaches)
             odd = "gt_odd_word" if source.bits == 32 else "gt_odd_float"
             return c_cast(call(odd, value) if twice else self.cast(value, source, ir.FLOAT32), target)
         if source.is_float and target.is_integer:

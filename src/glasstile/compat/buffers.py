@@ -13,7 +13,7 @@ from glasstile.language.tracer.values import public, to_index
 
 
 def _region(operand: Any) -> Any:
-    return to_slice(widened(operand), "the argument").region
+    return to_slice(widened(operand), "the argument").bounds
 
 
 def is_in(scope: str, buffer: Any, allow_dynamic: bool = True) -> bool:

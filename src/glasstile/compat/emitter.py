@@ -67,6 +67,7 @@ class TensorCoreIntrinEmitter:
         self.block_row_warps, self.block_col_warps = block_row_warps, block_col_warps
         self.warp_row_tiles, self.warp_col_tiles, self.chunk = warp_row_tiles, warp_col_tiles, chunk
         self.warp_rows, self.warp_cols = warp_row_tiles // _TILE, warp_col_tiles // _TILE
+        self.mma_num_inst_m, self.mma_num_inst_n = self.warp_rows, self.warp_cols
         self.threads = _WARP * block_row_warps * block_col_warps * reduce_k
         self._per_register = _REGISTER_BITS // self.a_dtype.bits
         self.micro_size_k = self.k_dim = 8 * self._per_register
@@ -113,14 +114,20 @@ class TensorCoreIntrinEmitter:
             register, shift = divmod(at * bits, _REGISTER_BITS)
             c_array[first + at] = T.reinterpret((results[register] >> shift).astype(f"uint{bits}"), self.accum_dtype)
 
+    def mma_atom(
+        self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0
+    ) -> None:
+        """One 16 x 16 tile of the result. The arrays hold one step along k, so `k_inner` chooses nothing."""
+        message = "these operands are loaded without `ldmatrix`; `T.gemm` is faster"
+        remark("gemm", "no-ldmatrix", message, here(), slow=True)
+        for half in range(2):
+            self._multiply(A_local_buf, B_local_buf, C_local_buf, inst_m_idx, 2 * inst_n_idx + half)
+
     @T.macro
-    def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any) -> None:
-        remark(
-            "gemm", "no-ldmatrix", "these operands are loaded without `ldmatrix`; `T.gemm` is faster", here(), slow=True
-        )
+    def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
         for row in T.unroll(self.warp_rows):
-            for half in T.unroll(2 * self.warp_cols):
-                self._multiply(A_local_buf, B_local_buf, C_local_buf, row, half)
+            for column in T.unroll(self.warp_cols):
+                self.mma_atom(A_local_buf, B_local_buf, C_local_buf, row, column)
 
     @T.macro
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:

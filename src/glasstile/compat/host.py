@@ -30,7 +30,9 @@ _CHUNK_BYTES, _LINE_BYTES = 16, 128  # what one thread moves at once, and one pa
 
 
 def jit(func: Any = None, *, target: Any = None, **options: Any) -> Any:
-    return decorator.jit(func, target=placement.target_for(target), **options)
+    with suppress(Error):  # a library may have kernels for other chips; calling one of those is the error
+        target = placement.target_for(target)
+    return decorator.jit(func, target=target, **options)
 
 
 def compile(
@@ -147,7 +149,7 @@ hip_postproc_callback = partial(_callback, hooks.register_hip_postproc)
 def fp8_type(fp8_format: str = "e4m3", device: Any = None) -> T.dtype:
     if fp8_format not in ("e4m3", "e5m2"):
         raise error("dtype", f'an fp8 format is "e4m3" or "e5m2", not {fp8_format!r}')
-    return T.dtype(f"float8_{fp8_format}")
+    return T.dtype(f"float8_{fp8_format}{'fnuz' * (placement.chip().vendor == 'amd')}")
 
 
 def torch_fp8_type(fp8_format: str = "e4m3", device: Any = None) -> Any:
@@ -215,10 +217,10 @@ def matrix_8x8(transposed: bool) -> T.Fragment:
     return T.Fragment((8, 8), forward_thread_fn=lambda i, j: j * 4 + i // 2 if transposed else i * 4 + j // 2)
 
 
-def in_every_thread(buffer: Any, threads: int) -> T.Fragment:
+def in_every_thread(kind: type[T.Fragment], buffer: Any, threads: int) -> T.Fragment:
     """The layout in which each thread holds all of a fragment, or all of a shape."""
     shape = getattr(buffer, "shape", buffer)
-    return T.Fragment(shape, forward_thread_fn=lambda *at: at[-1] if threads > 1 else 0, replicate=threads)
+    return kind(shape, forward_thread_fn=lambda *at: at[-1] if threads > 1 else 0, replicate=threads)
 
 
 def is_named(start: str | tuple[str, ...], dtype: Any) -> bool:

@@ -13,7 +13,7 @@ from glasstile.compat.importer import Computed, Table
 from glasstile.language.library import sparse, tvm_script
 from glasstile.language.ops.warp import AMONG_32_LANES
 from glasstile.language.tracer.absent import Missing
-from glasstile.language.tracer.buffers import Slice
+from glasstile.language.tracer.buffers import Range, Slice
 from glasstile.runtime import cache
 
 VERSION = "0.1.16"  # the release of TileLang whose language we accept
@@ -124,14 +124,15 @@ _ARCHITECTURES = {
 }
 _KEYS = _from("glasstile", "PassConfigKey")
 _POLICY = _from("glasstile.language", "GemmWarpPolicy")
-_LAYOUT_CLASSES = _from("glasstile.language", "Layout", "Fragment")
+_LAYOUT_CLASSES = _from("glasstile.language", "Layout", "Fragment", "PartialFragment")
 _SWIZZLES = ("wgmma", "tcgen05mma", "volta", "full_bank", "half_bank", "quarter_bank")
 _LAYOUTS = {
     **_LAYOUT_CLASSES,
     **_from("glasstile.layout", "make_swizzled_layout", "make_linear_layout"),
     **{f"make_{kind}_swizzled_layout": host.any_swizzle for kind in _SWIZZLES},
     **_each(host.matrix_8x8, {"make_gemm_fragment_8x8": False, "make_gemm_fragment_8x8_transposed": True}),
-    "make_fully_replicated_layout_fragment": host.in_every_thread,
+    "make_fully_replicated_layout_fragment": partial(host.in_every_thread, T.Fragment),
+    "make_fully_replicated_partial_fragment": partial(host.in_every_thread, T.PartialFragment),
 }
 _MMA = {
     **{"make_mma_swizzle_layout": host.any_swizzle, "get_swizzle_layout": host.swizzled_position},
@@ -177,7 +178,12 @@ _LANGUAGE_MODULES = (
 )
 _MMA_MODULES = ("mma_macro_generator", "macro.mma_macro_generator", "mma_layout", "layout.mma_layout", "sparse_layout")
 _DIALECTS = ("tilelang.language", *(f"tilelang.{name}.language" for name in ("cuda", "rocm", "cpu")))
-_TYPES = {**_LANGUAGE, "_TORCH_DTYPE_TO_STR": host.TypeNames(), "_all_dtypes": [*ir.DTYPES]}
+_TYPES = {
+    **_LANGUAGE,
+    "_TORCH_DTYPE_TO_STR": host.TypeNames(),
+    "_all_dtypes": [*ir.DTYPES],
+    "resolve_torch_storage_dtype": lambda value: T.dtype(T.dtype(value).as_torch()),
+}
 _REQUIREMENTS = {
     "requires_cuda": testing.requires_chip("an NVIDIA chip", "sm_"),
     **dict.fromkeys(("requires_rocm", "requires_cdna"), testing.requires_chip("an AMD chip", "gfx")),
@@ -271,7 +277,7 @@ MODULES: dict[str, Table] = {
     "tvm.error": _ERRORS,
     "tvm.contrib.nvcc": _NVCC,
     "tvm.ffi": _REGISTRY,
-    "tvm.ir": {"PrimExpr": T.PrimExpr, "Range": tvm_script.Range},
+    "tvm.ir": {"PrimExpr": T.PrimExpr, "Range": Range},
     "tvm.runtime": _RUNTIME,
     "tvm.target": {"Target": targets.Target},
     "tvm.te": {"var": T.Var, "size_var": T.Var},

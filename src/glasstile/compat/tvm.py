@@ -9,7 +9,7 @@ from typing import Any
 
 from glasstile.kernels.compile.hooks import register_cuda_postproc, register_hip_postproc
 from glasstile.language.tracer.absent import Missing, misspelling_of
-from glasstile.language.tracer.dtypes import dtype
+from glasstile.language.tracer.dtypes import NarrowType, VectorType, dtype
 from glasstile.language.tracer.tracing import error
 
 _NARROW_BITS = {"int1": 1, "uint1": 1, "int2": 2, "uint2": 2}
@@ -30,8 +30,16 @@ class _NarrowType(str):
         return _NARROW_BITS[self]
 
 
-def DataType(spelling: Any) -> Any:
-    return _NarrowType(spelling) if isinstance(spelling, str) and spelling in _NARROW_BITS else dtype(spelling)
+class _OfTypes(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, dtype | NarrowType | VectorType | _NarrowType)
+
+
+class DataType(metaclass=_OfTypes):
+    """`T.dtype`, which also takes the names of the types narrower than four bits."""
+
+    def __new__(cls, spelling: Any) -> Any:
+        return _NarrowType(spelling) if isinstance(spelling, str) and spelling in _NARROW_BITS else dtype(spelling)
 
 
 def register_func(name: Any, f: Callable[..., Any] | None = None, override: bool = False) -> Any:

@@ -7,7 +7,10 @@ from glasstile.ir.dtypes import (
     BOOL,
     DTYPES,
     FLOAT8_E4M3,
+    FLOAT8_E4M3_FNUZ,
     FLOAT8_E5M2,
+    FLOAT8_E5M2_FNUZ,
+    FLOAT8_E8M0,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -23,6 +26,7 @@ from glasstile.ir.dtypes import (
     dtype_named,
     finite_range,
     representable,
+    to_scale,
     unsigned,
 )
 from glasstile.ir.evaluate import NotAnIndex, evaluate

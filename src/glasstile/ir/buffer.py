@@ -46,6 +46,7 @@ class Buffer:
     offset_bytes  A shared root's place in the block's shared memory, once allocated.
     aligned       Set on a global root that the launch promises to be aligned; see `passes.context.Context`.
     any_shape     Set on a one-dimensional parameter that takes a contiguous tensor of any shape.
+    packed        Set on a global root whose bytes hold two 4-bit elements each. It takes int8 and uint8 alike.
     may_overlap   Set on a global root that may share memory with the others so marked.
     by_hand       Set on a shared root whose accesses the user orders, with implicit barriers turned off.
     safe_value    What a load past the edge of a global tensor gives, if not zero.
@@ -68,6 +69,7 @@ class Buffer:
     may_overlap: bool = False
     by_hand: bool = False
     any_shape: bool = False
+    packed: bool = False
     safe_value: Expr | None = None
     arrivals: tuple[int, ...] | None = None
     holds: Any = None

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 # The greatest finite value of each type that NumPy lacks.
-_GREATEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "bfloat16": (2 - 2**-7) * 2.0**127}
+_GREATEST = {
+    **{"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "bfloat16": (2 - 2**-7) * 2.0**127},
+    **{"float8_e4m3fnuz": 240.0, "float8_e5m2fnuz": 57344.0, "float8_e8m0fnu": 2.0**127},
+}
 
 
 class DType(str):
@@ -61,6 +64,10 @@ UINT32 = _define("uint32", "uint", 32)
 UINT64 = _define("uint64", "uint", 64)
 FLOAT8_E4M3 = _define("float8_e4m3fn", "float", 8)
 FLOAT8_E5M2 = _define("float8_e5m2", "float", 8)
+# AMD's variants have no -0.0 and no infinity, and their one NaN has the bits of -0.0.
+FLOAT8_E4M3_FNUZ = _define("float8_e4m3fnuz", "float", 8)
+FLOAT8_E5M2_FNUZ = _define("float8_e5m2fnuz", "float", 8)
+FLOAT8_E8M0 = _define("float8_e8m0fnu", "float", 8)  # the scale of the MX formats: a power of two, or NaN
 FLOAT16 = _define("float16", "float", 16)
 BFLOAT16 = _define("bfloat16", "float", 16)
 FLOAT32 = _define("float32", "float", 32)
@@ -80,10 +87,17 @@ def finite_range(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest finite value."""
     if dtype.is_float:
         top = _GREATEST.get(dtype) or float(np.finfo(dtype.numpy).max)
-        return -top, top
+        return 1 / top if dtype == FLOAT8_E8M0 else -top, top
     if dtype.kind == "int":
         return -(1 << dtype.bits - 1), (1 << dtype.bits - 1) - 1
     return 0, 1 if dtype == BOOL else (1 << dtype.bits) - 1
+
+
+def to_scale(values: Any) -> Any:
+    """Round magnitudes up to the powers of two that e8m0 holds, so that what they scale cannot overflow."""
+    size = np.clip(np.abs(np.asarray(values, np.float64)), *finite_range(FLOAT8_E8M0))
+    fraction, exponent = np.frexp(size)
+    return np.ldexp(np.ceil(fraction * 2) / 2, exponent)
 
 
 def representable(value: bool | int | float, dtype: DType) -> bool | int | float:
@@ -95,6 +109,8 @@ def representable(value: bool | int | float, dtype: DType) -> bool | int | float
         if isinstance(value, float):  # truncates and saturates, as the GPU's conversion does
             return 0 if value != value else int(min(max(value, low), high))
         return (int(value) - low) % (1 << dtype.bits) + low
+    if dtype == FLOAT8_E8M0:
+        return float(to_scale(value))
     if dtype.bits == 8 and value == value:
         value = min(max(value, low), high)
     with np.errstate(over="ignore"):

@@ -55,6 +55,8 @@ def cast(values: Any, dtype: ir.DType) -> Any:
         values = values.astype(np.float32)
     if source.is_float and dtype.is_integer:
         return _float_to_integer(values, dtype)
+    if dtype == ir.FLOAT8_E8M0:
+        return ir.to_scale(values).astype(dtype.numpy)
     if dtype.is_float and dtype.bits < 32:
         if values.dtype != np.float32:
             wide = values.astype(np.float64)

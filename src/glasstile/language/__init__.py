@@ -83,6 +83,7 @@ from glasstile.language.ops.debugging import assume, breakpoint, device_assert, 
 from glasstile.language.ops.hints import (
     Fragment,
     Layout,
+    PartialFragment,
     annotate_compile_flags,
     annotate_layout,
     annotate_min_blocks_per_sm,
@@ -322,6 +323,7 @@ int8, int16, int32, int64 = map(dtype, ("int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
 float16, bfloat16, float32, float64 = map(dtype, ("float16", "bfloat16", "float32", "float64"))
 float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
+float8_e4m3fnuz, float8_e5m2fnuz, float8_e8m0fnu = map(dtype, ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"))
 int4, uint4, float4_e2m1fn = map(dtype, ("int4", "uint4", "float4_e2m1fn"))
 
 _ON_VECTORS = ("abs", "min", "max", "clamp", "clamp_symmetric", "fma", "fmul", "exp", "exp2", "log", "log2", "sqrt")

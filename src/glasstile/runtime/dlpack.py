@@ -13,7 +13,14 @@ from glasstile import ir
 # DLDeviceType. Pinned host memory counts as the host's, and managed memory as the GPU's.
 PLATFORMS = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}  # DLDataTypeCode
-_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_NAMES = {
+    6: "bool",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 _READ_ONLY, _COPIED = 1, 2
 
 

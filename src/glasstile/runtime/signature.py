@@ -7,9 +7,9 @@ import itertools
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -75,6 +75,10 @@ def _widen(size: ir.Var) -> str:
 
 def _is_dynamic(extent: int | ir.Expr) -> bool:
     return isinstance(extent, ir.Expr) and bool(extent.vars)
+
+
+def _is_half(extent: int | ir.Expr) -> TypeGuard[ir.Op]:
+    return isinstance(extent, ir.Op) and extent.name == "floordiv" and ir.as_int(extent.args[1]) == 2
 
 
 def _extents(buffers: Iterable[ir.Buffer]) -> list[int | ir.Expr]:
@@ -191,6 +195,8 @@ class Signature:
         if tensor is None:
             fix = "pass a PyTorch tensor, a NumPy array or anything with DLPack or the CUDA Array Interface"
             raise self.error("type", buffer, f"must be a tensor, not {type(value).__name__}", fix)
+        if buffer.packed and tensor.dtype in (ir.INT8, ir.UINT8):
+            tensor = replace(tensor, dtype=buffer.dtype)
         if tensor.dtype != buffer.dtype:
             raise self.error("dtype", buffer, f"has dtype {tensor.dtype}, but {buffer.dtype} is declared")
         if buffer.any_shape and same_strides(tensor.shape, tensor.strides, ir.row_major(tensor.shape)):
@@ -240,6 +246,10 @@ class Signature:
             for declared, stride, extent in zip(buffer.strides or (), tensor.strides, tensor.shape):
                 entry = (declared, max(stride, 0), f"from the strides of `{buffer.name}`")
                 (arbitrary if extent == 1 or tensor.is_empty else known).append(entry)
+            if buffer.packed:  # half of a count of elements gives that count, unless something else gives an odd one
+                halves = zip((buffer.shape[-1], *(buffer.strides or ())), (tensor.shape[-1], *tensor.strides))
+                origin = f"from the 4-bit elements of `{buffer.name}`"
+                arbitrary[:0] = [(half.args[0], 2 * count, origin) for half, count in halves if _is_half(half)]
         known.sort(key=lambda entry: not isinstance(entry[0], ir.Var))
         for equations in (known, known + arbitrary):
             count = -1

@@ -61,7 +61,7 @@ class Tensor:
 
     def array(self) -> NDArray[Any]:
         """A NumPy view of a tensor on the host."""
-        return np.asarray(self.owner) if self.library == "numpy" else self._bits().view(self.dtype.numpy)
+        return (np.asarray(self.owner) if self.library == "numpy" else self._bits()).view(self.dtype.numpy)
 
     def _bits(self) -> NDArray[Any]:
         """A view as unsigned integers. For a tensor on a GPU it is good for address arithmetic only."""

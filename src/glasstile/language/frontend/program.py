@@ -10,6 +10,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, Remark
 from glasstile.language.ops.memory import TensorType, ptr
+from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.buffers import Handle
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.tracing import (
@@ -79,7 +80,11 @@ def parameter(name: str, annotation: Any, where: Location) -> Handle | Value | p
     if annotation is ptr or isinstance(annotation, ptr):
         return ptr(name)
     if isinstance(annotation, Value) and isinstance(annotation.expr, ir.Var):
-        return annotation
+        if is_dynamic_size(annotation.expr):
+            return annotation
+        annotation = annotation.dtype
+    if isinstance(annotation, Missing):
+        annotation()
     if not isinstance(annotation, str) and annotation not in (int, float, bool):
         fix = f"annotate it, as in `{name}: T.Tensor(shape, dtype)` or `{name}: T.int32`"
         raise CompileError("parameter", f"`{name}` has no tensor or scalar type", where, fix=fix)

@@ -17,6 +17,7 @@ from glasstile import ir
 from glasstile.diagnostics import CompileError, Error, Location
 from glasstile.language.frontend import late_annotations, rewriter, source, syntax
 from glasstile.language.frontend.control import Body
+from glasstile.language.frontend.misuse import in_users_words
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.objects import BODY, closure_of, note_kernel
 from glasstile.language.tracer.state import PythonState
@@ -49,7 +50,8 @@ def as_compile_error(failure: Exception, fallback: Location) -> Error:
         result = CompileError("limit", "this nests too deeply for Python's stack", *chain[:1] or [fallback])
     else:
         kind = "assertion" if isinstance(failure, AssertionError) else "python"
-        result = CompileError(kind, f"{type(failure).__name__}: {failure}", *chain[:1] or [fallback])
+        kind, message, fix = in_users_words(failure) or (kind, f"{type(failure).__name__}: {failure}", "")
+        result = CompileError(kind, message, *chain[:1] or [fallback], fix=fix)
     for caller in [each for each in chain[1:] if each not in result.locations][:3]:
         result.locations.append(caller)
         result.labels.append("called from here")

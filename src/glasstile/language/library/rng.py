@@ -10,15 +10,17 @@ import math
 from typing import Any, NamedTuple
 
 from glasstile import ir
+from glasstile.diagnostics import remark
 from glasstile.language.ops import maths
 from glasstile.language.ops.branches import Else, If, Then
 from glasstile.language.ops.kernel import get_block_binding, get_block_extent
 from glasstile.language.ops.memory import allocate
 from glasstile.language.tracer.buffers import Variable
-from glasstile.language.tracer.tracing import error, launch, let
+from glasstile.language.tracer.tracing import error, here, launch, let
 from glasstile.language.tracer.values import Value, to_expr, type_of
 
 _PHILOX = "curandStatePhilox4_32_10_t"
+_GENERATORS = (_PHILOX, "curandStateMRG32k3a_t", "curandStateXORWOW_t")
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -59,8 +61,10 @@ def _philox(counter: tuple[Value, ...], key: tuple[Value, ...]) -> tuple[Value, 
 
 def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX) -> None:
     """Start this thread at word `off` of stream `seq`. By default each thread of the grid has a stream of its own."""
+    if generator not in _GENERATORS:
+        raise error("unsupported", f"there is no generator {generator!r}", f'use "{_PHILOX}"')
     if generator != _PHILOX:
-        raise error("unsupported", f"there is no generator {generator!r}", f'the only one is "{_PHILOX}"')
+        remark("rng", "other-generator", f"these numbers come from Philox, and not from {generator}", here())
     if seq is None:
         seq = maths.cast(0, "int64")
         for axis in (2, 1, 0):

@@ -57,9 +57,10 @@ def ieee_frsqrt(x: Any) -> Value:
 
 
 def clamp_symmetric(x: Any, limit: Any) -> Value:
-    """`x`, with its magnitude limited to that of `limit`."""
+    """`x`, with its magnitude limited to that of `limit`. A NaN in either gives NaN."""
     (number,) = _floats(x)
-    return maths.copysign(maths.min(abs(number), abs(maths.cast(limit, number.dtype))), number)
+    size, most = abs(number), abs(maths.cast(limit, number.dtype))
+    return maths.copysign(select((size <= most) | maths.isnan(size), size, most), number)
 
 
 def find_nth_set(mask: Any, base: Any, offset: Any) -> Value:

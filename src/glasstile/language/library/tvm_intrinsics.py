@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from glasstile import ir
+from glasstile.language.library.extern import import_source
 from glasstile.language.ops.branches import if_then_else
 from glasstile.language.ops.kernel import get_thread_binding
 from glasstile.language.ops.loops import serial
@@ -43,7 +44,9 @@ def attr(node: Any, attr_key: str, value: Any) -> AbstractContextManager[None]:
     """`"reduce_scope"` names the reducer of the `T.tvm_thread_allreduce` inside. Keys that affect only speed pass."""
     if attr_key == "reduce_scope" and isinstance(node, comm_reducer):
         return _reducing(node)
-    if not _HINT_KEYS.fullmatch(attr_key):
+    if attr_key == "pragma_import_c":
+        import_source(value)
+    elif not _HINT_KEYS.fullmatch(attr_key):
         fix = 'it takes "reduce_scope" with a `T.comm_reducer`, "async_scope", and the "pragma_" keys'
         raise error("unsupported", f"`T.attr` has no meaning for {attr_key!r}", fix)
     return nullcontext()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 from glasstile import ir
 from glasstile.language.ops import maths
@@ -14,13 +13,12 @@ from glasstile.language.ops.debugging import device_assert
 from glasstile.language.ops.loops import loop_while
 from glasstile.language.ops.memory import Pointer, access_ptr, alloc_buffer, dynamic, ptr, view
 from glasstile.language.ops.tensors import Ref, make_tensor
+from glasstile.language.tracer import dtypes
 from glasstile.language.tracer.buffers import Element, Handle
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.names import snapshot
-from glasstile.language.tracer.tracing import error
+from glasstile.language.tracer.tracing import current, emit, error
 from glasstile.language.tracer.values import Value, binary, to_address, to_expr, type_of
-
-_unnamed = itertools.count()
 
 
 class _OfVariables(type(Ref)):  # type: ignore[misc]
@@ -32,7 +30,7 @@ class Var(Ref, metaclass=_OfVariables):
     """As an annotation, `T.Ref`. Called, it gives a `T.dynamic` size."""
 
     def __new__(cls, name: str = "", dtype: Any = "int32", span: Any = None) -> Any:
-        return dynamic(name or f"size{next(_unnamed)}", dtype)
+        return dynamic(name, dtype) if name else dtypes.dtype(dtype)()
 
 
 def var(dtype: Any, name: str = "") -> Any:
@@ -85,9 +83,15 @@ def bind(expr: Any, type_annotation: Any = None) -> Any:
     return snapshot("bound", expr if type_annotation is None else maths.cast(expr, type_annotation))
 
 
-def let(expr: Any) -> Any:
-    """`with T.let(expr) as value:`."""
-    return nullcontext(bind(expr))
+def let(v: Any, value: Any = None) -> Any:
+    """`with T.let(value) as name:`, or `T.let(v, value)` for a `v` from `T.int32()`, until the end of the block."""
+    if value is None:
+        return nullcontext(bind(v))
+    var = to_expr(v)
+    if not isinstance(var, ir.Var) or var in current().visible:
+        raise error("type", f"`{v!r}` has a value already", "assign the new value to a name")
+    emit(ir.Let(var, to_expr(value, var.dtype)))
+    return nullcontext(v)
 
 
 @contextmanager
@@ -111,13 +115,6 @@ def Assert(condition: Any, message: str = "", error_kind: str = "") -> Any:
 def ignored_frame(*args: Any, **keywords: Any) -> Any:
     """For what describes a block to TVM's scheduler, and may head a `with` block."""
     return nullcontext()
-
-
-class Range(NamedTuple):
-    """One dimension of a slice's `.region`."""
-
-    min: Any
-    extent: Any
 
 
 def decl_buffer(

@@ -111,7 +111,7 @@ atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
 
 def _run(operand: Any, count: int) -> ir.Region:
     """`count` elements along the last dimension."""
-    region = operand.region if isinstance(operand, Slice) else to_region(operand, "an operand of a vector atomic")
+    region = operand.bounds if isinstance(operand, Slice) else to_region(operand, "an operand of a vector atomic")
     if not region.origin:
         raise error("shape", f"`{region.buffer.name}` is a single value, where {count} are needed")
     return check_inside(ir.Region(region.buffer, region.origin, (*[1] * (len(region.origin) - 1), count)))

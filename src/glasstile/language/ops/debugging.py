@@ -123,7 +123,7 @@ def _line(message: str, pieces: Sequence[str | _Formatted]) -> dict[str, Any]:
 def _tile(operand: Any, what: str, spec: str = "") -> dict[str, Any]:
     """The fields of a statement that shows a tile. Of a packed tensor it shows whole bytes."""
     box = to_slice(widened(operand), what)
-    region, axes, kind = check_inside(box.region), box.sliced, getattr(operand, "narrow", None)
+    region, axes, kind = check_inside(box.bounds), box.sliced, getattr(operand, "narrow", None)
     if region.buffer.arrivals is not None:
         raise error("type", f"`{region.buffer.name}` is a barrier, and has no elements to print")
     if math.prod(ir.as_int(each) or 0 for each in region.extents) > MOST_ELEMENTS:

@@ -149,6 +149,17 @@ class Fragment:
 
         return self._derived([extent * count for extent, count in zip(self.shape, repeats)], self.copies, thread)
 
+    def reshape(self, shape: Sequence[int]) -> Fragment:
+        """The same holders for the same elements in row-major order."""
+        if math.prod(shape) != math.prod(self.shape):
+            raise error("layout", f"a layout of shape {self.shape} cannot take the shape {tuple(shape)}")
+
+        def thread(*at: Any) -> Any:
+            flat = sum(index * step for index, step in zip(at, ir.row_major(shape)))
+            return self._thread(*ir.unravel(flat, self.shape), at[-1])
+
+        return self._derived(shape, self.copies, thread)
+
     def replicate(self, replicate: int) -> Fragment:
         """So many copies of the whole, each in further threads."""
         size, old = self.get_thread_size(), self.copies
@@ -170,6 +181,13 @@ class Fragment:
             return None
         by_thread = np.argsort(owners, kind="stable").reshape(len(counts), -1).T
         return layout.fit(self.shape, [axis.ravel()[by_thread] for axis in grid[:-1]], by_thread.shape, low)
+
+
+class PartialFragment(Fragment):
+    """Says which threads hold the partial results of a reducer. The compiler chooses that for itself."""
+
+    def __init__(self, *args: Any, combine: int | None = None, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
 
 
 def fragment_layout(given: Any, shape: Sequence[Extent]) -> layout.Layout | None:
@@ -201,6 +219,8 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     for handle, given in layout_map.items():
         on_chip = isinstance(handle, NarrowTile) and not handle.is_packed
         buffer = to_buffer(handle.wide if on_chip else handle, "a key of `T.annotate_layout`")
+        if isinstance(given, PartialFragment):
+            continue
         if buffer.scope is ir.Scope.LOCAL or (isinstance(given, layout.AnySwizzle) and buffer.scope is ir.Scope.SHARED):
             continue
         if buffer.base is not None and buffer.scope is not ir.Scope.GLOBAL:

@@ -64,6 +64,8 @@ class Kernel:
         check_limit(math.prod(block), ir.MAX_THREADS, "threads in a block")
         check_limit(len(tracer.kernels) + 1, limits.LAUNCHES, "launches in a function")
         self.launch = Launch(tuple(map(ir.as_expr, extents)), block, [prelude] if prelude else [])
+        if not isinstance(name, str | None):
+            raise error("type", f"the name of a kernel is a string, not {name!r}")
         self.name = name
         if cluster_dims is not None:
             self._set_cluster(_sizes(cluster_dims, "`cluster_dims`"), extents[0])

@@ -65,7 +65,16 @@ def _on_two_floats(name: str) -> Callable[[Any, Any], Value]:
     return lambda x, y: wrap(ir.op(name, *_floats(x, y)))
 
 
-atan2, fmod, copysign = map(_on_two_floats, ("atan2", "fmod", "copysign"))
+atan2, fmod = map(_on_two_floats, ("atan2", "fmod"))
+
+
+def copysign(x: Any, y: Any) -> Value:
+    """Of a 16-bit float only the sign bit changes. A conversion on the way would replace a NaN's other bits."""
+    if type_of(x) not in (ir.FLOAT16, ir.BFLOAT16) or _is_python(y):
+        return _on_two_floats("copysign")(x, y)
+    (source,) = _floats(y)
+    sign = ir.cast(ir.bitcast(source, ir.unsigned(source.dtype.bits)) >> source.dtype.bits - 1, ir.UINT16)
+    return wrap(ir.bitcast(ir.bitcast(to_expr(x), ir.UINT16) & 0x7FFF | sign << 15, type_of(x)))
 
 
 def _approximate(name: str, before: float = 1, after: float = 1) -> Callable[[Any], Value]:
@@ -189,6 +198,8 @@ def find_first_set(x: Any) -> Value:
 def infinity(dtype: Any) -> Value:
     """Infinity. A type that has none gives its largest value."""
     kind = as_dtype(dtype)
+    if kind == ir.FLOAT8_E5M2:  # a cast saturates, so only its bits give it
+        return Value(ir.bitcast(ir.Const(0x7C, ir.UINT8), kind))
     return Value(ir.Const(math.inf, kind))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
@@ -14,12 +13,12 @@ from glasstile.language.tracer import limits
 from glasstile.language.tracer.buffers import Handle, Variable, to_buffer
 from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type, vector_type
 from glasstile.language.tracer.extents import Extent, expanded, to_shape
-from glasstile.language.tracer.narrow import NarrowTile, packed_shape, packed_strides
+from glasstile.language.tracer.narrow import NarrowTile, NarrowVariable, packed_shape, packed_strides
 from glasstile.language.tracer.tracing import (
-    DYNAMIC_SIZES,
     Kind,
     check_limit,
     current,
+    dynamic_size,
     error,
     here,
     is_dynamic_size,
@@ -34,7 +33,6 @@ _SCOPES = {
     **{"local.fragment": ir.Scope.FRAGMENT, "global": ir.Scope.GLOBAL},
 }
 _MOST_ARRIVALS = (1 << 20) - 1  # PTX ISA, "Contents of the mbarrier object"
-_declaring = threading.Lock()
 
 
 def split_names(names: Any) -> list[str]:
@@ -49,8 +47,7 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     kind = as_dtype(dtype)
     if not kind.is_integer:
         raise error("dtype", f"a size is an integer, not a {kind}")
-    with _declaring:
-        sizes = [Value(DYNAMIC_SIZES.setdefault((each, kind), ir.Var(each, kind))) for each in split_names(name)]
+    sizes = [Value(dynamic_size(each, kind)) for each in split_names(name)]
     return sizes[0] if len(sizes) == 1 else tuple(sizes)
 
 
@@ -65,7 +62,9 @@ class TensorType:
     narrow: NarrowType | None = None  # then `shape` and `dtype` are those of the bytes
 
     def tensor(self, name: str, where: Location) -> Handle:
-        buffer = ir.Buffer(name, self.dtype, self.shape, ir.Scope.GLOBAL, self.strides, loc=where)
+        buffer = ir.Buffer(
+            name, self.dtype, self.shape, ir.Scope.GLOBAL, self.strides, packed=bool(self.narrow), loc=where
+        )
         return NarrowTile(self.narrow, buffer) if self.narrow else Handle(buffer)
 
     def description(self) -> SimpleNamespace:
@@ -182,8 +181,10 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
     values = [each for each in (*args, init) if each is not None and not isinstance(each, str)]
     if len(values) > 1:
         raise error("type", "a variable has one initial value")
-    kind, of_type = (VectorVariable, dtype) if vector_type(dtype) else (Variable, as_dtype(dtype))
-    variable = kind(allocate("variable", (), of_type, "local").buffer)
+    if narrow := narrow_type(dtype):
+        variable: Variable = NarrowVariable(narrow, allocate("variable", (), narrow.arithmetic, "local").buffer)
+    else:
+        variable = (VectorVariable if vector_type(dtype) else Variable)(allocate("variable", (), dtype, "local").buffer)
     variable.store(values[0] if values else 0)
     current().loose.append(variable)
     return variable

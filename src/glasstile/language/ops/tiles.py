@@ -48,6 +48,8 @@ def matrix(operand: Any, name: str) -> ir.Region:
 def _check_types(a: ir.DType, b: ir.DType, c: ir.DType) -> None:
     if a != b and not (a.bits == b.bits == 8 and a.is_float == b.is_float):
         raise error("dtype", f"the operands of a product must have one type, not {a} and {b}", "cast one with `T.copy`")
+    if ir.FLOAT8_E8M0 in (a, b):
+        raise error("dtype", f"{ir.FLOAT8_E8M0} is for scales, and has no product", "scale the operands or the result")
     if ir.BOOL in (a, c) or (a.is_float and not c.is_float) or c.bits == 8:
         fix = f"make the result {'float32' if a.is_float else 'int32'}"
         raise error("dtype", f"a product of {a} cannot accumulate in {c}", fix)

@@ -38,7 +38,6 @@ _TILELANG = {
     r"index_map": "use a `T.Layout`, or a plain function",
     r"validate_gemm_ab_dtypes": "`T.gemm` checks its operands itself",
     r"vector(low|high|combine)": "use `T.Shuffle`",
-    r"PartialFragment": "`T.alloc_reducer` needs no layout",
     r"tvm_tuple": "use a Python tuple",
     r"Reduce|ProducerLoad": "use `T.reduce_sum` and its kin",
     r"(tvm_)?call_c?packed\w*|anylist_\w+|tvm_(stack|struct|throw)_\w+|TVMBackend\w+|lookup_param|isnullptr": (

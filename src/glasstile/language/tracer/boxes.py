@@ -42,10 +42,10 @@ class Boxes(NamedTuple):
 
 def _box_at(point: Element, other: Slice) -> ir.Region:
     """A point is the origin of a box with the other side's extents, along its trailing dimensions."""
-    rank, extents = len(point.origin), other.region.extents
+    rank, extents = len(point.origin), other.bounds.extents
     if any(extent != 1 for extent in extents[: max(len(extents) - rank, 0)]):
-        extents = other.region.shape
-    if len(other.region.shape) > rank:
+        extents = other.bounds.shape
+    if len(other.bounds.shape) > rank:
         raise error(
             "shape",
             f"`{other!r}` has shape {extents}, but `{point.buffer.name}` has only {rank} dimensions",
@@ -54,10 +54,10 @@ def _box_at(point: Element, other: Slice) -> ir.Region:
 
 
 def _paired_axes(source: Slice, target: Slice) -> tuple[Sequence[int], Sequence[int]]:
-    for ours, theirs in ((source.region.axes, target.region.axes), (source.sliced, target.sliced)):
+    for ours, theirs in ((source.bounds.axes, target.bounds.axes), (source.sliced, target.sliced)):
         if len(ours) == len(theirs):
             return ours, theirs
-    message = f"`{source!r}` has shape {source.region.shape}, but `{target!r}` has {target.region.shape}"
+    message = f"`{source!r}` has shape {source.bounds.shape}, but `{target!r}` has {target.bounds.shape}"
     raise error("shape", message, "give both sides the same extents; dimensions of extent 1 do not count")
 
 
@@ -79,7 +79,7 @@ def _ends_only_at_edge(region: ir.Region, axis: int, needed: Extent) -> bool:
 
 def _may_end_early(side: Slice, axis: int, needed: Extent, is_source: bool) -> bool:
     """Whether a slice's run-time length may cut the copy short. A constant one that differs is a mistake."""
-    region = side.region
+    region = side.bounds
     spare = distance(needed, region.extents[axis])
     if not isinstance(spare, int):
         return not _ends_only_at_edge(region, axis, needed)
@@ -94,10 +94,10 @@ def _may_end_early(side: Slice, axis: int, needed: Extent, is_source: bool) -> b
 def resolve_boxes(src: Any, dst: Any) -> Boxes:
     if isinstance(src, Element) and not isinstance(dst, Element):
         target = to_slice(dst, "the destination")
-        boxes = Boxes(_box_at(src, target), target.region)
+        boxes = Boxes(_box_at(src, target), target.bounds)
     elif isinstance(dst, Element) and not isinstance(src, Element):
         source = to_slice(src, "the source")
-        boxes = Boxes(source.region, _box_at(dst, source))
+        boxes = Boxes(source.bounds, _box_at(dst, source))
     else:
         if isinstance(src, Handle) and isinstance(dst, Handle):
             _check_whole(src.buffer, dst.buffer)
@@ -125,12 +125,12 @@ def _resolve_slices(source: Slice, target: Slice) -> Boxes:
     source_axes, target_axes = _paired_axes(source, target)
     source_leads = _NEARNESS[source.buffer.scope] >= _NEARNESS[target.buffer.scope]
     leader, follower = (source, target) if source_leads else (target, source)
-    extents, lengths = list(follower.region.extents), []
+    extents, lengths = list(follower.bounds.extents), []
     for pair in zip(source_axes, target_axes):
         leading, following = pair if source_leads else pair[::-1]
-        extents[following] = leader.region.extents[leading]
+        extents[following] = leader.bounds.extents[leading]
         if _may_end_early(follower, following, extents[following], is_source=not source_leads):
-            lengths.append((*pair, follower.region.extents[following]))
-    fitted = ir.Region(follower.buffer, follower.region.origin, tuple(extents))
-    regions = (leader.region, fitted) if source_leads else (fitted, leader.region)
+            lengths.append((*pair, follower.bounds.extents[following]))
+    fitted = ir.Region(follower.buffer, follower.bounds.origin, tuple(extents))
+    regions = (leader.bounds, fitted) if source_leads else (fitted, leader.bounds)
     return Boxes(*regions, tuple(lengths), source_is_short=bool(lengths) and not source_leads)

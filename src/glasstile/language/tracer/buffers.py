@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, remark
@@ -196,6 +196,11 @@ class Variable(Element):
         self[key].store(value)
 
 
+class Range(NamedTuple):
+    min: Any
+    extent: Any
+
+
 class Slice(VectorOperand, _Tile):  # type: ignore[misc]
     """A box of a buffer. `sliced` lists the dimensions that were written as slices.
 
@@ -206,22 +211,27 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
         self._region, self.sliced, self.buffer, self.moment = region, sliced, region.buffer, moments.now()
 
     @property
-    def region(self) -> ir.Region:
+    def bounds(self) -> ir.Region:
         """The box that its bounds gave when Python evaluated them."""
         origin = tuple(moments.at(self.moment, each) for each in self._region.origin)
         extents = tuple(n if isinstance(n, int) else moments.at(self.moment, n) for n in self._region.extents)
         return ir.Region(self.buffer, origin, extents)
 
     @property
+    def region(self) -> list[Range]:
+        """The same as programs see it: a range for each dimension of the buffer."""
+        return [Range(*map(public, pair)) for pair in zip(self.bounds.origin, self.bounds.extents)]
+
+    @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(public(self.region.extents[axis]) for axis in self.sliced)
+        return tuple(public(self.bounds.extents[axis]) for axis in self.sliced)
 
     @property
     def dtype(self) -> dtypes.dtype:
         return dtypes.dtype(self.buffer.dtype)
 
     def address(self) -> ir.Address:
-        return ir.Address(self.buffer, self.region.origin)
+        return ir.Address(self.buffer, self.bounds.origin)
 
     def scope(self) -> str:
         return Handle(self.buffer).scope()
@@ -231,16 +241,16 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
 
     def __getitem__(self, key: Any) -> Element | Slice:
         """Indices count from the start of the slice, along its sliced dimensions."""
-        region = self.region
+        region = self.bounds
         shape = tuple(region.extents[axis] for axis in self.sliced)
         part = Handle(ir.Buffer(repr(self), self.buffer.dtype, shape, self.buffer.scope))[key]
-        starts = dict(zip(self.sliced, part.indices if isinstance(part, Element) else part.region.origin))
+        starts = dict(zip(self.sliced, part.indices if isinstance(part, Element) else part.bounds.origin))
         origin = tuple(start + starts.get(axis, 0) for axis, start in enumerate(region.origin))
         if isinstance(part, Element):
             return Element(self.buffer, origin)
         if all(isinstance(size, int) for size in shape):
-            check_inside(ir.Region(replace(part.buffer, scope=ir.Scope.LOCAL), part.region.origin, part.region.extents))
-        lengths = dict(zip(self.sliced, part.region.extents))
+            check_inside(ir.Region(replace(part.buffer, scope=ir.Scope.LOCAL), part.bounds.origin, part.bounds.extents))
+        lengths = dict(zip(self.sliced, part.bounds.extents))
         extents = tuple(lengths.get(axis, 1) for axis in range(len(origin)))
         return Slice(ir.Region(self.buffer, origin, extents), tuple(self.sliced[axis] for axis in part.sliced))
 
@@ -249,7 +259,7 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
 
     def _lanes(self) -> ir.Buffer | None:
         """New registers for it as a vector, if it is one."""
-        shape = check_inside(self.region).shape
+        shape = check_inside(self.bounds).shape
         if len(shape) != 1 or not dtypes.vector_type(f"{self.buffer.dtype}x{shape[0]}"):
             return None
         return ir.Buffer("lanes", self.buffer.dtype, shape, ir.Scope.LOCAL, loc=here())
@@ -257,11 +267,11 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
     def vector(self) -> Vector:
         if (held := self._lanes()) is None:
             raise not_a_scalar(self)
-        loads = [ir.Load(self.buffer, self.region.at([lane])) for lane in range(held.dims[0])]
+        loads = [ir.Load(self.buffer, self.bounds.at([lane])) for lane in range(held.dims[0])]
         values = [moments.at(self.moment, each) for each in loads]
         if values[0] is not loads[0]:  # it may have been overwritten since
             return Vector([Value(each) for each in values])
-        _move_lanes(self.region, ir.Region.whole(held))
+        _move_lanes(self.bounds, ir.Region.whole(held))
         return Vector([Value(ir.Load(held, (lane,))) for lane in range(held.dims[0])])
 
     def astype(self, dtype: Any) -> Vector:
@@ -273,10 +283,10 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
             raise error("type", "a slice cannot be assigned to, except a vector of 2, 4, ... 64 elements", fix)
         for lane, each in enumerate(to_vector(value, held.dims[0])):
             Element(held, (ir.as_expr(lane),)).store(each)
-        _move_lanes(ir.Region.whole(held), self.region)
+        _move_lanes(ir.Region.whole(held), self.bounds)
 
     def __repr__(self) -> str:
-        spans = zip(self.region.origin, self.region.extents)
+        spans = zip(self.bounds.origin, self.bounds.extents)
         parts = (f"{at}:{at + extent}" if axis in self.sliced else f"{at}" for axis, (at, extent) in enumerate(spans))
         return f"{self.buffer.name}[{', '.join(parts)}]"
 
@@ -314,7 +324,7 @@ def to_slice(operand: Any, what: str) -> Slice:
 
 
 def to_region(operand: Any, what: str) -> ir.Region:
-    return check_inside(to_slice(operand, what).region)
+    return check_inside(to_slice(operand, what).bounds)
 
 
 def static_region(operand: Any, what: str) -> ir.Region:

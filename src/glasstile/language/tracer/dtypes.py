@@ -12,11 +12,12 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.language.tracer.absent import Missing
-from glasstile.language.tracer.tracing import error
+from glasstile.language.tracer.tracing import dynamic_size, error
 
 _ALIASES = {
     **dict.fromkeys(("float", "tfloat32"), ir.FLOAT32),
     **dict.fromkeys(("float8_e4m3", "e4m3_float8"), ir.FLOAT8_E4M3),
+    **{"e4m3fnuz_float8": ir.FLOAT8_E4M3_FNUZ},
     **{"e5m2_float8": ir.FLOAT8_E5M2, "half": ir.FLOAT16, "double": ir.FLOAT64},
     **{"char": ir.INT8, "short": ir.INT16, "int": ir.INT32, "long": ir.INT64},
     **{"uchar": ir.UINT8, "ushort": ir.UINT16, "uint": ir.UINT32, "ulong": ir.UINT64},
@@ -57,7 +58,8 @@ class NarrowType(str):
         return (-6.0, 6.0) if self.is_float else (0, 15) if self == "uint4" else (-8, 7)
 
     def as_torch(self) -> Any:
-        return dtype(self.storage).as_torch()
+        """The type of a pair, in the releases of PyTorch that have one, and else that of its byte."""
+        return getattr(importlib.import_module("torch"), f"{self}_x2", dtype(self.storage).as_torch())
 
     def __call__(self, value: Any) -> Any:
         return make_value(self, value)
@@ -137,7 +139,7 @@ def as_dtype(spelling: Any) -> ir.DType:
         fix = f"give it the type {vector.element}, and a last dimension of {vector.lanes}"
         raise error("dtype", f"{name} is a vector, which only values, variables, local and shared buffers can be", fix)
     if name in NARROW:
-        raise error("dtype", f"{name} is narrower than a byte, so only tensors, tiles and `T.cast` take it")
+        raise error("dtype", f"{name} is narrower than a byte, so only tensors, tiles, variables and `T.cast` take it")
     if name.startswith(("float4", "float6")):
         raise error("dtype", f"{name} is narrower than a byte", "pack the values into uint8, and unpack with >> and &")
     near = difflib.get_close_matches(name.replace("fp", "float").replace("bf16", "bfloat16"), list(ir.DTYPES), 1)
@@ -158,10 +160,9 @@ class dtype(ir.DType):
         return narrow_type(name) or vector_type(name) or _PUBLIC[as_dtype(spelling)]  # type: ignore[return-value]
 
     def __call__(self, value: Any = None) -> Any:
+        """Without a value, it gives a name for a parameter or for `T.let`. An integer's is a dynamic size too."""
         if value is None:
-            raise error(
-                "type", f"`T.{self}()` needs a value", "a size is a `T.dynamic`, and a variable a `T.alloc_var`"
-            )
+            value = dynamic_size("", as_dtype(self)) if self.is_integer else ir.Var("unbound", as_dtype(self))
         return make_value(self, float(value) if isinstance(value, str) else value)
 
     @property
@@ -186,6 +187,8 @@ _PUBLIC = {inner: _public(inner) for inner in ir.DTYPES.values()}
 
 def promoted(a: ir.DType, b: ir.DType) -> ir.DType:
     """A float beats an integer, and the wider beats the narrower; then unsigned beats signed."""
+    if ir.FLOAT8_E8M0 in (a, b):  # its range is that of float32, and it holds hardly any result
+        return ir.FLOAT64 if ir.FLOAT64 in (a, b) else ir.FLOAT32
     if a == b:
         return a
     if a.is_float and b.is_float and a.bits == b.bits:

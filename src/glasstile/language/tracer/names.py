@@ -47,7 +47,7 @@ def snapshot(name: str, value: Any) -> Any:
     elif isinstance(value, Value) and in_kernel():
         return _evaluated(name, value)
     elif isinstance(value, Slice) and in_kernel():
-        region = value.region
+        region = value.bounds
         origin = tuple(settled(f"{name}_start", each) for each in region.origin)
         extents = tuple(n if isinstance(n, int) else settled(f"{name}_length", n) for n in region.extents)
         return Slice(ir.Region(region.buffer, origin, extents), value.sliced)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from glasstile import ir
 from glasstile.language.tracer import dtypes, moments
-from glasstile.language.tracer.buffers import Element, Handle, Slice, too_narrow
+from glasstile.language.tracer.buffers import Element, Handle, Slice, Variable, too_narrow
 from glasstile.language.tracer.dtypes import NarrowType
 from glasstile.language.tracer.extents import Extent
 from glasstile.language.tracer.packing import Nibbles
@@ -54,8 +54,8 @@ def packed_shape(shape: tuple[Extent, ...]) -> tuple[Extent, ...]:
 
 
 def packed_strides(strides: tuple[Extent, ...]) -> tuple[Extent, ...]:
-    if strides[-1] != 1 or not all(isinstance(step, int) and step % 2 == 0 for step in strides[:-1]):
-        fix = "make the last stride 1, and the others even constants"
+    if strides[-1] != 1 or any(isinstance(step, int) and step % 2 for step in strides[:-1]):
+        fix = "make the last stride 1, and the others even"
         raise error("shape", f"two 4-bit elements share a byte, so their strides cannot be {strides}", fix)
     return (*(step // 2 for step in strides[:-1]), 1)
 
@@ -131,6 +131,17 @@ class NarrowElement(Value):
             return self.wide.store(rounded(self.narrow, value))
         nibbles = Nibbles(self.buffer.name, ir.INT32, self.wide.buffer.shape, ir.Scope.GLOBAL, base=self.buffer)
         emit(ir.Store(nibbles, self.wide.indices, to_expr(encoded(self.narrow, value), ir.INT32)))
+
+
+class NarrowVariable(Variable):
+    """A `T.alloc_var` that rounds what it is given to a 4-bit type."""
+
+    def __init__(self, kind: NarrowType, buffer: ir.Buffer) -> None:
+        super().__init__(buffer)
+        self.kind = kind
+
+    def store(self, value: Any) -> None:
+        super().store(rounded(self.kind, value))
 
 
 def widened(operand: Any) -> Any:

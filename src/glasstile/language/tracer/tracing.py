@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,6 +28,7 @@ _INTERNAL_MODULES = ("glasstile.", "contextlib.", "functools.", "importlib.", "_
 
 # Every `T.dynamic` size that is alive, so that one name is one size.
 DYNAMIC_SIZES: WeakValueDictionary[tuple[str, ir.DType], ir.Var] = WeakValueDictionary()
+_declaring, _unnamed_sizes = threading.Lock(), itertools.count()
 
 
 def is_users(frame: FrameType) -> bool:
@@ -48,6 +51,13 @@ def error(kind: str, message: str, fix: str = "") -> CompileError:
 def check_limit(amount: int, limit: int, what: str, fix: str = "") -> None:
     if amount > limit:
         raise error("limit", f"{what}: {amount:,} is past the limit of {limit:,}", fix)
+
+
+def dynamic_size(name: str, dtype: ir.DType) -> ir.Var:
+    """The size of that name. Without a name, it is a new one."""
+    with _declaring:
+        name = name or f"size_{next(_unnamed_sizes)}"
+        return DYNAMIC_SIZES.setdefault((name, dtype), ir.Var(name, dtype))
 
 
 def is_dynamic_size(var: ir.Var) -> bool:

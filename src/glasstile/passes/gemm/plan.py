@@ -79,7 +79,7 @@ def has_tensor_core_form(a: ir.DType, b: ir.DType) -> bool:
 
 def warp_atom(a: ir.DType, b: ir.DType, chip: Chip) -> Atom | None:
     """The warp-wide instruction for these operands, which may want them converted to float16."""
-    if a.bits == b.bits == 8 and (a in FP8 or b in FP8) and not (chip.has("fp8") and a in FP8 and b in FP8):
+    if a.bits == b.bits == 8 and (a.is_float or b.is_float) and not (chip.has("fp8") and a in FP8 and b in FP8):
         a = b = ir.FLOAT16  # which holds every 8-bit value exactly
     if chip.has("mma") and (has_tensor_core_form(a, b) or a == b == ir.FLOAT64):
         mma = Mma(a, b)

@@ -26,6 +26,7 @@ from glasstile.passes.tile_opts.tiles import parallel
 _MOST_ROUNDS = 2  # from here on the filter costs fewer instructions
 _GROUP_STEP = 16  # the groups and the room for candidates are multiples of this
 _BANKS = 32
+_NOT_LIKE_IEEE = (ir.FLOAT8_E4M3_FNUZ, ir.FLOAT8_E5M2_FNUZ, ir.FLOAT8_E8M0)  # in their sign bit or their NaN
 # Rough counts of instructions, to choose between the two ways of sorting.
 _COMPARE_COST, _EXCHANGE_COST, _BARRIER_COST = 4, 20, 40
 
@@ -53,7 +54,8 @@ class Selection:
         self.length, self.count = ir.as_int(src.extents[stmt.dim]) or 1, stmt.count
         self.lines: tuple[int, ...] = tuple(src.extents[axis] for axis in src.axes if axis != stmt.dim)  # type: ignore[misc]
         self.axis = sum(axis < stmt.dim for axis in src.axes)  # of the sorted dimension among those of `lines`
-        self.keys = SortKeys(src.buffer.dtype, self.length, stmt.descending, stmt.nan_first)
+        dtype = ir.FLOAT32 if src.buffer.dtype in _NOT_LIKE_IEEE else src.buffer.dtype
+        self.keys = SortKeys(dtype, self.length, stmt.descending, stmt.nan_first)
         self.groups = ir.ceildiv(2 * self.count, _GROUP_STEP) * _GROUP_STEP
         self.room = self.groups + _GROUP_STEP
 
@@ -78,7 +80,8 @@ class Selection:
         return [self._buffer(name, word, shape, scope) for word in self.keys.words]
 
     def _element(self, line: Line, position: ir.Expr) -> ir.Expr:
-        return ir.Load(self.stmt.src.buffer, self.stmt.src.at(self._along(line, position, self.length)))
+        at = self.stmt.src.at(self._along(line, position, self.length))
+        return ir.cast(ir.Load(self.stmt.src.buffer, at), self.keys.dtype)
 
     def _key(self, line: Line, position: ir.Expr) -> Key:
         return self.keys.key(self._element(line, position), position, self.stmt.values is not None)

@@ -28,6 +28,8 @@ def number(value: Any, dtype: ir.DType, spec: str = "") -> str:
     if isinstance(value, np.floating):
         return repr(float(np.format_float_scientific(value)))
     shorter = (float(f"{wide:.{digits}g}") for digits in itertools.count(1))
+    if dtype == ir.FLOAT8_E8M0:  # it rounds up, but a reader rounds to nearest
+        return repr(float(f"{wide:.3g}"))
     return repr(next(each for each in shorter if ir.representable(each, dtype) == wide))
 
 
