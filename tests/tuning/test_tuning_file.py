@@ -1,5 +1,6 @@
 """Stored results: when they are used, and that none is ever lost."""
 
+import functools
 import json
 import runpy
 import shutil
@@ -16,7 +17,7 @@ from tuning_kernels import LENGTH, assert_accumulates
 import glasstile as gt
 import glasstile.language as T
 from glasstile import ir
-from glasstile.autotuner import runners
+from glasstile.autotuner import digests, runners
 from glasstile.autotuner.results import show
 
 VERSION_1 = Path(__file__).with_name("tuning_version_1.json")  # never regenerate it: every release must open it
@@ -178,6 +179,19 @@ def test_an_edit_is_tuned_again_but_a_comment_is_not(tmp_path, monkeypatch, old,
     assert search(EDITED, "before.py").trials
     print_otherwise(monkeypatch)
     assert bool(search(EDITED.replace(old, new), "after.py").trials) == is_tuned
+
+
+def test_a_function_is_known_by_its_source_and_never_by_its_bytecode(monkeypatch):
+    monkeypatch.setattr(digests, "_bytecode", lambda code: pytest.fail(f"{code} has source"))
+    factor = 2
+
+    def decorated(x, *, scale=0.5):
+        """A docstring does not count."""
+        return [f"{each:>{factor}} {x!r}" for each in (x if x else -x) * scale]
+
+    inner = (lambda: lambda x: x if x > factor else sum(y for y in x))()
+    functions = decorated, functools.cache(decorated), functools.partial(decorated, scale=1), inner
+    assert digests.digest(*map(digests.fingerprint, functions)) == "3b705b8dda8545591fcd99151e4df38d"
 
 
 def test_references_on_one_line_are_told_apart():

@@ -49,15 +49,18 @@ def _definitions(text: str) -> list[_Definition]:
 
 
 def _holds(node: _Definition, code: CodeType) -> bool:
-    """Whether a lambda's body spans all of `code`. Python 3.10 keeps no columns, so there every lambda may."""
-    if not isinstance(node, ast.Lambda) or not hasattr(code, "co_positions"):
+    """Whether a lambda has the parameters of `code`, and spans it. Python 3.10 keeps no columns to tell the second."""
+    if not isinstance(node, ast.Lambda):
         return True
-    spans = [((line, start), (last, end)) for line, last, start, end in code.co_positions() if end]
-    whole = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
-    return whole in spans or all(whole[0] <= first and last <= whole[1] for first, last in spans)
+    if [each.arg for each in (*node.args.posonlyargs, *node.args.args)] != list(code.co_varnames[: code.co_argcount]):
+        return False
+    first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    spans = code.co_positions() if hasattr(code, "co_positions") else ()
+    return all(first <= (line, start) and (end_line, end) <= last for line, end_line, start, end in spans if end)
 
 
 def _definition(function: FunctionType) -> _Definition | None:
+    """`None` if there is no source, or if it is not known which of the lambdas on a line is meant."""
     code = function.__code__
     found = [
         node

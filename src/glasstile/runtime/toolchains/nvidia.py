@@ -87,9 +87,12 @@ def _compile(source: str, architecture: str, flags: Sequence[str], file: str | N
 
 
 def _assemble(ptx: str, architecture: str) -> tools.Output:
-    """ptxas comes first, since its code is NVRTC's exactly. Each must be as new as the PTX."""
+    """ptxas comes first, since its code is NVRTC's exactly. Each must be as new as the PTX.
+
+    The code of a later major version might not load on this driver, so such a ptxas is passed over.
+    """
     output = None
-    if ptxas := tools.find_program("ptxas"):
+    if (ptxas := tools.find_program("ptxas")) and tools.ptxas_major(ptxas) <= tools.nvrtc_version()[0]:
         output = tools.run_ptxas(ptxas, ptx, architecture)
     if (output is None or "Unsupported .version" in output.log) and (linker := tools.find_library(tools.NVJITLINK)):
         output = tools.run_nvjitlink(linker, ptx, architecture)

@@ -208,6 +208,12 @@ def run_nvjitlink(path: Path, ptx: str, architecture: str) -> Output:
         library.nvJitLinkDestroy(ctypes.byref(linker))
 
 
+@cache
+def ptxas_major(path: Path) -> int:
+    found = re.search(r"release (\d+)", run_tool([path, "--version"]).stdout)
+    return int(found[1]) if found else 0
+
+
 def run_ptxas(path: Path, ptx: str, architecture: str) -> Output:
     with temporary_folder() as folder:
         Path(folder, "kernel.ptx").write_bytes(ptx.encode(errors="replace"))
