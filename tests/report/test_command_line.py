@@ -150,6 +150,12 @@ def test_dump_to_a_folder(command):
     ]
 
 
+def test_a_report_by_default_replaces_only_a_report(command):
+    assert [command("report K:plain --no-traffic")[0] for _ in range(2)] == [0, 0]
+    Path("plain.html").write_text(own := "<!doctype html><p>Mine")
+    assert command("report K:plain --no-traffic")[0] == 1 and Path("plain.html").read_text() == own
+
+
 def test_report(command):
     assert command("report K:scale tile=64 n=1000")[:2] == (0, "scale.html\n")
     assert "tensors of zeros, n=1000" in Path("scale.html").read_text("utf-8")

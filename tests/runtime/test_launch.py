@@ -175,6 +175,8 @@ def test_autograd_sees_repeated_calls_too(connect):
     kernel(x, y, 1.0)
     with pytest.raises(gt.ArgumentError, match="no backward kernel"):
         y.sum().backward()
+    allocating = gt.compile(axpy(), out_idx=1)
+    assert all(allocating(x, 1.0).requires_grad for _ in range(3))
 
 
 def test_a_view_of_freed_storage_is_refused_after_good_calls(connect):

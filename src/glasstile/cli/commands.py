@@ -122,10 +122,13 @@ def report(
     """Write one HTML page, from Python line to machine code."""
     from glasstile.tools.inspect import report as page
 
+    path = output or Path(f"{reference.rpartition(':')[2]}.html")
+    if output is None and path.exists() and not page.is_report(path):
+        raise Error("report", f"{path} exists and is not a report of glasstile", fix="name a file with `--output`")
     with _loaded(reference, values, sizes) as subject:
         kernel = subject.compile(target)
         counts = page.sampled(kernel, subject.sizes) if traffic else {}
-        print(page.write(kernel, output or f"{reference.rpartition(':')[2]}.html", counts))
+        print(page.write(kernel, path, counts))
 
 
 @app.command()

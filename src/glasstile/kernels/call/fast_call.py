@@ -45,8 +45,10 @@ def call({parameters}, /, *extra, **named):
             known = None
         if known is None or extra or named:
             return checked(*[each for each in ({names}) if each is not absent], *extra, **named)
-    if (known.requires_grad and is_grad_enabled()) or forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0:
         return checked({names})
+    if known.requires_grad and is_grad_enabled():
+        return recorded(known, ({names}))
 {bump}
 {allocations}
     try:
@@ -188,7 +190,7 @@ class FastCall:
             **{"raw_stream": self._raw_stream, "current_ordinal": driver.current_ordinal, "invoke": invoke},
             **{"name": signature.program.name, "absent": object(), "any_layout": _any_layout},
             **{"is_grad_enabled": torch.is_grad_enabled, "forward_ad": torch.autograd.forward_ad},
-            "bump_versions": autograd.version_bumper(),
+            **{"bump_versions": autograd.version_bumper(), "recorded": self._recorded},
         }
         source = _source(signature, limited, written, driver.device_count > 1)
         exec(compile(source, f"<launcher of {signature.program.name}>", "exec"), self._scope)
@@ -214,6 +216,18 @@ class FastCall:
             self._scope["recent"] = known
             _store(self._table, layouts, known)
         return True
+
+    def _recorded(self, known: _Known, args: Sequence[Any]) -> Any:
+        """A call in which a tensor requires a gradient."""
+        signature = known.route.signature
+        given = [(signature.positions[x], arg) for x, arg in zip(signature.inputs, args) if isinstance(x, ir.Buffer)]
+        written = [arg for at, arg in given if at in signature.written]
+        sources = autograd.sources(signature.program, [arg for at, arg in given if at in signature.used], written)
+        with self._torch.no_grad():
+            result = self.function(*args)
+        outputs = result if isinstance(result, list) else [] if result is None else [result]
+        autograd.cut_off(signature.program, [*written, *outputs], sources)
+        return result
 
     def _slowly(self, known: _Known, args: Sequence[Any], tensors: Sequence[Any], result: Any) -> Any:
         """A known route, but new addresses or scalars, or scratch buffers to allocate."""

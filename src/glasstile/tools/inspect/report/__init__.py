@@ -1,6 +1,6 @@
 """One offline HTML page about a kernel. Python gathers the facts as JSON, and the scripts in `page/` draw them."""
 
-from glasstile.tools.inspect.report.document import embedded, write
+from glasstile.tools.inspect.report.document import embedded, is_report, write
 from glasstile.tools.inspect.report.facts import measured, sampled
 
-__all__ = ["embedded", "measured", "sampled", "write"]
+__all__ = ["embedded", "is_report", "measured", "sampled", "write"]

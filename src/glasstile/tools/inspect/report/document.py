@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from string import Template
@@ -26,6 +27,14 @@ def render(kernel: CompiledKernel, counts: Counts) -> str:
         facts=facts,
         script="\n".join((_PAGE / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
     )
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file opens as our page does, up to its title."""
+    opening = (_PAGE / "page.html").read_text("utf-8").partition("<title>")[0]
+    with suppress(OSError):
+        return path.read_text("utf-8", "replace").startswith(opening)
+    return False
 
 
 def write(kernel: CompiledKernel, path: str | os.PathLike[str], counts: Counts) -> Path:
