@@ -98,16 +98,12 @@ _DECODE_E4M3 = """
     }"""
 
 
-def _has_bfloat16_arithmetic(chip: Chip) -> bool:
-    return int(re.sub(r"\D", "", chip.name)) >= 90
-
-
 def _half_operator(operator: str, dtype: ir.DType, chip: Chip) -> str:
     """The explicit `.rn` keeps the assembler from fusing a product with a sum."""
     name, arguments = SMALL_FLOATS[dtype], "abc"[: _HALF_ARITY[operator]]
     rounding = ".rn" if operator in ("fma", *_BFLOAT16_BY_FMA) else ""
     text = f"{operator}{rounding}.{name} {', '.join(f'%{each}' for each in range(len(arguments) + 1))};"
-    if dtype == ir.BFLOAT16 and operator in _BFLOAT16_BY_FMA and not _has_bfloat16_arithmetic(chip):
+    if dtype == ir.BFLOAT16 and operator in _BFLOAT16_BY_FMA and not chip.has("bf16_arithmetic"):
         constant, operands = _BFLOAT16_BY_FMA[operator]
         text = f"{{ .reg .b16 k; mov.b16 k, {constant}; fma.rn.bf16 %0, {operands}; }}"
     inputs = ", ".join(f'"h"({each}.bits)' for each in arguments)
@@ -226,7 +222,7 @@ class Cuda(Dialect):
         if operator in ("load", "store"):
             return f"b{dtype.bits}"
         if operator == "add" and dtype.is_float:
-            if dtype == ir.FLOAT16 or (dtype == ir.BFLOAT16 and _has_bfloat16_arithmetic(self.chip)):
+            if dtype == ir.FLOAT16 or (dtype == ir.BFLOAT16 and self.chip.has("bf16_arithmetic")):
                 return f"add.noftz.{SMALL_FLOATS[dtype]}"
             return f"add.f{dtype.bits}" if dtype.bits >= 32 else None
         if dtype.is_float or dtype.bits < 32:

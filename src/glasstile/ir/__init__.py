@@ -73,6 +73,7 @@ from glasstile.ir.expr import (
 )
 from glasstile.ir.printer import format_body, format_expr, format_program, program_lines
 from glasstile.ir.program import MAX_GRID, MAX_THREADS, Kernel, Program, TensorMap
+from glasstile.ir.reductions import COMBINERS, identity
 from glasstile.ir.schedule import Schedule, ScheduledLoop, ScheduledStep
 from glasstile.ir.stmt import (
     Assert,

@@ -35,6 +35,7 @@ class Chip:
     cp.async, ldmatrix, mma     Ampere's asynchronous copy, matrix load and warp-wide product
     mbarrier                    barriers in shared memory
     fp8                         products of, and conversions to, e4m3 and e5m2
+    bf16_arithmetic             bfloat16 sums and products, and its atomic sum; before Hopper there is only its fma
     stmatrix, vector_atomics    Hopper's matrix store and its two- and four-wide float atomics
     sm_90                       the other register-level instructions that came with Hopper and stayed
     tma, cluster                the copy engine and block clusters, of Hopper and later chips
@@ -110,7 +111,7 @@ _SM_86 = Chip(
     "sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, sm_count=82, blocks_per_sm=16, rates=Rates(256)
 )  # RTX 3090
 _SM_89 = replace(_SM_86, name="sm_89", features=_AMPERE | {"fp8"}, sm_count=128, blocks_per_sm=24)  # RTX 4090
-_SINCE_HOPPER = _SM_89.features | {"stmatrix", "vector_atomics", "sm_90", "tma", "cluster"}
+_SINCE_HOPPER = _SM_89.features | {"bf16_arithmetic", "stmatrix", "vector_atomics", "sm_90", "tma", "cluster"}
 _SM_100 = Chip(
     "sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148, rates=Rates(2048)
 )  # B200

@@ -14,11 +14,10 @@ from glasstile.language.ops.memory import alloc_var, allocate
 from glasstile.language.tracer.buffers import Element, Handle, Slice, static_region, to_buffer, to_element, to_region
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.narrow import widened
-from glasstile.language.tracer.sharing import REDUCTIONS, counters, identity, serial_loops
+from glasstile.language.tracer.sharing import counters, serial_loops
 from glasstile.language.tracer.tracing import current, emit, error, settled
 from glasstile.language.tracer.values import Value, public, to_condition, to_int
 
-_COMBINERS = {**{name: op for op, name in REDUCTIONS.items()}, "abssum": "add", "absmax": "max"}
 _REDUCERS = ("sum", "max", "min", "bitand", "bitor", "bitxor")
 
 
@@ -127,8 +126,8 @@ def reduce(
 ) -> None:
     """Reduce one dimension into `out`, in its type. Without `clear`, the old `out` joins in once."""
     op = str(reduce_type).removeprefix("bit")
-    if op not in _COMBINERS:
-        raise error("value", f"there is no reduction {reduce_type!r}", f"use one of {', '.join(_COMBINERS)}")
+    if op not in ir.COMBINERS:
+        raise error("value", f"there is no reduction {reduce_type!r}", f"use one of {', '.join(ir.COMBINERS)}")
     source, target = static_region(buffer, "what is reduced"), static_region(out, "the result")
     axis = axis_of(buffer, source, dim)
     rest = tuple(extent for each, extent in enumerate(source.extents) if each != axis)
@@ -154,10 +153,10 @@ def check_on_chip(*regions: ir.Region) -> None:
 
 
 def _reduce_privately(stmt: ir.Reduce) -> None:
-    source, target, op = stmt.src, stmt.dst, _COMBINERS[stmt.op]
+    source, target, op = stmt.src, stmt.dst, ir.COMBINERS[stmt.op]
     dtype, at = target.buffer.dtype, counters(source.extents)
     if stmt.clear:
-        start = ir.Const(0, dtype) if stmt.op == "absmax" else identity(op, dtype)
+        start = ir.identity(stmt.op, dtype)
         fill(Slice(target, ()), start)
     kept = target.at([at[axis] for axis in source.axes if axis != stmt.dim])
     term = maths.cast(ir.Load(source.buffer, [start + index for start, index in zip(source.origin, at)]), dtype)
@@ -231,7 +230,7 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     if op.startswith("bit") and as_dtype(dtype).is_float:
         raise error("dtype", "a bitwise reduction needs integers")
     handle = allocate("reducer", shape, dtype, "local.fragment")
-    current().reducers[handle.buffer] = _COMBINERS[op.removeprefix("bit")]
+    current().reducers[handle.buffer] = ir.COMBINERS[op.removeprefix("bit")]
     return handle
 
 
@@ -243,7 +242,7 @@ def _operation(buffer: ir.Buffer) -> str:
 
 def reducer_init(reducer: Any, init: Any = None) -> None:
     buffer = to_buffer(reducer, "a reducer")
-    fill(reducer, identity(_operation(buffer), buffer.dtype) if init is None else init)
+    fill(reducer, ir.identity(_operation(buffer), buffer.dtype) if init is None else init)
 
 
 def reducer_update(target: Any, value: Any) -> None:

@@ -16,7 +16,7 @@ from glasstile.language.tracer import limits
 from glasstile.language.tracer.extents import Extent, expanded, sources
 from glasstile.language.tracer.tracing import check_limit, current, emit, located
 
-REDUCTIONS = {"add": "sum", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+_REDUCTIONS = {op: name for name, op in ir.COMBINERS.items() if not name.startswith("abs")}
 
 
 def serial_loops(
@@ -36,11 +36,6 @@ def counters(extents: Sequence[Extent]) -> tuple[ir.Var, ...]:
 def check_iterations(extents: Sequence[Extent]) -> None:
     count = math.prod(extent for extent in extents if isinstance(extent, int))
     check_limit(count, limits.PARALLEL_ITERATIONS, "iterations for one block", "split the work among more blocks")
-
-
-def identity(op: str, dtype: ir.DType) -> ir.Expr:
-    """What a reduction by one of `REDUCTIONS` starts from."""
-    return ir.Const({"max": -math.inf, "min": math.inf, "and": -1}.get(op, 0), dtype)
 
 
 def finish_parallel(loop: ir.Parallel) -> None:
@@ -93,7 +88,7 @@ def _as_update(store: ir.Store) -> _Update | None:
     if not isinstance(value, ir.Op):
         return None
     op = "add" if value.name == "sub" else value.name
-    terms = list(_terms(value, op)) if op in REDUCTIONS else []
+    terms = list(_terms(value, op)) if op in _REDUCTIONS else []
     kept = ir.cast(old, value.dtype)
     others = [term for term in terms if term is not kept]
     if not others or len(others) != len(terms) - 1:
@@ -238,7 +233,7 @@ def _by_reduction(
     at = tuple(loop.vars[axis] for axis in order)
     repeated = any(isinstance(each, ir.For | ir.While) for each in around)
     value = ir.op(update.op, ir.Load(terms.buffer, at), update.term) if repeated else update.term
-    before = (ir.Fill(terms, identity(update.op, dtype)),) if around else ()
+    before = (ir.Fill(terms, ir.identity(update.op, dtype)),) if around else ()
     origin = tuple(ir.ZERO if dim in axes else index for dim, index in enumerate(store.indices))
     extents = tuple(loop.extents[axes[dim]] if dim in axes else 1 for dim in range(len(origin)))
     dims = [dim for dim, axis in enumerate(order) if axis not in axes.values() and shape[dim] != 1]
@@ -247,13 +242,13 @@ def _by_reduction(
     for dim in reversed(dims[1:]):
         del shape[dim]
         partial = _temporary(f"{buffer.name}_partial", dtype, shape, ir.Scope.FRAGMENT, store.loc)
-        after.append(ir.Reduce(REDUCTIONS[update.op], source, partial, dim))
+        after.append(ir.Reduce(_REDUCTIONS[update.op], source, partial, dim))
         source = partial
     if dtype == buffer.dtype:
-        after.append(ir.Reduce(REDUCTIONS[update.op], source, target, dims[0], clear=False))
+        after.append(ir.Reduce(_REDUCTIONS[update.op], source, target, dims[0], clear=False))
     else:
         totals = _temporary(f"{buffer.name}_totals", dtype, target.shape or (1,), ir.Scope.FRAGMENT, store.loc)
-        after += ir.Reduce(REDUCTIONS[update.op], source, totals, dims[0]), _joined(update, totals, target)
+        after += ir.Reduce(_REDUCTIONS[update.op], source, totals, dims[0]), _joined(update, totals, target)
     return before, ir.Store(terms.buffer, at, value), tuple(after)
 
 
@@ -274,7 +269,7 @@ def _by_atomics(store: ir.Store, update: _Update) -> tuple[ir.Body, ir.Stmt, ir.
     dtype = own if own.bits >= 32 else ir.FLOAT32 if own.is_float else ir.INT32
     totals = _temporary(f"{buffer.name}_totals", dtype, buffer.shape, ir.Scope.SHARED, store.loc)
     return (
-        (ir.Fill(totals, ir.cast(identity(update.op, own), dtype)),),
+        (ir.Fill(totals, ir.cast(ir.identity(update.op, own), dtype)),),
         ir.Atomic(update.op, totals.buffer, store.indices, ir.cast(update.term, dtype)),
         (_joined(update, totals, ir.Region.whole(buffer)),),
     )

@@ -57,7 +57,7 @@ class _Packer:
         return result
 
     def computes(self, dtype: ir.DType) -> bool:
-        return dtype == ir.FLOAT16 or self.chip.has("stmatrix")  # bfloat16 arithmetic came with Hopper
+        return dtype == ir.FLOAT16 or self.chip.has("bf16_arithmetic")
 
     def arithmetic(self, name: str, dtype: ir.DType, *inputs: ir.Expr) -> ir.Expr:
         return self.call(Ptx(f"{name}.rn.{_PAIR_TYPES[dtype]} %0, %1, %2;", "=r,r,r", pure=True), *inputs)

@@ -20,15 +20,9 @@ _MAX_UNROLLED = 32
 _TREE_TERMS = 4
 
 
-def identity(op: str, dtype: ir.DType) -> ir.Expr:
-    """Return the value that leaves a reduction unchanged."""
-    low, high = (-math.inf, math.inf) if dtype.is_float else ir.finite_range(dtype)
-    return ir.Const({"max": low, "min": high, "and": -1}.get(op, 0), dtype)
-
-
 def combine(stmt: ir.Reduce, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """Return two partial results of a reduction, combined."""
-    name = {"sum": "add", "abssum": "add", "absmax": "max"}.get(stmt.op, stmt.op)
+    name = ir.COMBINERS[stmt.op]
     if a.dtype == ir.BOOL:
         name = {"add": "or", "max": "or", "min": "and"}.get(name, name)
     if stmt.nan_propagate and a.dtype.is_float:
@@ -82,7 +76,7 @@ class Expansion:
         value = as_term(self.stmt, ir.Load(self.src, [along.get(axis, 0) for axis in range(len(source.shape))]))
         if source.padded_shape[dim] == source.shape[dim]:
             return value
-        return ir.select(index < source.shape[dim], value, identity(self.stmt.op, value.dtype))
+        return ir.select(index < source.shape[dim], value, ir.identity(self.stmt.op, value.dtype))
 
     def _accumulate(self, buffer: ir.Buffer, at: tuple[ir.Expr, ...], value: ir.Expr) -> ir.Store:
         return ir.Store(buffer, at, combine(self.stmt, ir.Load(buffer, at), value), loc=self.loc)
@@ -126,7 +120,7 @@ class Expansion:
         indices = self.stmt.dst.at(at)
         if first and self.stmt.clear:
             if value.dtype.is_float and "sum" not in self.stmt.op and not self.stmt.nan_propagate:
-                value = combine(self.stmt, value, identity(self.stmt.op, value.dtype))  # if every term is a NaN
+                value = combine(self.stmt, value, ir.identity(self.stmt.op, value.dtype))  # if every term is a NaN
             return ir.Store(self.dst, indices, value, loc=self.loc)
         return self._accumulate(self.dst, indices, value)
 

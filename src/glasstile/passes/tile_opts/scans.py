@@ -21,13 +21,6 @@ _SHORT_LINE = 16  # elements that one thread walks in less time than chunks and 
 _SHORT_CHUNK = 7
 
 
-def identity(op: str, dtype: ir.DType) -> ir.Expr:
-    """Return the value that a scan starts from."""
-    if dtype.is_float:
-        return ir.Const(-0.0 if op == "sum" else math.nan, dtype)  # a NaN loses every `max`
-    return ir.Const(0 if op == "sum" else ir.finite_range(dtype)[0], dtype)
-
-
 def combine(op: str, before: ir.Expr, term: ir.Expr) -> ir.Expr:
     """Return the running value after one more term."""
     return ir.op("or" if before.dtype == ir.BOOL else "add" if op == "sum" else op, before, term)
@@ -73,7 +66,7 @@ class _Lines:
         return parallel(self.shape_with(chunks), body, self.loc)
 
     def statements(self, threads: int) -> ir.Body:
-        start = identity(self.op, self.dst.buffer.dtype)
+        start = ir.identity(self.op, self.dst.buffer.dtype, keeps_bits=True)
         threads_per_line = threads // math.prod(self.shape_with(1))
         if threads_per_line < 4 or self.length <= _SHORT_LINE:
             return (self.each_chunk(1, lambda at: self.walk(self.moved(at, ir.ZERO), self.length, start, None)),)

@@ -50,7 +50,7 @@ class _Partials:
     def __init__(self, stmt: ir.Reduce, cut: Cut, size: int) -> None:
         self.stmt, shape, loc = stmt, cut.shape(stmt.src.buffer, size), stmt.loc
         self.partial = partial = temporary(stmt.dst.buffer, "so_far", ir.Scope.FRAGMENT, shape)
-        start = reductions.identity(stmt.op, partial.dtype)
+        start = ir.identity(stmt.op, partial.dtype)
         self.before = (parallel(shape, lambda at: ir.Store(partial, at, start, loc=loc), loc),)
         self.after = (replace(stmt, src=ir.Region.whole(partial), op="sum" if stmt.op == "abssum" else stmt.op),)
 
@@ -72,7 +72,7 @@ class _Carry:
     def __init__(self, stmt: ir.Scan, cut: Cut) -> None:
         self.stmt, loc = stmt, stmt.loc
         self.carry = carry = temporary(stmt.dst.buffer, "carry", ir.Scope.SHARED, cut.shape(stmt.dst.buffer, 1))
-        start = scans.identity(stmt.op, carry.dtype)
+        start = ir.identity(stmt.op, carry.dtype, keeps_bits=True)
         self.before = (parallel(carry.shape, lambda at: ir.Store(carry, at, start, loc=loc), loc),)
         self.axis = cut.axes[stmt.dst.buffer]
 
