@@ -40,10 +40,6 @@ FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
 
 UNDESCRIBED = {
     "mark_uniform_warps",
-    "allocate_shared",
-    "expand_copies",
-    "expand_reductions",
-    "lower_to_threads",
     "clean_up",
 }
 

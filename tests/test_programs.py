@@ -1,6 +1,7 @@
 """The `check` of every example and every regression case, on every target.
 
-A module that sets `NEEDS` to a chip feature is refused, at one of its own lines, by the chips without it.
+A module that sets `NEEDS` to a chip feature is refused, at one of its own lines, by the chips without it. One that
+sets `SHARED_BYTES` is refused by the chips with less.
 """
 
 import runpy
@@ -32,7 +33,9 @@ def chip_of(spelling):
 def test_check(path, target, monkeypatch):
     monkeypatch.syspath_prepend(path.parent)
     module = runpy.run_path(str(path))
-    if "NEEDS" not in module or chip_of(target).has(module["NEEDS"]):
+    chip = chip_of(target)
+    has_feature = "NEEDS" not in module or chip.has(module["NEEDS"])
+    if has_feature and module.get("SHARED_BYTES", 0) <= chip.shared_bytes_per_block:
         module["check"](target)
     else:
         with pytest.raises(gt.CompileError) as caught:

@@ -53,6 +53,7 @@ class Buffer:
     arrivals      Set on a shared uint64 buffer of mbarriers: the arrival count of each.
     holds         Set on the local buffer that a fragment has become: its layout, by which reports name elements.
     loop          The run-time loop that it is allocated in. Each iteration finds its contents undefined.
+    collects      Set on a shared root in which a parallel loop gathers its updates of a fragment: that one's name.
     stream        Set on a local root of `T.rng_init`, which may carry from one parallel iteration to another.
     """
 
@@ -74,6 +75,7 @@ class Buffer:
     arrivals: tuple[int, ...] | None = None
     holds: Any = None
     loop: Location | None = None
+    collects: str = ""
     stream: bool = False
     loc: Location = NOWHERE
 

@@ -141,6 +141,7 @@ class Instruction:
     warp_access     Each lane names an address, but the warp makes the access as one, as in `ldmatrix`.
     orders          Memory accesses may not be moved across it.
     synchronizes    It takes part in a protocol beyond its warp: a barrier, an mbarrier, or asynchronous work.
+    weak_access    Its accesses to memory are plain loads and stores, by which threads cannot signal each other.
     memory_fence    It is a `fence` or a `membar` for ordinary accesses, which makes relaxed atomics order them.
     inexact         The hardware's result may differ from the simulator's in the last bits.
     """
@@ -152,6 +153,7 @@ class Instruction:
     orders: bool = False
     synchronizes: bool = False
     memory_fence: bool = False
+    weak_access: bool = False
     inexact: bool = False
     name: ClassVar[str]
 

@@ -89,7 +89,7 @@ def at_address(address: Value, shape: tuple[Extent, ...], dtype: ir.DType, strid
     def fixed(sizes: tuple[Extent, ...]) -> tuple[Extent, ...]:
         return tuple(each if isinstance(each, int) else settled("extent", each) for each in sizes)
 
-    message = "a tensor at a computed address is read and written one element at a time, and gets no implicit barriers"
+    message = "a tensor at a computed address is read and written one element at a time"
     remark("copy", "slow-copy", message, here(), slow=True)
     buffer = ir.Buffer("pointed", dtype, fixed(shape), ir.Scope.GLOBAL, strides and fixed(strides), loc=here())
     return PointedTile(let("address", to_expr(address, ir.INT64)), Handle(buffer, named=True))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glasstile import ir
-from glasstile.diagnostics import CompileError, Location, remark
+from glasstile.diagnostics import CompileError, Location
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.extents import Extent, expanded, sources
 from glasstile.language.tracer.tracing import check_limit, current, emit, located
@@ -263,11 +263,10 @@ def _joined(update: _Update, totals: ir.Region, target: ir.Region) -> ir.Paralle
 def _by_atomics(store: ir.Store, update: _Update) -> tuple[ir.Body, ir.Stmt, ir.Body]:
     """The terms meet in shared memory, and join the fragment after the loop."""
     buffer = store.buffer
-    message = f"updates of `{buffer.name}` go through shared atomics: its index is not just a choice of loop variables"
-    remark("reduction", "shared-reduction", message, store.loc, slow=True)
     own = update.term.dtype
     dtype = own if own.bits >= 32 else ir.FLOAT32 if own.is_float else ir.INT32
     totals = _temporary(f"{buffer.name}_totals", dtype, buffer.shape, ir.Scope.SHARED, store.loc)
+    totals = ir.Region.whole(replace(totals.buffer, collects=buffer.name))
     return (
         (ir.Fill(totals, ir.cast(ir.identity(update.op, own), dtype)),),
         ir.Atomic(update.op, totals.buffer, store.indices, ir.cast(update.term, dtype)),

@@ -17,7 +17,7 @@ from glasstile.analysis.groups import Place
 from glasstile.layout import Layout, fit, fit_owners
 
 _MAX_TABLE = 1 << 21
-_MAX_SLOTS = 256  # a derived layout that needs more registers than a thread has is no use
+_MAX_SLOTS = 256  # a derived layout that needs more registers than a thread has is no use, unless every layout does
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +73,9 @@ class Access:
         if table is None or all(each is None for each in table):
             return None
         rows = [0 if each is None else each.reshape(-1, loop.threads) for each in table]
+        most = max(_MAX_SLOTS, 2 * ir.ceildiv(math.prod(shape), loop.threads))
         found = fit(shape, rows, np.broadcast_shapes(*map(np.shape, rows)), loop.first)  # type: ignore[arg-type]
-        return found if found and found.slots <= _MAX_SLOTS and self.is_owned(loop, found) else None
+        return found if found and found.slots <= most and self.is_owned(loop, found) else None
 
     def loop_layout(self, fragment: Layout) -> Layout | None:
         """A layout for the loop in which each iteration runs where its element is held."""

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.budget import fragment_budget_bytes
 from glasstile.analysis.dependence import in_memory, is_pinned, leaves_loop, storage, writes, writes_fragment
 from glasstile.analysis.groups import Group, Place
 from glasstile.arith import Facts, rewrite_with_facts
 from glasstile.layout import Digit, Layout
 from glasstile.passes.context import VECTOR_BYTES, Context
-from glasstile.passes.layouts.budget import fragment_budget_bytes
 from glasstile.passes.layouts.coalesce import coalesced, widest_run
 from glasstile.passes.layouts.infer import is_static
 from glasstile.passes.layouts.peel import peeled

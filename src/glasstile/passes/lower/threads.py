@@ -1,4 +1,4 @@
-"""The pass itself: fragments become each thread's registers, and every tile operation goes to its own lowering."""
+"""Fragments become each thread's registers, and every tile operation goes to its own lowering."""
 
 from __future__ import annotations
 
@@ -154,6 +154,7 @@ class _Lowering:
 
 @kernel_pass(needs={"place_barriers", "place_fences"})
 def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Turn fragments into arrays of registers, and tile operations and roles into the code that each thread runs."""
     lowering, place = _Lowering(kernel, context), Place.of(kernel)
     body = vectorize_loops(lowering.body(kernel.body, place), lowering.changing, place.facts, context)
     return replace(

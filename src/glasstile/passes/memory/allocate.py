@@ -144,6 +144,7 @@ def plan_shared(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, in
 
 @kernel_pass(needs={"expand_reductions"})
 def allocate_shared(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Give each shared buffer its offset, overlaying those that are never live together. Refuse what does not fit."""
     offsets, total_bytes = plan_shared(kernel, context)
     limit = context.chip.shared_bytes_per_block
     if total_bytes > limit:

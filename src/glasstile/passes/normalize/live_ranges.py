@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.budget import free_shared_bytes, stages_asked
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.uniformity import is_unit
 from glasstile.passes.context import Context, kernel_pass
@@ -87,15 +88,22 @@ def _candidates(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 @kernel_pass(needs={"expand_tiles"})
 def split_live_ranges(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Give each unrelated use of a tile a buffer of its own."""
+    """Give each unrelated use of a tile a buffer of its own. Uses of a shared tile take turns in as many as fit."""
     ranges = _Ranges(_candidates(kernel))
     ranges.body(kernel.body, {}, itertools.count(), True)
+    stages, free_bytes = stages_asked(kernel), free_shared_bytes(kernel, context.chip)
     parts: dict[ir.Buffer, dict[int, ir.Buffer]] = {}
     renamed: dict[int, dict[ir.Buffer, ir.Buffer]] = {}
     for (buffer, position), definition in sorted(ranges.used.items(), key=lambda item: item[0][1]):
         known, definition = parts.setdefault(buffer, {}), ranges.find(buffer, definition)
         if definition not in known:
-            known[definition] = replace(buffer, name=f"{buffer.name}_{len(known) + 1}") if known else buffer
+            made = list(dict.fromkeys(known.values()))
+            needed_bytes = buffer.size_bytes * stages.get(buffer, 1) * (buffer.scope is ir.Scope.SHARED)
+            if made and needed_bytes > max(free_bytes, 0):
+                known[definition] = made[len(known) % len(made)]
+            else:
+                known[definition] = replace(buffer, name=f"{buffer.name}_{len(known) + 1}") if known else buffer
+                free_bytes -= needed_bytes * bool(made)
         if known[definition] is not buffer:
             renamed.setdefault(position, {})[buffer] = known[definition]
     positions = itertools.count()

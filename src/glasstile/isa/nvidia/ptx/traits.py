@@ -25,8 +25,15 @@ class Traits(NamedTuple):
     orders: bool
     synchronizes: bool
     memory_fence: bool
+    weak_access: bool
     inexact: bool
     memory_modes: tuple[ir.Mode, ...]
+
+
+def _is_weak_or_in_registers(opcode: str) -> bool:
+    name, *words = opcode.split(".")
+    is_weak = name in ("ld", "st") and memory_order(opcode) is None and "volatile" not in words
+    return is_weak or not any(form.modes for form in forms_of(opcode)[:1])
 
 
 def traits_of(opcodes: Iterable[str], pure: bool, ordered: bool) -> Traits:
@@ -53,6 +60,7 @@ def traits_of(opcodes: Iterable[str], pure: bool, ordered: bool) -> Traits:
         orders=orders,
         synchronizes=synchronizes,
         memory_fence=any(name in _FENCES and not words & {"proxy", "mbarrier_init"} for name, words in parts),
+        weak_access=bool(modes) and not unknown and all(map(_is_weak_or_in_registers, opcodes)),
         inexact=any(name in _PRODUCTS or words & {"approx", "full"} for name, words in parts),
         memory_modes=tuple(dict.fromkeys(modes)),
     )

@@ -18,6 +18,7 @@ from glasstile.isa.nvidia.copies import CpAsync
 
 _MAX_TABLE = 1 << 17
 _KEY_BASE = 1 << 20
+_POINTED = ir.Buffer("a tensor at a computed address", ir.UINT8, (), ir.Scope.GLOBAL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +43,16 @@ class Access:
         return replace(self, earlier=self.earlier | {loop})
 
 
+def through_pointers(stmt: ir.Stmt) -> set[ir.Effect]:
+    """Return the plain accesses that an instruction makes at 64-bit addresses, which may be in any tensor."""
+    if not isinstance(stmt, ir.Call) or not stmt.instruction.weak_access or any(map(ir.addressed_buffers, stmt.inputs)):
+        return set()
+    pointers = (at for at, each in enumerate(stmt.inputs) if each.dtype in (ir.INT64, ir.UINT64))
+    return {ir.Effect(mode, _POINTED) for at in pointers for mode in stmt.instruction.modes(at)}
+
+
 def share_bytes(a: ir.Buffer, b: ir.Buffer) -> bool:
-    if storage(a) is storage(b):
+    if storage(a) is storage(b) or (_POINTED in (a, b) and a.scope is b.scope):
         return True
     a, b = a.root, b.root
     if a.offset_bytes is None or b.offset_bytes is None:

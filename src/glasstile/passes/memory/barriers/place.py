@@ -20,7 +20,7 @@ from glasstile.diagnostics import CompileError, remark
 from glasstile.isa.nvidia.copies import BulkWait, CpAsyncWait
 from glasstile.isa.nvidia.sync import ClusterBarrier
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.memory.barriers.accesses import Access, Conflicts, common_group, is_cp_async
+from glasstile.passes.memory.barriers.accesses import Access, Conflicts, common_group, is_cp_async, through_pointers
 from glasstile.passes.memory.barriers.split import split_branch, with_even_trips, with_roles
 
 _MOST_PROOFS = 32  # for one access against the earlier ones
@@ -50,7 +50,8 @@ class _Summary:
 
 def _own_accesses(stmt: ir.Stmt, place: Place) -> tuple[Access, ...]:
     effects = (each for each in ir.own_effects(stmt) if in_memory(each.buffer) and not each.buffer.arrivals)
-    return tuple(Access(effect, stmt, place) for effect in dict.fromkeys(effects) if not effect.buffer.physical)
+    found = [effect for effect in dict.fromkeys(effects) if not effect.buffer.physical]
+    return tuple(Access(effect, stmt, place) for effect in (*found, *through_pointers(stmt)))
 
 
 def _all_accesses(stmt: ir.Stmt, place: Place) -> tuple[Access, ...]:
@@ -227,7 +228,7 @@ class _Placer:
             if self.is_reached_by_all(place) and self.is_strided(stmt) and (even := self.evened(stmt, place)):
                 return even
             message = "threads leave this loop at different times, so no barrier parts its iterations"
-            remark("barrier", "extra-barrier", message, clash[0].loc, clash[1].loc, stmt.loc, slow=True)
+            remark("barrier", "missing-barrier", message, clash[0].loc, clash[1].loc, stmt.loc, slow=True)
         runs = isinstance(stmt, ir.For) and place.facts.prove(stmt.extent > 0) and not leaves_loop(stmt.body)
         stale = tuple(each.before(stmt) for each in summary.exits)
         return _Summary(
@@ -253,7 +254,7 @@ class _Placer:
             raise CompileError("divergent_barrier", message, *where, fix=fix)
         remark(
             "barrier",
-            "extra-barrier",
+            "missing-barrier",
             "threads leave this loop at different times, so its global accesses stay unordered",
             *where,
             slow=True,
