@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from planting import CHIPS, planted
+from planting import CHIPS, TILE, planted
 
 import glasstile as gt
 import glasstile.language as T
@@ -250,3 +250,50 @@ def test_without_a_count_the_device_is_as_large_as_a_real_one():
 @pytest.mark.parametrize("seed", [None, 1])
 def test_blocks_that_wait_for_earlier_ones_need_not_be_resident(seed):
     meet(12, "chain", "sim:sm_80", sm_count=1, seed=seed)
+
+
+@planted("race", "has no barrier inside it", TILE)
+def test_exchange_in_a_while_loop_of_uneven_length(A, B, H, bx, t):
+    s, k = T.alloc_shared((2, 128), "float32"), T.alloc_var("int32", 0)
+    T.fill(s, 1)
+    while k < T.min(A[t + 4], 4):
+        s[(k + 1) % 2, t] = s[k % 2, (t + 33) % 128] + t  # here
+        k += 1
+    B[t] = s[0, t]
+
+
+@planted("race", "threads may leave this loop at different times", TILE)
+def test_exchange_in_a_loop_of_loaded_length(A, B, H, bx, t):
+    for _ in T.serial(T.int32(A[t] * 0 + 2)):
+        seen = A[256 + (t + 33) % 128]  # here
+        A[256 + t] = seen + t  # here
+
+
+@planted("race", "`T.vectorized` loop has no barrier", TILE)
+def test_exchange_in_a_vectorized_loop(A, B, H, bx, t):
+    s = T.alloc_shared(512, "float32")
+    for v in T.vectorized(4):
+        s[t * 4 + v] = t  # here
+        B[t * 4 + v] = s[(127 - t) * 4 + v]  # here
+
+
+def test_a_never_written_condition_that_chooses_between_equal_values(target):
+    def body(A, B, t):
+        unset, value = T.alloc_local(1, "int32"), A[t]
+        same = T.max(value, -99)
+        B[t] = T.if_then_else(unset[0] > 0, value, same)
+
+    np.testing.assert_array_equal(result_of(body, target)[:128], VALUES[:128])
+
+
+@pytest.mark.parametrize("simulator", CHIPS)
+def test_a_copy_from_a_view_that_is_larger_than_its_array(simulator):
+    @T.prim_func
+    def kernel(P: T.ptr, n: T.int32, Y: T.Tensor(128, "float32")):
+        with T.Kernel(1, threads=64):
+            T.copy(T.make_tensor(P, (n,), "float32")[0:128], Y)
+
+    compiled = gt.compile(kernel, out_idx=2, target=simulator)
+    assert compiled(np.ones(128, np.float32), 1000).sum() == 128
+    with pytest.raises(gt.KernelFault, match="lies outside `P`"):
+        compiled(np.ones(64, np.float32), 100)

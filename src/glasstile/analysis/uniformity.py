@@ -6,6 +6,7 @@ from glasstile import ir
 from glasstile.analysis.dependence import jumps
 from glasstile.analysis.groups import Group
 
+MAX_EVEN_TRIPS = 1 << 16  # to reach a barrier in a loop, a thread makes up to this many trips that do nothing
 _BLOCK = Group(0, 1 << 30)
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from glasstile.diagnostics.location import NOWHERE, Location
+from glasstile.diagnostics.location import NOWHERE, Location, callers_of
+
+_MOST_CALLERS = 3  # the outermost ones
 
 
 class Error(Exception):
@@ -41,9 +43,13 @@ class Error(Exception):
 
     def __str__(self) -> str:
         lines = [f"error[{self.kind}]: {self.message}"]
-        name_width = max((len(str(where)) for where in self.locations), default=0)
-        text_width = max((len(where.text) for where in self.locations), default=0)
+        rows = []
         for where, label in zip(self.locations, self.labels):
+            callers = [each for each in callers_of(where) if each not in self.locations][-_MOST_CALLERS:]
+            rows += [(where, label), *((each, "called from here") for each in callers)]
+        name_width = max((len(str(where)) for where, _ in rows), default=0)
+        text_width = max((len(where.text) for where, _ in rows), default=0)
+        for where, label in rows:
             lines.append(f"  {where!s:{name_width}}   {where.text:{text_width}}    {label}".rstrip())
         lines += [f"  {note}" for note in self.notes]
         if self.fix:

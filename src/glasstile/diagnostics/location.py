@@ -22,4 +22,14 @@ class Location(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
+class CalledLocation(Location):
+    """A line of a macro or a helper. It equals the plain location, and knows its `callers`, innermost first."""
+
+    callers: tuple[Location, ...] = ()
+
+
+def callers_of(where: Location) -> tuple[Location, ...]:
+    return where.callers if isinstance(where, CalledLocation) else ()
+
+
 NOWHERE = Location("", 0)

@@ -104,7 +104,7 @@ class Simulator:
         settings, places = self.settings, self._bind(tensors, scalars)
         edges: dict[tuple[Location, str], Edge] = {}
         with np.errstate(all="ignore"):
-            launches = [Launch(code, places, scalars, edges) for code in self._codes]
+            launches = [Launch(number, code, places, scalars, edges) for number, code in enumerate(self._codes)]
             for index in settings.blocks or ():
                 if not any(launch.has_block(index) for launch in launches):  # type: ignore[arg-type]
                     grids = ", ".join(str(launch.grid) for launch in launches)

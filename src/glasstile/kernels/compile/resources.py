@@ -10,7 +10,12 @@ from glasstile.kernels.compile.build import Build
 
 @dataclass(frozen=True)
 class Resources:
-    """`registers` and `spill_bytes` are per thread, and `shared_bytes` is per block."""
+    """`shared_bytes` is per block, and the other sizes are per thread.
+
+    registers    Those at launch. A warpgroup may then give some up, or take more.
+    spill_bytes  What did not stay in registers: the assembler's spill stores, or `local_bytes` if that is more.
+    local_bytes  The local memory that spills, and arrays that are too large or indexed at run time, take.
+    """
 
     name: str
     threads: int
@@ -18,6 +23,7 @@ class Resources:
     spill_bytes: int
     shared_bytes: int
     blocks_per_sm: int
+    local_bytes: int = 0
 
     def __str__(self) -> str:
         return (
@@ -32,7 +38,10 @@ def resources_of(build: Build) -> list[Resources]:
         usage = build.binary.usage[entry]
         shared_bytes = launch.shared_bytes + usage.static_shared_bytes
         resident = build.chip.occupancy(launch.threads, usage.registers, shared_bytes)
-        records.append(Resources(entry, launch.threads, usage.registers, usage.spill_bytes, shared_bytes, resident))
+        spill_bytes = max(usage.spill_bytes, usage.stack_bytes)
+        records.append(
+            Resources(entry, launch.threads, usage.registers, spill_bytes, shared_bytes, resident, usage.stack_bytes)
+        )
     return records
 
 

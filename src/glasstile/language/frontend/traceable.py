@@ -172,10 +172,12 @@ class Traceable:
             parent = self.parent if self.parent and self.parent.tracer is tracer else None
             body = Body(tracer, self.definition.text, parent, home)
             tracer.calls.append(body)
+            around, tracer.entry = tracer.entry, tracer.entry or sys._getframe()
             try:
                 return self._body(body, *(receive(body, name, value) for name, value in bound.arguments.items()))
             finally:
                 tracer.calls.pop()
+                tracer.entry = around
 
         return _rewrapped(self.given, traced)(*args, **keywords)
 

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from glasstile import ir
 from glasstile.diagnostics import NOWHERE, CompileError, Location
+from glasstile.diagnostics.location import CalledLocation
 from glasstile.language.tracer import limits
 
 if TYPE_CHECKING:
@@ -36,11 +37,21 @@ def is_users(frame: FrameType) -> bool:
 
 
 def here() -> Location:
-    """The line of the user's program that is running."""
+    """Return the line of the user's program that is running. That of a macro or a helper knows its callers."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame):
         frame = frame.f_back
-    return NOWHERE if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+    if frame is None:
+        return NOWHERE
+    tracer, outer, callers = _current.get(), frame.f_back, []
+    while tracer is not None and tracer.entry is not None and outer is not None and outer is not tracer.entry:
+        callers += [Location(outer.f_code.co_filename, outer.f_lineno)] if is_users(outer) else []
+        outer = outer.f_back
+    if not callers or outer is None:
+        return Location(frame.f_code.co_filename, frame.f_lineno)
+    where = CalledLocation(frame.f_code.co_filename, frame.f_lineno)
+    where.callers = tuple(callers)
+    return where
 
 
 def error(kind: str, message: str, fix: str = "") -> CompileError:
@@ -189,6 +200,7 @@ class Tracer:
         self.kernels: list[ir.Kernel] = []
         self.scratch: list[ir.Buffer] = []
         self.calls: list[Names] = []
+        self.entry: FrameType | None = None  # the frame that calls the kernel function, while that runs
         self.promises: list[ir.Stmt] = []
         self.visible: set[ir.Var] = {ir.THREAD, *ir.BLOCK, ir.WARP_SIZE, ir.SM_COUNT}
         self.definitions: dict[ir.Var, ir.Expr] = {}

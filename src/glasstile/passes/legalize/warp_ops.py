@@ -225,6 +225,8 @@ def _check_supported(call: ir.Call, chip: Chip) -> None:
     if isinstance(instruction, Asm) and not chip.has("ptx"):
         what = "inline PTX" if isinstance(instruction, Ptx) else f"`{instruction.name}`, a PTX instruction,"
         fix = "use the language's own operations here, or compile for an NVIDIA chip"
+        if any(each.dtype.bits == 64 and instruction.modes(at) for at, each in enumerate(call.inputs)):
+            fix += "; a table of pointers needs PTX, and a table of offsets into one tensor does not"
         raise CompileError("unsupported", f"{what} cannot be compiled for {chip}", call.loc, fix=fix)
     needs = getattr(instruction, "needs", None)
     if needs and not chip.has(needs):

@@ -39,7 +39,7 @@ def _is_collective(stmt: ir.Stmt) -> bool:
 
 def _runs_in_step(stmt: ir.Stmt) -> TypeGuard[ir.For]:
     """Whether it is a loop whose every iteration runs whole, after the one before."""
-    return isinstance(stmt, ir.For) and stmt.kind is not ir.LoopKind.INDEPENDENT and not jumps(stmt.body)
+    return isinstance(stmt, ir.For) and stmt.kind in (ir.LoopKind.SERIAL, ir.LoopKind.UNROLLED) and not jumps(stmt.body)
 
 
 class _Fuser:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from glasstile.diagnostics import KernelFault
+from glasstile.diagnostics import KernelFault, Location
+from glasstile.diagnostics.location import callers_of
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.events import Event, Use, describe_lane, describe_loops
 
@@ -38,9 +39,15 @@ def _headline(name: str, old: Event, new: Event) -> str:
     return f"`{name}` is {verb}{by} while {other} may still be {doing} it"
 
 
+def _parting_lines(a: Location, b: Location) -> tuple[Location, Location]:
+    """Return the two lines in the outermost function where their calls differ, which is where a barrier would go."""
+    chains = ((*reversed(callers_of(each)), each) for each in (a, b))
+    return next(((mine, theirs) for mine, theirs in zip(*chains) if mine != theirs), (a, b))
+
+
 def _advice(old: Event, new: Event) -> tuple[str, str]:
     """Why the two are unordered, and the likely fix."""
-    first, second = old.site.loc.line, new.site.loc.line
+    first, second = (each.line for each in _parting_lines(old.site.loc, new.site.loc))
     if old.cluster != new.cluster:
         return (
             "the blocks of a launch run in no order",
@@ -57,10 +64,14 @@ def _advice(old: Event, new: Event) -> tuple[str, str]:
             f"nothing tells line {second} that {old.agent.engine} from line {first} is complete",
             f"{wait} before line {second}",
         )
-    if old.site.stmt is new.site.stmt and old.path == new.path:
+    if old.site.unordered and old.site.unordered == new.site.unordered:
+        return old.site.unordered
+    is_one_line = len(set(_parting_lines(old.site.loc, new.site.loc))) == 1 and old.site.group == new.site.group
+    is_one_visit = describe_loops(old.site, old.path) == describe_loops(new.site, new.path) and not new.agent.engine
+    if (old.site.stmt is new.site.stmt and old.path == new.path) or (is_one_line and is_one_visit):
         return (
-            "the threads of one statement run in no order",
-            "read into a variable in a statement of its own, let one thread write, or use an atomic",
+            "the threads of one statement, and the iterations of a parallel loop, run in no order",
+            "read into a variable or a fragment in a statement of its own, let one thread write, or use an atomic",
         )
     if old.site.group != new.site.group or new.agent.engine:
         return (
@@ -68,7 +79,7 @@ def _advice(old: Event, new: Event) -> tuple[str, str]:
             f"arrive on a barrier after line {first}, and wait on it before line {second}",
         )
     where = f"between line {first} and line {second}"
-    if second <= first and old.path != new.path:
+    if second <= first and not is_one_visit:
         where = f"after line {first}, before the loop comes round to line {second}"
     return (
         "no barrier lies between them",

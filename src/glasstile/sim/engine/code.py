@@ -40,6 +40,7 @@ class Builder:
 
     in_vector    It is in a loop that runs as one array, where nothing may block.
     in_parallel  It is in a `Parallel`, where no barrier is implied.
+    unordered    It is in one of `KernelInfo.unordered_loops`, where no barrier is implied either.
     guards       For the roots whose registers are checked: what makes a block's guard, given the size in bytes.
     varying      The variables that may differ between threads.
     """
@@ -58,6 +59,7 @@ class Builder:
         self.loops: tuple[str | None, ...] = ()
         self.exits: tuple[Label, Label] | None = None  # where `Continue` and `Break` go
         self.in_vector = self.in_parallel = False
+        self.unordered: tuple[str, str] | None = None
         self.varying: set[ir.Var] = {ir.THREAD}
 
     @contextmanager
@@ -70,7 +72,7 @@ class Builder:
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
-        self.sites.append(ProgramPoint(self.stmt, self.loc, self.group, self.scope, self.loops))
+        self.sites.append(ProgramPoint(self.stmt, self.loc, self.group, self.scope, self.loops, self.unordered))
 
     def bind(self, key: Any, varying: bool = False, static: bool = False) -> None:
         """Strands hold a value under `key` from the next step on."""
@@ -103,12 +105,16 @@ class Builder:
             raise CompileError(
                 "unsupported", f"the simulator has no meaning for `{subject}`", self.loc, fix="run it on a GPU"
             )
-        ordered = not self.in_parallel and any(map(self._is_ordered_for_the_user, _touched(stmt)))
+        around, inside = self.unordered, self.info.unordered_loops.get(stmt)
+        touched = _touched(stmt, as_a_whole=bool(inside) or isinstance(stmt, ir.Parallel))
+        ordered = not self.in_parallel and not around and any(map(self._is_ordered_for_the_user, touched))
         if ordered and isinstance(subject, MbarrierArrive):  # it speaks only for the threads that arrive
             self.gather_group()
         elif ordered:
             self.implicit_barrier()
+        self.unordered = around or inside
         rule(self, stmt)
+        self.unordered = around
         if ordered and self._ends_for_all_at_once(stmt):
             self.implicit_barrier()
         self.stmt, self.loc = outer
@@ -185,8 +191,8 @@ def _order_group(strand: Strand) -> None:
     strand.block.clocks.meet(bits | strand.bits)
 
 
-def _touched(stmt: ir.Stmt) -> list[ir.Buffer]:
-    effects = ir.all_effects(stmt) if isinstance(stmt, ir.Parallel) else ir.own_effects(stmt)
+def _touched(stmt: ir.Stmt, as_a_whole: bool) -> list[ir.Buffer]:
+    effects = ir.all_effects(stmt) if as_a_whole else ir.own_effects(stmt)
     buffers = [effect.buffer for effect in effects]
     if isinstance(stmt, ir.Call):
         buffers += [buffer for each in stmt.inputs for buffer in each.buffers]

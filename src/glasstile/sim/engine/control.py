@@ -15,7 +15,7 @@ from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.strand import Step, Strand, Stuck, Value, Wait
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.arrays import greatest
-from glasstile.sim.state.storage import NEVER
+from glasstile.sim.state.storage import NEVER, bits_differ
 
 _DECIDES = "decides a branch"
 _POLLS_BEFORE_YIELDING = 64
@@ -62,11 +62,15 @@ def _is_choice(builder: Builder, stmt: ir.If) -> bool:
 
 
 def _choice(builder: Builder, stmt: ir.If, key: object) -> Value:
-    """Its condition. A lane in which that is tainted takes neither arm, and taints what either would store to."""
-    compute, stores = builder.value(stmt.condition), (*stmt.then, *stmt.otherwise)
+    """Return its condition. A lane in which that is tainted takes neither arm, and taints what either would change."""
+    expressions, compute = builder.expressions, builder.value(stmt.condition)
     targets = [
-        (each.buffer, builder.expressions.locate(each.buffer, each.indices))
-        for each in stores
+        (
+            each.buffer,
+            expressions.locate(each.buffer, each.indices),
+            builder.value(each.value) if expressions.cannot_fault(each.value) else None,
+        )
+        for each in (*stmt.then, *stmt.otherwise)
         if isinstance(each, ir.Store)
     ]
 
@@ -76,9 +80,14 @@ def _choice(builder: Builder, stmt: ir.If, key: object) -> Value:
         if taint is None:
             return holds
         outer, strand.mask = strand.mask, strand.narrowed(taint != 0)
-        for buffer, locate in targets:
+        for buffer, locate, value in targets:
             place = strand.block.place(buffer)
-            memory.mark(strand, place, locate(strand, place).index, taint[..., None], buffer.dtype.bytes, strand.mask)
+            index, changed = locate(strand, place).index, strand.mask
+            if value is not None:
+                old = place.storage.typed(buffer.dtype.numpy)[0].take(index, mode="clip")
+                differs, value_taint = bits_differ(value(strand), old), strand.take_taint()
+                changed = changed & (differs if value_taint is None else differs | (value_taint != 0))
+            memory.mark(strand, place, index, taint[..., None], buffer.dtype.bytes, changed)
         strand.mask = outer
         return holds & strand.env[key]
 
@@ -312,7 +321,7 @@ def _while(builder: Builder, stmt: ir.While) -> None:
     shared = any(each.scope in (ir.Scope.SHARED, ir.Scope.GLOBAL) for each in stmt.condition.buffers)
 
     def head() -> Value:
-        if shared and builder.info.kernel.implicit_barriers and not builder.in_parallel:
+        if shared and builder.info.kernel.implicit_barriers and not (builder.in_parallel or builder.unordered):
             builder.implicit_barrier()
         return builder.clean(stmt.condition, _DECIDES)
 

@@ -15,7 +15,7 @@ from glasstile.sim.checks.jitter import Jitter
 from glasstile.sim.engine import integers, memory, watch
 from glasstile.sim.engine.strand import Strand, Value
 from glasstile.sim.state.arrays import either, greatest
-from glasstile.sim.state.storage import BoundBuffer, subscript
+from glasstile.sim.state.storage import BoundBuffer, bits_differ, subscript
 
 USED_AS_ADDRESS = "is used as an address"
 _KEPT_VALUES = 48  # for each expression
@@ -214,13 +214,26 @@ class Expressions:
         if self._jitter:
             function = self._jitter.operator(expr, function)
         if _short_circuits(expr) and not in_cache:
-            return _choice(expr, function, args, lazy=any(map(self._has_checks, expr.args[1:])))
+            lazy, is_safe = any(map(self._has_checks, expr.args[1:])), all(map(self.cannot_fault, expr.args[1:]))
+            return _choice(expr, function, args, lazy, is_safe)
         if self._find_nan and expr.dtype.is_float and expr.name not in ("select", "bitcast"):
             return watch.nan_checked(expr.name, function, args)
         is_division = expr in self._integers.divisions
         compute = integers.division_checked(expr, function, *args) if is_division else _applied(function, args)
         forgives = self._integers.exact and not in_cache and drops_high_bits(expr)
         return integers.forgiving_overflow(compute) if forgives else compute
+
+    def cannot_fault(self, expr: ir.Expr) -> bool:
+        """Whether it may be evaluated where the program would not: it reads only registers, at constant indices."""
+        return not self._find_nan and all(
+            isinstance(node, ir.Const | ir.Var | ir.Op)
+            or (
+                isinstance(node, ir.Load)
+                and node.buffer.scope is ir.Scope.LOCAL
+                and not any(each.args or each.vars for each in node.args)
+            )
+            for node in ir.subexpressions(expr)
+        )
 
     def _has_checks(self, expr: ir.Expr) -> bool:
         is_bounded = any(isinstance(node, ir.Bounded) for node in ir.subexpressions(expr))
@@ -248,7 +261,7 @@ class Expressions:
             if inside is not None:
                 watch.past_edge(strand, sized, at, strand.narrowed(~inside))
             offset = at[0] if buffer.physical and len(at) == 1 else np.int64(0) + sized.offset(at)
-            if by_address or (guarded and place.address % width):
+            if by_address or (guarded and (place.address % width or place.overhangs)):
                 mask = strand.mask if inside is None else strand.narrowed(inside)
                 return Located(memory.checked_index(strand, place, offset * item + place.start, width, mask), inside)
             if place.pitch_bytes:
@@ -361,8 +374,11 @@ def _applied(function: scalar.Function, args: list[Value]) -> Value:
     return lambda strand: function(*[arg(strand) for arg in args])
 
 
-def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: bool) -> Value:
-    """`select`, `and` and `or`, whose later operands are evaluated only in the lanes that need them."""
+def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: bool, is_safe: bool) -> Value:
+    """`select`, `and` and `or`, whose later operands are evaluated only in the lanes that need them.
+
+    `lazy` says that those have checks, and `is_safe` that no check of theirs can raise a fault.
+    """
     first, *rest = args
     needed_if = (True, False) if expr.name == "select" else (expr.name == "and",)
     is_select = expr.name == "select"
@@ -378,16 +394,25 @@ def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: boo
         strand.add_taint(doubt * (second == needed_if[0]))
         return function(condition, second)
 
+    def compare_sides(strand: Strand, doubt: Any) -> None:
+        """A never-written condition is harmless where it chooses between equal values."""
+        outer, strand.mask = strand.mask, strand.narrowed(doubt != 0)
+        differ = bits_differ(rest[0](strand), rest[1](strand))
+        strand.mask = outer
+        strand.add_taint(doubt * differ)
+
     def value(strand: Strand) -> Any:
-        if is_select:
+        if is_select and not is_safe:
             condition = first(strand)
         else:
             before = strand.take_taint()
             condition, doubt = first(strand), strand.take_taint()
-            if doubt is not None:
+            if doubt is not None and is_select:
+                compare_sides(strand, doubt)
+            elif doubt is not None:
                 condition = overruled(strand, condition, doubt)
             strand.taint = either(before, strand.taint)
-            if doubt is not None:
+            if doubt is not None and not is_select:
                 return condition
         if not condition.ndim:
             if is_select:

@@ -14,6 +14,7 @@ from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.sim.checks.integers import IntegerChecks, integer_checks
 from glasstile.sim.checks.jitter import Jitter
 from glasstile.sim.checks.lifetimes import allocated_in_loops, least_shared_bytes
+from glasstile.sim.checks.unordered_loops import unordered_loops
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.settings import Default, Settings
 from glasstile.sim.state.storage import WRITTEN, WRITTEN_BY_ANY
@@ -53,6 +54,7 @@ class KernelInfo:
         self.checks_source = as_written and settings.check
         self.integer_checks = integer_checks(kernel) if self.checks_source else IntegerChecks()
         self.allocated_in_loops = allocated_in_loops(kernel) if self.checks_source else {}
+        self.unordered_loops = unordered_loops(kernel) if self.checks_source else {}
         statements = list(ir.walk(kernel.body))
         self._calls = [stmt for stmt in statements if isinstance(stmt, ir.Call)]
         self.lanes = ir.ceildiv(kernel.threads, chip.warp_size) * chip.warp_size
@@ -72,7 +74,8 @@ class KernelInfo:
                 self._sources[stmt.var] = roots
         self.product_roots = {root for stmt in statements for root in _held_in_flight(stmt)}
         self.written = self._written(statements)
-        self._in_step = kernel.implicit_barriers and not kernel.per_thread and not any(map(_runs_apart, statements))
+        runs_apart = bool(self.unordered_loops) or any(map(_runs_apart, statements))
+        self._in_step = kernel.implicit_barriers and not kernel.per_thread and not runs_apart
         self.may_wait_for_blocks = kernel.cooperative or any(isinstance(stmt, ir.While) for stmt in statements)
         self._fenced = any(call.instruction.memory_fence for call in self._calls)
 

@@ -26,6 +26,7 @@ from glasstile.sim.engine.taints import AnyOrigin
 from glasstile.sim.engine.watch import Edge
 from glasstile.sim.state.storage import (
     ADDRESS_SPACE_BITS,
+    FIRST_ADDRESS,
     WRITTEN,
     BoundBuffer,
     RaceChecker,
@@ -35,6 +36,8 @@ from glasstile.sim.state.storage import (
     with_sizes,
 )
 
+_NULL_PAGE_BYTES = 1 << 16  # no allocation starts below this
+
 
 def _value_of(expr: ir.Expr, env: Mapping[Any, Any]) -> Any:
     """Of an expression over the program's scalars."""
@@ -43,8 +46,23 @@ def _value_of(expr: ir.Expr, env: Mapping[Any, Any]) -> Any:
     return expr.dtype.numpy.type(expr.value) if isinstance(expr, ir.Const) else env[expr]
 
 
+def _foreign_address(strand: Strand, addresses: Any, lanes: Any) -> KernelFault:
+    everywhere = np.broadcast_to(addresses, strand.shape)
+    address = int(everywhere.flat[0 if lanes is None else np.broadcast_to(lanes, strand.shape).argmax()])
+    if _NULL_PAGE_BYTES <= address < FIRST_ADDRESS // 2:
+        return strand.fault(
+            "out_of_bounds",
+            "the simulator cannot follow a pointer from outside the kernel, such as one in a table of pointers",
+            lanes,
+            notes=[f"the address is {address:#x}, and the kernel may well be right: a GPU can follow it"],
+            fix="to simulate it, pass one tensor and a table of offsets into it",
+        )
+    fix = "compute the pointer from the address of an element of one of the kernel's tensors"
+    return strand.fault("out_of_bounds", f"the global address {address:#x} lies in no tensor", lanes, fix=fix)
+
+
 class Launch:
-    """`tensors` are the places of the program's global roots, in order.
+    """The program's `number`th launch. `tensors` are the places of the program's global roots, in order.
 
     changes    Counts writes to shared and global memory, so that a loop that polls can sleep until the next.
     mailboxes  What has been released through each atomic variable.
@@ -54,12 +72,13 @@ class Launch:
 
     def __init__(
         self,
+        number: int,
         code: Builder,
         tensors: Mapping[ir.Buffer, BoundBuffer],
         scalars: Mapping[ir.Var, Any],
         edges: dict[tuple[Location, str], Edge],
     ) -> None:
-        self.code, self.info, self.edges = code, code.info, edges
+        self.number, self.code, self.info, self.edges = number, code, code.info, edges
         kernel, settings = self.info.kernel, self.info.settings
         self.env: dict[Any, Any] = {
             var: var.dtype.numpy.type(ir.representable(value, var.dtype)) for var, value in scalars.items()
@@ -86,7 +105,7 @@ class Launch:
 
     def with_code(self, code: Builder) -> Launch:
         """Return a launch of another kernel, on the same arguments."""
-        return Launch(code, *self._arguments, self.edges)
+        return Launch(self.number, code, *self._arguments, self.edges)
 
     def _view(self, buffer: ir.Buffer, root: BoundBuffer) -> BoundBuffer:
         safe = buffer.safe_value if buffer.safe_value is not None else buffer.root.safe_value
@@ -110,7 +129,7 @@ class Launch:
 
     def tensors_at(self, strand: Strand, address: Any, mask: Any) -> list[tuple[BoundBuffer, Any]]:
         """The tensors that raw addresses point into, each with its lanes."""
-        numbers = (address + (1 << ADDRESS_SPACE_BITS - 1) >> ADDRESS_SPACE_BITS) - 1
+        numbers = address - FIRST_ADDRESS + (1 << ADDRESS_SPACE_BITS - 1) >> ADDRESS_SPACE_BITS
         low = int(numbers.min())
         if low == numbers.max():
             found = [(low, mask)]
@@ -122,8 +141,7 @@ class Launch:
         found = [(number, lanes) for number, lanes in found if lanes is None or lanes.any()]
         for number, lanes in found:
             if not 0 <= number < len(self._tensors):
-                fix = "compute the address from that of an element of one of the kernel's tensors"
-                raise strand.fault("out_of_bounds", "a global address lies in no tensor", lanes, fix=fix)
+                raise _foreign_address(strand, address, lanes)
         return [(self._tensors[number], lanes) for number, lanes in found]
 
     def origin(self, origin: AnyOrigin) -> np.uint8:

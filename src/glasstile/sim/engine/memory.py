@@ -65,6 +65,7 @@ def record_bulk(
                 addresses,
                 active,
                 footprint.width,
+                strand.block.launch.number,
             )
         )
 
@@ -102,7 +103,16 @@ def _watch(
         active = np.broadcast_to(True if mask is None else mask, shape)
         observer(
             Access(
-                site.loc, site.stmt, strand.block.index, place.buffer.root, use.mode, threads, addresses, active, width
+                site.loc,
+                site.stmt,
+                strand.block.index,
+                place.buffer.root,
+                use.mode,
+                threads,
+                addresses,
+                active,
+                width,
+                strand.block.launch.number,
             )
         )
 
@@ -334,11 +344,11 @@ def checked_index(strand: Strand, place: BoundBuffer, offset: Any, width: int, m
         strand.suspect = True
         if (lanes := lanes if mask is None else lanes & mask).any():
             at = int(np.broadcast_to(offset, lanes.shape).flat[lanes.argmax()])
-            raise _bad_address(strand, kind, place, at, width, lanes)
+            raise bad_address(strand, kind, place, at, width, lanes)
     return offset >> shift
 
 
-def _bad_address(strand: Strand, kind: str, place: BoundBuffer, offset: int, width: int, lanes: Any) -> Exception:
+def bad_address(strand: Strand, kind: str, place: BoundBuffer, offset: int, width: int, lanes: Any) -> Exception:
     root = place.buffer.root
     if kind == "misaligned":
         return strand.fault(
@@ -353,5 +363,7 @@ def _bad_address(strand: Strand, kind: str, place: BoundBuffer, offset: int, wid
         f"an access of {width} bytes lies outside `{root.name}`",
         lanes,
         notes=[f"it is at byte {offset - place.start}, and `{root.name}` has the shape {root.shape} of {root.dtype}"],
-        fix="guard the access, or correct its address",
+        fix=f"give its view the shape that `{root.name}` has, or pass a larger tensor"
+        if place.overhangs and not place.buffer.physical
+        else "guard the access, or correct its address",
     )

@@ -248,6 +248,11 @@ def box(builder: Builder, region: ir.Region, checked: bool = True) -> Callable[[
         result = Box(strand, place, found[0], found[1], may_race)
         if checked and result.geometry.clipped:
             result.check_bounds()
+        if is_global and place.overhangs and not result.geometry.empty:
+            offsets = result.geometry.indices * buffer.dtype.bytes
+            for offset in (offsets.min(), offsets.max()):
+                if not 0 <= offset <= place.end - buffer.dtype.bytes:
+                    raise memory.bad_address(strand, "out_of_bounds", place, int(offset), buffer.dtype.bytes, None)
         return result
 
     return evaluate

@@ -31,6 +31,7 @@ class ProgramPoint:
     group: int
     scope: tuple[Any, ...]
     loops: tuple[str | None, ...]  # the enclosing serial loops' names, for those that the user wrote
+    unordered: tuple[str, str] | None = None  # in a loop that gets no implicit barriers: why, and what to do
 
 
 def describe_loops(site: ProgramPoint, path: tuple[int, ...]) -> list[str]:

@@ -21,7 +21,7 @@ class Access(NamedTuple):
 
     In per-thread code `addresses` and `active` have the shape `[..., lane]`: the last axis runs over `threads`, which
     are whole warps, and the others over loop iterations. A tile operation, the iterations of a `T.Parallel`, TMA and
-    wgmma have no `threads`. Each active address is the first of `width_bytes`.
+    wgmma have no `threads`. Each active address is the first of `width_bytes`. `launch` counts from 0.
     """
 
     loc: Location
@@ -33,6 +33,7 @@ class Access(NamedTuple):
     addresses: Array
     active: Array
     width_bytes: int
+    launch: int = 0
 
 
 @dataclass(frozen=True)

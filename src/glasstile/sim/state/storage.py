@@ -25,6 +25,7 @@ from glasstile.sim.state.events import Event, Footprint, Use
 NEVER, WRITTEN, WRITTEN_BY_ANY = 0, 128, 255
 POISON = 0xFF  # what never-written bytes hold: NaN, or -1
 ADDRESS_SPACE_BITS = 44  # each global tensor has its own range of addresses
+FIRST_ADDRESS = 1 << 58  # above every address of the host or of a GPU, so that one of those is told from ours
 
 
 @cache
@@ -36,6 +37,10 @@ def raw(width_bytes: int) -> np.dtype[Any]:
 def bytes_of(values: Any) -> Array:
     """`[..., byte]`."""
     return np.asarray(values, order="C")[..., None].view(np.uint8)
+
+
+def bits_differ(a: Any, b: Any) -> Any:
+    return (bytes_of(a) != bytes_of(b)).any(-1)
 
 
 class RaceChecker(Protocol):
@@ -102,6 +107,16 @@ class BoundBuffer:
     @property
     def address(self) -> int:
         return self.storage.address + self.start
+
+    @cached_property
+    def overhangs(self) -> bool:
+        """It is a view whose run-time sizes reach beyond its root."""
+        buffer = self.buffer
+        if buffer.base is None or buffer.scope is not ir.Scope.GLOBAL or 0 in buffer.dims:
+            return False
+        reaches = [(extent - 1) * step * buffer.dtype.bytes for extent, step in zip(buffer.dims, buffer.steps)]
+        first, last = (self.start + sum(each for each in reaches if each * sign > 0) for sign in (-1, 1))
+        return first < 0 or last + buffer.dtype.bytes > self.end
 
     @cached_property
     def grid(self) -> tuple[Array, Any]:
@@ -195,12 +210,13 @@ def address_of(array: Array, number: int, index: Sequence[int]) -> int:
 def bind_tensor(buffer: ir.Buffer, array: Array, number: int, marked: bool) -> BoundBuffer:
     """Give the `number`th tensor its place, over the array's own bytes."""
     reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides)]
+    base = FIRST_ADDRESS + (number << ADDRESS_SPACE_BITS)
     if not array.size:
-        return BoundBuffer(buffer, Storage(np.zeros(0, np.uint8), number + 1 << ADDRESS_SPACE_BITS), 0, 0)
+        return BoundBuffer(buffer, Storage(np.zeros(0, np.uint8), base), 0, 0)
     before, size_bytes = -sum(each for each in reaches if each < 0), sum(map(abs, reaches)) + array.itemsize
     lowest = array[(*(slice(-1, None) if each < 0 else slice(1) for each in reaches), None)].view(np.uint8)
     data = as_strided(lowest, (size_bytes,), (1,))
-    address = (number + 1 << ADDRESS_SPACE_BITS) + data.ctypes.data % ALLOCATION_ALIGNMENT_BYTES
+    address = base + data.ctypes.data % ALLOCATION_ALIGNMENT_BYTES
     return BoundBuffer(buffer, Storage(data, address, marked), before, size_bytes)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _SAMPLE_SM_COUNT = 2**14  # so many that a block which the compiler made persist
 
 @dataclass
 class Traffic:
-    """What one source line did to memory, over all blocks.
+    """What one source line did to memory, over all the blocks of one launch.
 
     bank_conflicts  The passes over shared memory beyond one for each phase.
     shared_passes   All passes over shared memory that threads made. TMA and wgmma make none of their own.
@@ -37,6 +37,8 @@ class Traffic:
     global_sectors  The 32-byte sectors that each warp's request, or each TMA copy, touched.
     ideal_sectors   The fewest sectors that could hold the same bytes.
     buffers         The names of what it touched.
+    launch          The launch's position in the program, from 0.
+    by_buffer       The same counts for each of `buffers` alone.
     """
 
     file: str
@@ -47,6 +49,12 @@ class Traffic:
     global_sectors: int = 0
     ideal_sectors: int = 0
     buffers: tuple[str, ...] = ()
+    launch: int = 0
+    by_buffer: dict[str, Traffic] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_wasteful(self) -> bool:
+        return self.bank_conflicts > 0 or self.global_sectors > self.ideal_sectors
 
     def __str__(self) -> str:
         where, parts = Location(self.file, self.line), []
@@ -55,6 +63,8 @@ class Traffic:
             parts.append(f"{self.bank_conflicts} bank conflicts in {self.shared_passes} passes{ways}")
         if self.global_sectors:
             parts.append(f"{self.global_sectors} sectors, ideally {self.ideal_sectors}")
+        if len(self.buffers) > 1 and (wasting := [name for name, each in self.by_buffer.items() if each.is_wasteful]):
+            parts.append(f"the waste is in {', '.join(wasting)}")
         return f"{where}   {where.text}    {'; '.join(parts) or 'no accesses by threads'}"
 
 
@@ -65,7 +75,7 @@ class _Enough(Exception):
 class _Counter:
     def __init__(self, chip: Chip, limit: float = math.inf) -> None:
         self._chip, self._left = chip, limit
-        self._lines: dict[Location, Traffic] = {}
+        self._lines: dict[tuple[int, Location], Traffic] = {}
 
     @property
     def records(self) -> list[Traffic]:
@@ -77,20 +87,23 @@ class _Counter:
             raise _Enough
         if not access.active.any():
             return
-        record = self._lines.setdefault(access.loc, Traffic(*access.loc))
-        if access.buffer.name not in record.buffers:
-            record.buffers += (access.buffer.name,)
+        line = self._lines.setdefault((access.launch, access.loc), Traffic(*access.loc, launch=access.launch))
+        if (name := access.buffer.name) not in line.buffers:
+            line.buffers += (name,)
+            line.by_buffer[name] = Traffic(*access.loc, buffers=(name,), launch=access.launch)
         if access.buffer.scope is ir.Scope.GLOBAL:
             touched, ideal = self._sectors(access)
-            record.global_sectors += touched
-            record.ideal_sectors += ideal
+            for record in (line, line.by_buffer[name]):
+                record.global_sectors += touched
+                record.ideal_sectors += ideal
         elif access.threads is not None:
             by_rows = isinstance(access.stmt, ir.Call) and access.stmt.instruction.warp_wide
             requests = self._requests(access.addresses, access.active)
             passes = banks.phase_passes(*requests, access.width_bytes, access.mode, self._chip, by_rows)
-            record.shared_passes += int(passes.sum())
-            record.bank_conflicts += int(passes.sum()) - len(passes)
-            record.worst_conflict = max(record.worst_conflict, int(passes.max()))
+            for record in (line, line.by_buffer[name]):
+                record.shared_passes += int(passes.sum())
+                record.bank_conflicts += int(passes.sum()) - len(passes)
+                record.worst_conflict = max(record.worst_conflict, int(passes.max()))
 
     def _requests(self, addresses: Array, active: Array) -> tuple[Array, Array]:
         """One row for each warp and iteration that has an active lane."""

@@ -11,10 +11,8 @@ import numpy as np
 from glasstile import ir
 from glasstile.analysis.dependence import jumps, leaves_loop
 from glasstile.analysis.groups import Group, Place
-from glasstile.analysis.uniformity import Uniformity
+from glasstile.analysis.uniformity import MAX_EVEN_TRIPS, Uniformity
 from glasstile.diagnostics import CompileError
-
-_MAX_EVEN_TRIPS = 1 << 16
 
 
 def _kept_in_registers(body: ir.Body, for_all: set[ir.Stmt]) -> ir.Body:
@@ -108,7 +106,7 @@ def _is_monotone(expr: ir.Expr) -> bool:
 
 
 def _most_trips(extent: ir.Expr, place: Place, uniformity: Uniformity) -> ir.Expr | None:
-    if (most := place.facts.bounds(extent)[1]) <= _MAX_EVEN_TRIPS:
+    if (most := place.facts.bounds(extent)[1]) <= MAX_EVEN_TRIPS:
         return ir.Const(most, extent.dtype)
     first, count = place.group
     ends = ir.maximum(*(ir.substitute(extent, {ir.THREAD: ir.Const(each)}) for each in (first, first + count - 1)))
