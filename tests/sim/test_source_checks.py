@@ -264,7 +264,8 @@ def test_exchange_in_a_while_loop_of_uneven_length(A, B, H, bx, t):
 
 @planted("race", "threads may leave this loop at different times", TILE)
 def test_exchange_in_a_loop_of_loaded_length(A, B, H, bx, t):
-    for _ in T.serial(T.int32(A[t] * 0 + 2)):
+    trips = T.int32(A[t] * 0 + 2)
+    for _ in T.serial(trips):
         seen = A[256 + (t + 33) % 128]  # here
         A[256 + t] = seen + t  # here
 

@@ -24,23 +24,24 @@ def unordered_loops(kernel: ir.Kernel) -> dict[ir.Stmt, tuple[str, str]]:
     loops = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.For | ir.While) and not has_tile_ops(stmt)]
     if not loops or not kernel.implicit_barriers:
         return {}
-    uniformity, found = Uniformity(kernel.body), {}
+    uniformity = Uniformity(kernel.body)
+    found: dict[ir.Stmt, tuple[str, str]] = {}
+    # A chip may give the threads that a branch on their index chooses a barrier of their own.
     branches = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.If) and stmt.condition.vars == {ir.THREAD})
     in_roles = {each for stmt in branches if not stmt.condition.buffers for each in ir.walk(stmt.then)}
-    for loop, facts in walk_with_facts(kernel.body, Facts.of(kernel)):
-        if loop not in loops:
-            continue
-        if isinstance(loop, ir.For) and loop.kind is ir.LoopKind.VECTORIZED:
-            found[loop] = _VECTORIZED
-        elif loop in in_roles:  # a chip may give the branch's threads a barrier of their own
-            continue
-        elif uniformity.diverges(loop) and (
-            isinstance(loop, ir.While) or _is_unbounded(loop.extent, facts, uniformity)
-        ):
-            found[loop] = _UNEVEN
+    loaded: set[ir.Var] = set()
+
+    def is_loaded(expr: ir.Expr) -> bool:
+        """Whether it depends on a load that differs between threads."""
+        return not loaded.isdisjoint(expr.vars) or any(map(uniformity.varies, ir.loads(expr)))
+
+    for stmt, facts in walk_with_facts(kernel.body, Facts.of(kernel)):
+        if isinstance(stmt, ir.Let) and is_loaded(stmt.value):
+            loaded.add(stmt.var)
+        elif stmt in loops and isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED:
+            found[stmt] = _VECTORIZED
+        elif stmt in loops and stmt not in in_roles and uniformity.diverges(stmt):
+            extent = stmt.extent if isinstance(stmt, ir.For) else None
+            if extent is None or (is_loaded(extent) and facts.bounds(extent)[1] > MAX_EVEN_TRIPS):
+                found[stmt] = _UNEVEN
     return found
-
-
-def _is_unbounded(extent: ir.Expr, facts: Facts, uniformity: Uniformity) -> bool:
-    is_loaded = any(map(uniformity.varies, ir.loads(extent)))
-    return is_loaded and facts.bounds(extent)[1] > MAX_EVEN_TRIPS
