@@ -130,7 +130,7 @@ def fast_maths():
 
 
 def test_fast_maths_is_one_approximate_instruction_each():
-    assert build(fast_maths(), "sm_80").assembly.count(".approx.ftz.f32") == len(ir.FAST_MATH)
+    assert build(fast_maths(), "sm_80").assembly.count(".approx.") == len(ir.FAST_MATH)
 
 
 @pytest.mark.clang

@@ -50,17 +50,20 @@ def attention(mask="select", total="plain", seen="causal", hidden=-np.inf, lengt
 
                 T.copy(K[step * TILE, 0], k)
                 T.copy(V[step * TILE, 0], v)
-                T.clear(score)
+                if mask != "overwritten":
+                    T.clear(score)
                 if mask == "before":
                     for i, j in T.Parallel(TILE, TILE):
                         if not visible(i, j):
                             score[i, j] = hidden
-                T.gemm(q, k, score, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
+                T.gemm(
+                    q, k, score, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=mask == "overwritten"
+                )
                 if mask in ("before", "two loops"):
                     for i, j in T.Parallel(TILE, TILE):
                         score[i, j] *= scale
                 for i, j in T.Parallel(TILE, TILE):
-                    if mask == "select":
+                    if mask in ("select", "overwritten"):
                         score[i, j] = T.if_then_else(visible(i, j), score[i, j] * scale, hidden)
                     elif mask == "branch":
                         if visible(i, j):
@@ -128,7 +131,7 @@ def test_the_scale_and_the_base_cost_one_fused_multiply_add_for_each_element(tar
 
 @pytest.mark.parametrize(
     "spelling",
-    [{"mask": each} for each in ("branch", "named", "two loops")]
+    [{"mask": each} for each in ("branch", "named", "two loops", "overwritten")]
     + [{"total": each} for each in ("exp2", "two steps", "fma", "mixed")],
     ids=str,
 )
@@ -153,7 +156,7 @@ def test_masks_of_any_shape_are_elided(hopper, seen):
 def test_the_most_negative_number_can_mask(hopper):
     func = attention(seen="window", hidden=float(np.finfo(np.float32).min))
     check(func, hopper, "window")
-    assert "mask-elided" in codes(func, pass_configs=FAST)
+    assert {"mask-elided", "scale-not-moved"} <= codes(func, pass_configs=FAST)
 
 
 def test_huge_scores_do_not_overflow_the_exponential(hopper):
@@ -226,3 +229,18 @@ def test_stores_under_a_branch_keep_their_order_and_their_condition(target):
     y = np.where(x > 0, x, 7)
     expected = [np.where(x > 0, -1, x) + 10 * (y <= 3), np.where(y > 3, 0, y), 1 - np.tri(32)]
     expect(branches, target, [x], np.stack(expected).astype(np.float32))
+
+
+def test_tanh_is_one_instruction_under_fast_math(target):
+    @T.prim_func
+    def squash(X: T.Tensor((256,), "float32"), Out: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=256):
+            for i in T.Parallel(256):
+                Out[i] = T.tanh(X[i])
+
+    x, out = np.random.default_rng(0).standard_normal(256).astype(np.float32) * 3, np.full(256, np.nan, np.float32)
+    x[:4] = np.inf, -np.inf, 0, -200
+    gt.compile(squash, target=target, pass_configs=FAST)(x, out)
+    np.testing.assert_allclose(out, np.tanh(x), rtol=2**-10, atol=1e-6)
+    assert "tanh.approx" in gt.compile(squash, target="sim:sm_80", pass_configs=FAST).stages["ptx"]
+    assert "tanh.approx" not in gt.compile(squash, target="sim:sm_80").stages["ptx"]

@@ -33,7 +33,8 @@ def peak_registers(body: ir.Body) -> int:
                     if stmt not in carried:  # only once, or each level of a nest would double the work
                         carried[stmt] = visit(stmt.body, set())
                     live = live | carried[stmt]
-                live = live.union(*(visit(inner, live) for inner in ir.bodies(stmt)))
+                skipped = set() if isinstance(stmt, ir.If) else live  # a branch always takes one of its arms
+                live = skipped.union(*(visit(inner, live) for inner in ir.bodies(stmt)))
         return live
 
     visit(body, set())

@@ -143,7 +143,8 @@ def _library(chip: Chip) -> Library:
         library.define(_DECODE_E4M3)
     for operator in ir.FAST_MATH:
         name = operator.removeprefix("fast_")
-        text = f'"{_APPROXIMATIONS.get(name, name)}.approx.ftz.f32 %0, %1;"'
+        flush = "" if name == "tanh" else ".ftz"  # `tanh` has no such form
+        text = f'"{_APPROXIMATIONS.get(name, name)}.approx{flush}.f32 %0, %1;"'
         library.define(f'INLINE float gt_{operator}(float x) {{ asm({text} : "=f"(x) : "f"(x)); return x; }}')
     return library
 

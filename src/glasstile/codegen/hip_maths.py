@@ -17,6 +17,7 @@ _FAST = {"exp2": "exp2f(x)", "log2": "logf(x)", "rcp": "rcpf(x)", "sqrt": "sqrtf
     name: f"{name}f(__builtin_amdgcn_fractf(x * 0.15915494f))"  # the instruction takes revolutions
     for name in ("sin", "cos")
 }
+_FAST["tanh"] = "rcpf(1 + __builtin_amdgcn_exp2f(x * 2.88539008f)) * -2 + 1"  # 1 - 2 / (1 + e^2x)
 
 
 def _bits_of_two_over_pi(words: int) -> str:

@@ -38,7 +38,7 @@ MATH = frozenset(
     | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
     | {"floor", "ceil", "trunc", "round"}
 )
-FAST_MATH = frozenset({"fast_exp2", "fast_log2", "fast_rcp", "fast_sqrt", "fast_rsqrt", "fast_sin", "fast_cos"})
+FAST_MATH = frozenset(f"fast_{name}" for name in ("exp2", "log2", "rcp", "sqrt", "rsqrt", "sin", "cos", "tanh"))
 TESTS = frozenset({"isnan", "isinf", "isfinite"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 DIVISIONS = frozenset({"floordiv", "floormod", "truncdiv", "truncmod", "ceildiv"})

@@ -12,7 +12,7 @@ from glasstile.passes.context import Context, kernel_pass
 def _approximated(name: str, args: list[ir.Expr]) -> ir.Expr | None:
     x = args[0]
     match name:
-        case "exp2" | "log2" | "sqrt" | "rsqrt" | "sin" | "cos":
+        case "exp2" | "log2" | "sqrt" | "rsqrt" | "sin" | "cos" | "tanh":
             return ir.op(f"fast_{name}", x)
         case "exp" | "exp10":
             return ir.op("fast_exp2", x * math.log2(math.e if name == "exp" else 10))

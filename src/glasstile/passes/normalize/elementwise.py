@@ -13,30 +13,44 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import covers, is_pinned, leaves_loop, overwritten, storage, storage_of, writes
+from glasstile.analysis.dependence import (
+    bound_within,
+    covers,
+    is_pinned,
+    leaves_loop,
+    overwritten,
+    storage,
+    storage_of,
+    writes,
+)
 from glasstile.passes.context import Context, kernel_pass
 
 _MAX_NODES = 96  # in a merged expression, so that repeated merging cannot blow up
 _COSTLY = ir.MATH | {"div", "pow", "atan2", "fmod"}
 
 
-def _in_registers(expr: ir.Expr) -> bool:
-    return all(buffer.scope is ir.Scope.FRAGMENT for buffer in expr.buffers)
+def _is_at_hand(expr: ir.Expr, loop: ir.Parallel) -> bool:
+    """Whether it reads only fragments, and elements that are the same in every iteration."""
+    inner = bound_within((loop,))
+    return all(each.buffer.scope is ir.Scope.FRAGMENT or inner.isdisjoint(each.vars) for each in ir.loads(expr))
 
 
-def _is_cheap(expr: ir.Expr) -> bool:
+def _is_cheap(expr: ir.Expr, loop: ir.Parallel) -> bool:
     """Whether it may be repeated, or moved under a condition, at no cost worth counting."""
+    inner = bound_within((loop,))
     costly = (each for each in ir.subexpressions(expr) if isinstance(each, ir.Op) and each.name in _COSTLY)
-    return _in_registers(expr) and all(not each.buffers or not each.args[-1].buffers for each in costly)
+    return _is_at_hand(expr, loop) and all(inner.isdisjoint(each.args[-1].vars) for each in costly)
 
 
-def _without_lets(body: ir.Body) -> ir.Body:
+def _without_lets(body: ir.Body, loop: ir.Parallel) -> ir.Body:
     """Replace the names of cheap values by the values, where nothing that they read changes before their last use."""
     result: list[ir.Stmt] = []
     for stmt in reversed(body):
-        if isinstance(stmt, ir.Let) and stmt.value.size <= _MAX_NODES and _is_cheap(stmt.value):
+        if isinstance(stmt, ir.Let) and stmt.value.size <= _MAX_NODES and _is_cheap(stmt.value, loop):
             users = [at for at, each in enumerate(result) if stmt.var in ir.free_vars((each,))]
-            crossed = result[: users[-1] + (not isinstance(result[users[-1]], ir.Store))] if users else []
+            if not users:
+                continue
+            crossed = result[: users[-1] + (not isinstance(result[users[-1]], ir.Store))]
             if len(users) == 1 and writes(*crossed).isdisjoint(storage_of([stmt.value])):
                 inlined = ir.substitute(result[users[0]], {stmt.var: stmt.value})
                 if all(expr.size <= _MAX_NODES for each in ir.walk((inlined,)) for expr in ir.expressions(each)):
@@ -63,16 +77,16 @@ def _owns(loop: ir.Parallel, store: ir.Store) -> bool:
     return store.buffer.scope is ir.Scope.FRAGMENT and store.buffer.base is None and covers(loop, store) and one_each
 
 
-def _merged(first: ir.Store, second: ir.Store) -> ir.Store | None:
+def _merged(first: ir.Store, second: ir.Store, loop: ir.Parallel) -> ir.Store | None:
     """`x = a; x = f(x)` as `x = f(a)`."""
     element = _element(first)
-    if element is not _element(second) or not _in_registers(first.value):
+    if element is not _element(second):
         return None
     read = ir.loads(second.value, *second.indices)
     if any(each.buffer.root is first.buffer.root and each is not element for each in read):
         return None
     value = ir.rewrite_expr(second.value, lambda expr: first.value if expr is element else expr)
-    return replace(second, value=value) if value.size <= _MAX_NODES and _is_cheap(first.value) else None
+    return replace(second, value=value) if value.size <= _MAX_NODES and _is_cheap(first.value, loop) else None
 
 
 def _as_selects(branch: ir.If, loop: ir.Parallel, defined: set[ir.Buffer]) -> list[ir.Stmt] | None:
@@ -87,7 +101,7 @@ def _as_selects(branch: ir.If, loop: ir.Parallel, defined: set[ir.Buffer]) -> li
         return [replace(a, value=ir.select(condition, a.value, b.value)) for a, b in zip(then, otherwise)]
     if then and otherwise and not writes(*then).isdisjoint(storage_of([condition])):
         return None
-    if not all(_owns(loop, each) and each.buffer in defined and _in_registers(each.value) for each in stores):
+    if not all(_owns(loop, each) and each.buffer in defined and _is_at_hand(each.value, loop) for each in stores):
         return None
     return [
         *(replace(each, value=ir.select(condition, each.value, _element(each))) for each in then),
@@ -107,11 +121,11 @@ def _straightened(body: ir.Body, loop: ir.Parallel, defined: set[ir.Buffer]) -> 
         for each in new:
             if isinstance(each, ir.Store) and _owns(loop, each):
                 defined = defined | {each.buffer}
-                if result and isinstance(result[-1], ir.Store) and (merged := _merged(result[-1], each)):
+                if result and isinstance(result[-1], ir.Store) and (merged := _merged(result[-1], each, loop)):
                     result[-1] = merged
                     continue
             result.append(each)
-    return _without_lets(tuple(result))
+    return _without_lets(tuple(result), loop)
 
 
 def _update(stmt: ir.Stmt) -> ir.Store | None:
@@ -134,7 +148,7 @@ def _fused(first: ir.Stmt, second: ir.Stmt) -> ir.Stmt | None:
         earlier = replace(later, value=ir.substitute(store.value, renamed))
     else:
         return None
-    merged = _merged(earlier, later)
+    merged = _merged(earlier, later, second)
     return None if merged is None else replace(second, body=(merged,))
 
 

@@ -32,6 +32,7 @@ class Iterations:
         self.facts, self.uniformity = facts, uniformity
         self.extents = dict(zip(loop.vars, loop.extents))
         self.inner, self.written = bound_within((loop,)), writes(loop)
+        self.undecided: list[ir.Expr] = []  # the conditions that no bound was found for
 
     def is_fixed(self, expr: ir.Expr) -> bool:
         """Whether it has one value throughout the loop, and is safe to evaluate before it."""
@@ -91,14 +92,16 @@ class Iterations:
             case ir.Op("lt" | "le" | "eq" | "ne" as name, (a, b)) if a.dtype in (ir.INT32, ir.INT64):
                 if name in ("eq", "ne"):
                     return self._always((a <= b) & (b <= a) if name == "eq" else (a < b) | (b < a))
-                return self._ordered(name, self.facts.poly(a), self.facts.poly(b), a.dtype)
+                if (ordered := self._ordered(name, self.facts.poly(a), self.facts.poly(b), a.dtype)) is not None:
+                    return ordered
+        self.undecided.append(condition)
         return ir.FALSE
 
-    def _ordered(self, name: str, left: Poly, right: Poly, dtype: ir.DType) -> ir.Expr:
+    def _ordered(self, name: str, left: Poly, right: Poly, dtype: ir.DType) -> ir.Expr | None:
         """Each side keeps its own terms, less those that cancel, so that no sum overflows where the user's did not."""
         same = Poly({each: factor for each, factor in left.terms.items() if right.terms.get(each) == factor})
         most, least = self._extreme_of_sum(left - same, True, dtype), self._extreme_of_sum(right - same, False, dtype)
-        return ir.FALSE if most is None or least is None else ir.op(name, most, least)
+        return None if most is None or least is None else ir.op(name, most, least)
 
     def always(self, condition: ir.Expr) -> ir.Expr:
         """A condition outside the loop under which `condition` holds in every iteration. It may be just `ir.FALSE`."""
@@ -119,23 +122,19 @@ def _visible_arm(select: ir.Op, old: set[ir.Expr]) -> int | None:
     return None if then == otherwise else 1 if then > otherwise else 2
 
 
-def _without_masks(
-    loop: ir.Parallel, iterations: Iterations, fast_math: bool
-) -> tuple[ir.Expr, ir.Body, list[ir.Expr]]:
-    """A condition, the loop's body where it holds, and the conditions of the masks that it could not remove."""
+def _without_masks(loop: ir.Parallel, iterations: Iterations, fast_math: bool) -> tuple[ir.Expr, ir.Body]:
+    """A uniform condition, and what the loop's body comes to where that holds."""
     old: set[ir.Expr] = {ir.Load(s.buffer, s.indices) for s in ir.walk(loop.body) if isinstance(s, ir.Store)}
     needed: list[ir.Expr] = []
-    kept: list[ir.Expr] = []
 
     def unmasked(expr: ir.Expr) -> ir.Expr:
-        if not isinstance(expr, ir.Op) or expr.dtype == ir.BOOL:
+        if not isinstance(expr, ir.Op) or expr.dtype == ir.BOOL or iterations.is_fixed(expr):
             return expr
         if expr.name == "select" and (arm := _visible_arm(expr, old)) is not None:
             visible = expr.args[0] if arm == 1 else ~expr.args[0]
             if (always := iterations.always(visible)) is not ir.FALSE:
                 needed.append(always)
                 return unmasked(expr.args[arm])
-            kept.append(visible)
         args = tuple(map(unmasked, expr.args))
         # Adding 0 turns -0 into +0, which only fast math may ignore.
         neutral = {"mul": 1, "add": 0 if fast_math or not expr.dtype.is_float else None}.get(expr.name)
@@ -150,7 +149,7 @@ def _without_masks(
         return () if is_idle(stmt) else (stmt,)
 
     body = ir.rewrite(loop.body, rule)
-    return iterations.facts.simplify(ir.all_of(needed)), body, kept
+    return iterations.facts.simplify(ir.all_of(needed)), body
 
 
 def _beside_products(place: Place) -> bool:
@@ -181,10 +180,10 @@ def elide_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if loop not in masked or not isinstance(loop, ir.Parallel):
             return None
         iterations = Iterations(loop, place.facts, uniformity)
-        clear, body, kept = _without_masks(loop, iterations, context.options.fast_math)
+        clear, body = _without_masks(loop, iterations, context.options.fast_math)
         matters = _beside_products(place) and math.prod(loop.layout.slot_shape) >= _MIN_SLOTS
-        if matters and any(not each.buffers for each in kept):
-            message = "this mask is applied in every iteration: no bound on its indices shows where it hides nothing"
+        if matters and any(not each.buffers for each in iterations.undecided):
+            message = "this mask is applied to every tile; compare sums of indices, and it is skipped where it can be"
             remark("fold_clear", "mask-kept", message, loop.loc)
         if clear is ir.FALSE or (body and not matters) or (clear is ir.TRUE and _has_select(replace(loop, body=body))):
             return None

@@ -118,6 +118,19 @@ class _Factors:
                 return ir.op("exp2", self.scaled(a, ir.Const(math.log2(_BASES[name]), ir.FLOAT32)))
         return expr
 
+    def past_lets(self, stmt: ir.Stmt) -> ir.Stmt:
+        """In a parallel loop, the factor of a named value moves to the one statement that uses the name."""
+        if not isinstance(stmt, ir.Parallel):
+            return stmt
+        body = list(stmt.body)
+        for position, each in enumerate(body):
+            if isinstance(each, ir.Let) and (parts := self.split(self.gathered(each.value))):
+                users = [at for at in range(position + 1, len(body)) if each.var in ir.free_vars((body[at],))]
+                if len(users) == 1 and each.var.dtype == ir.FLOAT32:
+                    body[position] = replace(each, value=parts[0])
+                    body[users[0]] = ir.substitute(body[users[0]], {each.var: each.var * parts[1]})
+        return replace(stmt, body=tuple(body)) if tuple(body) != stmt.body else stmt
+
 
 @dataclass
 class _Flow:
@@ -169,10 +182,16 @@ class _Rescaling:
     """Rewrites statements for the webs `scaled` to hold their values divided by `unit`."""
 
     def __init__(self, webs: Webs, scaled: set[Web], factor: ir.Expr, factors: _Factors) -> None:
-        self.webs, self.scaled, self.factor, self.factors = webs, scaled, factor, factors
-        known = isinstance(factor, ir.Const)
-        self.positive = ir.TRUE if known else (factor > 1 / _UNIT_RANGE) & (factor < _UNIT_RANGE)
-        self.unit = ir.select(self.positive, factor, 1.0)
+        self.webs, self.scaled, self.factors = webs, scaled, factors
+        self.names: dict[ir.Var, ir.Expr] = {}  # what is computed once from a run-time factor
+        self.positive: ir.Expr = ir.TRUE
+        self.scale = self.unit = factor
+        if not isinstance(factor, ir.Const):
+            scale, unit = ir.Var("scale", ir.FLOAT32), ir.Var("unit", ir.FLOAT32)
+            moderate = (scale > 1 / _UNIT_RANGE) & (scale < _UNIT_RANGE)
+            self.names = {scale: factor, unit: ir.select(moderate, scale, 1.0)}
+            self.scale, self.unit, self.positive = scale, unit, ir.eq(scale, unit)
+            factors.vars.update(self.names)
 
     def statement(self, stmt: ir.Stmt) -> ir.Stmt:
         held = {each.buffer for each in ir.own_effects(stmt) if self.webs.read(stmt, each.buffer) in self.scaled}
@@ -209,7 +228,7 @@ class _Rescaling:
                 return expr.with_args(tuple(map(true_value, expr.args)))
             if parts := self.factors.split(expr):
                 value = true_value(parts[0])
-                return ir.select(self.positive, value, value * self.factor)
+                return ir.select(self.positive, value, value * self.scale)
             constant = _in_unit(expr, self.unit)
             assert constant is not None
             return constant
@@ -229,10 +248,14 @@ class _Rescaling:
     def multiplications(self, body: ir.Body, extents: dict[ir.Var, int]) -> int:
         """An estimate for the whole block, where the factor is positive."""
         total = 0
+        named: dict[ir.Expr, ir.Expr] = {self.positive: ir.TRUE}
         for stmt in body:
-            usual = ir.map_exprs(tuple(ir.expressions(stmt)), lambda e: ir.TRUE if e is self.positive else e)
+            usual = ir.map_exprs(tuple(ir.expressions(stmt)), lambda each: named.get(each, each))
+            if isinstance(stmt, ir.Let) and extents:  # a stand-in that varies as the value does, and costs nothing
+                varying = sum((var for var in extents if var in usual[-1].vars), ir.ZERO)
+                named[stmt.var] = ir.cast(varying, stmt.var.dtype)
             for expr in ir.subexpressions(*usual):
-                if isinstance(expr, ir.Op) and expr.name == "mul" and expr.dtype == ir.FLOAT32 and expr.buffers:
+                if isinstance(expr, ir.Op) and expr.name == "mul" and expr.dtype == ir.FLOAT32:
                     total += math.prod(extents.get(var, 1) for var in expr.vars)
             inside = extents
             if isinstance(stmt, ir.Parallel):
@@ -242,13 +265,13 @@ class _Rescaling:
         return total
 
 
-def _names_in_order(body: ir.Body, factor: ir.Expr) -> bool:
-    """Whether no statement uses a variable of `factor` before the kernel's body has defined it."""
-    return all(
-        stmt.var not in ir.free_vars(body[:position])
-        for position, stmt in enumerate(body)
-        if isinstance(stmt, ir.Let) and stmt.var in factor.vars
-    )
+def _with_names(body: ir.Body, names: dict[ir.Var, ir.Expr], at: ir.Stmt) -> ir.Body | None:
+    """A kernel's body, with `names` defined before the first use of any, if their values are known by then."""
+    uses = (position for position, stmt in enumerate(body) if not ir.free_vars((stmt,)).isdisjoint(names))
+    first, lets = next(uses, len(body)), tuple(ir.Let(name, value, loc=at.loc) for name, value in names.items())
+    if not ir.free_vars(lets).isdisjoint(var for stmt in body[first:] for var in stmt.defines()):
+        return None
+    return (*body[:first], *lets, *body[first:])
 
 
 def _with_one_scale_moved(body: ir.Body, fragments: set[ir.Buffer], factors: _Factors) -> ir.Body | None:
@@ -269,11 +292,23 @@ def _with_one_scale_moved(body: ir.Body, fragments: set[ir.Buffer], factors: _Fa
             rescaling = _Rescaling(webs, scaled, factor, factors)
             new = rescaling.body(body)
             saves = rescaling.multiplications(new, {}) < rescaling.multiplications(body, {})
-            if saves and _names_in_order(new, factor):
+            if saves and (named := _with_names(new, rescaling.names, store)) is not None:
                 message = f"this scale of `{store.buffer.name}` joins a later multiplication"
                 remark("fast_math", "scale-moved", message, store.loc)
-                return new
+                return named
     return None
+
+
+def _explain_remaining(body: ir.Body, fragments: set[ir.Buffer], factors: _Factors) -> None:
+    """Leave a remark where only a mask's finite value has kept a scale in its place."""
+    for stmt in ir.walk(body):
+        if isinstance(stmt, ir.Store) and stmt.buffer in fragments:
+            leaves = list(_leaves(stmt.value))
+            scales = [parts[1] for parts in map(factors.split, leaves) if parts]
+            constants = (each for each in leaves if isinstance(each, ir.Const))
+            if scales and any(_in_unit(each, scales[0]) is None for each in constants):
+                message = "this scale stays, since the mask's value cannot be divided by it; mask with `-T.infinity`"
+                remark("fast_math", "scale-not-moved", message, stmt.loc)
 
 
 @kernel_pass(needs={"expand_tiles"}, before={"infer_layouts"})
@@ -284,7 +319,8 @@ def move_scales(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not context.options.fast_math or not fragments:
         return kernel
     factors = _Factors(kernel)
-    body = ir.map_exprs(kernel.body, factors.gathered)
+    body = ir.map_exprs(ir.rewrite(ir.map_exprs(kernel.body, factors.gathered), factors.past_lets), factors.gathered)
     while (moved := _with_one_scale_moved(body, fragments, factors)) is not None:
         body = moved
+    _explain_remaining(body, fragments, factors)
     return replace(kernel, body=body)

@@ -93,7 +93,8 @@ class Jitter:
             """Its argument is scaled or reduced first, and a fast one flushes subnormals."""
             result = arithmetic(*(self._moved(each, _wide(each), abs(_wide(each)) * _unit(dtype)) for each in args))
             if name.endswith(("sin", "cos", "tan", "tanh")) and dtype != ir.FLOAT64:
-                result = self._moved(result, _wide(result), _SINE)
+                of_tanh = abs(_wide(result)) * _APPROXIMATION if self.hardware and name.endswith("tanh") else 0
+                result = self._moved(result, _wide(result), _SINE + of_tanh)
             return scalar.flush(result) if self.sample == 1 and dtype == ir.FLOAT32 else result
 
         is_division = name.endswith(("div", "mod"))
