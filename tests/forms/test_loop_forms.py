@@ -11,6 +11,7 @@ from plainest import ATTENTION, INT4, MATMUL
 from spellings import counted
 
 HOPPER = "sim:sm_90a"
+SCORES_PER_THREAD = 128 * 64 // 256  # in a step of ATTENTION
 # The number of stages is compared through the shared memory, since a loop may ask for few and be given more.
 OPTIMISATIONS = {*CODES, "mask-elided", "deferred-sum", "packed-conversion"} - {"more-stages", "fewer-stages"}
 KINDS = {
@@ -28,6 +29,10 @@ def features(kernel):
     """The optimisations that applied, and the kinds of instruction that the kernel has."""
     kinds = {kind for kind, pattern in KINDS.items() if re.search(pattern, kernel.stages["ptx"])}
     return kinds | (OPTIMISATIONS & {each.code for each in kernel.remarks})
+
+
+def steps(kernel):
+    return [[(step.role, step.stage) for step in loop.steps] for loop in kernel.schedule]
 
 
 def slow(kernel):
@@ -74,6 +79,24 @@ def test_a_form_keeps_the_fast_path(assert_right, name):
     assert kernel.resources[0].spill_bytes == 0
     if not form.lacks:
         assert slow(kernel) == set()
+        assert steps(kernel) == steps(plainest)
         assert kernel.resources[0].shared_bytes > plainest.resources[0].shared_bytes - 1024, "it has fewer stages"
     if not form.other_work:
         assert counted(kernel) == counted(plainest)
+
+
+def in_sass(source, *opcodes):
+    return len(re.findall(rf"\b({'|'.join(opcodes)})\b", on_hopper(source).stages["sass"]))
+
+
+def test_a_separate_scale_costs_no_arithmetic_for_each_score():
+    """ptxas fuses the plainest spelling's multiplications and subtractions, so only the SASS can be compared."""
+    spelt, plainest = (
+        in_sass(each, "FFMA", "FMUL", "FADD") for each in (FORMS["exp and a separate scale"].source(), ATTENTION)
+    )
+    assert spelt < plainest + SCORES_PER_THREAD // 2
+
+
+def test_a_costly_masked_function_takes_no_branch_for_each_score():
+    spelt, plainest = (in_sass(each, "BRA") for each in (FORMS["costly masked function"].source(), ATTENTION))
+    assert spelt < plainest + SCORES_PER_THREAD // 2
