@@ -59,7 +59,7 @@ class Page:
     def press(self, key):
         from selenium.webdriver import ActionChains, Keys
 
-        ActionChains(self.browser).send_keys(getattr(Keys, key)).perform()
+        ActionChains(self.browser).send_keys(getattr(Keys, key, key)).perform()
 
     def point(self, element, right=0, down=0):
         """Moves the mouse to that many pixels from the element's centre."""

@@ -1,8 +1,10 @@
 """The report, clicked through in headless Chromium."""
 
 import inspect
+import itertools
 import re
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile.tools.inspect.sass import sass_rows
 
 chromium = runpy.run_path(str(Path(__file__).with_name("chromium.py")))
 attention = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "attention.py"))["attention"]
@@ -140,7 +143,7 @@ def test_memory_barriers_resources_remarks_and_traffic(page, hopper):
     page.open(path)
     page.visit("memory")
     assert {"q32 KiB", "k64 KiB", "v64 KiB"} <= set(page.texts(".map .block"))
-    page.click(".map .step")
+    page.click(".map .step", at("T.copy(Q[").partition(":")[2])
     assert "T.copy(Q[" in page.text(CHOSEN)
 
     page.visit("barriers")
@@ -250,3 +253,135 @@ def test_a_path_that_is_none_or_cannot_be_written(tmp_path):
         kernel.report(np.zeros(32, np.float32))
     with pytest.raises(gt.Error, match="cannot be written"):
         kernel.report(tmp_path)
+
+
+def is_in_view(page, selector):
+    script = """const { left, top, height } = document.querySelector(arguments[0]).getBoundingClientRect();
+        return document.querySelector(arguments[0]).contains(document.elementFromPoint(left + 30, top + height / 2))"""
+    return bool(page.texts(selector)) and page.browser.execute_script(script, selector)
+
+
+def test_each_wgmma_has_its_product_s_line_and_a_subroutine_has_none(hopper):
+    binary = hopper[0].variants[0][1].build().binary
+    rows = sass_rows(binary.image, binary.assembly)
+    products = Counter(row.loc.text.split(",")[0] for row in rows if row.text.startswith("HGMMA"))
+    assert len(products) == 2 and all(name.startswith("T.gemm(") for name in products)
+    assert len(set(products.values())) == 1  # with these tiles the two are as large
+    subroutines = list(itertools.dropwhile(lambda row: not row.text.startswith("$"), rows))
+    assert subroutines and not any(row.loc for row in subroutines)
+
+
+def test_the_header_has_the_consumers_registers(page, hopper):
+    page.open(hopper[1])
+    most = max(int(each, 16) for each in re.findall(r"USETMAXREG.*0x(\w+)", hopper[0].stages["sass"]))
+    assert f"{most} registers ({hopper[0].resources[0].registers} at launch)" in page.text("#figures")
+
+
+def test_keys_pick_the_rows_of_a_listing(page, hopper):
+    page.open(hopper[1], at("T.gemm(q, k"))
+    page.browser.execute_script("document.querySelector('[data-stage=sass] .scroller').focus()")
+    page.press("ENTER")
+    rows, lines = [page.text("[data-stage=sass] .cursor.chosen")], {page.text(CHOSEN)}
+    while len(lines) == 1:
+        page.press("ARROW_DOWN")
+        rows.append(page.text("[data-stage=sass] .cursor.chosen"))
+        lines.add(page.text(CHOSEN))
+    page.press("ARROW_UP")
+    assert all(rows) and page.text("[data-stage=sass] .cursor") == rows[-2] and "T.gemm(q, k" in page.text(CHOSEN)
+
+
+def test_a_changed_address_is_followed_and_scrolled_to(page, hopper):
+    page.open(hopper[1])
+    page.browser.set_window_size(1280, 520)
+    try:
+        page.visit("barriers")
+        line = page.texts("[data-view=barriers] tr td:first-child .quiet")[-1]
+        page.browser.execute_script("location.hash = arguments[0]", f"view=traffic&{at('T.clear(mix)')}")
+        assert "T.clear(mix)" in page.text(CHOSEN) and page.text("[aria-selected=true]") == "Traffic"
+        page.browser.execute_script("location.hash = arguments[0]", f"view=barriers&line={line}")
+        assert is_in_view(page, "[data-view=barriers] tr.chosen")
+        tabs = page.find("#tabs")
+        assert tabs.size["height"] < 40 and tabs.get_property("scrollWidth") == tabs.get_property("clientWidth")
+    finally:
+        page.browser.set_window_size(1600, 1000)
+
+
+def test_dimmed_lines_can_be_read_in_both_themes(page, hopper):
+    def luminance(colour):
+        parts = np.array(re.findall(r"\d+", colour)[:3], float) / 255
+        return np.where(parts <= 0.04045, parts / 12.92, ((parts + 0.055) / 1.055) ** 2.4) @ [0.2126, 0.7152, 0.0722]
+
+    page.open(hopper[1])
+    for _ in range(2):
+        row = page.find("#python .row:not([data-place])")
+        colours = row.value_of_css_property("color"), page.find("#python").value_of_css_property("background-color")
+        dark, light = sorted(map(luminance, colours))
+        assert (light + 0.05) / (dark + 0.05) >= 4.5 and row.value_of_css_property("opacity") == "1"
+        page.click("#theme")
+
+
+@T.prim_func
+def two_launches(X: T.Tensor((4, 2048), "float32"), Picks: T.Tensor((64,), "int32")):
+    with T.Kernel(1, threads=128, name="scale"):
+        wide, staged = T.alloc_fragment((4, 2048), "float32"), T.alloc_shared((4, 2048), "float32")
+        T.annotate_layout({wide: T.Fragment((4, 2048), forward_thread_fn=lambda i, j: j // 4 % 128)})
+        T.copy(X, staged)
+        for i, j in T.Parallel(4, 2048):
+            wide[i, j] = staged[3 - i, j] * 2
+        T.copy(wide, X)
+    with T.Kernel(1, threads=64, name="pick"):
+        t, table = T.get_thread_binding(), T.alloc_local((512,), "float32")
+        for k in T.serial(512):
+            table[k] = X[1, k * 4 + t % 4]
+        X[0, t] = table[Picks[t]]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    arguments = np.zeros((4, 2048), np.float32), np.full(64, 512, np.int32)
+    return gt.compile(two_launches, target="sim:sm_80").report(tmp_path_factory.mktemp("two") / "two.html", *arguments)
+
+
+def test_a_key_goes_to_the_next_launch(page, two):
+    page.open(two)
+    assert "128 threads" in page.text("#figures")
+    page.press("]")
+    assert "64 threads" in page.text("#figures") and 'name="pick"' in page.text(CHOSEN)
+    assert "kernel pick" in page.text("[data-stage=ir] .row") and "pick" in page.text("[data-stage=sass] .row")
+    page.press("[")
+    assert 'name="scale"' in page.text(CHOSEN)
+
+
+def test_local_memory_has_a_size_and_lines(page, two):
+    page.open(two)
+    assert "2 KiB of local memory" in page.visit("remarks")
+    page.click("[data-view=remarks] tr", "= table[Picks[t]]")
+    assert "1 load from local memory" in page.text("#inspector")
+
+
+def test_a_simulation_that_stopped_says_so_in_every_view(page, two, hopper):
+    page.open(two)
+    assert "stopped early" in page.find("#stopped").text and "index 512" in page.text("#stopped")
+    page.click("#stopped .link")
+    assert "table[Picks[t]]" in page.text(CHOSEN) and "incomplete" in page.visit("traffic")
+    page.open(hopper[1])
+    assert not page.find("#stopped").is_displayed() and "incomplete" not in page.visit("traffic")
+
+
+def test_an_element_is_typed_or_pinned_anywhere_in_a_tile(page, two):
+    page.open(two, "view=layouts")
+    page.click("[data-tile=wide]")
+    page.find("input.element").send_keys("3, 2047\n")
+    page.point(page.find(".picture canvas"))
+    assert re.match(r"wide\[3, 2047\] +thread 127 .*register 63", page.text(".readout"))
+    page.click(".unpin")
+    page.click("[aria-label='Earlier columns']")
+    assert "Columns 1,024 to 1,535 of 2,048" in page.text("figcaption")
+    page.click(".picture canvas")
+    pinned = page.text(".readout")
+    page.point(page.find(".picture canvas"), 40, 0)
+    assert "pinned" in pinned and page.text(".readout") == pinned
+
+    page.click("[data-tile=staged]")
+    page.find("input.element").send_keys("staged[4, 0]\n")
+    assert page.texts("input[aria-invalid=true]") and page.text(".readout").startswith("staged[0, 0]")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +66,15 @@ class Traffic:
         if len(self.buffers) > 1 and (wasting := [name for name, each in self.by_buffer.items() if each.is_wasteful]):
             parts.append(f"the waste is in {', '.join(wasting)}")
         return f"{where}   {where.text}    {'; '.join(parts) or 'no accesses by threads'}"
+
+
+class Counted(NamedTuple):
+    """Traffic, and words that say what was simulated. `stopped` is the error that ended it early, if one did."""
+
+    records: list[Traffic]
+    basis: str
+    stopped: BaseException | None = None
+    is_partial: bool = False
 
 
 class _Enough(Exception):
@@ -143,20 +152,20 @@ def measure(call: Call) -> list[Traffic]:
     return counter.records
 
 
-def _stopped(problem: BaseException) -> str:
-    return f", until it stopped: {getattr(problem, 'message', problem)}"
+def _until(problem: BaseException, counter: _Counter, basis: str) -> Counted:
+    return Counted(counter.records, f"{basis}, until it stopped: {getattr(problem, 'message', problem)}", problem, True)
 
 
-def measure_until_stopped(call: Call) -> tuple[list[Traffic], str]:
-    """`measure` for a kernel that may fault, or that the simulator cannot run, and words that say what was counted."""
+def measure_until_stopped(call: Call) -> Counted:
+    """`measure` for a kernel that may fault, or that the simulator cannot run."""
     counter, settings = _Counter(call.variant.chip), call.variant.config.sim or sim.Settings()
     blocks = f"the blocks {', '.join(map(str, settings.blocks))}" if settings.blocks else "all blocks"
     basis = f"{blocks} on the given arguments"
     try:
         _run_on_copies(call, counter)
     except (CompileError, KernelFault) as problem:
-        basis += _stopped(problem)
-    return counter.records, basis
+        return _until(problem, counter, basis)
+    return Counted(counter.records, basis)
 
 
 def _zeros(buffer: ir.Buffer, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
@@ -181,8 +190,8 @@ def _sample_values(program: ir.Program, sizes: Mapping[str, Any]) -> dict[ir.Var
     return values
 
 
-def sample(build: Build, sizes: Mapping[str, Any]) -> tuple[list[Traffic], str]:
-    """For when there are no arguments: the traffic of the first block on zeros, and words that say so."""
+def sample(build: Build, sizes: Mapping[str, Any]) -> Counted:
+    """Return the traffic of the first block on zeros, for when there are no arguments."""
     counter, values = _Counter(build.chip, _SAMPLE_STEPS), _sample_values(build.traced, sizes)
     basis = "block 0 on tensors of zeros" + "".join(f", {var.name}={value}" for var, value in values.items())
     try:
@@ -190,15 +199,16 @@ def sample(build: Build, sizes: Mapping[str, Any]) -> tuple[list[Traffic], str]:
         arrays = [_zeros(each, *signature.geometry(each, known)) for each in build.program.tensors]
         _run(build, arrays, values, observer=counter, blocks=[0], step_limit=_SAMPLE_STEPS, sm_count=_SAMPLE_SM_COUNT)
     except _Enough:
-        basis += f", for its first {_SAMPLE_STEPS:,} accesses"
+        return Counted(counter.records, f"{basis}, for its first {_SAMPLE_STEPS:,} accesses", is_partial=True)
     except (Error, MemoryError) as problem:  # made-up arguments need not suit the kernel
-        is_at_limit = "step limit" in getattr(problem, "message", "")
-        basis += f", for its first {_SAMPLE_STEPS:,} loop iterations" if is_at_limit else _stopped(problem)
-    return counter.records, basis
+        if "step limit" not in getattr(problem, "message", ""):
+            return _until(problem, counter, basis)
+        return Counted(counter.records, f"{basis}, for its first {_SAMPLE_STEPS:,} loop iterations", is_partial=True)
+    return Counted(counter.records, basis)
 
 
 def listing(build: Build) -> str:
     """The dump `bank_conflict`."""
-    records, basis = sample(build, {})
+    records, basis, *_ = sample(build, {})
     lines = [f"  {each}" for each in records if each.shared_passes] or ["  no thread touched shared memory"]
     return "\n".join([f"{basis}:", *lines])

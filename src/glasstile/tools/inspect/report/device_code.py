@@ -11,17 +11,15 @@ from glasstile.diagnostics import Error, Location
 from glasstile.diagnostics.line_directives import DIRECTIVE, line_locations, unescape
 from glasstile.kernels.compile.build import Build
 from glasstile.kernels.compile.stages import DEVICE_STAGES
-from glasstile.runtime import toolchains
 from glasstile.runtime.toolchains.nvidia import ptx_locations
 from glasstile.tools.inspect.report.places import NO_PLACE, Places
+from glasstile.tools.inspect.sass import sass_rows
 
 Rows = Iterator[tuple[int, str, int]]
 
 _TITLES = {"nvidia": "CUDA", "amd": "HIP", "ptx": "PTX", "sass": "SASS", "amdgcn": "AMDGCN"}
 _PTX_NOISE = re.compile(r"\s*($|\.loc\s|\.file\s|// (begin|end) inline asm)")
 _PTX_INSTRUCTION = re.compile(r"\s*[a-z@{].*;")
-_SASS_ORIGIN = re.compile(r'"(.*?)", line (\d+)')
-_SASS_INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s*(@!?\w+ )?(.*?) ?;$")
 _AMD_FILE = re.compile(r'\s*\.file\s+(\d+) "(.*?)"(?: "(.*?)")?(?: md5 \w+)?$')
 _AMD_LOC = re.compile(r"\s*\.loc\s+(\d+) (\d+)")
 _AMD_NOISE = re.compile(r"\s*($|\.Ltmp\d+:|\.cfi_|;;#ASM)")
@@ -48,16 +46,12 @@ def _ptx(build: Build, places: Places) -> Rows:
 
 
 def _sass(build: Build, places: Places) -> Rows:
-    """Each instruction is labelled with its address. A chain of inlined calls ends at the user's line."""
-    place = NO_PLACE
-    for line in toolchains.disassemble(build.binary.image, lines=True).split("\n"):
-        if line.lstrip().startswith("//## File"):
-            chain = (Location(unescape(file), int(row)) for file, row in _SASS_ORIGIN.findall(line))
-            place = places.known([None, *chain][-1])
-        elif found := _SASS_INSTRUCTION.match(line):
-            yield int(found[1], 16), f"{found[2] or '':>6}{found[3]}", NO_PLACE if found[3] == "NOP" else place
-        elif line.endswith(":") and not line.startswith(".text"):
-            yield -1, line, NO_PLACE
+    """Each instruction is labelled with its address."""
+    for row in sass_rows(build.binary.image, build.binary.assembly):
+        if row.address is None:
+            yield -1, row.text, NO_PLACE
+        else:
+            yield row.address, f"{row.predicate:>6}{row.text}", places.known(row.loc)
 
 
 def _amdgcn(build: Build, places: Places) -> Rows:

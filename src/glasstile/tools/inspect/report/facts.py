@@ -10,6 +10,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.diagnostics import Error, Location
 from glasstile.diagnostics.version import __version__
+from glasstile.isa.nvidia.sync import SetMaxRegisters
 from glasstile.kernels.call import calls
 from glasstile.kernels.compile import diffs
 from glasstile.kernels.compile.build import Build
@@ -22,7 +23,7 @@ from glasstile.tools.inspect.report.places import Places
 from glasstile.tools.inspect.report.tiles import pictures
 from glasstile.tools.inspect.report.timeline import shared_map
 
-Counts = Mapping[int, tuple[Sequence[traffic.Traffic], str]]  # by variant: its traffic, and what was simulated
+Counts = Mapping[int, traffic.Counted]  # by variant
 
 
 def sampled(kernel: CompiledKernel, sizes: Mapping[str, Any]) -> Counts:
@@ -77,6 +78,12 @@ def _stages(snapshots: Mapping[str, ir.Program], build: Build, places: Places) -
     return {"lines": list(numbers), "stages": stages}
 
 
+def _register_budgets(kernel: ir.Kernel) -> list[int]:
+    """Return the registers that warpgroups take or keep after the launch, largest first."""
+    instructions = (stmt.instruction for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
+    return sorted({each.count for each in instructions if isinstance(each, SetMaxRegisters)}, reverse=True)
+
+
 def _launches(snapshots: Mapping[str, ir.Program], build: Build, places: Places) -> list[dict[str, Any]]:
     try:
         resources: list[Any] = [asdict(each) for each in resources_of(build)]
@@ -90,6 +97,7 @@ def _launches(snapshots: Mapping[str, ir.Program], build: Build, places: Places)
             "grid": [str(extent) for extent in history[-1].grid],
             "threads": history[-1].threads,
             "resources": resources[index] if resources else None,
+            "budgets": _register_budgets(history[-1]),
             "tiles": pictures(buffers, places),
             "memory": shared_map(history, places),
             "barriers": [
@@ -107,6 +115,12 @@ def _launches(snapshots: Mapping[str, ir.Program], build: Build, places: Places)
     ]
 
 
+def _stop(problem: BaseException, places: Places) -> dict[str, Any]:
+    if not isinstance(problem, Error):
+        return {"message": repr(problem), "text": repr(problem), "places": []}
+    return {"message": problem.message, "text": str(problem), "places": places.numbers(problem.locations)}
+
+
 def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, Any]:
     (limits, variant), places = kernel.variants[index], Places()
     build = variant.build()
@@ -116,7 +130,7 @@ def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, An
     remarks = [*kernel._own_remarks, *(() if problem else build.remarks)]
     with suppress(Error):
         remarks += assembler_remarks(build)
-    records, basis = counts.get(index, ((), None))
+    counted = counts.get(index, traffic.Counted([], ""))
     return {
         "name": variant.program.name,
         "limits": ", ".join(f"{name} \N{LESS-THAN OR EQUAL TO} {limit}" for name, limit in limits.items()),
@@ -128,8 +142,12 @@ def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, An
             {"topic": each.topic, "message": each.message, "slow": each.slow, "places": places.numbers(each.locations)}
             for each in dict.fromkeys(remarks)
         ],
-        "traffic": [{**asdict(each), "place": places.number(Location(each.file, each.line))} for each in records],
-        "trafficBasis": basis,
+        "traffic": [
+            {**asdict(each), "place": places.number(Location(each.file, each.line))} for each in counted.records
+        ],
+        "trafficBasis": counted.basis,
+        "trafficIsPartial": counted.is_partial,
+        "stopped": counted.stopped and _stop(counted.stopped, places),
         **places.facts(),
     }
 

@@ -9,6 +9,17 @@ function deviceRows({ stage, rows }) {
   return rows.map(([number, text, place]) => ({ label: stage === "sass" ? address(number) : number, text, place }));
 }
 
+/** The IR has the launches in order, and device code names each by its entry point. */
+function scrollToLaunch(listing, kernel, index) {
+  const entry = kernel.launches[index].resources?.name;
+  const isStart = listing.language === "ir"
+    ? (text) => /^\s*kernel /.test(text)
+    : (text) => [...text.matchAll(/([\w$]+)[(:]/g)].some(([, name]) => name === entry);
+  const starts = listing.rows.flatMap((row, at) => (isStart(row.text) ? [at] : []));
+  const row = starts[listing.language === "ir" ? index : 0];
+  if (row !== undefined) listing.scrollTo(row);
+}
+
 class CodePane {
   constructor(language, title, rows, { control = false, problem } = {}) {
     this.listing = new Listing(language);
@@ -35,7 +46,8 @@ class CodePane {
 
   choose(place, clicked) {
     this.place = place;
-    if (this.isFiltered) this.listing.show(this.rows.filter((row) => place === NO_PLACE || row.place === place));
+    const isKept = this.listing.element.contains(clicked ?? null) && place === this.listing.place;
+    if (this.isFiltered && !isKept) this.listing.show(this.rows.filter((row) => place === NO_PLACE || row.place === place));
     this.listing.choose(place, clicked);
     const [lit, all] = [this.listing.lit.length, this.rows.length];
     this.tally.textContent = place === NO_PLACE ? plural(all, "row") : `${count(lit)} of ${count(all)}`;
@@ -55,5 +67,6 @@ function codeView(kernel) {
   return {
     element: h("div.quarters", panes.map((pane) => pane.element)),
     choose: (place, clicked) => panes.forEach((pane) => pane.choose(place, clicked)),
+    showLaunch: (index) => panes.forEach((pane) => scrollToLaunch(pane.listing, kernel, index)),
   };
 }

@@ -23,6 +23,8 @@ const size = (bytes) => (bytes < 1024 ? `${bytes} B` : `${+(bytes / 1024).toFixe
 const clamp = (number, low, high) => Math.max(low, Math.min(number, high));
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 const sequence = (length, first = 0) => Array.from({ length }, (_, index) => first + index);
+const hasModifier = (event) => event.altKey || event.ctrlKey || event.metaKey;
+const box = (left, top, width, height) => `left:${left}px;top:${top}px;width:${width}px;height:${height}px`;
 
 /** A message in which `names` stand between backticks. */
 const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
@@ -56,10 +58,20 @@ function markChosen(root, place) {
   for (const each of root.querySelectorAll("[data-place]")) each.classList.toggle("chosen", +each.dataset.place === place);
 }
 
-/** A view that is one scrolling page. */
+/** A view that is one scrolling page. It scrolls to the chosen line, unless that was clicked in it. */
 function sheet(...children) {
   const element = h("section.pane.grow", h("div.sheet", ...children));
-  return { element, choose: (place) => markChosen(element, place) };
+  return {
+    element,
+    choose(place, clicked) {
+      markChosen(element, place);
+      if (element.contains(clicked ?? null)) return;
+      const [marked, frame] = [[...element.querySelectorAll(".chosen")], element.getBoundingClientRect()];
+      const isInView = (each) => each.getBoundingClientRect().top >= frame.top && each.getBoundingClientRect().bottom <= frame.bottom;
+      if (!marked.some(isInView)) (marked.find((each) => each.matches("tr")) ?? marked[0])?.scrollIntoView({ block: "center" });
+    },
+    showLaunch: (index) => element.querySelector(`[data-launch="${index}"]`)?.scrollIntoView({ block: "start" }),
+  };
 }
 
-const launchHeading = (kernel, launch, index) => kernel.launches.length > 1 && h("h3", `Launch ${index}: ${launch.name}`);
+const launchHeading = (kernel, launch, index) => kernel.launches.length > 1 && h("h3", { "data-launch": index }, `Launch ${index}: ${launch.name}`);

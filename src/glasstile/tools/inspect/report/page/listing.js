@@ -44,7 +44,8 @@ class Listing {
   constructor(language) {
     this.language = language;
     this.place = NO_PLACE;
-    this.scroller = h("div.scroller", { tabindex: 0 });
+    this.scroller = h("div.scroller", { tabindex: 0, onkeydown: (event) => this.onKey(event) });
+    this.scroller.addEventListener("click", ({ target }) => this.moveCursor(this.elements.indexOf(target.closest(".row"))));
     this.overview = h("canvas.overview", { width: 1, height: 240, onclick: (event) => this.jump(event) });
     this.element = h("div.listing", this.scroller, this.overview);
     this.watcher = new IntersectionObserver((entries) => this.fill(entries), { root: this.scroller, rootMargin: "200px" });
@@ -55,6 +56,7 @@ class Listing {
     this.watcher.disconnect();
     this.rows = rows;
     this.lit = [];
+    this.cursor = -1; // the row that the keys last picked, or that was last clicked
     this.elements = [];
     const chunks = sequence(Math.ceil(rows.length / CHUNK_ROWS)).map((index) => {
       const texts = rows.slice(index * CHUNK_ROWS, (index + 1) * CHUNK_ROWS).map((row) => row.text);
@@ -73,6 +75,7 @@ class Listing {
       const first = +target.dataset.first;
       this.watcher.unobserve(target);
       target.replaceChildren(...this.rows.slice(first, first + CHUNK_ROWS).map((row, index) => (this.elements[first + index] = this.rowElement(row))));
+      this.moveCursor(this.cursor);
     }
   }
 
@@ -83,6 +86,31 @@ class Listing {
     return h(classes.join("."), { "data-label": label, "data-place": place, title: text.length > 60 ? text.trim() : "" }, margin, parts);
   }
 
+  moveCursor(index) {
+    this.elements[this.cursor]?.classList.remove("cursor");
+    this.elements[(this.cursor = index)]?.classList.add("cursor");
+  }
+
+  /** ↑ and ↓ pick the next row that has a line, and Enter the row at the cursor. The Python pane moves by statements. */
+  onKey(event) {
+    const direction = { ArrowUp: -1, ArrowDown: 1, Enter: 0 }[event.key];
+    if (direction === undefined || this.language === "python" || hasModifier(event)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    const top = Math.ceil(this.scroller.scrollTop / ROW_PIXELS);
+    const isShown = (index) => index >= top && index < top + this.screenRows;
+    let index = isShown(this.cursor) ? this.cursor + direction : this.lit.find(isShown) ?? top;
+    while (this.rows[index]?.place === NO_PLACE) index += direction || 1;
+    if (!this.rows[index]) return;
+    if (!isShown(index)) this.scroller.scrollTop = (index < top ? index : index + 1 - this.screenRows) * ROW_PIXELS;
+    this.moveCursor(index);
+    choose(this.rows[index].place, this.scroller);
+  }
+
+  scrollTo(row) {
+    this.scroller.scrollTop = row * ROW_PIXELS;
+  }
+
   /** Lights the rows of `place`. Unless they were clicked here, it scrolls to them. */
   choose(place, clicked) {
     for (const index of this.lit) this.elements[index]?.classList.remove("chosen");
@@ -90,7 +118,9 @@ class Listing {
     this.lit = place === NO_PLACE ? [] : this.rows.flatMap((row, index) => (row.place === place ? [index] : []));
     for (const index of this.lit) this.elements[index]?.classList.add("chosen");
     this.drawOverview();
-    if (this.lit.length && !this.element.contains(clicked ?? null)) this.reveal();
+    if (this.element.contains(clicked ?? null)) return;
+    this.moveCursor(-1);
+    if (this.lit.length) this.reveal();
   }
 
   get screenRows() {

@@ -2,7 +2,8 @@
 
 const sumOverLaunches = (kernel, field) => kernel.launches.reduce((total, launch) => total + launch[field].length, 0);
 
-// A view has `element` and `choose(place, clicked)`, and may have `step(direction)`. Each is built when first shown.
+// A view has `element` and `choose(place, clicked)`, and may have `step(direction)` and `showLaunch(index)`.
+// Each is built when first shown.
 const VIEWS = {
   code: { title: "Code", build: codeView },
   passes: { title: "Passes", build: passesView, tally: (kernel) => kernel.stages.length - 1 },
@@ -19,7 +20,7 @@ const state = { kernel: null, python: null, views: {}, view: "code", place: NO_P
 /** The address keeps the view and the line, so that a link can point at them. A notebook's frame has no address. */
 function remember() {
   if (location.protocol === "about:") return;
-  const wanted = { variant: byId("variant").selectedIndex, view: state.view, line: state.kernel.places[state.place]?.label };
+  const wanted = { variant: FACTS.variants.length > 1 && String(byId("variant").selectedIndex), view: state.view, line: state.kernel.places[state.place]?.label };
   history.replaceState(null, "", `#${new URLSearchParams(Object.entries(wanted).filter(([, value]) => value))}`);
 }
 
@@ -41,18 +42,32 @@ function showView(name) {
   choose(state.place);
 }
 
-function figures({ launches }) {
+function figures({ threads, resources, budgets }) {
   const figure = (value, noun, selector = "span") => h(selector, h("b", value), ` ${noun}`);
-  if (launches.length !== 1) return [figure(count(launches.length), "launches")];
-  const [{ threads, resources }] = launches;
   if (!resources) return [figure(count(threads), "threads")];
   return [
     figure(count(threads), "threads"),
-    figure(count(resources.registers), "registers"),
+    budgets.length ? figure(count(budgets[0]), `registers (${resources.registers} at launch)`) : figure(count(resources.registers), "registers"),
     figure(size(resources.spill_bytes), "spilled", resources.spill_bytes ? "span.warn" : "span"),
     figure(size(resources.shared_bytes), "shared"),
     figure(count(resources.blocks_per_sm), "per multiprocessor"),
   ];
+}
+
+function showLaunch(index) {
+  const launch = state.kernel.launches[index];
+  if (!launch) return;
+  byId("launch").selectedIndex = index;
+  byId("figures").replaceChildren(...figures(launch));
+  choose(launch.place);
+  state.views[state.view].showLaunch?.(index);
+}
+
+function showStop(kernel) {
+  const { stopped } = kernel;
+  byId("stopped").hidden = !stopped;
+  byId("stopped").replaceChildren(
+    ...(stopped ? [h("span", h("b.bad", "The simulation stopped early: "), prose(stopped.message)), ...stopped.places.map((place) => link(kernel, place))] : []));
 }
 
 function showVariant(index, line) {
@@ -61,7 +76,10 @@ function showVariant(index, line) {
   Object.assign(state, { kernel, python: pythonPanes(kernel), views: {}, place });
   byId("variant").selectedIndex = index;
   byId("name").textContent = kernel.name;
-  byId("figures").replaceChildren(...figures(kernel));
+  byId("launch").replaceChildren(...kernel.launches.map((each, number) => h("option", `launch ${number}: ${each.name}`)));
+  byId("launch").hidden = kernel.launches.length < 2;
+  byId("figures").replaceChildren(...kernel.launches.slice(0, 1).flatMap(figures));
+  showStop(kernel);
   byId("tabs").replaceChildren(...Object.entries(VIEWS).map(([name, { title, tally }]) =>
     h("button", { role: "tab", "data-tab": name, onclick: () => showView(name) }, title, tally && h("small", count(tally(kernel))))));
   byId("views").replaceChildren();
@@ -69,15 +87,24 @@ function showVariant(index, line) {
 }
 
 function onKey(event) {
-  if (event.target.tagName === "SELECT" || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (event.target.matches("select, input") || (hasModifier(event) && !event.getModifierState("AltGraph"))) return;
   const { order } = state.python;
   const down = { ArrowUp: -1, ArrowDown: 1 }[event.key];
   const right = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  const onwards = { "[": -1, "]": 1 }[event.key];
   if (event.key === "Escape") choose(NO_PLACE);
+  else if (onwards) showLaunch(clamp(byId("launch").selectedIndex + onwards, 0, state.kernel.launches.length - 1));
   else if (down && order.length) choose(order[clamp(order.indexOf(state.place) + down, 0, order.length - 1)]);
   else if (right && state.views[state.view].step) state.views[state.view].step(right);
   else return;
   event.preventDefault();
+}
+
+function followAddress() {
+  const [{ variants }, wanted] = [FACTS, new URLSearchParams(location.hash.slice(1))];
+  const simulated = Math.max(variants.findIndex((each) => each.trafficBasis), 0);
+  state.view = Object.hasOwn(VIEWS, wanted.get("view")) ? wanted.get("view") : "code";
+  showVariant(variants[wanted.get("variant")] ? +wanted.get("variant") : simulated, wanted.get("line"));
 }
 
 function start() {
@@ -91,6 +118,7 @@ function start() {
   byId("variant").append(...variants.map((each, index) => h("option", `variant ${index}: ${each.limits || "the rest"}`)));
   byId("variant").hidden = variants.length < 2;
   byId("variant").onchange = (event) => showVariant(event.target.selectedIndex, state.kernel.places[state.place]?.label);
+  byId("launch").onchange = (event) => showLaunch(event.target.selectedIndex);
 
   document.onkeydown = onKey;
   document.onclick = ({ target: clicked }) => {
@@ -99,10 +127,8 @@ function start() {
     if (marked && !isCopying) choose(+marked.dataset.place, marked);
   };
 
-  const wanted = new URLSearchParams(location.hash.slice(1));
-  const simulated = Math.max(variants.findIndex((each) => each.trafficBasis), 0);
-  if (Object.hasOwn(VIEWS, wanted.get("view"))) state.view = wanted.get("view");
-  showVariant(variants[wanted.get("variant")] ? +wanted.get("variant") : simulated, wanted.get("line"));
+  window.onhashchange = followAddress;
+  followAddress();
 }
 
 start();

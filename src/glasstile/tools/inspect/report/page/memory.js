@@ -2,8 +2,6 @@
 
 const MAP = { axis: 70, span: 23, labels: 24, height: 400, leastBand: 36, leastStep: 30, mostStep: 110 };
 
-const box = (left, top, width, height) => `left:${left}px;top:${top}px;width:${width}px;height:${height}px`;
-
 /** From byte offsets to pixels. Each stretch between two buffers' ends is tall enough to be labelled. */
 function byteScale(tiles) {
   const edges = [...new Set(tiles.flatMap((each) => [each.startBytes, each.startBytes + each.bytes]))].sort((a, b) => a - b);

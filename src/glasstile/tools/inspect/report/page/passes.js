@@ -82,6 +82,7 @@ function passesView(kernel) {
   return {
     element: [h("div.pane.menu", buttons), detail],
     step,
+    showLaunch: (index) => scrollToLaunch(listing, kernel, index),
     choose(place, clicked) {
       listing.choose((chosen = place), clicked);
       buttons.forEach((button, index) =>

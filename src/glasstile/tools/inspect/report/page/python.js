@@ -12,8 +12,24 @@ function machineCode(kernel) {
   return { title: listing?.title, byPlace };
 }
 
+/** For each line that has any, the instructions that store to local memory and load from it. */
+function spills(kernel) {
+  const byPlace = new Map();
+  for (const [, text, place] of kernel.listings.at(-1)?.rows ?? []) {
+    const found = text.match(/^\s*(?:@\S+ +)?(?:(STL|scratch_store|buffer_store.*Spill)|LDL|scratch_load|buffer_load.*Reload)/);
+    if (!found) continue;
+    if (!byPlace.has(place)) byPlace.set(place, { place, stores: 0, loads: 0 });
+    byPlace.get(place)[found[1] ? "stores" : "loads"]++;
+  }
+  return [...byPlace.values()].sort((a, b) => b.stores + b.loads - a.stores - a.loads);
+}
+
+const spillText = ({ stores, loads }) =>
+  [stores && `${plural(stores, "store")} to`, loads && `${plural(loads, "load")} from`].filter(Boolean).join(" and ") + " local memory";
+
 function notesOn(kernel, place) {
   return {
+    spilled: (kernel.spills ??= spills(kernel)).find((each) => each.place === place),
     remarks: kernel.remarks.filter((each) => each.places.includes(place)),
     barriers: kernel.launches.flatMap((launch) => launch.barriers).filter((each) => each.place === place),
     traffic: kernel.traffic.filter((each) => each.place === place),
@@ -21,8 +37,8 @@ function notesOn(kernel, place) {
 }
 
 function margin(kernel, place, share) {
-  const { remarks, barriers, traffic } = notesOn(kernel, place);
-  const isSlow = remarks.some((each) => each.slow) || traffic.some(wastes);
+  const { spilled, remarks, barriers, traffic } = notesOn(kernel, place);
+  const isSlow = spilled || remarks.some((each) => each.slow) || traffic.some(wastes);
   return h("span.margin",
     share > 0 && h("span.weight", { style: `width:${Math.max(Math.sqrt(share) * 24, 2)}px` }),
     barriers.length > 0 && h("i.dot.barrier"),
@@ -52,10 +68,11 @@ function opcodes(names) {
 
 function inspection(kernel, code, place) {
   if (place === NO_PLACE) {
-    const hint = "Click a line, in Python or in any listing, to see it everywhere. ↑ and ↓ move, and Esc clears.";
+    const hint = "Click a line, in Python or in any listing, to see it everywhere. ↑ and ↓ move, through the rows of a listing once Tab or a click " +
+      `has entered it. ${kernel.launches.length > 1 ? "[ and ] go from launch to launch. " : ""}Esc clears.`;
     return [h("div.bar", h("h2", "No line chosen")), h("div.sheet", h("p", hint))];
   }
-  const { remarks, barriers, traffic } = notesOn(kernel, place);
+  const { spilled, remarks, barriers, traffic } = notesOn(kernel, place);
   const item = (kind, ...content) => h("li", h("span", kind), h("span", ...content));
   const names = code.byPlace[place];
   const tiles = kernel.launches.flatMap((launch) => launch.tiles).filter((tile) => tile.place === place);
@@ -63,6 +80,8 @@ function inspection(kernel, code, place) {
     h("div.bar", h("h2", kernel.places[place].label), code.title && h("span.quiet", plural(names.length, `${code.title} instruction`))),
     h("ul",
       names.length > 0 && item(code.title, opcodes(names)),
+      spilled && item(h("span.warn", "spills"), spillText(spilled)),
+      kernel.stopped?.places.includes(place) && item(h("span.bad", "stopped"), prose(kernel.stopped.message)),
       tiles.map((tile) => item(tile.scope, h("code", tile.name), ` ${modelOf(tile).summary}`)),
       remarks.map((each) => item(each.slow ? h("span.warn", "slow") : "remark", prose(each.message))),
       barriers.map((each) => item("barrier", prose(`${each.what}: ${each.reason}`))),

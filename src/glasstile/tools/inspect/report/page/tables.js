@@ -27,16 +27,17 @@ function barriersView(kernel) {
   ]));
 }
 
-function resourceCards({ grid, threads, resources }) {
+function resourceCards({ grid, threads, resources, budgets }) {
   const { chip } = FACTS;
   const card = (title, figure, ...rest) => h("div.card", h("span.quiet", title), h("b", figure), rest);
   const share = (used, limit, text) => [meter(used, limit), h("small.quiet", text)];
   const cards = [card("Threads", count(threads), share(threads, chip.threads_per_block, `grid ${grid.join(" × ")}`))];
   if (resources) {
-    const { registers, spill_bytes: spilled, shared_bytes: shared, blocks_per_sm: blocks } = resources;
+    const { registers, spill_bytes: spilled, local_bytes: local, shared_bytes: shared, blocks_per_sm: blocks } = resources;
     cards.push(
-      card("Registers", count(registers), share(registers, chip.registers_per_thread, `of ${chip.registers_per_thread} per thread`)),
-      card("Spilled", h(spilled ? "span.warn" : "span", size(spilled)), h("small.quiet", "per thread")),
+      card("Registers", count(registers), share(registers, chip.registers_per_thread, budgets.length ? "per thread, at launch" : `of ${chip.registers_per_thread} per thread`)),
+      budgets.length > 0 && card("Register budgets", budgets.join(", "), share(budgets[0], chip.registers_per_thread, "per thread, by warpgroup")),
+      card("Spilled", h(spilled ? "span.warn" : "span", size(spilled)), h("small.quiet", local ? `per thread, with ${size(local)} of local memory` : "per thread")),
       card("Shared memory", size(shared), share(shared, chip.shared_bytes_per_block, `of ${size(chip.shared_bytes_per_block)} per block`)),
       card("Resident blocks", count(blocks), share(blocks * threads, chip.threads_per_sm, `${count(blocks * threads)} of ${count(chip.threads_per_sm)} threads`)));
   }
@@ -44,6 +45,7 @@ function resourceCards({ grid, threads, resources }) {
 }
 
 function remarksView(kernel) {
+  const spilled = spills(kernel);
   const remarks = [...kernel.remarks].sort((a, b) => b.slow - a.slow);
   const row = (each) => [
     each.slow ? h("b.warn", `slow: ${each.topic}`) : h("span.quiet", each.topic),
@@ -52,6 +54,10 @@ function remarksView(kernel) {
   ];
   return sheet(
     kernel.launches.map((launch, index) => [launchHeading(kernel, launch, index) || h("h3", "Resources"), resourceCards(launch)]),
+    spilled.length > 0 && [
+      h("h3", "Spills and arrays in local memory"),
+      table({ Line: 55, Instructions: 45 }, spilled, (each) => [link(kernel, each.place) || h("span.quiet", "no line"), spillText(each)]),
+    ],
     h("h3", "What the compiler chose"),
     kernel.problem && h("div.problem", kernel.problem),
     remarks.length ? table({ Topic: 14, Remark: 48, Where: 38 }, remarks, row) : h("p", "The compiler left no remarks."));
@@ -72,15 +78,22 @@ function trafficView(kernel) {
     return sheet(h("p", prose("Nothing was simulated for this page. `kernel.report(path, *args)` counts the traffic of the variant that a call launches.")));
   }
   const [mostPasses, mostSectors] = ["shared_passes", "global_sectors"].map((field) => largest(kernel.traffic.map((each) => each[field])));
+  const buffersOf = ({ buffers, by_buffer: parts }) => buffers.map((name, index) =>
+    [index > 0 && ", ", buffers.length > 1 && wastes(parts[name]) ? h("b.warn", { title: "The waste is in this one" }, name) : name]);
   const row = (each) => [
-    [link(kernel, each.place), h("small.quiet", each.buffers.join(", "))],
+    [link(kernel, each.place), h("small.quiet", buffersOf(each))],
     each.shared_passes > 0
       ? [conflicts(each), meter(each.shared_passes - each.bank_conflicts, mostPasses, each.bank_conflicts)]
       : !each.global_sectors && h("span.quiet", "no passes by threads"),
     each.global_sectors > 0 && [sectors(each), meter(each.ideal_sectors, mostSectors, each.global_sectors - each.ideal_sectors)],
   ];
   return sheet(
+    kernel.trafficIsPartial && h("p", h("b.warn", "These counts are incomplete: the simulation ended early.")),
+    kernel.stopped && h("div.problem", kernel.stopped.text),
     h("p", prose(`Counted by simulating ${kernel.trafficBasis}. A conflict is a pass over the banks beyond one for each phase of a ` +
-      "warp's access. A sector is 32 bytes. TMA and wgmma make no passes of their own. Red is waste.")),
-    table({ Line: 44, "Shared memory": 28, "Global memory": 28 }, kernel.traffic, row));
+      "warp's access. A sector is 32 bytes. TMA and wgmma make no passes of their own. Red is waste. Races are not looked for here.")),
+    kernel.launches.map((launch, index) => [
+      launchHeading(kernel, launch, index),
+      table({ Line: 44, "Shared memory": 28, "Global memory": 28 }, kernel.traffic.filter((each) => each.launch === index), row),
+    ]));
 }
