@@ -6,7 +6,7 @@ import glasstile as gt
 import glasstile.language as T
 
 
-def top_k(rows, cols, count, band=8, threads=128, dtype="float32"):
+def top_k(rows, cols, count, band=4, threads=128, dtype="float32"):
     """For short rows, as in routing tokens to experts. A block takes `band` of them."""
 
     @T.prim_func

@@ -188,7 +188,7 @@ WORKLOADS |= {
     "fp8 block scales 4096x8192x8192": lambda: fp8_block_scaled_case(4096, 8192, 8192),
     "layer norm 16384x8192": lambda: layer_norm_case(16384, 8192),
     "softmax 16384x8192": lambda: softmax_case(16384, 8192),
-    "top-8 16384x256": lambda: top_k_case(top_k, 16384, 256, 8, [(8, 128), (16, 128)]),
+    "top-8 16384x256": lambda: top_k_case(top_k, 16384, 256, 8, [(4, 128), (8, 128)]),
     "top-50 1x128256": lambda: top_k_case(top_k_of_long_rows, 1, 128256, 50, [(4096, 256), (8192, 256)]),
     "top-50 64x128256": lambda: top_k_case(top_k_of_long_rows, 64, 128256, 50, [(4096, 256), (8192, 256)]),
 }

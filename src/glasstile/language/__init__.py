@@ -7,7 +7,9 @@ from types import ModuleType as _ModuleType
 from glasstile.language.frontend.eager import const, empty, match_buffer
 from glasstile.language.frontend.function import macro, prim_func
 from glasstile.language.frontend.program import PrimFunc
+from glasstile.language.library.bindings import launch_thread, thread_binding
 from glasstile.language.library.classes import BaseTileScheduler, PersistentTileScheduler, meta_class
+from glasstile.language.library.clusters import copy_cluster, tma_copy
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
 from glasstile.language.library.rounding import (
@@ -78,7 +80,7 @@ from glasstile.language.ops.atomics import (
     atomic_xor,
 )
 from glasstile.language.ops.branches import And, Else, If, Not, Or, Then, if_then_else
-from glasstile.language.ops.copies import async_copy, clear, copy, fill, im2col, tma_copy, transpose
+from glasstile.language.ops.copies import async_copy, clear, copy, fill, im2col, transpose
 from glasstile.language.ops.debugging import assume, breakpoint, device_assert, print, print_layout
 from glasstile.language.ops.hints import (
     Fragment,
@@ -109,7 +111,6 @@ from glasstile.language.ops.kernel import (
     get_thread_bindings,
     get_thread_extent,
     get_thread_extents,
-    thread_binding,
     thread_return,
 )
 from glasstile.language.ops.loops import (

@@ -199,7 +199,7 @@ class EagerFunction:
         decorators = [each for node in nodes if isinstance(node, ast.FunctionDef) for each in node.decorator_list]
         called = {_last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
         is_factory = "prim_func" in called or any(_last_name(each) == "prim_func" for each in decorators)
-        self.is_eager = not is_factory and bool(self.run_time or called & {"Kernel", "const"})
+        self.is_eager = not is_factory and bool(self.run_time or called & {"Kernel", "ClusterKernel", "const"})
 
     @staticmethod
     @reporting

@@ -18,6 +18,7 @@ from glasstile.language.tracer.tracing import (
     current,
     error,
     is_dynamic_size,
+    tracing,
 )
 from glasstile.language.tracer.values import Value
 
@@ -96,6 +97,9 @@ def parameter(name: str, annotation: Any, where: Location) -> Handle | Value | p
 
 def finish(tracer: Tracer, given: Iterable[Handle | Value | ptr], outputs: tuple[int, ...] = ()) -> ir.Program:
     where = tracer.host.loc
+    if tracer.launch and tracer.launch.of_bindings:  # `T.launch_thread` as a statement lasts to the function's end
+        with tracing(tracer):
+            tracer.launch.of_bindings.end()
     if tracer.block is not tracer.host:
         tracer.close(tracer.host)
     if not tracer.kernels:

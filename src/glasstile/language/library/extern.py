@@ -59,6 +59,10 @@ def import_source(source: str | None = None) -> None:
         add_prelude(source)
 
 
+def _sleep(nanoseconds: Any) -> None:
+    """The simulator has no clock."""
+
+
 def _call(args: Sequence[Any], dtype: Any, model: Model | None, pure: bool) -> Value | None:
     check_model(model)
     if dtype is None and len(args) > 1 and isinstance(args[1], str):
@@ -68,6 +72,8 @@ def _call(args: Sequence[Any], dtype: Any, model: Model | None, pure: bool) -> V
     returns = dtype is not None and not (isinstance(dtype, str) and dtype in _NO_RESULT)
     if returns and model is None and (known := _built_in(args[0], args[1:])) is not None:
         return maths.cast(known, dtype)
+    if model is None and args[0] == "__nanosleep":
+        model = _sleep
     results = (ir.Var("returned", as_dtype(dtype)),) if returns else ()
     instruction = ExternCall(args[0], len(args) - 1, returns, pure and returns, model)
     emit(ir.Call(instruction, tuple(map(to_argument, args[1:])), results))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
-from glasstile.language.ops.loops import Loop
 from glasstile.language.ops.memory import on_host
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.extents import sources, to_extent
@@ -241,31 +240,6 @@ def get_block_extent(dim: int = 0) -> Any:
 
 def get_block_extents() -> list[Any]:
     return [public(extent) for extent in launch().grid]
-
-
-class thread_binding(Value, Loop):
-    """A thread's or a block's index, as TVM spells it: as a value, or as a loop that binds it."""
-
-    def __init__(self, start: Any, stop: Any = None, thread: str = "threadIdx.x", annotations: Any = None) -> None:
-        start, stop, thread = (0, start, stop) if isinstance(stop, str) else (start, stop, thread)
-        start, stop = (0, start) if stop is None else (start, stop)
-        owner, _, axis = thread.partition(".")
-        if owner not in ("threadIdx", "blockIdx") or axis not in ("x", "y", "z"):
-            raise error("value", f'`thread` is "threadIdx.x" or one of its kin, not {thread!r}')
-        dim, of_thread = "xyz".index(axis), owner == "threadIdx"
-        extent = get_thread_extent(dim) if of_thread else get_block_extent(dim)
-        if isinstance(extent, int) and (to_int(start, "the start"), to_int(stop, "the extent")) != (0, extent):
-            raise error("launch", f"{thread} runs from 0 to {extent} in this kernel, not from {start} to {stop}")
-        super().__init__((get_thread_binding if of_thread else get_block_binding)(dim).expr)
-
-    def open(self, names: Sequence[str]) -> Value:
-        self.block = current().open(Kind.BRANCH)
-        self.block.certain = True
-        return Value(self.expr)
-
-    def close(self) -> None:
-        for stmt in current().close(self.block):
-            emit(stmt)
 
 
 def thread_return() -> None:

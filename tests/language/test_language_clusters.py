@@ -1,0 +1,106 @@
+"""Copies between the blocks of a cluster, loads that they share, and launches that TVM's bindings make up."""
+
+import numpy as np
+import pytest
+from language_helpers import execute, in_kernel, integers, refused
+
+import glasstile as gt
+import glasstile.language as T
+from glasstile.runtime import devices
+from glasstile.runtime.targets import parse_target
+
+
+@pytest.fixture
+def hopper(target):
+    """The target, or Hopper's simulator in the place of one that has no clusters."""
+    named = parse_target(target)
+    chip = devices.current().chip if named.is_gpu and not named.chip else named.default_chip
+    return target if chip.has("cluster") else "sim:sm_90a"
+
+
+def ring(dtype, wait):
+    """Each block hands a tile to the next of its cluster, and has used another tile that could have had its bytes."""
+
+    @T.prim_func
+    def main(X: T.Tensor((8, 6, 40), dtype), Y: T.Tensor((8, 6, 40), dtype)):
+        with T.ClusterKernel(8, threads=64, cluster_dims=4) as block:
+            mine, inbox = T.alloc_shared((6, 40), dtype), T.alloc_shared((6, 40), dtype)
+            early, landed = T.alloc_shared((6, 40), dtype), T.alloc_cluster_barrier(1)
+            T.cluster_sync()
+            T.copy(X[block, :, :], early)
+            for i, j in T.Parallel(6, 40):
+                mine[i, j] = early[5 - i, j]
+            following = (T.block_rank_in_cluster() + 1) % 4
+            T.copy_cluster(mine, inbox, dst_block=following, remote_barrier=landed if wait == "barrier" else None)
+            if wait == "barrier":
+                T.barrier_wait(landed, 0)
+            elif wait == "cluster":
+                T.cluster_sync()
+            for i, j in T.Parallel(6, 40):
+                Y[block, i, j] = inbox[i, 39 - j]
+            T.cluster_sync()
+
+    return main
+
+
+@pytest.mark.parametrize(("dtype", "wait"), [("float32", "barrier"), ("int8", "cluster"), ("float64", "cluster")])
+def test_a_tile_goes_to_another_block(hopper, dtype, wait):
+    x, y = integers(8, 6, 40, dtype=dtype), np.full((8, 6, 40), 99, dtype)
+    gt.compile(ring(dtype, wait), target=hopper)(x, y)
+    np.testing.assert_array_equal(y, np.roll(x.reshape(2, 4, 6, 40), 1, 1).reshape(x.shape)[:, ::-1, ::-1])
+
+
+def test_reading_it_without_waiting_is_a_fault():
+    with pytest.raises(gt.KernelFault) as caught:
+        gt.compile(ring("float32", None), 1, "sim:sm_90a")(integers(8, 6, 40, dtype=np.float32))
+    assert caught.value.kind in ("race", "uninitialized")
+
+
+def test_the_blocks_of_a_mask_get_the_box_of_the_lowest(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((8, 64), "float32"), Rows: T.Tensor(8, "int32"), Y: T.Tensor((2, 8, 64), "float32")):
+        with T.ClusterKernel(8, threads=32, cluster_dims=4) as block:
+            tiles, landed, row = T.alloc_shared((2, 64), "float32"), T.alloc_barrier(32), Rows[block]
+            T.copy_cluster(X[row, :], tiles[0, :], cluster_mask=0b0110)
+            T.tma_copy(X[block, :], tiles[1, :], barrier=landed, cluster_mask=0b1111)
+            T.barrier_arrive(landed)
+            T.barrier_wait(landed, 0)
+            T.copy(tiles, Y[:, block, :])
+
+    x, rows, y = integers(8, 64, dtype=np.float32), np.arange(8, dtype=np.int32)[::-1].copy(), np.zeros((2, 8, 64), "f")
+    gt.compile(main, target=hopper)(x, rows, y)
+    np.testing.assert_array_equal(y, [x[rows[[0, 1, 1, 3, 4, 5, 5, 7]]], x[[0] * 4 + [4] * 4]])
+
+
+def test_bindings_make_up_launches(target):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n, 4, 8), "int32"), Y: T.Tensor((n, 4, 8), "int32")):
+        for block in T.thread_binding(n, thread="blockIdx.x"):
+            tile = T.alloc_shared((4, 8), "int32")
+            for y in T.thread_binding(4, thread="threadIdx.y"):
+                with T.launch_thread("threadIdx.x", 8) as x:
+                    tile[y, x] = X[block, y, x]
+                    Y[block, y, x] = tile[3 - y, 7 - x]
+        row = T.launch_thread("blockIdx.y", n)
+        lane = T.launch_thread("threadIdx.x", 8)
+        Y[row, 0, lane] += 100
+
+    x = integers(3, 4, 8)
+    wanted = x[:, ::-1, ::-1] + np.array([100, 0, 0, 0])[:, None]
+    np.testing.assert_array_equal(gt.compile(main, 1, target)(x), wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "line"),
+    [
+        ("value", "rank 1 in a cluster of 1", "T.copy_cluster(f, s, dst_block=1) # here"),
+        ("type", "into shared memory", "T.copy_cluster(s, f, dst_block=0) # here"),
+        ("value", "0b11", "T.copy_cluster(M[0, 0], s, cluster_mask=3) # here"),
+        ("launch", "0 to 128", "T.launch_thread('threadIdx.x', 64) # here"),
+    ],
+)
+def test_a_mistake_is_refused_at_its_line(tmp_path, kind, words, line):
+    with refused(kind, words):
+        execute(tmp_path, in_kernel(line))
