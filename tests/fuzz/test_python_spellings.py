@@ -87,7 +87,31 @@ AGREE = [
     "x = T.alloc_var('int32')|for i in T.serial(3):|  i = i * 2|  x += i",
     "x = sum(i for i in range(4) if i % 2) + len(f'{3}')",
     "x = locals()['b'] + eval('1')",
-    "x = -(b > 0)",
+    "x = -(b > 0) + (3 in (a, b))",
+    "def size(p):|  if p < 0:|    return -p|  if p == 0:|    return 100|  q = p * 2|  return q|x = size(a)",
+    "@T.macro|def clip(p):|  if p > 0:|    if b > 0:|      return Pair(p, 1)|  r[0] += 1|  return Pair(0, p)|"
+    "x = clip(a).second + r[0]",
+    "def note():|  if a > 0:|    return|  r[0] = 77|note()|x = r[0]",
+    "def find():|  for i in T.serial(3):|    for j in T.serial(2):|      r[0] += 1|      if A[t, i * 2 + j] > 4:|"
+    "        return i * 2 + j|    r[0] += 10|  return -1|x = find() * 1000 + r[0]",
+    "def find():|  for i in range(4):|    if A[t, i] > 2:|      return i|    r[0] += 1|  return 9|x = find() + r[0]",
+    "def f(p):|  try:|    if p > 0:|      return v|  finally:|    r[0] += 1|  return 3|x = f(a) + r[0]",
+    "def f(p):|  match p % 3:|    case 0:|      return 5|    case _:|      return p|" + LOOP + "v += f(A[t, k])|x = v",
+    "def f(n):|  if n == 0:|    return r|  return None|x = f(0)[0]",
+    "x = T.alloc_var('int32')|" + LOOP + "if A[t, k] > 3:|    break|else:|  x = 5",
+    "x = T.alloc_var('int32')|" + LOOP + "break|else:|  x = 5",
+    "x = T.alloc_var('int32')|while v > 0:|  v -= 2|  if v == 3:|    break|else:|  x = v + 50",
+    "x = 0|for i in [1, 2]:|  break|else:|  x = a",
+    "while True:|  v += 3|  if v > 7:|    break|x = v",
+    "accs = [T.alloc_var('int32', 1)] * 2|" + LOOP + "accs[1] += a|x = accs[0] * 100 + accs[1]",
+    "accs = [T.alloc_var('int32', 1)]|accs.extend(accs)|accs[1] += a|x = accs[0] * 100 + accs[1]",
+    "s = Running(a)|x = T.alloc_var('int32')|" + LOOP + "x += s.plain_add(b)|x += s.total",
+    "s = Record(T.alloc_var('int32', a), v)|" + LOOP + "s.plain_add(b)|x = s.spread",
+    "s = Record(T.alloc_var('int32', a), [v])|old = copy.deepcopy(s), dataclasses.astuple(s)|s.first = v = 0|"
+    "x = old[0].first + old[1][0] + old[0].second[0]",
+    "s = Record(T.alloc_var('int32', a), 0)|match s:|  case Record(p, _):|    s.first = 0|    x = p",
+    "def more(p):|  p += 1|  return p|accs = [T.alloc_var('int32', a)]|x = sum(map(more, accs)) + accs[0]",
+    "x = (Pair(a, 1) if b > 0 else Pair(2, a)).second",
 ]  # fmt: skip
 
 # These change Python's own state under run-time control flow, or ask Python for a run-time value.
@@ -116,6 +140,14 @@ REFUSED = [
     "if a > -20:|  n = 1|" + LOOP + "v += n|  n = 2 # here|x = v",
     "i = 5|" + LOOP + "v += i|  for i in T.serial(2): # here|    v += 1|x = v",
     "x = {1: 2}[a] # here",
+    "def f(seen=[]):|  seen.append(1)|  return len(seen) # here|" + LOOP + "v += f()|x = v",
+    "@T.macro|def f(seen=[0]):|  seen[0] += 1 # here|" + LOOP + "f()|x = v",
+    "def f():|  f.calls += 1 # here|f.calls = 0|" + LOOP + "f()|x = f.calls",
+    "rows = [[]]|[a > 0 and row.append(1) for row in rows]|x = len(rows[0]) # here",
+    "def f():|  for i in T.Parallel(4):|    if i > a:|      return # here|x = f()",
+    "def f():|  if a > 0: # here|    return 1|x = f()",
+    "x = r == 0 # here",
+    "x = copy.deepcopy([r]) # here",
     "x = len({a, b}) # here",
     "x = len([p for p in (a, b) if p > 0]) # here",
     "try:|  x = {1: 2}[a] # here|except Exception:|  x = 0",
@@ -144,5 +176,5 @@ def test_it_agrees_with_python(lines):
 def test_it_is_refused_at_its_line(lines):
     with pytest.raises(gt.CompileError) as caught:
         load(source(lines))
-    assert caught.value.kind in ("scope", "run_time_value", "control_flow"), str(caught.value)
+    assert caught.value.kind in ("scope", "run_time_value", "control_flow", "type"), str(caught.value)
     assert caught.value.locations[0].text.endswith("# here"), str(caught.value)

@@ -70,6 +70,9 @@ CHANGES = [
     ("import fractions|N = fractions.Fraction(1)", "float(N)", "N = fractions.Fraction(2)"),
     ("import collections|N = collections.namedtuple('P', 'a')([1])", "N.a[0]", "N.a[0] = 2"),
     ("import argparse|N = argparse.Namespace(n=1)", "vars(N)['n']", "N.n = 2"),
+    ("import os|os.environ.pop('TEST_GAIN', 0)", "int(os.getenv('TEST_GAIN', 1))", "os.environ['TEST_GAIN'] = '2'"),
+    ("def f():|  return 1", "f()", "f.__code__ = (lambda: 2).__code__"),
+    ("def f(n=1):|  return n", "f()", "f.__defaults__ = (2,)"),
     ("N = 1", "globals()['N']", "N = 2"),
     ("def f():|  return 1|f.k = 1", "f.k", "f.k = 2"),
 ]  # fmt: skip

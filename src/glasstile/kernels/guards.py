@@ -12,6 +12,7 @@ from __future__ import annotations
 import dis
 import inspect
 import operator
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -25,7 +26,7 @@ import numpy as np
 
 from glasstile.diagnostics import CompileError
 from glasstile.kernels.keys import argument_key, needs_guard, value_key
-from glasstile.kernels.memo import remember
+from glasstile.kernels.memo import ENVIRONMENT, remember
 from glasstile.language.frontend import late_annotations, source, syntax
 from glasstile.language.tracer import objects
 from glasstile.language.tracer.objects import ATOMS, SEQUENCES, Origin, holds_state, origin_of
@@ -188,11 +189,22 @@ class _Checks:
                 self.follow(f"{self.constant(cells[use.name])}.cell_contents", closure[use.name], use.steps)
             elif not use.is_global and use.name in given:
                 self.follow(*given[use.name], use.steps)
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self.whole(self.constant(default), default)
+        self.same_object(f"{self.constant(function)}.__code__", code)  # a notebook's autoreload replaces it
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self.whole(f"{self.constant(function)}.{name}", getattr(function, name))
         for name, value in vars(function).items():
             self.whole(f"{self.constant(vars(function))}[{name!r}]", value)
         self._imports(code)
+        self._environment(code)
+
+    def _environment(self, code: CodeType) -> None:
+        """Guard the environment variables that a function which reads some may name."""
+        for each in objects.nested_code(code):
+            for name in each.co_consts if not {"environ", "getenv"}.isdisjoint(each.co_names) else ():
+                if isinstance(name, str) and name.isidentifier():
+                    key = os.environ.encodekey(name)
+                    self.whole(f"{self.constant(ENVIRONMENT)}.get({key!r})", ENVIRONMENT.get(key))
 
     def _imports(self, code: CodeType) -> None:
         """A module that the body imports counts with those of its attributes that the body may name."""

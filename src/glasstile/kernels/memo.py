@@ -11,7 +11,7 @@ from glasstile.kernels.compile.hooks import active_hooks
 
 _REMEMBERED = 1024  # entries in each table; the oldest makes room
 # `os.environ.get` takes about as long as a launch, so every call reads the dictionary behind it.
-_ENVIRONMENT = vars(os.environ)["_data"]
+ENVIRONMENT = vars(os.environ)["_data"]
 _VARIABLES = tuple(map(os.environ.encodekey, ("GLASSTILE_TARGET", "GLASSTILE_DUMP", "GLASSTILE_EDIT_DIR")))
 _storing = threading.Lock()
 
@@ -26,4 +26,4 @@ def remember(table: dict[Any, Any], key: Hashable, value: Any) -> Any:
 
 def surroundings() -> Hashable:
     """What changes a compile without being an argument of it."""
-    return active_hooks(), *map(_ENVIRONMENT.get, _VARIABLES)
+    return active_hooks(), *map(ENVIRONMENT.get, _VARIABLES)

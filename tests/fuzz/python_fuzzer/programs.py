@@ -49,6 +49,12 @@ class Running:
         self.total = (self.total + term) % {MODULUS}
         return before
 
+    def plain_add(self, term):
+        before = self.total
+        self.add(term)
+        self.total += 1
+        return before
+
 
 def blend(a, b):
     return 2 * a - b
@@ -142,7 +148,7 @@ def _copy_or_alias(w):
 def _running(w):
     w.line(f"{(name := w.name('running'))} = Running({w.value(1)})")
     w.add(f"{name}.total", is_variable=True)
-    w.calls.append((f"{name}.add", 1))
+    w.calls += [(f"{name}.add", 1), (f"{name}.plain_add", 1)]
 
 
 def _assignment(w):
@@ -178,6 +184,8 @@ def _branch(w):
             _body(w)
             if w.in_loop and w.chance(0.3):
                 w.line(w.one_of("break", "continue"))
+            elif w.may_return and w.chance(0.4):
+                w.line(f"return {w.value(1)}")
 
 
 def _match(w):
@@ -194,39 +202,49 @@ def _loop(w):
     with w.block(f"for {name} in {kind}({trips}):", in_loop=True):
         w.add(name, is_fixed=True)
         _body(w)
+    _else(w)
+
+
+def _else(w):
+    if w.chance(0.25):
+        with w.block("else:"):
+            _body(w, 2)
 
 
 def _while(w):
     left = w.name("left")
     w.line(f'{left} = T.alloc_var("int32", {w.expression(1)} % 4)')
-    with w.block(f"while {left} > 0{f' and {w.condition()}' * w.chance(0.4)}:", in_loop=True):
-        w.line(f"{left} -= 1")
+    is_endless = not w.function and w.chance(0.3)
+    test = "True" if is_endless else f"{left} > 0{f' and {w.condition()}' * w.chance(0.4)}"
+    with w.block(f"while {test}:", in_loop=True):
+        w.line(f"{left} -= 1", *[f"if {left} < 0:", "    break"] * is_endless)
         _body(w)
+    _else(w)
 
 
 def _expanded_loop(w):
     a, b, names = w.value(1), w.value(1), (w.name("e"), w.name("e"))
     items = w.one_of(f"enumerate([{a}, {b}])", f"zip(({a}, 2), [3, {b}])", f"{{1: {a}, 2: {b}}}.items()")
-    with w.block(f"for {', '.join(names)} in {items}:", levels=0, in_loop=False):
+    with w.block(f"for {', '.join(names)} in {items}:", levels=0, in_loop=False, may_return=False):
         w.add(*names, is_fixed=True)
         _body(w, 2)
 
 
 def _guarded(w):
-    with w.block("try:", levels=0, in_loop=False):
+    with w.block("try:", levels=0, in_loop=False, may_return=False):
         _body(w, 1)
         w.line("{}['missing']" if w.chance(0.5) else "pass")
-    with w.block("except KeyError:", levels=0, in_loop=False):
+    with w.block("except KeyError:", levels=0, in_loop=False, may_return=False):
         _body(w, 1)
     with w.block("finally:", levels=0, in_loop=False):
         _observe(w)
 
 
 @contextmanager
-def _function(w, header):
+def _function(w, header, may_return):
     """The body of a nested function. It declares `nonlocal` whatever outer names it assigns."""
     outer, w.nonlocals, w.function = w.nonlocals, set(), w.function + 1
-    with w.block(header, in_loop=False):
+    with w.block(header, in_loop=False, may_return=may_return):
         start = len(w.lines)
         yield
         w.lines[start:start] = ["    " * w.indent + f"nonlocal {name}" for name in sorted(w.nonlocals)]
@@ -237,7 +255,7 @@ def _helper(w):
     name, parameters = w.name("helper"), [w.name("p") for _ in range(w.random.randrange(3))]
     if w.chance(0.4):
         w.line("@T.macro")
-    with _function(w, f"def {name}({', '.join(parameters)}):"):
+    with _function(w, f"def {name}({', '.join(parameters)}):", may_return=True):
         w.add(*parameters)
         _body(w)
         w.line(f"return {w.value()}")
@@ -252,11 +270,13 @@ def _lambda(w):
 
 def _generator(w):
     name, item = w.name("steps"), w.name("e")
-    with _function(w, f"def {name}():"):
+    with _function(w, f"def {name}():", may_return=False):
         for _ in range(2):
             _assignment(w)
             w.line(f"yield {w.value(1)}")
-    with w.block(f"for {item} in {w.one_of('{}()', 'list({}())').format(name)}:", levels=0, in_loop=False):
+    with w.block(
+        f"for {item} in {w.one_of('{}()', 'list({}())').format(name)}:", levels=0, in_loop=False, may_return=False
+    ):
         w.add(item, is_fixed=True)
         _body(w, 2)
 

@@ -26,9 +26,9 @@ class Writer:
         self.random = random.Random(seed)
         self.lines, self.indent, self.level, self.function = [], 2, 0, 0
         self.serials = itertools.count()
-        self.places, self.arrays, self.calls, self.lists, self.objects = [], [], [], [], []
+        self.places, self.arrays, self.calls, self.objects = [], [], [], []
         self.in_loop = False  # whether `break` and `continue` may stand here
-        self.is_pure = False  # whether expressions must leave everything as it is
+        self.may_return = False
         self.nonlocals = set()
 
     def name(self, stem):
@@ -48,15 +48,17 @@ class Writer:
         self.places += [Place(text, None if is_variable else self.level, self.function, is_fixed) for text in texts]
 
     @contextmanager
-    def block(self, header, levels=1, in_loop=None):
+    def block(self, header, levels=1, in_loop=None, may_return=None):
         """An indented body, whose names end with it."""
-        scopes = (self.places, self.arrays, self.calls, self.lists, self.objects)
-        sizes, was_in_loop = list(map(len, scopes)), self.in_loop
+        scopes = (self.places, self.arrays, self.calls, self.objects)
+        sizes, was_in_loop, could_return = list(map(len, scopes)), self.in_loop, self.may_return
+        self.may_return = could_return if may_return is None else may_return
         self.line(header)
         self.indent, self.level = self.indent + 1, self.level + levels
         self.in_loop = was_in_loop if in_loop is None else in_loop
         yield
         self.indent, self.level, self.in_loop = self.indent - 1, self.level - levels, was_in_loop
+        self.may_return = could_return
         for scope, size in zip(scopes, sizes):
             del scope[size:]
 
@@ -101,7 +103,7 @@ class Writer:
         """An expression that binds as tightly as a name does."""
         if depth <= 0 or self.chance(0.15):
             return self.operand()
-        if self.calls and not self.is_pure and self.chance(0.25):
+        if self.calls and self.chance(0.25):
             return self.call(depth - 1)
         a, b = self.expression(depth - 1), self.expression(depth - 1)
         return self.one_of(
@@ -111,8 +113,7 @@ class Writer:
             f"{{0: 3, 1: 5}}.get({a} % 3, {b})",
             f"sum(p * q for p, q in zip(({a}, {b}), (1, 2)))",
             lambda: f"({a} if {self.condition(depth - 1)} else {b})",
-            lambda: f"sum({self.random.choice(self.lists)})" if self.lists and self.is_pure else a,
-            lambda: f"exchange({self.random.choice(self.arrays)}, {a})" if self.arrays and not self.is_pure else b,
+            lambda: f"exchange({self.random.choice(self.arrays)}, {a})" if self.arrays else b,
         )
 
     def value(self, depth=2):

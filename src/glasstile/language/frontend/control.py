@@ -6,12 +6,14 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import BuiltinFunctionType
+from functools import partial
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Error
-from glasstile.language.frontend import slots
+from glasstile.language.frontend import helpers, slots
+from glasstile.language.frontend.early_returns import EarlyReturns
 from glasstile.language.frontend.operators import COMPARISONS, OPERATORS, in_a_kernel
 from glasstile.language.frontend.source import Text
 from glasstile.language.ops import branches, debugging, loops
@@ -20,7 +22,7 @@ from glasstile.language.tracer.buffers import Element, Variable
 from glasstile.language.tracer.names import Names, is_new_buffer, keep, snapshot
 from glasstile.language.tracer.objects import holds_state, reachable
 from glasstile.language.tracer.state import ABSENT, Slot, same
-from glasstile.language.tracer.tracing import Block, Kind, Tracer, active, error
+from glasstile.language.tracer.tracing import Block, Tracer, active, error
 from glasstile.language.tracer.values import Value
 from glasstile.language.tracer.variables import (
     VariableRead,
@@ -66,6 +68,7 @@ class Body(Names):
     branch = branches.Branch
     loop = loops.Iteration
     loop_while = staticmethod(loops.loop_while)
+    loop_forever = staticmethod(loops.loop_forever)
     expand = staticmethod(loops.expand)
     choose = staticmethod(branches.choose)
     logical = staticmethod(branches.logical)
@@ -77,8 +80,8 @@ class Body(Names):
 
     def __init__(self, tracer: Tracer, source: Text, parent: Body | None = None, home: Block | None = None) -> None:
         super().__init__(tracer, parent)
-        self.source, self.home, self.entry, self.state = source, home, tracer.block, tracer.state
-        self.started = tracer.clock
+        self.source, self.home, self.state = source, home, tracer.state
+        self._early, self._result = EarlyReturns(tracer), ABSENT
         self._callees: list[Any] = []  # of the calls whose arguments are being evaluated
 
     def enter(self, own: tuple[str, ...]) -> None:
@@ -127,6 +130,11 @@ class Body(Names):
         """What a call, an iterator or Python's own variable gives. A new variable stays one, to be named."""
         return value if is_new_variable(value) else value_in(value)
 
+    def private(self, value: Any) -> Any:
+        """A variable of a lambda or a comprehension. It is older than the sides of `and`, `or` and `if` in those."""
+        self.state.reach(value, next(block for block in self.tracer.block.outwards() if not block.is_operand))
+        return self.given(value)
+
     def spread(self, items: Iterable[Any]) -> Iterator[Any]:
         """`*items`."""
         return map(self.given, items)
@@ -157,7 +165,23 @@ class Body(Names):
         self._callees.append(function)
         if not (only_adds and isinstance(function, BuiltinFunctionType)):
             self.use(function)
-        return in_a_kernel(function) if self.is_tracing() else function
+        if not self.is_tracing():
+            return function
+        if self.tracer.has_variables_in_containers or self.tracer.loose:
+            is_method = isinstance(function, BuiltinFunctionType) and not isinstance(function.__self__, ModuleType)
+            if is_method or helpers.plain_function(function):
+                return partial(self._call_with_variables, function)
+        return in_a_kernel(function)
+
+    def _call_with_variables(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Make a call that may be handed variables inside containers and objects."""
+        operands, plain = [function, args, keywords], helpers.plain_function(function)
+        if plain is not None and helpers.holds_variables(operands):
+            function = helpers.as_helper(function, plain, lambda text: Body(self.tracer, text))
+        result = in_a_kernel(function)(*args, **keywords)
+        for each in (getattr(function, "__self__", None), *args, *keywords.values()):
+            read_copied_variables(each)
+        return result
 
     def argument(self, value: Any) -> Any:
         return value if slots.is_traced(self._callees[-1]) else self.use(value)
@@ -256,12 +280,21 @@ class Body(Names):
     def manager(given: Any) -> Any:
         return _suppressing(given) if type(given) is suppress else given
 
-    def returning(self, value: Any, *controls: Any) -> Any:
-        for block in self.tracer.block.outwards():
-            if block is self.entry:
-                break
-            if block.kind is not Kind.KERNEL:
-                raise _early_return(block)
+    def is_running(self) -> Any:
+        return self._early.is_running()
+
+    def returns(self, value: Any, controls: list[Any], cleanups: list[Any]) -> bool:
+        """A `return` statement. Return whether Python is to leave the function too, with `result`."""
+        if self.tracer.controls_since(self._early.start.block):
+            self._early.take(value, controls, cleanups)
+            return False
+        self._result = self.returning(value)
+        return True
+
+    def result(self) -> Any:
+        return self._early.result() if self._result is ABSENT else self._result
+
+    def returning(self, value: Any) -> Any:
         return keep("result", value) if isinstance(value, Value) and not isinstance(value, Element) else value
 
     def check(self, condition: Any, message: Callable[[], Any]) -> None:
@@ -302,16 +335,14 @@ class HelperBody(Body):
 
     def yielding(self, value: Any, *controls: Any) -> Any:
         if any(each.is_run_time for each in controls):
-            message = "a generator cannot yield inside a run-time loop or branch, whose body is traced once"
+            message = "a generator cannot yield or return inside a run-time loop or branch, whose body is traced once"
             raise error("control_flow", message, "pass a function to call there, in place of yielding")
         return value
 
-    def returning(self, value: Any, *controls: Any) -> Any:
-        if any(each.is_run_time for each in controls):
-            raise _early_return(self.tracer.block)
+    def returning(self, value: Any) -> Any:
         if type(value) is list and any(binding.value is value for binding in self.bindings.values()):
             for each in value:  # so that `a, b = helper()` names the variables that the helper has listed
-                if isinstance(each, Variable) and each.owner is value and each.made_at >= self.started:
+                if isinstance(each, Variable) and each.owner is value and each.made_at >= self._early.start.clock:
                     each.owner = None
                     self.tracer.loose.append(each)
         return _with_new_variables(value)
@@ -322,8 +353,3 @@ def _with_new_variables(result: Any) -> Any:
     if type(result) is tuple:
         return tuple(map(_with_new_variables, result))
     return result.variable if isinstance(result, VariableRead) and is_new_variable(result.variable) else result
-
-
-def _early_return(block: Block) -> CompileError:
-    fix = "end the thread with `T.thread_return()`, or keep the result in a `T.alloc_var` and return that"
-    return error("control_flow", f"`return` cannot stand in a run-time {block.kind.value}", fix)

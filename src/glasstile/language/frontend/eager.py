@@ -189,7 +189,7 @@ class EagerFunction:
     def __init__(self, traceable: Traceable) -> None:
         self.traceable = traceable
         self.annotations = {name: self._annotation(name) for name in traceable.signature.parameters}
-        nodes = list(syntax.own_nodes(traceable.definition.node))
+        nodes = syntax.nodes_of(traceable.definition.node)
         self.run_time = {name for name, annotation in self.annotations.items() if _is_run_time_type(annotation)}
         for node in nodes:
             if isinstance(node, ast.AnnAssign) and node.value is None and _last_name(node.target) in self.annotations:
@@ -264,9 +264,7 @@ class EagerFunction:
             tracer, result = self._run(arguments, call)
         returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
         if sorted(map(id, returned)) != sorted(map(id, call.outputs)):
-            returns = [
-                node for node in syntax.own_nodes(self.traceable.definition.node) if isinstance(node, ast.Return)
-            ]
+            returns = [node for node in syntax.nodes_of(self.traceable.definition.node) if isinstance(node, ast.Return)]
             where = Location(self.traceable.loc.file, returns[0].lineno) if returns else call.outputs[0].buffer.loc
             message = f"`{self.traceable.name}` must return each of its `T.empty` tensors once, and nothing else"
             raise CompileError("return", message, where)

@@ -57,7 +57,9 @@ def _get_attribute(holder: Any, name: str, *default: Any) -> Any:
 
 
 def _contains(item: Any, container: Any) -> Any:
-    if isinstance(item, Value) and isinstance(container, tuple | list | set | frozenset | range | _VIEWS):
+    holds_values = isinstance(container, tuple | list) and any(isinstance(each, Value) for each in container)
+    is_collection = isinstance(container, tuple | list | set | frozenset | range | _VIEWS)
+    if (isinstance(item, Value) and is_collection) or (is_scalar(item) and holds_values):
         return branches.Or(*(item == each for each in loops.expand(container)))
     return item in container
 

@@ -19,7 +19,7 @@ from types import CodeType
 from typing import Any
 
 from glasstile.diagnostics import CompileError, Location
-from glasstile.language.frontend import syntax
+from glasstile.language.frontend import early_returns, syntax
 from glasstile.language.frontend.syntax import assign, changed, later, load, method
 from glasstile.language.tracer.objects import BODY
 
@@ -45,6 +45,7 @@ class _Expressions:
         self.file, self.owner, self.depth = file, owner, depth
         self.body = f"{BODY[:-1]}{depth}>" if depth else BODY
         self.own, self.parameters = syntax.local_names(function), syntax.parameter_names(function.args)
+        self.is_generator = early_returns.is_generator(function)
         self.declared = syntax.declarations(function)
         globals_ = {name for node in self.declared if isinstance(node, ast.Global) for name in node.names}
         self.enclosing = frozenset(enclosing) - globals_
@@ -118,8 +119,10 @@ class _Expressions:
     def reference(self, node: ast.expr) -> ast.expr:
         """An expression whose value is only handed on or looked into, so that this alone reads none of its parts."""
         match node:
+            case ast.Name(early_returns.RUNNING):
+                result = self.call("is_running")
             case ast.Name(name) if name in self.shadowed or name.startswith("<"):
-                result = self.call("given", load(name))
+                result = self.call("private", load(name))
             case ast.Name(name) if name in self.own:
                 result = self.call("read", name)
             case ast.Name(name) if name in self.enclosing:
@@ -227,6 +230,15 @@ class _Rewriter(_Expressions):
         super().__init__(*args)
         # For each loop around the present node: its name, and the `with` and `finally` clauses inside it.
         self.loops: list[tuple[str, list[ast.expr]]] = []
+        self.cleanups: list[ast.expr] = []  # all such clauses around it
+
+    def function_body(self, function: ast.FunctionDef) -> _Statements:
+        body = early_returns.with_guards(function)
+        if body is function.body:
+            return self.visit(body)
+        end = ast.Return(self.call("result"))
+        syntax.place(end, function.body[-1])
+        return [*self.visit(body), end]
 
     def store(self, target: ast.expr, value: ast.expr, how: str = "assign") -> _Statements:
         """Statements that put `value`, which is rewritten already, in `target`."""
@@ -248,9 +260,9 @@ class _Rewriter(_Expressions):
         names = tuple(getattr(each, "id", "value") for each in target.elts)
         return [ast.Assign([ast.Tuple(parts, ast.Store())], self.call("unpack", names, value)), *stores]
 
-    def rebound(self, names: Iterable[str]) -> _Statements:
+    def rebound(self, names: Iterable[str], how: str = "hold") -> _Statements:
         """Statements that tell the `Body` of names which Python has just bound itself."""
-        return [assign(name, self.bound(name, load(name), "hold")) for name in names if name in self.own]
+        return [assign(name, self.bound(name, load(name), how)) for name in names if name in self.own]
 
     def visit_Assign(self, node: ast.Assign) -> _Statements:
         if len(node.targets) == 1:
@@ -311,7 +323,7 @@ class _Rewriter(_Expressions):
         """A nested function. When it is called after tracing, as a layout or a model is, it runs as it was written."""
         inner = _Rewriter(node, self.file, owner, self.own | self.enclosing, self.depth + 1)
         start = assign(inner.body, self.call("helper", tuple(inner.own)))
-        traced = [start, *inner.rebound(inner.parameters), *inner.visit(node.body)]
+        traced = [start, *inner.rebound(inner.parameters, "define"), *inner.function_body(node)]
         choice = ast.If(self.call("is_tracing"), traced, syntax.without_declarations(node.body))
         syntax.place(choice, node)
         docstring = node.body[:1] if ast.get_docstring(node) is not None else []
@@ -333,11 +345,14 @@ class _Rewriter(_Expressions):
         return result
 
     def visit_If(self, node: ast.If) -> _Statements:
+        return self.branches(self.visit(node.test), node.body, node.orelse)
+
+    def branches(self, test: ast.expr, then: _Statements, otherwise: _Statements) -> _Statements:
         name = self.temporary()
-        result: _Statements = [assign(name, self.call("branch", self.visit(node.test)))]
-        result.append(ast.If(method(name, "then"), self.under(name, node.body), []))
-        if node.orelse:
-            result.append(ast.If(method(name, "otherwise"), self.under(name, node.orelse), []))
+        result: _Statements = [assign(name, self.call("branch", test))]
+        result.append(ast.If(method(name, "then"), self.under(name, then), []))
+        if otherwise:
+            result.append(ast.If(method(name, "otherwise"), self.under(name, otherwise), []))
         return [*result, ast.Expr(method(name, "close"))]
 
     def visit_Match(self, node: ast.Match) -> _Statements:
@@ -347,7 +362,7 @@ class _Rewriter(_Expressions):
             return [assign(name, self.visit(node.subject)), *self.visit(branches)]
         cases = []
         for case in node.cases:
-            captures = [self.bound(each, load(each), "hold") for each in syntax.names_bound_in(case.pattern)]
+            captures = [self.bound(each, load(each), "define") for each in syntax.names_bound_in(case.pattern)]
             told = ast.List([*captures, ast.Constant(True)], ast.Load())  # true, and evaluated before the guard
             guard = ast.BoolOp(ast.And(), [told, self.visit(case.guard)]) if case.guard else told
             cases.append(ast.match_case(case.pattern, guard, self.visit(case.body)))
@@ -363,16 +378,20 @@ class _Rewriter(_Expressions):
         body = self.store(node.target, load(item), "define") if isinstance(node, ast.For) else []
         body += self.under(name, node.body)
         self.loops.pop()
-        orelse = [ast.Expr(method(name, "otherwise")), *self.visit(node.orelse)] if node.orelse else []
-        loop = ast.For(ast.Name(item, ast.Store()), load(name), body, orelse)
-        return [assign(name, opening), loop, ast.Expr(method(name, "close"))]
+        result = [ast.For(ast.Name(item, ast.Store()), load(name), body, []), ast.Expr(method(name, "close"))]
+        if node.orelse:
+            otherwise = self.branches(method(name, "is_unbroken"), node.orelse, [])
+            result = [ast.Expr(method(name, "note_breaks")), *result, *otherwise]
+        return [assign(name, opening), *result]
 
     def visit_For(self, node: ast.For) -> _Statements:
         return self.loop(node, self.call("loop", self.visit(node.iter), tuple(syntax.names_bound_in(node.target))))
 
     def visit_While(self, node: ast.While) -> _Statements:
-        endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not self.depth
-        return self.loop(node, self.call("loop_while", later(self.visit(node.test)), endless))
+        if not (isinstance(node.test, ast.Constant) and node.test.value) or self.depth:
+            return self.loop(node, self.call("loop_while", later(self.visit(node.test))))
+        has_exit = any(isinstance(each, ast.Break | ast.Return) for each in syntax.own_nodes(node.body))
+        return self.loop(node, self.call("loop_forever", has_exit))
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
         name, cleanups = self.loops[-1]
@@ -382,10 +401,12 @@ class _Rewriter(_Expressions):
 
     @contextmanager
     def cleaning_up(self, *cleanups: ast.expr) -> Iterator[None]:
-        pending = self.loops[-1][1] if self.loops else []
-        pending += cleanups
+        lists = [self.cleanups, *(inside for _, inside in self.loops[-1:])]
+        for each in lists:
+            each += cleanups
         yield
-        del pending[len(pending) - len(cleanups) :]
+        for each in lists:
+            del each[len(each) - len(cleanups) :]
 
     def visit_With(self, node: ast.With) -> _Statements:
         managers = [self.temporary() for _ in node.items]
@@ -414,7 +435,11 @@ class _Rewriter(_Expressions):
     visit_TryStar = visit_Try
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
-        return ast.Return(self.call("returning", self.visit(node.value), *map(load, self.controls)))
+        controls = [load(name) for name in self.controls]
+        if self.is_generator:
+            return ast.Return(self.call("yielding", self.visit(node.value), *controls))
+        around = (ast.List(list(each), ast.Load()) for each in (controls, self.cleanups))
+        return ast.If(self.call("returns", self.visit(node.value), *around), [ast.Return(self.call("result"))], [])
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = later(self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test)))
@@ -427,8 +452,26 @@ def rewrite(function: ast.FunctionDef, owner: str | None, original: CodeType, ou
     It finds `outer_names` in its closure, and it mangles private names as the class `owner` does.
     """
     rewriter = _Rewriter(function, original.co_filename, owner, outer_names, 0)
-    body = [*rewriter.declared, ast.Expr(rewriter.call("enter", tuple(rewriter.own))), *rewriter.visit(function.body)]
-    tree = syntax.function("<outer>", outer_names, [syntax.function("<traced>", [BODY, *rewriter.parameters], body)])
+    body = [
+        *rewriter.declared,
+        ast.Expr(rewriter.call("enter", tuple(rewriter.own))),
+        *rewriter.function_body(function),
+    ]
+    traced = syntax.function("<traced>", [BODY, *rewriter.parameters], body)
+    return _compiled(traced, function, owner, original, outer_names)
+
+
+def rewrite_as_helper(function: ast.FunctionDef, owner: str | None, original: CodeType) -> CodeType:
+    """Return the code of a plain function as if it were defined in a traced one. Its closure also holds the `Body`."""
+    around = _Rewriter(syntax.function("<outer>", (), []), original.co_filename, owner, original.co_freevars, 0)
+    traced = changed(around.helper(function, owner), name="<traced>", decorator_list=[])
+    return _compiled(traced, function, owner, original, (BODY, *original.co_freevars))
+
+
+def _compiled(
+    traced: ast.stmt, function: ast.FunctionDef, owner: str | None, original: CodeType, outer_names: Sequence[str]
+) -> CodeType:
+    tree: ast.stmt = syntax.function("<outer>", outer_names, [traced])
     syntax.place(tree, function)
     if owner is not None:
         tree = changed(ast.parse("class C: pass").body[0], name=owner, body=[tree])

@@ -122,7 +122,7 @@ def _may_have_changed(file: str) -> bool:
     _, read_at, _, path = linecache.cache.get(file, (0, None, [], file))  # type: ignore[misc]
     candidates = Path(path).parents if read_at is None else [Path(path)]  # a parent may be a zip archive
     status = next((each.stat() for each in candidates if os.path.isfile(each)), None)
-    return status is not None and status.st_ctime >= _IMPORTED_AT
+    return status is not None and _IMPORTED_AT <= status.st_ctime <= time.time()
 
 
 def definition(function: FunctionType) -> Definition:

@@ -6,6 +6,7 @@ import __future__
 import ast
 import copy
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
@@ -34,7 +35,7 @@ def later(value: ast.expr) -> ast.Lambda:
     return ast.Lambda(arguments(()), value)
 
 
-def function(name: str, parameters: Iterable[str], body: list[ast.stmt]) -> ast.stmt:
+def function(name: str, parameters: Iterable[str], body: list[ast.stmt]) -> ast.FunctionDef:
     template: Any = ast.parse("def f(): pass").body[0]  # its fields differ between versions of Python
     fields: dict[str, Any] = dict(ast.iter_fields(template), name=name, args=arguments(parameters), body=body)
     return ast.FunctionDef(**fields)
@@ -53,22 +54,29 @@ def place(node: ast.AST, model: Any) -> None:
     pending = [node]
     while pending:
         each: Any = pending.pop()
-        if "lineno" in each._attributes:
+        if each._attributes:
             if hasattr(each, "lineno"):
                 continue
             each.lineno = each.end_lineno = model.lineno
             each.col_offset = each.end_col_offset = 0
-        pending += ast.iter_child_nodes(each)
+        if type(each) is not ast.Name and type(each) is not ast.Constant:
+            pending += ast.iter_child_nodes(each)
 
 
-def own_nodes(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[ast.AST]:
-    """The nodes of a function's body. Functions and classes in it are given, but not entered."""
-    pending: list[ast.AST] = list(function.body)
+def own_nodes(body: Iterable[ast.stmt]) -> Iterator[ast.AST]:
+    """Yield the nodes of some statements. Functions and classes in them are given, but not entered."""
+    pending: list[ast.AST] = list(body)
     while pending:
         node = pending.pop()
         yield node
         if not isinstance(node, _SCOPES):
             pending += ast.iter_child_nodes(node)
+
+
+@lru_cache(maxsize=256)
+def nodes_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> tuple[ast.AST, ...]:
+    """Return the `own_nodes` of a function's body."""
+    return tuple(own_nodes(function.body))
 
 
 def parameter_names(listed: ast.arguments) -> list[str]:
@@ -98,12 +106,12 @@ def names_bound_in(node: ast.AST) -> list[str]:
 
 
 def declarations(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[ast.Global | ast.Nonlocal]:
-    return [node for node in own_nodes(function) if isinstance(node, ast.Global | ast.Nonlocal)]
+    return [node for node in nodes_of(function) if isinstance(node, ast.Global | ast.Nonlocal)]
 
 
 def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef) -> frozenset[str]:
     """Return the parameters and local variables of a function, without those of its comprehensions."""
-    nodes = list(own_nodes(function))
+    nodes = nodes_of(function)
     private = {part for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)}
     bound = {name for node in nodes if node not in private and (name := bound_by(node))}
     outer = {name for node in declarations(function) for name in node.names}

@@ -7,6 +7,7 @@ import inspect
 import sys
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, wraps
@@ -47,7 +48,9 @@ def as_compile_error(failure: Exception, fallback: Location) -> Error:
     if isinstance(failure, Error):
         result = failure.at(chain[0] if chain else fallback)
     elif isinstance(failure, RecursionError):
-        result = CompileError("limit", "this nests too deeply for Python's stack", *chain[:1] or [fallback])
+        calls = Counter(Location(code.co_filename, line) for code, line in frames)
+        where = max(chain, key=calls.__getitem__, default=fallback)
+        result = CompileError("limit", "this nests too deeply for Python's stack", where)
     else:
         kind = "assertion" if isinstance(failure, AssertionError) else "python"
         kind, message, fix = in_users_words(failure) or (kind, f"{type(failure).__name__}: {failure}", "")
@@ -145,7 +148,7 @@ class Traceable:
         versions, names = _rewritten.setdefault(id(original), {}), tuple(sorted(cells))
         if names not in versions:
             node = self.definition.node
-            for each in syntax.own_nodes(node):
+            for each in syntax.nodes_of(node):
                 if isinstance(each, ast.AnnAssign) and each.value is None:
                     self._check_annotations_can_see(each, syntax.local_names(node))
             try:
@@ -171,6 +174,7 @@ class Traceable:
             home = self._home[1] if self._home and self._home[0]() is tracer else None
             parent = self.parent if self.parent and self.parent.tracer is tracer else None
             body = Body(tracer, self.definition.text, parent, home)
+            tracer.state.reach(self.function.__defaults__, home)
             tracer.calls.append(body)
             around, tracer.entry = tracer.entry, tracer.entry or sys._getframe()
             try:

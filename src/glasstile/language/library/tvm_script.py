@@ -101,7 +101,7 @@ def While(condition: Any) -> Iterator[None]:
     if not expr.buffers and not (isinstance(expr, ir.Const) and expr.value):
         message = "this condition reads no variable and no buffer, so the loop's body cannot change it"
         raise error("control_flow", message, "write `while condition:` in a `T.macro`")
-    loop = loop_while(lambda: Value(ir.ne(ir.THREAD, -1) if isinstance(expr, ir.Const) else expr), endless=False)
+    loop = loop_while(lambda: Value(ir.ne(ir.THREAD, -1) if isinstance(expr, ir.Const) else expr))
     yield
     loop.close()
 

@@ -62,14 +62,15 @@ def traced_apart(compute: Callable[[], Any]) -> tuple[Any, ir.Body]:
     if not in_kernel():
         return compute(), ()
     block = current().open(Kind.BRANCH)
+    block.is_operand = True
     result = _unread(compute())
     return result, current().close(block)
 
 
 def _unread(result: Any) -> Any:
     """A side's result as bare expressions, whose loads happen at the end of that side and only if it is chosen."""
-    if type(result) is tuple:
-        return tuple(map(_unread, result))
+    if isinstance(result, tuple):
+        return tuple.__new__(type(result), map(_unread, result))
     return result.expr if isinstance(result, Value) else result
 
 
@@ -77,10 +78,11 @@ def _merge(condition: ir.Expr, then: tuple[Any, ir.Body], otherwise: tuple[Any, 
     """One of two results. The statements of a side run only if that side is chosen."""
     (a, a_body), (b, b_body) = then, otherwise
     if not a_body and not b_body:
-        if a is b and not is_scalar(a) and type(a) is not tuple:
+        if a is b and not is_scalar(a) and not isinstance(a, tuple):
             return a
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-            return tuple(_merge(condition, (x, ()), (y, ())) for x, y in zip(a, b))
+            parts = (_merge(condition, (x, ()), (y, ())) for x, y in zip(a, b))
+            return tuple.__new__(type(a) if type(a) is type(b) else tuple, parts)
     if a is None and b is None:
         return emit(ir.If(condition, a_body, b_body))
     if not is_scalar(a) or not is_scalar(b):

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from glasstile import ir
-from glasstile.language.ops.branches import decide
+from glasstile.language.ops.branches import Not, decide
 from glasstile.language.ops.hints import fragment_layout
 from glasstile.language.ops.pins import PinnedSchedule
 from glasstile.language.tracer import limits, moments
@@ -17,6 +17,7 @@ from glasstile.language.tracer.extents import Extent, distance, to_extent
 from glasstile.language.tracer.sharing import finish_parallel
 from glasstile.language.tracer.tracing import Block, Kind, check_limit, current, emit, error, in_kernel, let, settled
 from glasstile.language.tracer.values import Value, public, select, to_index, to_int
+from glasstile.language.tracer.variables import variable_at
 
 
 class Loop(ABC):
@@ -229,8 +230,8 @@ class Persistent(Loop):
 class _While(Loop):
     """It starts with its block open, and with the statements of its condition in it."""
 
-    def __init__(self, block: Block, condition: ir.Expr) -> None:
-        self.block, self.condition = block, condition
+    def __init__(self, start: moments.Moment, block: Block, condition: ir.Expr) -> None:
+        self.start, self.block, self.condition = start, block, condition
 
     def open(self, names: Sequence[str]) -> None:
         if self.block.body:
@@ -258,7 +259,16 @@ def _jump(stmt: ir.Stmt) -> None:
     if loop.kind is Kind.PARALLEL and isinstance(stmt, ir.Break):
         message = "the iterations of a `T.Parallel` loop have no order, so there is no rest to skip"
         raise error("control_flow", message, "use `continue`, or `T.serial`")
+    if loop.broke is not None and isinstance(stmt, ir.Break):
+        loop.broke.store(True)
     emit(stmt)
+
+
+def check_no_cleanups(cleanups: Iterable[Any]) -> None:
+    """Refuse a run-time jump out of a `finally` clause, or out of a `with` block whose end may emit statements."""
+    if not all(type(each).__module__.startswith("glasstile.") or type(each) is nullcontext for each in cleanups):
+        message = "a run-time jump would skip the `finally` clause or the end of the `with` block around it"
+        raise error("control_flow", message, "put the rest of the body under the condition")
 
 
 def expand(items: Iterable[Any]) -> Iterator[Any]:
@@ -278,6 +288,8 @@ class Iteration:
             items = serial(items.start, items.stop, items.step)
         elif isinstance(items, Range) and not in_kernel():
             items = items.at_compile_time()
+        self.start = items.start if isinstance(items, _While) else moments.Moment(current())
+        self.broke: Any = False
         self.loop = items if isinstance(items, Loop) else None
         self.items = iter([self.loop.open(names)]) if self.loop else iter(items) if in_helper else expand(items)
         self.block = current().block
@@ -301,38 +313,49 @@ class Iteration:
             message = "this loop is expanded at compile time, so a run-time condition cannot leave it"
             raise error("control_flow", message, "loop over `range` or `T.unroll`, or put the rest under the condition")
         if self.loop is not None and (for_good or not certain):
-            if not all(
-                type(each).__module__.startswith("glasstile.") or type(each) is nullcontext for each in cleanups
-            ):
-                message = "a run-time jump would skip the `finally` clause or the end of the `with` block around it"
-                raise error("control_flow", message, "put the rest of the body under the condition")
+            check_no_cleanups(cleanups)
             _jump(ir.Break() if for_good else ir.Continue())
+        elif self.loop is None and for_good:
+            self.broke = True
         return certain
 
-    def otherwise(self) -> None:
-        if self.loop is not None:
-            raise error("unsupported", "a run-time loop cannot have an `else`", "keep a flag in a `T.alloc_var`")
+    def note_breaks(self) -> None:
+        """Prepare for an `else` clause, before the body is traced."""
+        inside = (block for block in self.block.outwards() if block.opened > self.start.clock)
+        if self.loop is not None and (loop := next((each for each in inside if each.kind is Kind.LOOP), None)):
+            self.broke = loop.broke = variable_at(self.start, "broke", ir.FALSE)
+
+    def is_unbroken(self) -> Any:
+        """Return whether the `else` clause runs."""
+        return Not(self.broke)
 
     def close(self) -> None:
         if self.loop is not None:
             self.loop.close()
 
 
-def loop_while(test: Callable[[], Any], endless: bool) -> Iteration:
+def loop_forever(has_exit: bool) -> Iteration:
+    """Start a `while True`, which in a kernel is a run-time loop."""
+    if not in_kernel():
+        return Iteration(iter(bool, None))
+    if not has_exit:
+        raise error("control_flow", "this `while True` has no `break`", "loop on a `T.alloc_var` that the body clears")
+    return Iteration(_While(moments.Moment(current()), current().open(Kind.LOOP), ir.TRUE))
+
+
+def loop_while(test: Callable[[], Any]) -> Iteration:
     """A run-time loop if the condition is a run-time value. Otherwise Python runs it."""
     if not in_kernel():
         return Iteration(iter(lambda: bool(test()), False))
-    if endless:
-        raise error("control_flow", "`while True` never ends by itself", "loop on a `T.alloc_var` that the body clears")
     tracer = current()
-    block = tracer.open(Kind.LOOP)
+    start, block = moments.Moment(tracer), tracer.open(Kind.LOOP)
     block.doubts = []
     condition = decide(test())
     doubts, block.doubts = block.doubts, None
     if not isinstance(condition, bool):
         for problem in doubts:
             raise problem
-        return Iteration(_While(block, condition))
+        return Iteration(_While(start, block, condition))
     block.certain = True
     for stmt in tracer.close(block):
         emit(stmt)

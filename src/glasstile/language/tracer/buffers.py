@@ -11,7 +11,16 @@ from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
 from glasstile.language.tracer.tracing import Block, emit, error, here
-from glasstile.language.tracer.values import Addressable, Value, not_a_scalar, plain, public, to_expr, to_index
+from glasstile.language.tracer.values import (
+    Addressable,
+    Value,
+    is_scalar,
+    not_a_scalar,
+    plain,
+    public,
+    to_expr,
+    to_index,
+)
 from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand, to_vector
 
 
@@ -21,6 +30,13 @@ class _Tile(Addressable):
     def _refuse(self, *_: Any) -> Any:
         raise not_a_scalar(self)
 
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if is_scalar(other) else self is other
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        raise error("type", f"Python cannot copy the elements of `{self!r}`", "allocate a tile, and use `T.copy`")
+
+    __hash__ = object.__hash__
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __matmul__ = __pow__ = _refuse
 

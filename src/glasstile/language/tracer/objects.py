@@ -8,12 +8,13 @@ import collections
 import functools
 import io
 import random
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import length_hint
 from types import (
     BuiltinMethodType,
@@ -36,7 +37,7 @@ SEQUENCES = (list, tuple, collections.deque)
 ARRAYS = (np.ndarray, bytearray, array.array)
 
 _OUR_PACKAGES = ("glasstile", "tilelang", "tvm")
-_SITE = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_SITE = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _RECORDS = (SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _HOLDERS = (dict, MappingProxyType, set, frozenset, *SEQUENCES, *ARRAYS, *_RECORDS)
@@ -51,21 +52,21 @@ class Origin(Enum):
 
 def origin_of(thing: FunctionType | type | ModuleType) -> Origin:
     if isinstance(thing, FunctionType):
-        return _origin(str(thing.__globals__.get("__name__")), thing.__code__.co_filename)
+        return origin_at(str(thing.__globals__.get("__name__")), thing.__code__.co_filename)
     if isinstance(thing, type) and thing.__module__ == "builtins" and "__module__" in vars(thing):
         return Origin.USER  # a class from `exec`, in a scope that has no name
     module = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
     name = str(getattr(module, "__name__", ""))
-    return _origin(name, "<frozen" if name in sys.builtin_module_names else str(getattr(module, "__file__", "")))
+    return origin_at(name, "<frozen" if name in sys.builtin_module_names else str(getattr(module, "__file__", "")))
 
 
-@cache
-def _origin(module: str, file: str) -> Origin:
-    """An installed package that imports glasstile counts as the user's own."""
+@lru_cache(maxsize=4096)
+def origin_at(module: str, file: str) -> Origin:
+    """Return whose code this is. An installed package that defines kernels counts as the user's own."""
     package = module.partition(".")[0]
     if package in _OUR_PACKAGES:
-        return Origin.BUILT_IN
-    if file.startswith(_SITE):
+        return Origin.USER if module == "glasstile.demo" else Origin.BUILT_IN
+    if _SITE.search(file):
         return Origin.USER if package in _packages_with_kernels else Origin.INSTALLED
     return Origin.BUILT_IN if file.startswith(_STANDARD) and package != "__main__" else Origin.USER
 
@@ -78,7 +79,7 @@ def note_kernel(function: FunctionType) -> None:
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     if package not in _packages_with_kernels:
         _packages_with_kernels.add(package)
-        _origin.cache_clear()
+        origin_at.cache_clear()
 
 
 def is_rewritten(function: Any) -> bool:
@@ -99,7 +100,7 @@ def _may_hold_state(kind: type) -> bool:
 def holds_state(value: Any) -> bool:
     """Whether this, or something that it leads to, may change in a way that matters to a kernel."""
     if isinstance(value, FunctionType | type | ModuleType):
-        return origin_of(value) is Origin.USER and not is_rewritten(value)
+        return origin_of(value) is Origin.USER
     return _may_hold_state(type(value))  # type: ignore[arg-type]
 
 
@@ -176,7 +177,8 @@ def contents_of(value: Any) -> Contents:
     """Return a copy of one level of something that `holds_state`."""
     if isinstance(value, FunctionType):
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return Contents([], _outer_variables(value) | vars(value), others=defaults)
+        outer = {} if is_rewritten(value) else _outer_variables(value)
+        return Contents([], outer | vars(value), others=defaults)
     if isinstance(value, CODE):
         return Contents([], {}, others=tuple(functions_in(value)))
     if isinstance(value, ModuleType):

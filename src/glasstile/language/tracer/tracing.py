@@ -19,13 +19,12 @@ from glasstile import ir
 from glasstile.diagnostics import NOWHERE, CompileError, Location
 from glasstile.diagnostics.location import CalledLocation
 from glasstile.language.tracer import limits
+from glasstile.language.tracer.objects import Origin, origin_at
 
 if TYPE_CHECKING:
     from glasstile.language.tracer.buffers import Variable
     from glasstile.language.tracer.names import Names
     from glasstile.language.tracer.state import PythonState
-
-_INTERNAL_MODULES = ("glasstile.", "contextlib.", "functools.", "importlib.", "_frozen_importlib.")
 
 # Every `T.dynamic` size that is alive, so that one name is one size.
 DYNAMIC_SIZES: WeakValueDictionary[tuple[str, ir.DType], ir.Var] = WeakValueDictionary()
@@ -33,7 +32,8 @@ _declaring, _unnamed_sizes = threading.Lock(), itertools.count()
 
 
 def is_users(frame: FrameType) -> bool:
-    return not f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES)
+    """Whether a frame runs code that is neither glasstile's nor the standard library's."""
+    return origin_at(str(frame.f_globals.get("__name__")), frame.f_code.co_filename) is not Origin.BUILT_IN
 
 
 def here() -> Location:
@@ -104,6 +104,8 @@ class Block:
     opened     The tracer's clock when it was opened.
     inserted   Statements that go before a position of `body`. They join it when the block closes.
     certain    Its body runs exactly once, whatever its kind.
+    is_operand It is a side of `and`, `or` or a conditional expression.
+    broke      Set on a loop that has an `else`: whether a thread left it by `break`.
     sides      Set on the block of a `T.If`: the bodies of its `T.Then` and `T.Else`, by class.
     doubts     Set while it is not known if this is a run-time loop: the errors that count if it is one.
     """
@@ -120,6 +122,8 @@ class Block:
     opened: int = 0
     inserted: dict[int, list[ir.Stmt]] = field(default_factory=dict)
     certain: bool = False
+    is_operand: bool = False
+    broke: Variable | None = None
     sides: dict[type, ir.Body] | None = None
     doubts: list[CompileError] | None = None
     on_close: list[Callable[[], None]] = field(default_factory=list)

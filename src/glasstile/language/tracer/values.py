@@ -46,6 +46,9 @@ class Value:
     def __format__(self, spec: str) -> str:
         return repr(self)
 
+    def __deepcopy__(self, memo: Any) -> Value:
+        return self
+
     def __hash__(self) -> int:
         """A dict or a set would compare this hash now, and never find the key that the value equals at run time."""
         if active() is None and not isinstance(self.expr, ir.Const):

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 from glasstile import ir
 from glasstile.diagnostics import CompileError
 from glasstile.language.tracer.buffers import Element, Variable
+from glasstile.language.tracer.moments import Moment
 from glasstile.language.tracer.objects import Contents, holds_state, reachable
 from glasstile.language.tracer.tracing import active, here
 from glasstile.language.tracer.vectors import VectorOperand
@@ -72,8 +73,14 @@ def read_copied_variables(value: Any) -> Any:
     if tracer is None or not tracer.has_variables_in_containers or not holds_state(value):
         return value
     for holder, contents in reachable(value, through_code=False):
+        seen: set[int] = set()
         for part, replace in () if isinstance(holder, tuple) else _slots(holder, contents):
-            if (own := _as_held_by(holder, part)) is not part:
+            own = _as_held_by(holder, part)
+            if isinstance(own, Variable) and id(own) in seen and not isinstance(own, VectorOperand):
+                own = variable_at(Moment(tracer), own.buffer.name, own.expr)  # as in `[T.alloc_var(dtype)] * 2`
+                own.owner = holder
+            seen.add(id(own))
+            if own is not part:
                 replace(own)
                 tracer.state.assigned(holder)
     return _as_held_by(None, value)
@@ -92,14 +99,17 @@ def settle_owners(value: Any) -> Any:
     return read_copied_variables(claim_variables(value))
 
 
+def variable_at(moment: Moment, name: str, first: ir.Expr) -> Variable:
+    """Return a new variable that gets its first value at an earlier moment, whose block is still open."""
+    variable = Variable(ir.Buffer(name, first.dtype, (), ir.Scope.LOCAL, loc=here()), named=True)
+    moment.tracer.insert(moment.block, moment.position, ir.Store(variable.buffer, (), first, loc=here()))
+    return variable
+
+
 def own_copy(read: VariableRead) -> Variable:
     """Return a new variable that starts, where the read happened, with the value that was read."""
     assert read.moment is not None
-    copy = Variable(
-        ir.Buffer(f"{read.buffer.name}_copy", read.buffer.dtype, (), ir.Scope.LOCAL, loc=here()), named=True
-    )
+    copy = variable_at(read.moment, f"{read.buffer.name}_copy", ir.Load(read.buffer, read.indices))
     copy.source = read.variable, read.moment.block
     read.moment.tracer.has_variables_in_containers = True
-    store = ir.Store(copy.buffer, (), ir.Load(read.buffer, read.indices), loc=here())
-    read.moment.tracer.insert(read.moment.block, read.moment.position, store)
     return copy
