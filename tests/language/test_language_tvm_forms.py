@@ -257,7 +257,8 @@ def test_fnuz_types_convert_and_multiply_as_in_pytorch(target, dtype):
             T.copy(product, Squared)
 
     x = torch.from_numpy(floats(32, 32) * 10.0 ** integers(32, 32, low=-6, high=2, dtype=np.float32))
-    rounded, squared = gt.compile(main, [1, 2], target)(x)
+    results = gt.compile(main, [1, 2], target)(x if target.startswith("sim") else x.cuda())
+    rounded, squared = (each.cpu() for each in results)
     wanted = x.to(getattr(torch, dtype))
     assert rounded.dtype == wanted.dtype and torch.equal(rounded.view(torch.uint8), wanted.view(torch.uint8))
     torch.testing.assert_close(squared, wanted.float() @ wanted.float(), rtol=1e-4, atol=1e-3)

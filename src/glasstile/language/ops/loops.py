@@ -291,7 +291,9 @@ class Iteration:
         self.start = items.start if isinstance(items, _While) else moments.Moment(current())
         self.broke: Any = False
         self.loop = items if isinstance(items, Loop) else None
-        self.items = iter([self.loop.open(names)]) if self.loop else iter(items) if in_helper else expand(items)
+        self.items = (
+            iter([self.loop.open(names)]) if self.loop is not None else iter(items) if in_helper else expand(items)
+        )
         self.block = current().block
 
     def __iter__(self) -> Iterator[Any]:
