@@ -130,7 +130,7 @@ def test_counters_keep_their_values_before_within_and_after_loops(target):
         with T.Kernel(1, threads=32):
             row, down, some, grows = (T.alloc_var("int32", init=each) for each in (0, 20, 0, 1))
             limit = Limit[0]
-            while row * 2 <= limit:
+            while row <= limit // 2:
                 down -= 3
                 for i in T.Parallel(32):
                     Out[row, i] = down * 1000 + some * 100 + grows
@@ -257,8 +257,10 @@ def test_pages_are_loaded_ahead_however_they_are_gathered(target, form):
     table = np.random.default_rng(0).permutation(16)[:12].astype(np.int32)
     left, right = (each[table].reshape(3, 64, 64).astype(np.float32) for each in (k, v))
     kernel = expect(paged(form), target, [k, v, table], (left @ right).sum(0))
-    if target != "sim" and form != "pages":
+    if target != "sim":
         assert "cp.async" in kernel.stages["ptx"]
+    if "sm_90a" in target:
+        assert "producer" in {each.code for each in kernel.remarks} and counted(kernel) == instructions(paged("pages"))
 
 
 def accumulating(dtype, reads_after=False):
@@ -295,3 +297,42 @@ def test_a_sum_onto_the_result_leaves_by_tma_unless_it_is_read_again(hopper, dty
     np.testing.assert_array_equal(out, expected)
     assert ("tma-store" in {each.code for each in kernel.remarks}) != reads_after
     assert ("cp.reduce" in kernel.stages["ptx"]) == (dtype == "float32" and fast_math and not reads_after)
+
+
+def test_a_forwarded_integer_still_wraps(target):
+    step = 0x3C6EF372
+
+    @T.prim_func
+    def hashes(Out: T.Tensor((5, 2, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            state, tile = T.alloc_var("int32", init=7), T.alloc_fragment((32,), "int32")
+            for k in T.serial(5):
+                state += step
+                for i in T.Parallel(32):
+                    if i < 16:
+                        tile[i] = i * step
+                    else:
+                        tile[i] = i * step + k
+                    tile[i] = T.if_then_else(tile[i] < 0, 1, tile[i] // 2)
+                T.fill(Out[k, 0, :], state // 2 + T.if_then_else(state < 0, 1, 0))
+                T.copy(tile, Out[k, 1, :])
+
+    k, i = np.ogrid[:5, :32]
+    state, tile = (7 + (k + 1) * step + 0 * i).astype(np.int32), (i * step + k * (i >= 16)).astype(np.int32)
+    expect(hashes, target, [], np.stack([state // 2 + (state < 0), np.where(tile < 0, 1, tile // 2)], 1))
+
+
+def test_a_mask_with_a_run_time_offset_is_elided_unless_it_wraps(target):
+    @T.prim_func
+    def shifted(shift: T.int32, Out: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_fragment((32, 32), "float32")
+            T.copy(Out, x)
+            for i, j in T.Parallel(32, 32):
+                x[i, j] = T.if_then_else(j <= i + shift, x[i, j], 0)
+            T.copy(x, Out)
+
+    i, j = np.ogrid[:32, :32]
+    for shift in (31, 30, 2**31 - 9):
+        expect(shifted, target, [shift], np.where(j <= (i + shift).astype(np.int32), np.nan, 0).astype(np.float32))
+    assert "mask-elided" in codes(shifted)

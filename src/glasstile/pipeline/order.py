@@ -35,7 +35,6 @@ from glasstile.passes.normalize.exponentials import fuse_exponentials
 from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
-from glasstile.passes.normalize.packed import keep_tiles_packed
 from glasstile.passes.normalize.relays import keep_operands_in_registers
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
@@ -50,6 +49,7 @@ from glasstile.passes.schedule.stages import choose_pipelined_loops
 from glasstile.passes.tile_opts.deferred_sums import defer_sums
 from glasstile.passes.tile_opts.fold_clear import fold_clear
 from glasstile.passes.tile_opts.long_rows import stream_fragments
+from glasstile.passes.tile_opts.packed import keep_tiles_packed
 from glasstile.passes.tile_opts.reductions import expand_reductions
 from glasstile.passes.tile_opts.scans import expand_scans
 from glasstile.passes.tile_opts.selection import expand_selections

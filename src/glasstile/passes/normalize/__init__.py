@@ -6,7 +6,6 @@ After each pass:
     replace_counters            A mutable integer that follows from the loop variables is an expression in them
     structure_control           Uniform jumps are branches or loop bounds, and no barrier repeats the compiler's own
     merge_stores                An element gets one store, with selects in place of branches
-    keep_tiles_packed           Narrow values are unpacked where they are read, and not on their way to shared memory
     recognize_copies            A loop that only moves a box is a copy, with no guard that repeats the tensor's edge
     unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible
     keep_operands_in_registers  No shared tile only relays an accumulator to the next product

@@ -22,7 +22,7 @@ from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.simplify import inline_lets
 
-_MOST_PIECES = 1
+_MOST_PIECES = 16  # each is an instruction of the producer, and a load from the table
 _LEAST_PIECE_BYTES = 1024  # eight rows of 128 bytes, which is the period of the widest swizzle
 
 

@@ -19,7 +19,7 @@ from glasstile.arith import Facts, Poly
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.simplify import INLINE_SIZE, drop_unused_lets, inline_lets, simplify_body
 
-_Known = dict[ir.Buffer, ir.Expr]  # the values of scalars, in terms of variables alone
+_Known = dict[ir.Buffer, ir.Expr]  # the values of scalars, in terms of variables alone, and marked where they may wrap
 
 
 def _scalars(kernel: ir.Kernel) -> set[ir.Buffer]:
@@ -55,7 +55,8 @@ def _step(scalar: ir.Buffer, loop: ir.For | ir.While, steady: _Known) -> ir.Expr
     for stmt in (each for each in body if scalar in writes(each)):
         if not isinstance(stmt, ir.Store):
             return None
-        step = Facts().simplify(_with_values(stmt.value, steady) - _value(scalar))
+        value = stmt.value.args[0] if isinstance(stmt.value, ir.Op) and stmt.value.name == "wrapped" else stmt.value
+        step = Facts().simplify(_with_values(value, steady) - _value(scalar))
         if step.buffers or not step.vars.isdisjoint(bound_within((loop,))):
             return None
         total += step
@@ -99,9 +100,9 @@ class _Propagation:
             if isinstance(stmt, ir.Store) and stmt.buffer in self.scalars:
                 if stmt.value.buffers or stmt.value.size > INLINE_SIZE:
                     name = ir.Var(stmt.buffer.name, stmt.buffer.dtype)
-                    result.append(ir.Let(name, stmt.value, loc=stmt.loc))
+                    result.append(ir.Let(name, ir.wrapped(stmt.value), loc=stmt.loc))
                     stmt = replace(stmt, value=name)
-                known[stmt.buffer] = stmt.value
+                known[stmt.buffer] = ir.wrapped(stmt.value)
             result.append(stmt)
         return tuple(result)
 
@@ -120,7 +121,7 @@ class _Propagation:
         extent = _with_values(loop.extent, starts)
 
         def after(count: ir.Expr) -> _Known:
-            return {each: starts[each] + ir.cast(count, each.dtype) * step for each, step in steps.items()}
+            return {each: ir.wrapped(starts[each] + ir.cast(count, each.dtype) * step) for each, step in steps.items()}
 
         body = self.body(loop.body, steady | after(loop.var))
         if not extent.buffers:

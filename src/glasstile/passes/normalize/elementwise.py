@@ -85,7 +85,7 @@ def _merged(first: ir.Store, second: ir.Store, loop: ir.Parallel) -> ir.Store | 
     read = ir.loads(second.value, *second.indices)
     if any(each.buffer.root is first.buffer.root and each is not element for each in read):
         return None
-    value = ir.rewrite_expr(second.value, lambda expr: first.value if expr is element else expr)
+    value = ir.rewrite_expr(second.value, lambda expr: ir.wrapped(first.value) if expr is element else expr)
     return replace(second, value=value) if value.size <= _MAX_NODES and _is_cheap(first.value, loop) else None
 
 
@@ -97,6 +97,7 @@ def _as_selects(branch: ir.If, loop: ir.Parallel, defined: set[ir.Buffer]) -> li
         return None
     if not writes(*stores[:-1]).isdisjoint(storage_of([condition])) and len(then) * len(otherwise) != 1:
         return None
+    then, otherwise = ([replace(each, value=ir.wrapped(each.value)) for each in arm] for arm in (then, otherwise))
     if list(map(_element, then)) == list(map(_element, otherwise)):
         return [replace(a, value=ir.select(condition, a.value, b.value)) for a, b in zip(then, otherwise)]
     if then and otherwise and not writes(*then).isdisjoint(storage_of([condition])):

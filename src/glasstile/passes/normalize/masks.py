@@ -32,6 +32,7 @@ class Iterations:
         self.facts, self.uniformity = facts, uniformity
         self.extents = dict(zip(loop.vars, loop.extents))
         self.inner, self.written = bound_within((loop,)), writes(loop)
+        self.provisos: list[ir.Expr] = []  # under which the bounds found so far hold
         self.undecided: list[ir.Expr] = []  # the conditions that no bound was found for
 
     def is_fixed(self, expr: ir.Expr) -> bool:
@@ -75,6 +76,11 @@ class Iterations:
             case ir.Op("min" | "max" as name, (a, b)):
                 x, y = self._extreme(a, greatest), self._extreme(b, greatest)
                 return None if x is None or y is None else ir.op(name, x, y)
+            case ir.Op("wrapped", (a,)) if a.dtype == ir.INT32 and self.facts.fits(self.facts.poly(a), ir.INT64):
+                low, high = (self._extreme_of_sum(self.facts.poly(a), each, ir.INT64) for each in (False, True))
+                if low is not None and high is not None:
+                    self.provisos += low >= ir.finite_range(a.dtype)[0], high <= ir.finite_range(a.dtype)[1]
+                    return ir.cast(high if greatest else low, a.dtype)
             case ir.Op("abs", (a,)):
                 return self._extreme_of_atom(ir.maximum(a, -a), greatest)
             case ir.Op("floormod", (_, ir.Const(divisor))) if divisor > 0:
@@ -105,7 +111,9 @@ class Iterations:
 
     def always(self, condition: ir.Expr) -> ir.Expr:
         """A condition outside the loop under which `condition` holds in every iteration. It may be just `ir.FALSE`."""
-        return self.facts.simplify(self._always(self.facts.simplify(condition)))
+        self.provisos.clear()
+        always = self._always(self.facts.simplify(condition))
+        return self.facts.simplify(ir.all_of([*self.provisos, always]))
 
 
 def _visible_arm(select: ir.Op, old: set[ir.Expr]) -> int | None:

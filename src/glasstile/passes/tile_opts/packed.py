@@ -72,7 +72,7 @@ def _with_words(kernel: ir.Kernel, loop: ir.Parallel, store: ir.Store, word: ir.
         if not isinstance(expr, ir.Load) or expr.buffer is not tile:
             return expr
         held = ir.Var("word", word.dtype)
-        decoding = ir.rewrite_expr(store.value, lambda each: each, done={word: held})
+        decoding = ir.wrapped(ir.rewrite_expr(store.value, lambda each: each, done={word: held}))
         at = {var: ir.cast(index, var.dtype) for var, index in zip(loop.vars, expr.indices)}
         return ir.substitute(decoding, {**at, held: ir.Load(words, (*expr.indices[:-1], expr.indices[-1] // count))})
 
