@@ -38,12 +38,6 @@ DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py"))]
 
 
-UNDESCRIBED = {
-    "mark_uniform_warps",
-    "clean_up",
-}
-
-
 def file_of(module):
     """The file that defines a module, or the name in one, given by its parts below `glasstile`."""
     for count in range(len(module), -1, -1):
@@ -129,7 +123,7 @@ def test_no_folder_has_more_than_20_files():
 
 def test_every_pass_says_what_it_does():
     passes = {each.name: each for chip in CHIPS.values() for each in pipeline.passes_for(chip)}
-    assert {name for name, each in passes.items() if not each.run.__doc__} <= UNDESCRIBED
+    assert not [name for name, each in passes.items() if not each.run.__doc__]
 
 
 def test_importing_loads_no_heavy_module():

@@ -1,5 +1,5 @@
 import pytest
-from printed import run_on_host
+from printed import legalized, run_on_host
 
 import glasstile as gt
 
@@ -16,7 +16,7 @@ def run(request, tmp_path):
 
     def run_program(program, *arrays):
         if request.param == "host":
-            run_on_host(program, arrays, tmp_path)
+            run_on_host(legalized(program, "gfx942"), arrays, tmp_path)
         else:
             gt.compile(program, target=request.param)(*arrays)
 

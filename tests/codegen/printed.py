@@ -1,17 +1,15 @@
 """Hand-built per-thread programs, and a way to run the printed HIP on the host."""
 
 import ctypes
+import re
 import subprocess
 import tempfile
 from pathlib import Path
 
-from glasstile import codegen, ir
+from glasstile import codegen, ir, pipeline
 from glasstile.codegen.library import TYPES
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import CHIPS
-from glasstile.passes.context import Context
-from glasstile.passes.legalize.integers import legalize_integers
-from glasstile.passes.legalize.read_only import find_read_only
 from glasstile.runtime import toolchains
 from glasstile.runtime.toolchains.amd import find_clang
 
@@ -35,17 +33,19 @@ def unrolled(extent, body):
     return ir.For(index, ir.Const(extent), (body(index),), ir.LoopKind.INDEPENDENT)
 
 
-def program(params, body, threads=128, blocks=1, name="main", passes=(legalize_integers, find_read_only), **options):
+def program(params, body, threads=128, blocks=1, name="main", **options):
     options = {"shared_bytes": 0, "loc": HERE, **options}
     kernel = ir.Kernel(name, (ir.Const(blocks), ir.ONE, ir.ONE), threads, tuple(body), per_thread=True, **options)
-    whole = ir.Program(name, tuple(params), (kernel,))
-    for step in passes:
-        whole = step.run(whole, Context(CHIPS["sm_80"]))
-    return whole
+    return ir.Program(name, tuple(params), (kernel,))
+
+
+def legalized(program, chip):
+    """A hand-built program as the printer takes it."""
+    return pipeline.legalize(program, CHIPS[chip])
 
 
 def build(program, chip, **options):
-    source = codegen.device_source(program, CHIPS[chip])
+    source = codegen.device_source(legalized(program, chip), CHIPS[chip])
     return toolchains.build(source.text, CHIPS[chip], source.entries, **options)
 
 
@@ -66,7 +66,8 @@ def run_on_host(program, values, folder, shim="host_shim.h", runs=1):
     library = Path(tempfile.mkdtemp(dir=folder), "kernel.so")  # a path is loaded only once
     text = f'{source.text}extern "C" void run() {{ {" ".join(launches * runs)} }}'
     flags = ["-shared", "-fPIC", "-O1", "-w", "-ffp-contract=off", "-fsanitize=undefined", "-fsanitize-trap=all"]
-    text = text.replace("static __shared__ unsigned state[2];", "unsigned *state = host::own().state;")
+    if shim == "threads_shim.h":
+        text = re.sub(r"extern __shared__ .*", "unsigned char *gt_shared = host::own().shared;", text)
     shim = ["-include", Path(__file__).with_name(shim), "-Wl,-Bsymbolic"]
     subprocess.run([find_clang(), *flags, *shim, "-xc++", "-", "-o", library], input=text.encode(), check=True)
     ctypes.CDLL(str(library)).run()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from printed import build, local, program, run_on_host, tensor, unrolled, view
+from printed import build, legalized, local, program, run_on_host, tensor, unrolled, view
 
 import glasstile as gt
 from glasstile import codegen, ir
@@ -30,7 +30,7 @@ class Ptx(Asm):
 
 
 def text_of(kernel, chip="sm_90a"):
-    return codegen.device_source(kernel, CHIPS[chip]).text
+    return codegen.device_source(legalized(kernel, chip), CHIPS[chip]).text
 
 
 def awkward_names():
@@ -91,9 +91,9 @@ def test_deep_and_shared_expressions_stay_small(tmp_path):
         expr = ir.select(ir.eq(expr & 4, 0), expr * 3, expr ^ expr >> 3) + step
         wanted = np.where(wanted & 4 == 0, wanted * np.uint32(3), wanted ^ wanted >> 3) + np.uint32(step)
     kernel = program(
-        [data], [ir.Let(x := ir.Var("x", ir.UINT32), expr.args[0]), ir.Store(data, (T,), x + expr.args[1])], passes=()
+        [data], [ir.Let(x := ir.Var("x", ir.UINT32), expr.args[0]), ir.Store(data, (T,), x + expr.args[1])]
     )
-    assert len(text_of(kernel)) < 1_000_000
+    assert len(codegen.device_source(kernel, CHIPS["sm_90a"]).text) < 1_000_000
     run_on_host(kernel, [values], tmp_path)
     np.testing.assert_array_equal(values, wanted)
 

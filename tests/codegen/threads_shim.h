@@ -4,7 +4,9 @@
 #define __global__
 #define __device__
 #define amdgpu_flat_work_group_size(...)
+#define __HIP_MEMORY_SCOPE_WORKGROUP 3
 #define __HIP_MEMORY_SCOPE_AGENT 4
+#define __builtin_amdgcn_s_sleep(cycles) sched_yield()
 #define __builtin_amdgcn_fence(...) __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define __builtin_amdgcn_workitem_id_x() (host::number % host::threads)
 #define __builtin_amdgcn_workgroup_id_x() (host::number / host::threads)
@@ -24,7 +26,7 @@ struct Block {
   pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t passed = PTHREAD_COND_INITIALIZER;
   int live = 0, waiting = 0, phase = 0;
-  unsigned state[2];
+  alignas(16) unsigned char shared[16];
 
   void arrive(bool ends) {
     pthread_mutex_lock(&lock);

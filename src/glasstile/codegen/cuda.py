@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import ClassVar
 
@@ -34,11 +35,8 @@ _DEFINITIONS = (
     #endif
     """,
     "INLINE unsigned gt_shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }",
-    "template <class T> INLINE T gt_compare_and_swap(T *at, T old, T wanted) { return atomicCAS(at, old, wanted); }",
     "template <class T> INLINE T gt_fetch_add(T *at, decltype(T()) x) { return atomicAdd(at, x); }",
     "template <class T> INLINE T gt_fetch_max(T *at, decltype(T()) x) { return atomicMax(at, x); }",
-    "INLINE void gt_barrier() { __syncthreads(); }",
-    "INLINE void gt_device_fence() { __threadfence(); }",
     "INLINE unsigned gt_grid_blocks() { return gridDim.x * gridDim.y * gridDim.z; }",
     "INLINE void gt_trap() { __trap(); }",
     "INLINE int gt_popcount(unsigned x) { return __popc(x); }",
@@ -65,17 +63,15 @@ _DEFINITIONS = (
       return (unsigned *)((unsigned long long)high << 32 | low) + 1;
     }""",
     """
-    // Block 0 adds so much that the top bit flips when the last block arrives, and the other bits are zero again.
-    INLINE void gt_grid_barrier() {
-      __syncthreads();
-      if (threadIdx.x == 0) {
-        unsigned before, now, blocks = gt_grid_blocks(), *counter = gt_grid_counter();
-        unsigned share = blockIdx.x + blockIdx.y + blockIdx.z == 0 ? 0x80000000 - (blocks - 1) : 1;
-        asm volatile("atom.release.gpu.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
-        do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-        while ((before ^ now) >> 31 == 0);
-      }
-      __syncthreads();
+    // The least compare-and-swap has 16 bits. A change to another byte of the word is no failure.
+    INLINE unsigned char gt_compare_and_swap_byte(unsigned char *at, unsigned expected, unsigned wanted) {
+      const unsigned skip = (unsigned long long)at % 4;
+      unsigned *word = (unsigned *)(at - skip), found = *(volatile unsigned *)word, seen;
+      do {
+        seen = (found & ~(255u << 8 * skip)) | expected << 8 * skip;
+        found = atomicCAS(word, seen, seen ^ (expected ^ wanted) << 8 * skip);
+      } while (found != seen && (found >> 8 * skip & 255) == expected);
+      return found >> 8 * skip;
     }""",
 )
 _ENCODE_HALF = """
@@ -189,48 +185,43 @@ class Cuda(Dialect):
         operands = ", ".join(f'"n"({each})' if each.isdigit() else f'"r"({each})' for each in given)
         return f'asm volatile("bar.{"sync" if stmt.wait else "arrive"} {places};" : : {operands} : "memory");'
 
-    def fence(self, order: str, scope: ir.Scope) -> str:
-        return f'asm volatile("fence.{"sc" if order == "seq_cst" else "acq_rel"}.{_reach(scope)};" : : : "memory");'
-
-    def atomic(self, stmt: ir.Atomic, dtype: ir.DType, pointer: str, value: str, result: str) -> str | None:
-        operation = self._atomic_operation(stmt.op, dtype)
-        if operation is None:
-            return None
+    def atomic(self, stmt: ir.Atomic, dtype: ir.DType, pointer: str, values: Sequence[str], result: str) -> str:
         scope = stmt.buffer.scope
+        if stmt.op == "cas" and dtype.bits == 8:
+            kind = "sc" if stmt.order == "seq_cst" else "acq_rel"
+            fence = f'asm volatile("fence.{kind}.{_reach(scope)};" : : : "memory");'
+            swap = f"{result} = gt_compare_and_swap_byte({', '.join((pointer, *values))});"
+            return " ".join((*[fence] * (stmt.order in RELEASING), swap, *[fence] * (stmt.order in ACQUIRING)))
         acquire, release = stmt.order in ACQUIRING and stmt.op != "store", stmt.order in RELEASING and stmt.op != "load"
         order = ("relaxed", "acquire", "release", "acq_rel")[acquire + 2 * release]
         if stmt.op in ("load", "store"):
             mnemonic = "ld" if stmt.op == "load" else "st"
         else:
-            mnemonic = "atom" if result or acquire or stmt.op == "exchange" else "red"
+            mnemonic = "atom" if result or acquire or stmt.op in ("exchange", "cas") else "red"
         register = {ir.FLOAT32: "f", ir.FLOAT64: "d"}.get(dtype, _REGISTERS[dtype.bits])
         field = ".bits" if dtype in SMALL_FLOATS else ""
         inputs = [f'"r"(gt_shared_address({pointer}))' if scope is ir.Scope.SHARED else f'"l"({pointer})']
-        if mnemonic != "ld":
-            inputs.append(f'"{register}"({"(unsigned)" * (dtype.bits == 8)}{value}{field})')
+        inputs += [f'"{register}"({"(unsigned)" * (dtype.bits == 8)}{value}{field})' for value in values]
         fence = f"fence.sc.{_reach(scope)}; " if stmt.order == "seq_cst" else ""
-        text = f"{fence}{mnemonic}.{order}.{_reach(scope)}.{scope.value}.{operation}"
+        text = f"{fence}{mnemonic}.{order}.{_reach(scope)}.{scope.value}.{_atomic_operation(stmt.op, dtype)}"
         if mnemonic in ("st", "red"):
             return f'asm volatile("{text} [%0], %1;" : : {", ".join(inputs)} : "memory");'
         carrier = {"h": "unsigned short", "r": "unsigned", "l": "unsigned long long", "f": "float", "d": "double"}
-        places = "%0, [%1]" if mnemonic == "ld" else "%0, [%1], %2"
+        places = ", ".join(("%0", "[%1]", *(f"%{2 + each}" for each in range(len(values)))))
         keep = f" {result}{field} = gt_old;" if result else ""
         asm = f'asm volatile("{text} {places};" : "={register}"(gt_old) : {", ".join(inputs)} : "memory");'
         return f"{{ {carrier[register]} gt_old; {asm}{keep} }}"
 
-    def _atomic_operation(self, operator: str, dtype: ir.DType) -> str | None:
-        """The end of the mnemonic ("atom", "red", "ld" and "st")."""
-        if operator in ("load", "store"):
-            return f"b{dtype.bits}"
-        if operator == "add" and dtype.is_float:
-            if dtype == ir.FLOAT16 or (dtype == ir.BFLOAT16 and self.chip.has("bf16_arithmetic")):
-                return f"add.noftz.{SMALL_FLOATS[dtype]}"
-            return f"add.f{dtype.bits}" if dtype.bits >= 32 else None
-        if dtype.is_float or dtype.bits < 32:
-            return None
-        if operator in ("min", "max"):
-            return f"{operator}.{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
-        return f"add.u{dtype.bits}" if operator == "add" else f"{operator[:4]}.b{dtype.bits}"
+
+def _atomic_operation(operator: str, dtype: ir.DType) -> str:
+    """The end of the mnemonic ("atom", "red", "ld" and "st")."""
+    if operator in ("load", "store"):
+        return f"b{dtype.bits}"
+    if dtype.is_float:
+        return f"add.noftz.{SMALL_FLOATS[dtype]}" if dtype in SMALL_FLOATS else f"add.f{dtype.bits}"
+    if operator in ("min", "max"):
+        return f"{operator}.{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
+    return f"add.u{dtype.bits}" if operator == "add" else f"{operator[:4]}.b{dtype.bits}"
 
 
 _CONVERSIONS = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 from glasstile import ir
@@ -14,7 +15,7 @@ RELEASING = ("release", "acq_rel", "seq_cst")
 
 
 class Dialect(ABC):
-    """Statements are returned as C text. Operands arrive as C text too, and a `value` is bracketed if need be."""
+    """Statements are returned as C text. So are their operands given, with `values` bracketed if need be."""
 
     thread_index: ClassVar[str]
     block_indices: ClassVar[tuple[str, str, str]]
@@ -48,11 +49,8 @@ class Dialect(ABC):
     def barrier(self, stmt: ir.Barrier, number: str, count: str, threads: int) -> str: ...
 
     @abstractmethod
-    def fence(self, order: str, scope: ir.Scope) -> str: ...
-
-    @abstractmethod
-    def atomic(self, stmt: ir.Atomic, dtype: ir.DType, pointer: str, value: str, result: str) -> str | None:
-        """The operation on a `dtype` at `pointer`, or `None` if there is no instruction. `result` may be empty."""
+    def atomic(self, stmt: ir.Atomic, dtype: ir.DType, pointer: str, values: Sequence[str], result: str) -> str:
+        """The operation on a `dtype` at `pointer`, which the chip has an instruction for. `result` may be empty."""
 
     def view_type(self, dtype: ir.DType) -> str:
         """The type through which to reach storage that was declared with another."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import ClassVar
 
@@ -28,12 +29,6 @@ _DEFINITIONS = (
     """
     INLINE unsigned gt_shared_address(const void *at) {
       return (unsigned)(unsigned long long)(const __attribute__((address_space(3))) void *)at;
-    }""",
-    """
-    template <class T> INLINE T gt_compare_and_swap(T *at, T old, T wanted) {
-      __hip_atomic_compare_exchange_strong(at, &old, wanted, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
-                                           __HIP_MEMORY_SCOPE_AGENT);
-      return old;
     }""",
     *(
         f"""
@@ -76,24 +71,6 @@ _DEFINITIONS = (
     INLINE unsigned gt_grid_blocks() {
       unsigned blocks = __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
       return blocks * __builtin_amdgcn_grid_size_y() * __builtin_amdgcn_grid_size_z();
-    }""",
-    'INLINE void gt_device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }',
-    """
-    // Block 0 adds so much that the top bit flips when the last block arrives, and the other bits are zero again.
-    INLINE void gt_grid_barrier() {
-      __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
-      gt_barrier();
-      if (__builtin_amdgcn_workitem_id_x() == 0) {
-        unsigned blocks = gt_grid_blocks(), *counter = gt_grid_counter();
-        bool first = !(__builtin_amdgcn_workgroup_id_x() | __builtin_amdgcn_workgroup_id_y() |
-                       __builtin_amdgcn_workgroup_id_z());
-        unsigned share = first ? 0x80000000 - (blocks - 1) : 1;
-        unsigned before = __hip_atomic_fetch_add(counter, share, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
-        while ((before ^ __hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT)) >> 31 == 0)
-          __builtin_amdgcn_s_sleep(1);
-      }
-      gt_barrier();
-      __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
     }""",
 )
 _HALF_OPERATOR = """
@@ -158,18 +135,17 @@ class Hip(Dialect):
             "unsupported", message, stmt.loc, fix="let every thread of the block reach `T.sync_threads()`"
         )
 
-    def fence(self, order: str, scope: ir.Scope) -> str:
-        return f'__builtin_amdgcn_fence(__ATOMIC_{order.upper()}, "{_SCOPES[scope]}");'
+    def atomic(self, stmt: ir.Atomic, dtype: ir.DType, pointer: str, values: Sequence[str], result: str) -> str:
+        def order(of: str) -> str:
+            applies = {"load": ACQUIRING, "store": RELEASING}.get(of)
+            if applies is None or stmt.order == "seq_cst":
+                return f"__ATOMIC_{stmt.order.upper()}"
+            return f"__ATOMIC_{'RELAXED' if stmt.order not in applies else 'ACQUIRE' if of == 'load' else 'RELEASE'}"
 
-    def atomic(self, stmt: ir.Atomic, dtype: ir.DType, pointer: str, value: str, result: str) -> str | None:
-        order = stmt.order
-        if stmt.op in ("load", "store"):
-            if order != "seq_cst":
-                wanted, applies = ("acquire", ACQUIRING) if stmt.op == "load" else ("release", RELEASING)
-                order = wanted if order in applies else "relaxed"
-        elif dtype.bits < 32 or (dtype.is_float and stmt.op != "add"):
-            return None
-        function = stmt.op if stmt.op in ("load", "store", "exchange") else f"fetch_{stmt.op}"
         scope = f"__HIP_MEMORY_SCOPE_{_SCOPES[stmt.buffer.scope].upper()}"
-        operands = ", ".join(each for each in (pointer, value, f"__ATOMIC_{order.upper()}", scope) if each)
-        return f"{f'{result} = ' if result else ''}__hip_atomic_{function}({operands});"
+        if stmt.op == "cas":  # one that fails is a load
+            operands = pointer, f"&{result}", values[1], order("cas"), order("load"), scope
+            return f"{result} = {values[0]}; __hip_atomic_compare_exchange_strong({', '.join(operands)});"
+        function = stmt.op if stmt.op in ("load", "store", "exchange") else f"fetch_{stmt.op}"
+        call = f"__hip_atomic_{function}({', '.join((pointer, *values, order(stmt.op), scope))});"
+        return f"{result} = {call}" if result else call

@@ -5,18 +5,16 @@ from __future__ import annotations
 import re
 
 from glasstile import ir
-from glasstile.codegen import leavers
 from glasstile.codegen.calls import print_call
-from glasstile.codegen.dialect import ACQUIRING, RELEASING, Dialect
+from glasstile.codegen.dialect import Dialect
 from glasstile.codegen.expressions import INLINE_NODES, ExpressionPrinter, is_scalar
 from glasstile.codegen.library import TYPES
 from glasstile.codegen.names import Names
 from glasstile.codegen.operators import ATOM, PREFIX, SUM, Code, bitcast
-from glasstile.codegen.unrolling import UNROLLED, has_few_loads, is_short, rolled_loops
 from glasstile.diagnostics import NOWHERE, CompileError
-from glasstile.isa.extern import ExternCall
+from glasstile.isa.atomics import GRID_COUNTER
 from glasstile.isa.nvidia.wgmma import Wgmma
-from glasstile.isa.records import Precondition, record_of
+from glasstile.isa.records import Precondition
 
 
 def _comment(text: str) -> str:
@@ -28,9 +26,6 @@ class KernelPrinter(ExpressionPrinter):
         super().__init__(dialect, names)
         self.program = program
         self.kernel = kernel
-        self._rolled = rolled_loops(kernel, dialect.chip)
-        self._collectives = 0  # the barriers and warp-wide instructions printed so far
-        self._has_leavers = leavers.has_leavers(kernel)
 
     def function(self, entry: str) -> str:
         kernel = self.kernel
@@ -55,17 +50,9 @@ class KernelPrinter(ExpressionPrinter):
             self._declare_indices()
             for tensor_map, name in maps.items():
                 self.line(f"const unsigned long long {self.bind(tensor_map.var)} = (unsigned long long)&{name};")
-            if self._has_leavers:
-                self._count_leavers()
-            self._body((*kernel.body, *[ir.Return()] * self._has_leavers))
+            self._body(kernel.body)
         self.unlocated("}")
         return "\n".join(self.lines)
-
-    def _count_leavers(self) -> None:
-        if (self.kernel.shared_bytes or 0) + leavers.STATE_BYTES > self.dialect.chip.shared_bytes_per_block:
-            message = f"`T.sync_grid` beside a return needs {leavers.STATE_BYTES} more bytes of shared memory"
-            raise CompileError("shared_memory", message, self.loc, fix="use an `if` in place of the return")
-        self.line(f"gt_leavers_begin({self.dialect.thread_index} == 0, {self.kernel.threads});")
 
     def _parameter(self, argument: ir.Buffer | ir.Var) -> str:
         if isinstance(argument, ir.Buffer):
@@ -78,6 +65,8 @@ class KernelPrinter(ExpressionPrinter):
         if any(root.scope is ir.Scope.SHARED for root in roots):
             self.line("extern __shared__ __align__(1024) unsigned char gt_shared[];")
             self.line("const unsigned gt_shared_base = gt_shared_address(gt_shared);")
+        if GRID_COUNTER in self.kernel.buffers:
+            self.line(f"unsigned *const {self.storage[GRID_COUNTER]} = gt_grid_counter();")
         calls = (stmt for stmt in ir.walk(self.kernel.body) if isinstance(stmt, ir.Call))
         accumulators = ir.roots_written(*(call for call in calls if isinstance(call.instruction, Wgmma)))
         start = self.loc
@@ -96,9 +85,10 @@ class KernelPrinter(ExpressionPrinter):
 
     def _declare_indices(self) -> None:
         indices = {ir.THREAD: self.dialect.thread_index, ir.WARP_SIZE: str(self.dialect.chip.warp_size)}
+        indices[ir.GRID_BLOCKS] = "gt_grid_blocks()"
         for var, text in (*indices.items(), *zip(ir.BLOCK, self.dialect.block_indices)):
             if var in self.kernel.free_vars:
-                self.line(f"const int {self.bind(var)} = {text};")
+                self.line(f"const {TYPES[var.dtype]} {self.bind(var)} = {text};")
 
     def _body(self, body: ir.Body) -> None:
         for stmt in body:
@@ -122,9 +112,7 @@ class KernelPrinter(ExpressionPrinter):
                 self._move(stmt)
             case ir.Assume() | ir.Breakpoint() | ir.Call(Precondition()):
                 pass
-            case ir.Call(instruction):
-                is_extern = isinstance(instruction, ExternCall)
-                self._collectives += instruction.warp_wide or (instruction.orders and not is_extern)
+            case ir.Call():
                 print_call(self, stmt)
             case ir.If(condition, then, otherwise):
                 self.line(f"if ({self.text(condition)}) {{")
@@ -135,16 +123,13 @@ class KernelPrinter(ExpressionPrinter):
                 self._for(stmt)
             case ir.While():
                 self._while(stmt)
-            case ir.Return() if self._has_leavers:
-                self.line("gt_leavers_leave();")
-                self.line("return;")
             case ir.Break() | ir.Continue() | ir.Return():
                 self.line(f"{type(stmt).__name__.lower()};")
             case ir.Barrier():
                 self._barrier(stmt)
-            case ir.GridBarrier():
-                self._collectives += 1
-                self.line("gt_leavers_barrier();" if self._has_leavers else "gt_grid_barrier();")
+            case ir.ExpandedGridBarrier(body):
+                self.line("{  // a barrier for the grid")
+                self._nested(body)
             case ir.Atomic():
                 self._atomic(stmt)
             case ir.Assert(condition, message):
@@ -168,20 +153,13 @@ class KernelPrinter(ExpressionPrinter):
         bound = self.code(extent).within(SUM)
         if extent.buffers:
             bound = self.variables[self.temporary(extent.dtype, bound)]
-        collectives = self._collectives
+        if loop.unroll is not None:
+            self.unlocated("#pragma unroll" if loop.unroll else "#pragma unroll 1")
         self.names.open_block()
         name = self.bind(loop.var)
         self.line(f"for ({TYPES[loop.var.dtype]} {name} = 0; {name} < {bound}; ++{name}) {{")
-        header = len(self.lines) - 1 - (self.loc != NOWHERE)
         self._nested(loop.body)
         self.names.close_block()
-        sweeps = loop.kind is ir.LoopKind.INDEPENDENT and any(map(record_of, ir.walk(loop.body)))
-        if loop in self._rolled or (sweeps and not _indexes_registers(loop)):  # unrolled, it takes long to compile
-            self.lines.insert(header, f"{self._indent}#pragma unroll 1")
-        elif loop.kind in UNROLLED or (self._collectives == collectives and has_few_loads(loop)):
-            self.lines.insert(header, f"{self._indent}#pragma unroll")
-        elif self._collectives > collectives and not _indexes_registers(loop) and not is_short(loop):
-            self.lines.insert(header, f"{self._indent}#pragma unroll 1")
 
     def _while(self, loop: ir.While) -> None:
         if loop.condition.size <= INLINE_NODES:
@@ -192,7 +170,6 @@ class KernelPrinter(ExpressionPrinter):
             self._nested((ir.If(~loop.condition, (ir.Break(),)), *loop.body))
 
     def _barrier(self, stmt: ir.Barrier) -> None:
-        self._collectives += 1
         threads = self.kernel.threads
         whole_warps = ir.ceildiv(threads, self.dialect.chip.warp_size) * self.dialect.chip.warp_size
         operands = (stmt.id, whole_warps if stmt.count is None else stmt.count)
@@ -203,44 +180,15 @@ class KernelPrinter(ExpressionPrinter):
     def _atomic(self, stmt: ir.Atomic) -> None:
         dtype = stmt.buffer.dtype
         pointer = f"&{self.element(ir.Load(stmt.buffer, stmt.indices))}"
-        value = Code("") if stmt.value is None else self.code(stmt.value)
         carrier = ir.unsigned(dtype.bits) if stmt.op in ("load", "store", "exchange") else dtype
+        given = (each for each in (stmt.expected, stmt.value) if each is not None)
+        values = [bitcast(self.code(each), dtype, carrier).within(ATOM) for each in given]
         result = ""
         if stmt.result is not None:
             result = self.bind(stmt.result)
             self.line(f"{TYPES[dtype]} {result};")
         if carrier == dtype:
-            text = self.dialect.atomic(stmt, dtype, pointer, value.within(ATOM), result)
-        else:
-            bits = "" if stmt.value is None else bitcast(value, dtype, carrier).within(ATOM)
-            text = self.dialect.atomic(stmt, carrier, f"({TYPES[carrier]} *){pointer}", bits, result and "gt_bits")
-            if text and result:
-                old = bitcast(Code("gt_bits"), carrier, dtype).text
-                text = f"{{ {TYPES[carrier]} gt_bits; {text} {result} = {old}; }}"
-        if text is None:
-            self._compare_and_swap(stmt, pointer, value.text, result)
-        else:
-            self.line(text)
-
-    def _compare_and_swap(self, stmt: ir.Atomic, pointer: str, value: str, result: str) -> None:
-        dtype, old = stmt.buffer.dtype, ir.Var("old", stmt.buffer.dtype)
-        operand = self.temporary(dtype, value)
-        self.variables[old] = "gt_old"
-        new = self.text(operand if stmt.op == "exchange" else ir.wrapped(ir.op(stmt.op, old, operand)))
-        word, bits = TYPES[ir.unsigned(max(dtype.bits, 32))], TYPES[ir.unsigned(dtype.bits)]
-        update = f"gt_atomic_update<{word}, {bits}>({pointer}, [=]({TYPES[dtype]} gt_old) {{ return {new}; }});"
-        if stmt.order in RELEASING:
-            self.line(self.dialect.fence(stmt.order, stmt.buffer.scope))
-        self.line(f"{result} = {update}" if result else update)
-        if stmt.order in ACQUIRING:
-            self.line(self.dialect.fence("acq_rel", stmt.buffer.scope))
-
-
-def _indexes_registers(loop: ir.For) -> bool:
-    """Whether keeping a loop of known length rolled would put a local array in memory."""
-    if not isinstance(loop.extent, ir.Const):
-        return False
-    return any(
-        effect.buffer.scope is ir.Scope.LOCAL and any(loop.var in index.vars for index in effect.origin or ())
-        for effect in ir.all_effects(loop)
-    )
+            return self.line(self.dialect.atomic(stmt, dtype, pointer, values, result))
+        text = self.dialect.atomic(stmt, carrier, f"({TYPES[carrier]} *){pointer}", values, result and "gt_bits")
+        old = bitcast(Code("gt_bits"), carrier, dtype).text
+        self.line(f"{{ {TYPES[carrier]} gt_bits; {text} {result} = {old}; }}" if result else text)

@@ -6,7 +6,7 @@ import re
 from textwrap import dedent
 
 from glasstile import ir
-from glasstile.codegen import leavers, log
+from glasstile.codegen import log
 from glasstile.codegen.names import IDENTIFIER
 
 TYPES = {
@@ -163,20 +163,6 @@ _PORTABLE = (
     }""",
     "template <class V> INLINE void gt_copy(void *to, const void *from) { memcpy(to, from, sizeof(V)); }",
     """
-    // Replace `*at` by `update(*at)` through the word that holds it, and give the old value.
-    template <class Word, class Bits, class T, class Update> INLINE T gt_atomic_update(T *at, Update update) {
-      int skip = sizeof(T) < sizeof(Word) ? (int)((unsigned long long)at % sizeof(Word)) : 0;
-      Word *word = (Word *)((char *)at - skip);
-      Word mask = (Word)(Bits)-1 << 8 * skip;
-      for (Word seen = *(volatile Word *)word;;) {
-        T old = gt_bitcast<T>((Bits)(seen >> 8 * skip));
-        Word wanted = (seen & ~mask) | (Word)gt_bitcast<Bits>(update(old)) << 8 * skip;
-        Word found = gt_compare_and_swap(word, seen, wanted);
-        if (found == seen) return old;
-        seen = found;
-      }
-    }""",
-    """
     // To nearest even. Beyond the greatest finite value, `Top`, it saturates.
     template <int Mantissa, int Bias, unsigned Top> INLINE unsigned char gt_round_to_fp8(float x) {
       unsigned bits = gt_bitcast<unsigned>(x), size = bits & 0x7fffffff, drop = 23 - Mantissa, code;
@@ -239,7 +225,7 @@ _SMALL_FLOAT = """
 def portable_library(memcpy: str = "memcpy", may_alias: str = "") -> Library:
     """What reads the same in CUDA and HIP. A dialect adds the rest, and replaces what its chip does natively."""
     library = Library()
-    for text in (*_PORTABLE, *log.DEFINITIONS, *leavers.DEFINITIONS):
+    for text in (*_PORTABLE, *log.DEFINITIONS):
         library.define(text.replace("memcpy", memcpy).replace(" MAY_ALIAS", may_alias))
     for dtype, name in SMALL_FLOATS.items():
         library.define(_SMALL_FLOAT.replace("NAME", name).replace("BITS", TYPES[ir.unsigned(dtype.bits)]))

@@ -261,6 +261,7 @@ ZERO, ONE = Const(0), Const(1)
 THREAD = Var("thread")  # the flat index in the block; blocks are always launched one-dimensional
 BLOCK = (Var("block_x"), Var("block_y"), Var("block_z"))
 WARP_SIZE = Var("warp_size")  # replaced by the chip's number in the first pass
+GRID_BLOCKS = Var("grid_blocks", UINT32)  # the blocks of the launch, along all three axes
 SM_COUNT = Var("sm_count")  # a launch argument that the runtime supplies: the device's multiprocessors
 
 

@@ -114,6 +114,7 @@ class _Printer:
                 function = "blocks" if stmt.over_blocks else function
                 pins = [(each.stage, each.order, len(each.lines)) for each in stmt.pins]
                 details = f", {stages=}" * (bool(stages) or stmt.asked) + f", {pins=}" * bool(pins)
+                details += f", unroll={stmt.unroll}" * (stmt.unroll is not None)
                 return f"for {self.declaration(var)} in {function}({self.expr(extent)}{details})"
             case Parallel(variables, extents):
                 details = "".join(f", {each}" for each in self.arguments(stmt, ("vars", "extents")))

@@ -114,6 +114,7 @@ class Move(Stmt):
 class Atomic(Stmt):
     """An atomic `add`, `min`, `max`, `and`, `or`, `xor`, `exchange`, `load` or `store` on global or shared memory.
 
+    `cas` is a compare-and-swap of unsigned integers: it stores `value` where the element equals `expected`.
     `result` receives the old value. Past a global buffer's edge nothing happens, and the result is the safe value.
     `order` is `relaxed`, `acquire`, `release`, `acq_rel` or `seq_cst`.
     """
@@ -124,6 +125,7 @@ class Atomic(Stmt):
     value: Expr | None
     result: Var | None = None
     order: str = "relaxed"
+    expected: Expr | None = None
 
     def effects(self) -> tuple[Effect, ...]:
         return (element_effect(Mode.ATOMIC, self.buffer, self.indices),)
@@ -208,7 +210,7 @@ class If(Stmt):
 
 class LoopKind(Enum):
     SERIAL = "serial"
-    UNROLLED = "unrolled"  # serial; the printer unrolls it
+    UNROLLED = "unrolled"  # serial, and unrolled unless it is too large
     # Unrolled, with a constant trip count, and no iteration depends on another, so the simulator may run all at
     # once. A local buffer written in it is written at different elements by different iterations.
     INDEPENDENT = "independent"
@@ -237,6 +239,7 @@ class For(Stmt):
     asked        The user chose `stages`, even if it is 0. Otherwise the compiler may.
     pins         The user's own schedule.
     over_blocks  Each iteration does the work of another block of the user's grid.
+    unroll       Whether the device compiler is told to unroll it, or to keep it rolled. With `None` it chooses.
     """
 
     var: Var
@@ -247,6 +250,7 @@ class For(Stmt):
     over_blocks: bool = False
     asked: bool = False
     pins: tuple[Pin, ...] = ()
+    unroll: bool | None = None
 
 
 @node
@@ -290,6 +294,13 @@ class Barrier(Stmt):
 @node
 class GridBarrier(Stmt):
     """A barrier over every thread of every block. It makes the launch cooperative."""
+
+
+@node
+class ExpandedGridBarrier(GridBarrier):
+    """A grid barrier with the block barriers and atomics that implement it."""
+
+    body: Body
 
 
 @node

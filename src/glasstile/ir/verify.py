@@ -5,7 +5,7 @@ from __future__ import annotations
 from glasstile.diagnostics import CompileError
 from glasstile.ir.buffer import Scope
 from glasstile.ir.dtypes import BOOL
-from glasstile.ir.expr import BLOCK, SM_COUNT, THREAD, WARP_SIZE, Var
+from glasstile.ir.expr import BLOCK, GRID_BLOCKS, SM_COUNT, THREAD, WARP_SIZE, Var
 from glasstile.ir.program import Kernel, Program
 from glasstile.ir.stmt import Body, Break, Continue, For, If, Let, Move, Stmt, Store, While
 from glasstile.ir.tile import Copy, Fill, Gemm, Parallel, Role, TileOp
@@ -76,6 +76,6 @@ def _verify_body(body: Body, kernel: Kernel, visible: set[Var], in_loop: bool, i
 
 def verify(program: Program) -> None:
     given = {param for param in program.params if isinstance(param, Var)}
-    given |= {*program.sizes, *BLOCK, THREAD, WARP_SIZE, SM_COUNT}
+    given |= {*program.sizes, *BLOCK, GRID_BLOCKS, THREAD, WARP_SIZE, SM_COUNT}
     for kernel in program.kernels:
         _verify_body(kernel.body, kernel, given | {each.var for each in kernel.tensor_maps}, False, False)

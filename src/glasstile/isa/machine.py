@@ -20,6 +20,10 @@ from glasstile.diagnostics import CompileError
 Array = NDArray[Any]
 
 
+def compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
 def exchange(old: Array, new: Array) -> Array:
     """The update of an atomic exchange or store."""
     return new

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from glasstile import ir
 from glasstile.isa.chips import Chip
 from glasstile.passes import printing
-from glasstile.passes.context import Pass
+from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
@@ -13,13 +14,16 @@ from glasstile.passes.layouts import infer_layouts
 from glasstile.passes.layouts.round_robin import assign_round_robin
 from glasstile.passes.layouts.swizzle import swizzle_shared
 from glasstile.passes.layouts.taps import fuse_taps
+from glasstile.passes.legalize.atomics import expand_atomics
 from glasstile.passes.legalize.fast_math import fast_math
 from glasstile.passes.legalize.flatten import clean_up, flatten
+from glasstile.passes.legalize.grid_barriers import expand_grid_barriers
 from glasstile.passes.legalize.integers import legalize_integers
 from glasstile.passes.legalize.overflow import exact_loop_counts, mark_wrapping
 from glasstile.passes.legalize.pairs import pack_pairs
 from glasstile.passes.legalize.read_only import find_read_only
 from glasstile.passes.legalize.uniform_warps import mark_uniform_warps
+from glasstile.passes.legalize.unrolling import choose_unrolling
 from glasstile.passes.legalize.warp_ops import lower_warp_ops
 from glasstile.passes.lower import lower_to_threads
 from glasstile.passes.lower.copies import expand_copies
@@ -133,6 +137,13 @@ _THREADS = (
     clean_up,
     mark_uniform_warps,
     printing.attach_log,
+)
+
+# What the printers only have to spell.
+_LEGALIZING = (
+    choose_unrolling,
+    expand_atomics,
+    expand_grid_barriers,
     legalize_integers,
     find_read_only,
 )
@@ -143,4 +154,11 @@ TILE_PASSES: tuple[Pass, ...] = (*_MEANING, printing.lower_prints_of_tiles(_LAYO
 
 def passes_for(chip: Chip) -> tuple[Pass, ...]:
     """From the traced program to per-thread code. Each pass asks the chip what it has, so all chips share one list."""
-    return (*_MEANING, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *_THREADS)
+    return (*_MEANING, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *_THREADS, *_LEGALIZING)
+
+
+def legalize(program: ir.Program, chip: Chip) -> ir.Program:
+    """Prepare per-thread code that was built by hand, and so has met no pass, for the printers."""
+    for each in _LEGALIZING:
+        program = each.run(program, Context(chip))
+    return program

@@ -12,6 +12,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError, Location
+from glasstile.isa.atomics import GRID_COUNTER
 from glasstile.isa.chips import Chip
 from glasstile.isa.machine import Array
 from glasstile.sim.batches.runner import Batches
@@ -95,6 +96,8 @@ class Simulator:
                 raise ArgumentError("read_only", f"`{root.name}` is read-only, but the kernel writes it", root.loc)
             marked = root in undefined and self.settings.blocks is None
             places[root] = bind_tensor(with_sizes(root, scalars), array, number, marked)
+        if any(GRID_COUNTER in kernel.buffers for kernel in program.kernels):
+            places[GRID_COUNTER] = bind_tensor(GRID_COUNTER, np.zeros(1, np.uint32), len(places), marked=False)
         return places
 
     def run(

@@ -167,12 +167,13 @@ class Build:
         return made
 
     def _lower(self) -> Lowered:
-        from glasstile import codegen
+        from glasstile import codegen, pipeline
 
         program, remarks = self._result
-        with self._timed("source"), collect_remarks() as printer_remarks:
+        with self._timed("source"):
+            program = program if self.passes else pipeline.legalize(program, self.chip)
             source = codegen.device_source(program, self.chip)
-        return Lowered(Plan.of(program), (*remarks, *printer_remarks), source.text, tuple(source.entries))
+        return Lowered(Plan.of(program), remarks, source.text, tuple(source.entries))
 
     @property
     def remarks(self) -> tuple[Remark, ...]:

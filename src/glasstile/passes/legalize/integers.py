@@ -119,10 +119,9 @@ class _Legalizer:
         return ir.select(ir.eq(below, 0), 0, result) if is_quotient and not least_divisor else result
 
     def statement(self, stmt: ir.Stmt) -> ir.Stmt:
-        if not isinstance(stmt, ir.Store | ir.Atomic):
-            return ir.map_operands(stmt, self.expr)
-        indices = tuple(self.expr(index, _offsets(stmt.buffer)) for index in stmt.indices)
-        return replace(stmt, indices=indices, value=None if stmt.value is None else self.expr(stmt.value))  # type: ignore[arg-type]
+        places = stmt.indices if isinstance(stmt, ir.Store | ir.Atomic) else ()
+        within = _offsets(stmt.buffer) if isinstance(stmt, ir.Store | ir.Atomic) else None
+        return ir.map_operands(stmt, lambda expr: self.expr(expr, within if expr in places else None))
 
 
 @kernel_pass(needs={"clean_up"})

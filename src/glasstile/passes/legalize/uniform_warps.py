@@ -24,6 +24,7 @@ def _has(body: ir.Body, *instructions: type[ir.Instruction]) -> bool:
 
 @kernel_pass(needs={"clean_up"})
 def mark_uniform_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """In a kernel with TMA or wgmma, broadcast the warp's index, and elect the thread that starts a TMA load."""
     size = context.chip.warp_size
     if not _has(kernel.body, Wgmma, TmaLoad, TmaStore) or kernel.threads % size:
         return kernel

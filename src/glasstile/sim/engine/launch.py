@@ -88,6 +88,7 @@ class Launch:
         self.env |= {each.var: np.uint64(number) for number, each in enumerate(kernel.tensor_maps)}
         width, height, depth = (max(int(_value_of(extent, self.env)), 0) for extent in kernel.grid)
         self.grid = width, height, depth
+        self.env[ir.GRID_BLOCKS] = np.uint32(math.prod(self.grid) % 2**32)
         self._arguments = tensors, scalars
         self._tensors = list(tensors.values())
         used = (*kernel.buffers, *(each.buffer for each in kernel.tensor_maps))

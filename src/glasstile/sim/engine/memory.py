@@ -10,7 +10,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.isa import scalar
-from glasstile.isa.machine import Array, exchange
+from glasstile.isa.machine import Array, compare_and_swap, exchange
 from glasstile.sim.engine import taints, watch
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.state.arrays import greatest, least, spread
@@ -241,6 +241,19 @@ def _in_turn(data: Array, at: Array, update: Callable[..., Array], operands: lis
     return old
 
 
+def _swap_in_turn(data: Array, at: Array, expected: Array, new: Array, order: Array) -> Array:
+    """`_in_turn` for a compare-and-swap, in few rounds: at each address, the first lane that would succeed is next."""
+    old = np.empty(len(at), data.dtype)
+    while True:
+        old[order] = data[at[order]]
+        matching = order[old[order] == expected[order]]
+        if not len(matching):
+            return old
+        winners = matching[np.unique(at[matching], return_index=True)[1]]
+        data[at[winners]] = new[winners]
+        order = order[~np.isin(order, winners)]
+
+
 def atomic(
     strand: Strand,
     place: BoundBuffer,
@@ -272,7 +285,11 @@ def atomic(
         if launch.info.settings.find_nan and taint is None and scalar.dtype_of(result).is_float:
             update = watch.checked_update(strand, update)
         lanes = np.arange(len(at)) if launch.random is None else launch.random.permutation(len(at))
-        old = _in_turn(data, at, update, [spread(each, shape, mask) for each in operands], lanes)
+        given = [spread(each, shape, mask) for each in operands]
+        if update is compare_and_swap:
+            old = _swap_in_turn(data, at, given[0], given[1], lanes)
+        else:
+            old = _in_turn(data, at, update, given, lanes)
         launch.changes += old.tobytes() != data[at].tobytes()
         if marks is not None:
             marks[at] = spread(marks_for(place, kept, dtype.itemsize), shape, mask)

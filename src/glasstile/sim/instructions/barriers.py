@@ -173,6 +173,11 @@ def _cluster_barrier(builder: Builder, stmt: ir.Call) -> None:
 
 @compiles(ir.GridBarrier)
 def _grid_barrier(builder: Builder, stmt: ir.GridBarrier) -> None:
+    """Its atomics take time that grows with the square of the blocks, so they run only under a `seed`."""
+    settings = builder.info.settings
+    if isinstance(stmt, ir.ExpandedGridBarrier) and settings.seed is not None and settings.blocks is None:
+        return builder.body(stmt.body)
+
     def explain(block: Block) -> Stuck:
         if ended := block.bits & ~block.returned & ~block.clocks.live:
             who = threadsets.describe(ended >> block.first_thread)

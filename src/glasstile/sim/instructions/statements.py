@@ -9,7 +9,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.isa import scalar
-from glasstile.isa.machine import Array, exchange
+from glasstile.isa.machine import Array, compare_and_swap, exchange
 from glasstile.sim.engine import memory
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.strand import Strand
@@ -88,13 +88,15 @@ def _move(builder: Builder, stmt: ir.Move) -> None:
 def _update(stmt: ir.Atomic) -> Callable[..., Array] | None:
     if stmt.op in ("exchange", "store"):
         return exchange
+    if stmt.op == "cas":
+        return compare_and_swap
     return None if stmt.op == "load" else scalar.function(stmt.op, stmt.buffer.dtype)
 
 
 @compiles(ir.Atomic)
 def _atomic(builder: Builder, stmt: ir.Atomic) -> None:
     buffer, update = stmt.buffer, _update(stmt)
-    operands = [] if stmt.value is None else [builder.value(stmt.value)]
+    operands = [builder.value(each) for each in (stmt.expected, stmt.value) if each is not None]
     locate = builder.expressions.locate(buffer, stmt.indices)
 
     def atomic(strand: Strand) -> None:

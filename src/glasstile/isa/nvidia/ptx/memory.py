@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
-from glasstile.isa.machine import Array, exchange
+from glasstile.isa.machine import Array, compare_and_swap, exchange
 from glasstile.isa.nvidia.ptx.bits import BITS, LOGIC
 from glasstile.isa.nvidia.ptx.floats import float_meaning
 from glasstile.isa.nvidia.ptx.form import SINCE_HOPPER, Form, Lanes, opcode, storage, times, variants, width
@@ -26,7 +26,7 @@ _UPDATES: dict[str, tuple[str, Update]] = {
     "dec": ("u32", lambda old, top: np.where((old == 0) | (old > top), top, old - 1)),
     **{name: ("b32 b64", function) for name, function in LOGIC.items()},
     "exch": ("b32 b64", exchange),
-    "cas": (BITS, lambda old, expected, new: np.where(old == expected, new, old)),
+    "cas": (BITS, compare_and_swap),
 }
 
 
