@@ -77,6 +77,7 @@ def test_the_requirements_suit_macos_and_pytorchs_pins(installed):
     nvidias = [each for each in requirements if each.name.startswith("nvidia")]
     assert not any(each.marker.evaluate({"sys_platform": "darwin", "extra": "test"}) for each in nvidias)
     plain = [each.name for each in nvidias if each.marker.evaluate({"sys_platform": "linux", "extra": ""})]
-    assert sorted(plain) == ["nvidia-cuda-nvdisasm", "nvidia-cuda-nvrtc-cu12"]  # NVRTC 13 would displace CuPy's 12
+    # The libraries of CUDA 13 would displace those that CuPy for CUDA 12 uses.
+    assert sorted(plain) == ["nvidia-cuda-nvdisasm", "nvidia-cuda-nvrtc-cu12", "nvidia-nvjitlink-cu12"]
     pins = {"nvidia-cuda-nvrtc": ["13.0.88"], "nvidia-cuda-nvrtc-cu12": ["12.1.105", "12.8.93"]}  # PyTorch's
     assert all(pin in each.specifier for each in nvidias for pin in pins.get(each.name, ()))

@@ -31,6 +31,12 @@ def without_workers(monkeypatch):
     monkeypatch.setattr(runners.Worker, "ask", lambda self, job, bench, timeout_s: runners.attempt(job, bench))
 
 
+@pytest.fixture(autouse=True)
+def numpy_inputs(monkeypatch):
+    """With PyTorch loaded and a GPU present, references would be given tensors on that GPU."""
+    monkeypatch.setattr("glasstile.autotuner.search.torch_stand_in", lambda: None)
+
+
 def tune(*args, configs=CONFIGS, **options):
     """Like a new run of the user's script, it remembers nothing but the file."""
     return tuning_kernels.tuned(configs, **options)(*args)

@@ -19,7 +19,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from filelock import FileLock
 
 from glasstile.runtime import cache
@@ -60,7 +59,7 @@ def tuning_file(chosen: str | os.PathLike[str] | None) -> Path | None:
     if named := chosen or os.environ.get("GLASSTILE_TUNING_FILE"):
         return Path(named).expanduser().resolve()
     with suppress(RuntimeError):
-        path = Path(platformdirs.user_data_dir("glasstile", appauthor=False), "tuning.json")
+        path = cache.user_folder("data") / "tuning.json"
         if cache.is_enabled() and path.is_absolute():
             _carry_over(cache.folder() / "tuning.json", path := path.resolve())
             return path

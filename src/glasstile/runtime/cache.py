@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 MAGIC = b"glasstile cache 1\n"
 DEFAULT_LIMIT_MIB = 1024
@@ -41,14 +41,20 @@ def is_enabled() -> bool:
     return _enabled
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("GLASSTILE_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
+def user_folder(kind: Literal["cache", "data"]) -> Path:
+    """glasstile's own among the user's caches, or among the data that must outlive them."""
     try:
         import platformdirs
     except ImportError:  # run from a checkout, without its dependencies
-        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "glasstile")
-    return Path(platformdirs.user_cache_dir("glasstile", appauthor=False))
+        usual = {"cache": "~/.cache", "data": "~/.local/share"}[kind]
+        return Path(os.environ.get(f"XDG_{kind.upper()}_HOME") or os.path.expanduser(usual), "glasstile")
+    find = platformdirs.user_cache_dir if kind == "cache" else platformdirs.user_data_dir
+    return Path(find("glasstile", appauthor=False))
+
+
+def folder() -> Path:
+    chosen = os.environ.get("GLASSTILE_CACHE_DIR")
+    return Path(os.path.expanduser(chosen)) if chosen else user_folder("cache")
 
 
 def _usable_folder() -> Path | None:

@@ -68,8 +68,8 @@ def _without_derivative() -> Any:
 
 def _is_parameter(tensor: Any) -> bool:
     """Whether it is a leaf that requires a gradient, or a view of one. Autograd gives neither a history."""
-    base = tensor if tensor._base is None else tensor._base
-    return any(each.requires_grad and each.is_leaf for each in (tensor, base))
+    base = tensor._base
+    return (tensor.requires_grad and tensor.is_leaf) or (base is not None and base.requires_grad and base.is_leaf)
 
 
 def sources(program: ir.Program, read: Sequence[Any], written: Sequence[Any]) -> list[Any]:

@@ -223,8 +223,11 @@ class FastCall:
         given = [(signature.positions[x], arg) for x, arg in zip(signature.inputs, args) if isinstance(x, ir.Buffer)]
         written = [arg for at, arg in given if at in signature.written]
         sources = autograd.sources(signature.program, [arg for at, arg in given if at in signature.used], written)
-        with self._torch.no_grad():
+        self._torch._C._set_grad_enabled(False)  # without the Python frames of `torch.no_grad()`
+        try:
             result = self.function(*args)
+        finally:
+            self._torch._C._set_grad_enabled(True)
         outputs = result if isinstance(result, list) else [] if result is None else [result]
         autograd.cut_off(signature.program, [*written, *outputs], sources)
         return result
