@@ -10,7 +10,7 @@ from integer_fuzzer import check, generate
 from glasstile.passes.legalize import overflow
 
 TOOL = Path(__file__).parents[2] / "tools" / "fuzz_integers.py"
-PAST_FAULTS = (107,)
+PAST_FAULTS = (63, 107)
 SLICES = {"sim": range(8), "sim:sm_80": range(8, 14), "sim:sm_90a": range(14, 22), "sim:gfx942": range(22, 26)}
 
 

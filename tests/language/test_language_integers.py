@@ -188,6 +188,16 @@ def test_tilelang_warps_have_32_lanes_under_a_branch_and_a_mask(target):
     np.testing.assert_array_equal(got, wanted.reshape(3, 128))
 
 
+def test_the_least_int16_is_its_own_negation(target):
+    def body(A, B, Out):
+        for i in T.Parallel(2):
+            Out[0, i], Out[1, i] = -A[i], abs(B[i])
+
+    shorts = np.array([-32768, -5], np.int16)
+    np.testing.assert_array_equal(launch(body, shorts, shorts, poison(2, 2), target=target), [[-32768, 5]] * 2)
+    assert "s16 %rs2" not in ptx_repairs.repair("neg.s16 %rs2, %rs1;\nabs.s16 %rs2, %rs1;\nsub.s16 %rs2, 0, %rs1;")
+
+
 def test_a_clamp_is_repaired_only_where_it_is_tested_for_equality():
     clamp = "min.s32 %r2, %r1, 64;\nmax.s32 %r3, %r2, 0;\nmov.b32 %r4, %r3;\n"
     ordered, equal = (f"{clamp}setp.{test}.s32 %p1, %r4, 64;\n" for test in ("lt", "eq"))

@@ -267,9 +267,13 @@ class Signature:
 
     @cached_property
     def _size_terms(self) -> tuple[ir.Expr, ...]:
-        """The arithmetic in shapes, strides and grids. The host does it exactly, and a kernel in the sizes' types."""
+        """The arithmetic in shapes, strides and grids. The host does it exactly, and a kernel in the sizes' types.
+
+        Tiles that are counted by `ceildiv(n, tile)` reach up to `n + tile - 1`.
+        """
         extents = [*_extents(self.buffers), *(extent for kernel in self.program.kernels for extent in kernel.grid)]
-        nodes = (node for each in extents for node in ir.subexpressions(ir.as_expr(each)))
+        nodes = ir.subexpressions(*map(ir.as_expr, extents))
+        nodes += [x.args[0] + (x.args[1] - 1) for x in nodes if isinstance(x, ir.Op) and x.name == "ceildiv"]
         return tuple(dict.fromkeys(x for x in nodes if isinstance(x, ir.Op) and x.name in ("add", "mul", "shl")))
 
     def _check_sizes(self, values: Mapping[ir.Var, Any], origins: Mapping[ir.Var, str]) -> None:

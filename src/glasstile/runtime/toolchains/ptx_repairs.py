@@ -1,8 +1,11 @@
 """Rewrites PTX that some assemblers translate wrongly. That is done for all, since a driver may assemble it too.
 
-On sm_90, ptxas 12.9 and 13.0 fuse `max(min(x, bound), 0)` into one `VIMNMX.RELU`, and take a test of the result for
-equality from that instruction's predicate, which tells something else. ptxas 13.5 keeps the test. The C compiler makes
-that pair out of many spellings, so it is looked for in the PTX.
+The C compiler makes these instructions out of many spellings, so they are looked for in the PTX. ptxas 13.5 has
+neither fault.
+
+- On sm_90, ptxas 12.9 and 13.0 fuse `max(min(x, bound), 0)` into one `VIMNMX.RELU`, and take a test of the result for
+  equality from that instruction's predicate, which tells something else.
+- ptxas 13.0 computes `neg.s16` and `abs.s16` in 32 bits and does not cut the result down, so -32768 gives 32768.
 """
 
 from __future__ import annotations
@@ -15,9 +18,15 @@ _MOVE = re.compile(r"\bmov\.[bsu](?:16|32)\s+(%\w+), (%\w+);")
 _EXTREME = re.compile(r"\b(?:min|max)\.s(?:16|32)\s+(%\w+),")
 _EQUALITY = re.compile(r"\bsetp\.(?:eq|ne)\.[bsu](?:16|32)\s+%\w+, ([^;]*);")
 _RELU = re.compile(r"\bmax\.s(16|32)\s+(%\w+), (%\w+), 0;")
+_SHORT_NEGATION = re.compile(r"\b(?:(neg|abs)\.s16\s+(%\w+),|sub\.s16\s+(%\w+), 0,) (%\w+);")
 
 
-def _repair_kernel(ptx: str) -> str:
+def _in_32_bits(negation: re.Match[str]) -> str:
+    name, result, operand = negation[1] or "neg", negation[2] or negation[3], negation[4]
+    return f"{{ .reg .b32 wide; cvt.s32.s16 wide, {operand}; {name}.s32 wide, wide; cvt.u16.u32 {result}, wide; }}"
+
+
+def _repair_clamps(ptx: str) -> str:
     if not _RELU.search(ptx):
         return ptx
     moves = _MOVE.findall(ptx)
@@ -41,5 +50,5 @@ def _repair_kernel(ptx: str) -> str:
 
 
 def repair(ptx: str) -> str:
-    """Return PTX of the same meaning and the same line numbers. It is unchanged unless it has such a clamp."""
-    return "".join(map(_repair_kernel, _KERNEL.split(ptx)))
+    """Return PTX of the same meaning and the same line numbers. Most is unchanged."""
+    return _SHORT_NEGATION.sub(_in_32_bits, "".join(map(_repair_clamps, _KERNEL.split(ptx))))
