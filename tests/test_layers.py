@@ -122,8 +122,8 @@ def test_no_folder_has_more_than_20_files():
 
 
 def test_every_pass_says_what_it_does():
-    passes = {each.name: each for chip in CHIPS.values() for each in pipeline.passes_for(chip)}
-    assert not [name for name, each in passes.items() if not each.run.__doc__]
+    passes = [*pipeline.TILE_PASSES, *(each for chip in CHIPS.values() for each in pipeline.passes_for(chip))]
+    assert {each.name for each in passes if not each.run.__doc__} == set()
 
 
 def test_importing_loads_no_heavy_module():

@@ -201,6 +201,7 @@ def lower_prints_of_tiles(layout_passes: Sequence[Pass]) -> Pass:
     """`lower_prints` for a program whose tiles stay whole. If a print asks who holds what, `layout_passes` tell."""
 
     def run(program: ir.Program, context: Context) -> ir.Program:
+        """Turn each print and assertion into code that writes records to the log, and leave the tiles whole."""
         known: dict[int, _Choices] = {}
 
         def chosen(stmt: DebugPrint) -> _Choices | None:
