@@ -38,6 +38,11 @@ def test_the_default_tiles_fit_hopper_without_spills(name):
     assert [each.message for each in kernel.remarks if each.slow and each.topic != "overlap"] == []
 
 
+def test_attention_at_its_fastest_tiling_does_not_spill_without_fast_math():
+    func = import_module("attention").attention(4, 32, 4096, 128, True, (128, 128), 2, 256)
+    assert gt.compile(func, target="cuda:sm_90a").resources[0].spill_bytes == 0
+
+
 def test_an_example_runs_as_a_script(capsys):
     runpy.run_path(str(EXAMPLES / "softmax.py"), run_name="__main__")
     assert capsys.readouterr().out == "the results match the reference\n"

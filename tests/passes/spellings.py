@@ -22,5 +22,10 @@ def instructions(func, chip="sm_90a", **options):
     return counted(gt.compile(func, target=f"sim:{chip}", **options))
 
 
+def said(kernel):
+    """The codes of a kernel's remarks."""
+    return {each.code for each in kernel.remarks}
+
+
 def codes(func, chip="sm_90a", **options):
-    return {each.code for each in gt.compile(func, target=f"sim:{chip}", **options).remarks}
+    return said(gt.compile(func, target=f"sim:{chip}", **options))

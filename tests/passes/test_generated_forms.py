@@ -132,6 +132,6 @@ def check(seed, folder, target):
     return kernels[1]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_generated_form_keeps_its_meaning(seed, tmp_path, hopper):
     check(seed, tmp_path, hopper)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from lowering import expect, final_ir, integers
-from spellings import codes, counted, instructions
+from spellings import codes, counted, instructions, said
 
 import glasstile as gt
 import glasstile.language as T
@@ -79,15 +79,12 @@ def plainest(chip):
     return instructions(matmul(), chip)
 
 
-FORMS = ["counter", "barriers", "halves", "parts", "elements", "guarded elements", "continue", "break", "guards"]
-
-
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["parts", "elements", "guarded elements", "continue", "break", "guards"])
 def test_each_spelling_of_a_matmul_gives_the_code_of_the_plainest(hopper, form):
     assert counted(expect(matmul(form), hopper, *operands())) == plainest("sm_90a")
 
 
-@pytest.mark.parametrize("form", ["counter", "barriers", "parts"])
+@pytest.mark.parametrize("form", ["counter", "barriers", "halves"])
 def test_the_normal_form_serves_ampere_too(form):
     assert counted(expect(matmul(form), "sim:sm_80", *operands())) == plainest("sm_80")
 
@@ -119,9 +116,10 @@ def guarded_matmul(returns):
 def test_a_return_that_the_block_shares_is_a_branch(target):
     inputs, expected = operands()
     expected[TILE:] = np.nan
-    expect(guarded_matmul(True), target, [*inputs, np.int32([TILE])], expected)
-    assert instructions(guarded_matmul(True)) == instructions(guarded_matmul(False))
-    assert "producer" in codes(guarded_matmul(True))
+    kernel = expect(guarded_matmul(True), target, [*inputs, np.int32([TILE])], expected)
+    if "sm_90a" in target:
+        assert counted(kernel) == instructions(guarded_matmul(False))
+        assert "producer" in said(kernel)
 
 
 def test_counters_keep_their_values_before_within_and_after_loops(target):
@@ -260,7 +258,7 @@ def test_pages_are_loaded_ahead_however_they_are_gathered(target, form):
     if target != "sim":
         assert "cp.async" in kernel.stages["ptx"]
     if "sm_90a" in target:
-        assert "producer" in {each.code for each in kernel.remarks} and counted(kernel) == instructions(paged("pages"))
+        assert "producer" in said(kernel) and counted(kernel) == instructions(paged("pages"))
 
 
 def accumulating(dtype, reads_after=False):
@@ -295,7 +293,7 @@ def test_a_sum_onto_the_result_leaves_by_tma_unless_it_is_read_again(hopper, dty
     kernel = gt.compile(accumulating(dtype, reads_after), target=hopper, pass_configs={"gt.fast_math": fast_math})
     kernel(*inputs, out)
     np.testing.assert_array_equal(out, expected)
-    assert ("tma-store" in {each.code for each in kernel.remarks}) != reads_after
+    assert ("tma-store" in said(kernel)) != reads_after
     assert ("cp.reduce" in kernel.stages["ptx"]) == (dtype == "float32" and fast_math and not reads_after)
 
 

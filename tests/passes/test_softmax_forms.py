@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from lowering import expect, integers
-from spellings import FAST, codes, counted, instructions
+from spellings import FAST, codes, counted, instructions, said
 
 import glasstile as gt
 import glasstile.language as T
@@ -141,22 +141,19 @@ def test_each_spelling_gives_the_instructions_of_the_plainest(hopper, spelling):
 
 @pytest.mark.parametrize(("mask", "also"), [("added", "rotated"), ("before", "folded-clear")])
 def test_an_added_mask_costs_nothing_where_it_hides_nothing(hopper, mask, also):
-    check(attention(mask), hopper)
-    assert {"scale-moved", "mask-elided", also} <= codes(attention(mask), pass_configs=FAST)
+    assert {"scale-moved", "mask-elided", also} <= said(check(attention(mask), hopper))
 
 
 @pytest.mark.parametrize("seen", list(SEEN)[1:])
 def test_masks_of_any_shape_are_elided(hopper, seen):
     """A window hides whole rows of its first tile, which a finite stand-in for infinity must survive."""
     func = attention("branch", seen=seen, hidden=-1e30, length=T.dynamic("length"))
-    check(func, hopper, seen)
-    assert {"scale-moved", "mask-elided"} <= codes(func, pass_configs=FAST)
+    assert {"scale-moved", "mask-elided"} <= said(check(func, hopper, seen))
 
 
 def test_the_most_negative_number_can_mask(hopper):
     func = attention(seen="window", hidden=float(np.finfo(np.float32).min))
-    check(func, hopper, "window")
-    assert {"mask-elided", "scale-not-moved"} <= codes(func, pass_configs=FAST)
+    assert {"mask-elided", "scale-not-moved"} <= said(check(func, hopper, "window"))
 
 
 def test_huge_scores_do_not_overflow_the_exponential(hopper):
@@ -166,13 +163,11 @@ def test_huge_scores_do_not_overflow_the_exponential(hopper):
 def test_a_run_time_scale_may_have_any_sign(hopper):
     func = attention(run_time=True)
     for scale in (0.2, -0.2, 0.0):
-        check(func, hopper, scale=scale)
-    assert {"scale-moved", "mask-elided"} <= codes(func, pass_configs=FAST)
+        assert {"scale-moved", "mask-elided"} <= said(check(func, hopper, scale=scale))
 
 
 def test_without_fast_math_no_scale_moves():
-    said = codes(attention())
-    assert "mask-elided" in said and "scale-moved" not in said
+    assert {"mask-elided", "scale-moved"} & codes(attention()) == {"mask-elided"}
 
 
 @pytest.mark.parametrize("factor", [0.25, -0.25])
@@ -199,7 +194,7 @@ def test_every_reader_of_a_scaled_maximum_sees_its_true_value(target, factor):
     running = np.maximum.accumulate(np.maximum((x[..., :2] * factor).max(2), 0.75))
     expected = np.stack([running[2] + 1, running[2] == 0.75, running[2] - running[0]]).astype(np.float32)
     kernel = expect(peaks, target, [x], expected, pass_configs=FAST)
-    assert target == "sim" or ("scale-moved" in {each.code for each in kernel.remarks}) == (factor > 0)
+    assert target == "sim" or ("scale-moved" in said(kernel)) == (factor > 0)
 
 
 def test_stores_under_a_branch_keep_their_order_and_their_condition(target):

@@ -190,9 +190,11 @@ def elide_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         iterations = Iterations(loop, place.facts, uniformity)
         clear, body = _without_masks(loop, iterations, context.options.fast_math)
         matters = _beside_products(place) and math.prod(loop.layout.slot_shape) >= _MIN_SLOTS
-        if matters and any(not each.buffers for each in iterations.undecided):
+        if matters and any(
+            not each.buffers and each.vars & iterations.inner <= set(loop.vars) for each in iterations.undecided
+        ):
             message = "this mask is applied to every tile; compare sums of indices, and it is skipped where it can be"
-            remark("fold_clear", "mask-kept", message, loop.loc)
+            remark("fold_clear", "mask-kept", message, loop.loc, slow=True)
         if clear is ir.FALSE or (body and not matters) or (clear is ir.TRUE and _has_select(replace(loop, body=body))):
             return None
         remark("fold_clear", "mask-elided", "this mask is skipped wherever it hides nothing", loop.loc)

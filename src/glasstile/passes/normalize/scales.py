@@ -308,7 +308,7 @@ def _explain_remaining(body: ir.Body, fragments: set[ir.Buffer], factors: _Facto
             constants = (each for each in leaves if isinstance(each, ir.Const))
             if scales and any(_in_unit(each, scales[0]) is None for each in constants):
                 message = "this scale stays, since the mask's value cannot be divided by it; mask with `-T.infinity`"
-                remark("fast_math", "scale-not-moved", message, stmt.loc)
+                remark("fast_math", "scale-not-moved", message, stmt.loc, slow=True)
 
 
 @kernel_pass(needs={"expand_tiles"}, before={"infer_layouts"})
@@ -322,5 +322,6 @@ def move_scales(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     body = ir.map_exprs(ir.rewrite(ir.map_exprs(kernel.body, factors.gathered), factors.past_lets), factors.gathered)
     while (moved := _with_one_scale_moved(body, fragments, factors)) is not None:
         body = moved
-    _explain_remaining(body, fragments, factors)
+    if any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(body)):  # other kernels wait for memory anyway
+        _explain_remaining(body, fragments, factors)
     return replace(kernel, body=body)

@@ -69,14 +69,23 @@ class _Barriers:
     def wait(self, barriers: ir.Buffer, stmt: Acquire, loc: Location) -> ir.Body:
         """Name the next slot, move on, and wait. Before its first use a slot counts as released, in phase 1."""
         slot, phase, wraps = stmt.slot, ir.Var("phase"), ir.eq(stmt.slot, self.depth - 1)
+        parity = phase if barriers is self.full else phase ^ 1
+        wait = ir.Call(MbarrierWait(), (ir.Address(barriers, (slot,)), parity), loc=loc)
+        if barriers is self.empty and self.depth & (self.depth - 1) == 0:
+            # A producer may have only 24 registers, so it keeps the phase in the bit above the slot.
+            count = ir.Load(self.slot)
+            return (
+                *self.named(slot, count % self.depth, loc),
+                ir.Let(phase, count // self.depth % 2, loc=loc),
+                ir.Store(self.slot, (), (count + 1) % (2 * self.depth), loc=loc),
+                wait,
+            )
         return (
             *self.named(slot, ir.Load(self.slot), loc),
             ir.Let(phase, ir.Load(self.phase), loc=loc),
             ir.Store(self.slot, (), ir.select(wraps, 0, slot + 1), loc=loc),
             ir.Store(self.phase, (), ir.select(wraps, phase ^ 1, phase), loc=loc),
-            ir.Call(
-                MbarrierWait(), (ir.Address(barriers, (slot,)), phase if barriers is self.full else phase ^ 1), loc=loc
-            ),
+            wait,
         )
 
     def produce(self, stmt: Acquire) -> ir.Body:
