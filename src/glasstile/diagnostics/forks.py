@@ -24,7 +24,7 @@ _forking: set[int] = set()
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """A fork by another thread waits until this block ends."""
+    """Make a fork by another thread wait until the `with` block ends."""
     thread = threading.get_ident()
     with _changed:
         if not _depths[thread]:
@@ -54,7 +54,10 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    """Before Python 3.12 each `cached_property` has a lock too, which it holds while it computes."""
+    """Release the locks in a forked child.
+
+    Before Python 3.12 each `cached_property` has a lock too, which it holds while it computes.
+    """
     global _changed
     _changed = threading.Condition()
     _forking.clear()

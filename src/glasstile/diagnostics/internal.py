@@ -14,7 +14,7 @@ REPORT_IT = "report it with this kernel; until it is mended, writing the line in
 
 
 def _line_in_hand(failure: BaseException) -> Location | None:
-    """That of the statement which the innermost frame was working on."""
+    """Return the line of the statement that the innermost frame was working on."""
     for frame, _ in reversed(list(traceback.walk_tb(failure.__traceback__))):
         where = getattr(frame.f_locals.get("stmt"), "loc", NOWHERE)
         if isinstance(where, Location) and where != NOWHERE:
@@ -24,7 +24,7 @@ def _line_in_hand(failure: BaseException) -> Location | None:
 
 @contextmanager
 def our_fault(step: str, fallback: Location) -> Iterator[None]:
-    """Every failure inside leaves as a located error. One that nobody raised on purpose says that it is ours."""
+    """Turn every failure inside into a located error. One that nobody raised on purpose is reported as our bug."""
     try:
         yield
     except Error as error:

@@ -11,19 +11,22 @@ _ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)")
 
 
 def c_string(text: str) -> str:
-    """A C string literal, in ASCII, that holds `text` as UTF-8."""
+    """Return a C string literal, in ASCII, that holds `text` as UTF-8."""
     data = text.encode(errors="surrogateescape")
     plain = (f"\\{chr(b)}" if b in b'"\\' else chr(b) if 32 <= b < 127 else f"\\{b:03o}" for b in data)
     return '"' + "".join(plain).replace("??", "?\\077") + '"'  # two question marks may begin a trigraph
 
 
 def file_literal(file: str) -> str:
-    """The assemblers cannot read a quote or a control character in a name however it is escaped, so those get codes."""
+    """Return a file's name as a C string.
+
+    The assemblers cannot read a quote or a control character in a name however it is escaped, so those get codes.
+    """
     return c_string(re.sub(r'["\0-\x1f]|%(?=[0-2][0-9A-F])', lambda found: f"%{ord(found[0]):02X}", file))
 
 
 def unescape(literal: str) -> str:
-    """The inverse of `file_literal`, for what stands between the quotes."""
+    """Undo `file_literal`, for what stands between the quotes."""
 
     def byte(escape: re.Match[bytes]) -> bytes:
         return bytes([int(escape[1], 8) & 0xFF]) if escape[1][0] in b"01234567" else escape[1]
@@ -33,7 +36,7 @@ def unescape(literal: str) -> str:
 
 
 def line_locations(text: str) -> dict[int, Location]:
-    """For each line of C, counted from 1, what the nearest directive above it names."""
+    """Return, for each line of C, counted from 1, what the nearest directive above it names."""
     found: dict[int, Location] = {}
     where = None
     for number, line in enumerate(text.split("\n"), 1):

@@ -71,11 +71,11 @@ class Chip:
         return int(self.name.removeprefix("sm_").rstrip("a"))
 
     def grid_limits(self, threads: int) -> tuple[int, int, int]:
-        """The most blocks along each axis. Along x, CUDA limits the blocks and HIP the threads."""
+        """Return the most blocks along each axis. Along x, CUDA limits the blocks and HIP the threads."""
         return MAX_GRID if self.vendor == "nvidia" else ((2**32 - 1) // threads, *MAX_GRID[1:])
 
     def occupancy(self, threads: int, registers: int = 0, shared_bytes: int = 0) -> int:
-        """How many blocks are resident on one multiprocessor, by the rules of `cuda_occupancy.h`.
+        """Return how many blocks are resident on one multiprocessor, by the rules of `cuda_occupancy.h`.
 
         `registers` are those of each thread, and `shared_bytes` those of each block. With either left out, the result
         is an upper bound.
@@ -91,13 +91,13 @@ class Chip:
         )
 
     def register_limit(self, threads: int, blocks: int = 1) -> int:
-        """The most registers for each thread at which `blocks` are resident: what `__launch_bounds__` allows."""
+        """Return the most registers for each thread at which `blocks` are resident: what `__launch_bounds__` allows."""
         warps = _round_up(blocks * -(-threads // self.warp_size), _REGISTER_FILES)
         share = self.registers_per_sm // (warps * self.warp_size)
         return min(share // REGISTER_STEP * REGISTER_STEP, self.registers_per_thread)
 
     def shared_limit_bytes(self, blocks: int = 1) -> int:
-        """The most shared memory for each block at which `blocks` are resident."""
+        """Return the most shared memory for each block at which `blocks` are resident."""
         share = self.shared_bytes_per_sm // blocks // self.shared_step_bytes * self.shared_step_bytes
         return min(share - self.reserved_shared_bytes, self.shared_bytes_per_block)
 

@@ -25,7 +25,7 @@ def compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
 
 
 def exchange(old: Array, new: Array) -> Array:
-    """The update of an atomic exchange or store."""
+    """Return the new value, as an atomic exchange or store does."""
     return new
 
 
@@ -47,10 +47,10 @@ class Machine(Protocol):
         """The lanes that execute the instruction. It has the full shape `[..., lane]`."""
 
     def load(self, space: str, address: Array, size_bytes: int, mask: Array) -> NDArray[np.uint8]:
-        """`[..., lane, size_bytes]`."""
+        """Return the loaded bytes, as `[..., lane, size_bytes]`."""
 
     def store(self, space: str, address: Array, data: NDArray[np.uint8], mask: Array) -> None:
-        """`data` is `[..., lane, size_bytes]`."""
+        """Store `data`, which is `[..., lane, size_bytes]`."""
 
     def atomic(
         self,
@@ -68,10 +68,16 @@ class Machine(Protocol):
         """
 
     def converge(self, members: Array, mask: Array, orders_memory: bool = False) -> None:
-        """Each lane in `mask` waits for the lanes of its warp in the bit mask `members`; a missing one is a fault."""
+        """Make each lane in `mask` wait for the lanes of its warp in the bit mask `members`.
+
+        A missing one is a fault.
+        """
 
     def undefined(self, stand_in: Array, what: str) -> Array:
-        """Bits for a result that the hardware leaves open. To use them is a fault, which names `what` made them."""
+        """Return bits for a result that the hardware leaves open.
+
+        To use them is a fault, which names `what` made them.
+        """
 
     def fault(self, kind: str, message: str, fix: str = "") -> NoReturn:
         """Raise a `KernelFault` at the current statement."""
@@ -85,7 +91,7 @@ class Immediate(ir.Instruction):
 
     @abstractmethod
     def execute(self, machine: Machine, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
-        """The new outputs, one array per operand, with each `ir.Registers` spelt out.
+        """Return the new outputs, one array per operand, with each `ir.Registers` spelt out.
 
         `outputs` holds their old values, which are zeros of the right type for a new variable. Results match them.
         """

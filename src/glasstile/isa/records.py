@@ -26,7 +26,7 @@ from glasstile.layout import Digit, Layout
 
 WHO, BLOCK, CHUNK, KEYS = 0, slice(1, 4), 4, 5  # positions in a record
 THREAD_BITS = 12  # of `WHO`, below the site's number
-NO_THREAD = (1 << THREAD_BITS) - 1  # in a parallel loop that has not been dealt out
+NO_THREAD = (1 << THREAD_BITS) - 1  # in a parallel loop whose iterations have no threads yet
 CHUNK_WORDS = 8  # the low bits of `CHUNK` flag the words that hold no value
 OPENS = 1 << CHUNK_WORDS  # flags one record of each print, so that prints can be counted where records find no room
 CHUNK_SHIFT = CHUNK_WORDS + 1
@@ -276,7 +276,7 @@ def failure_text(message: str) -> str:
 
 
 def failure(site: Site, record: Array, message: str) -> KernelFault:
-    """The error for an assertion's record. It has the `block`, and the `thread` where one is known."""
+    """Return the error for an assertion's record. It has the `block`, and the `thread` where one is known."""
     block, thread = tuple(record[BLOCK].tolist()), int(record[WHO]) & NO_THREAD
     counts = list(zip(site.loops, record[KEYS:].tolist()))
     serial, parallel = ([str(n) for (_, name), n in counts if bool(name) is wanted] for wanted in (False, True))
@@ -290,7 +290,7 @@ def failure(site: Site, record: Array, message: str) -> KernelFault:
 
 
 def values_in(words: Array, dtype: ir.DType) -> Array:
-    """The inverse of how a kernel turns values into words, along the last axis."""
+    """Decode the values that a kernel has turned into words along the last axis."""
     if dtype.bits == 64:
         return np.ascontiguousarray(words).view(dtype.numpy)
     return words != 0 if dtype == ir.BOOL else words.astype(f"u{dtype.bytes}").view(dtype.numpy)

@@ -1,4 +1,4 @@
-"""Warp operations that every chip has in some form. `passes.warp_ops` turns them into a chip's own instructions."""
+"""Warp operations that every chip has in some form. `lower_warp_ops` turns them into a chip's own instructions."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ class Mfma(Builtin, Immediate):
 
     @staticmethod
     def of(dtype: ir.DType, chip: Chip) -> Mfma | None:
-        """The chip's instruction for an operand type. CDNA 3 replaced the int8 one by one of twice the depth."""
+        """Return the chip's instruction for an operand type. CDNA 3 replaced the int8 one by one of twice the depth."""
         depth = 4 if dtype == ir.FLOAT32 else 32 if dtype == ir.INT8 and chip.name != "gfx90a" else 16
         return Mfma(dtype, depth) if (dtype, depth) in _FORMS else None
 
@@ -80,7 +80,7 @@ class Mfma(Builtin, Immediate):
         )
 
     def _matrix(self, words: Sequence[Array], shape: tuple[int, ...]) -> Array:
-        """`[..., wave, m or n, k]`."""
+        """Gather the lanes' registers into `[..., wave, m or n, k]`."""
         stacked = np.stack([np.broadcast_to(each, shape) for each in words], axis=-1).astype(np.uint32, order="C")
         values = stacked.view(self.dtype.numpy).astype(np.float32 if self.dtype.is_float else np.float64)
         by_lane = values.reshape(*shape[:-1], -1, _QUARTERS, SIDE, self.operand.slots)

@@ -167,6 +167,6 @@ TMA_ALIGNMENT_BYTES = 128  # of the box in shared memory
 
 
 def box_addresses(tensor_map: ir.TensorMap, shared_address: int) -> NDArray[np.int64]:
-    """The shared address of each element of a box, in an array whose last axis is the box's fastest dimension."""
+    """Return the shared address of each element of a box. The array's last axis is the box's fastest dimension."""
     dense = np.arange(math.prod(tensor_map.box), dtype=np.int64) * tensor_map.buffer.dtype.bytes + shared_address
     return swizzle_address(dense, tensor_map.swizzle_bytes).reshape(tensor_map.box[::-1])

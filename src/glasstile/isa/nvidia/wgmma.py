@@ -24,24 +24,24 @@ _SWIZZLE_MODES = (16, 128, 64, 32)  # the width in bytes for each value of a des
 
 
 def column_counts(dtype: ir.DType) -> list[int]:
-    """The values of n that the instruction has ("Matrix Shape")."""
+    """Return the values of n that the instruction has ("Matrix Shape")."""
     return [n for n in range(8, 257, 8) if dtype.is_float or n <= 32 or n % 16 == 0]
 
 
 def accumulator_layout(columns: int) -> Layout:
-    """The 64 x `columns` result of one warpgroup."""
+    """Return the 64 x `columns` result of one warpgroup."""
     return Layout(
         (ROWS, columns), [[thread(4, 32), slot(2), thread(8, 4)], [slot(columns // 8), thread(4, 1), slot(2)]]
     )
 
 
 def accumulator_order(columns: int) -> NDArray[np.int64]:
-    """The slot of `accumulator_layout` for each accumulator operand: the instruction goes 8 columns at a time."""
+    """Return the slot of `accumulator_layout` for each accumulator operand. They go 8 columns at a time."""
     return np.arange(columns // 2).reshape(2, columns // 8, 2).transpose(1, 0, 2).ravel()
 
 
 def operand_layout(dtype: ir.DType) -> Layout:
-    """An A operand in registers: 64 rows of 32 bytes."""
+    """Return the layout of an A operand in registers: 64 rows of 32 bytes."""
     packed = 4 // dtype.bytes
     return Layout((ROWS, 8 * packed), [[thread(4, 32), slot(2), thread(8, 4)], [slot(2), thread(4, 1), slot(packed)]])
 
@@ -50,12 +50,15 @@ OPERAND_ORDER = (0, 2, 1, 3)  # the 32-bit word of `operand_layout`'s slots for 
 
 
 def descriptor_bits(width_bytes: int, leading_bytes: int, stride_bytes: int) -> int:
-    """A matrix descriptor without its start address, which goes in the low 14 bits in units of 16 bytes."""
+    """Return a matrix descriptor without its start address, which goes in the low 14 bits in units of 16 bytes."""
     return _SWIZZLE_MODES.index(width_bytes) << 62 | stride_bytes >> 4 << 32 | leading_bytes >> 4 << 16
 
 
 def panel_descriptor(layout: Swizzled, transposed: bool) -> int:
-    """The `descriptor_bits` for a part of a swizzled tile. `transposed` means that m or n runs along its rows."""
+    """Return the `descriptor_bits` for a part of a swizzled tile.
+
+    `transposed` means that m or n runs along its rows.
+    """
     width = layout.width_bytes
     eight_rows, panel = 8 * width, layout.shape[-2] * width
     if transposed and width == 16:
@@ -64,7 +67,8 @@ def panel_descriptor(layout: Swizzled, transposed: bool) -> int:
 
 
 def operand_addresses(descriptor: int, extent: int, item_bytes: int, transposed: bool) -> NDArray[np.int64]:
-    """The shared address of each `[m or n, k]` of the operand that a descriptor names ("Strides", "Canonical Layouts").
+    """Return the shared address of each `[m or n, k]` of the operand that a descriptor names ("Strides", "Canonical
+    Layouts").
 
     `transposed` means that m or n runs along memory.
     """

@@ -75,7 +75,7 @@ class _Fuser:
         return all(not each.buffers and each.vars.isdisjoint(self._by_block) for each in map(ir.as_expr, values))
 
     def _is_same_for_threads(self, stmt: ir.Stmt) -> bool:
-        """Of the statement's own operands."""
+        """Whether the statement's own operands are the same in every thread."""
         has_locals = any(each.buffer.scope is ir.Scope.LOCAL for each in ir.own_effects(stmt))
         return not has_locals and all(each.vars.isdisjoint(self._by_thread) for each in ir.expressions(stmt))
 
@@ -113,7 +113,10 @@ class _Fuser:
         return ir.Buffer("temporary", dtype, (self._count, *shape), ir.Scope.FRAGMENT)
 
     def _let(self, stmt: ir.Let, active: ir.Expr | None) -> Iterator[ir.Stmt]:
-        """A name for a load is kept in a fragment, since memory may change before it is used."""
+        """Define a name for the later loops.
+
+        A name for a load is kept in a fragment, since memory may change before it is used.
+        """
         if self._is_same_for_blocks(stmt.value):
             yield stmt
             return
@@ -129,7 +132,7 @@ class _Fuser:
         self._by_thread.update([stmt.var] * bool(axes))
 
     def _branch(self, stmt: ir.If, active: ir.Expr | None) -> Iterator[ir.Stmt]:
-        """Each side runs for the blocks that take it."""
+        """Run each side of a branch for the blocks that take it."""
         flags = [ir.Load(self._temporary(ir.BOOL, ()), (self._block,)) for _ in range(2)]
         for condition, side in zip((stmt.condition, ~stmt.condition), flags):
             yield ir.Fill(ir.Region.whole(side.buffer), ir.FALSE)
@@ -152,7 +155,7 @@ class _Fuser:
         return self._loop(axes, (ir.Store(dst.buffer, dst.at(list(axes)), ir.cast(value, dst.buffer.dtype)),), active)
 
     def _along_axis(self, stmt: ir.Reduce | ir.Scan, active: ir.Expr | None) -> Iterator[ir.Stmt]:
-        """It runs for all the blocks, so where only some are active it works on a copy of its result."""
+        """Reduce or scan in all the blocks. Where only some are active, work on a copy of the result."""
         result = stmt.dst
         if active is not None:
             copy = ir.Buffer("result", result.buffer.dtype, result.extents, ir.Scope.FRAGMENT)

@@ -75,7 +75,7 @@ class Owners:
                 self._saved[storage, page] = [(each, each.copy()) for each in arrays]
 
     def undo(self) -> None:
-        """Latest first, since tensors may overlap."""
+        """Restore the saved pages, the latest first, since tensors may overlap."""
         for pairs in reversed(self._saved.values()):
             for array, old in pairs:
                 array[...] = old

@@ -45,7 +45,7 @@ class Batches:
         self._parts: dict[tuple[int, int, int], list[_Part]] = {}
 
     def _split(self, grid: tuple[int, int, int]) -> list[_Part]:
-        """Batches of one size, and a last one that also takes the rest."""
+        """Return batches of one size, and a last one that also takes the remaining blocks."""
         total = math.prod(grid)
         if min(total, self._most) < _FEWEST_BLOCKS or total >= 1 << 31:
             return []

@@ -81,7 +81,7 @@ class Stamps:
         return first if lanes is None else (lanes + first).astype(np.uint32)
 
     def decode(self, stamps: Array, settled: Callable[[Event], bool]) -> Iterator[tuple[Event, Array, Array]]:
-        """Each event among `stamps` that is not `settled`, with its positions and its lanes there."""
+        """Yield each event among `stamps` that is not `settled`, with its positions and its lanes there."""
         high = greatest(stamps) if len(stamps) else 0
         if not high:
             return
@@ -109,7 +109,7 @@ class Stamps:
 
 
 def _overlaps(ordered: Array, width: int, starts: Array, other_width: int) -> tuple[Array, Array]:
-    """Every pair of an interval from the sorted `ordered` and one from `starts` that share a byte."""
+    """Return every pair of an interval from the sorted `ordered` and one from `starts` that share a byte."""
     left = ordered.searchsorted(starts - width, "right")
     counts = ordered.searchsorted(starts + other_width) - left
     theirs = np.repeat(np.arange(len(starts)), counts)
@@ -125,7 +125,7 @@ class Log:
         self.archive: dict[int, Array] = {}  # rows: the address, who it was, the stamp
 
     def archive_fresh(self) -> None:
-        """Of one agent's accesses to one address, only the latest matters."""
+        """Move the recent accesses to the archive, keeping only an agent's latest access to each address."""
         by_width: dict[int, list[Array]] = {}
         for event, footprint in self.fresh:
             lanes = footprint.lanes_at(np.arange(len(footprint.starts)))
@@ -139,7 +139,7 @@ class Log:
         self.fresh = []
 
     def meeting(self, new: Footprint, settled: Callable[[Event], bool], overwrite: bool) -> list[Clash]:
-        """The unsettled accesses that overlap `new`. With `overwrite`, those that it covers leave the log."""
+        """Return the unsettled accesses that overlap `new`. With `overwrite`, those that it covers leave the log."""
         found, kept = [], []
         order = None
         for record in self.fresh:

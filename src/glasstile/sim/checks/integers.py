@@ -49,7 +49,7 @@ def _narrows_offset(node: ir.Op) -> bool:
 
 
 def _may_wrap(expr: ir.Expr, is_shifted_back: bool) -> bool:
-    """A left shift that is shifted back extends a sign, and is meant to lose bits."""
+    """Whether it may overflow. A left shift that is shifted back extends a sign, and is meant to lose bits."""
     if not isinstance(expr, ir.Op) or not expr.dtype.is_integer or expr.dtype.bits > 32:
         return False
     if expr.name == "shl":
@@ -70,7 +70,7 @@ def _in_int64(root: ir.Expr, is_shifted_back: bool) -> tuple[ir.Expr, list[ir.Ex
 
 
 def _indices(stmt: ir.Stmt) -> Iterator[ir.Expr]:
-    """With the extents of loops and regions."""
+    """Yield the statement's indices and addresses, and the extents of its loops and regions."""
     extents = (stmt.extent,) if isinstance(stmt, ir.For) else stmt.extents if isinstance(stmt, ir.Parallel) else ()
     for numbers in (extents, *(part for effect in stmt.effects() for part in (effect.origin, effect.extents))):
         yield from (each for each in numbers or () if isinstance(each, ir.Expr))
@@ -84,7 +84,7 @@ def _indices(stmt: ir.Stmt) -> Iterator[ir.Expr]:
 
 
 def _with_last_stores(body: ir.Body, last: _LastStores) -> Iterator[tuple[ir.Stmt, _LastStores]]:
-    """`ir.walk`, with the store that each variable is sure to have its value from, where there is one."""
+    """Yield each statement, with the store that each variable is sure to have its value from, where there is one."""
     for stmt in body:
         written = ir.roots_written(stmt)
         unchanged = {root: store for root, store in last.items() if root not in written} if written else last
@@ -136,7 +136,7 @@ def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
 
 
 def _with_ranges(body: ir.Body, facts: Facts) -> Iterator[tuple[ir.Stmt, Facts]]:
-    """`ir.walk` with the ranges of loops and names. A condition teaches nothing: it may have overflowed."""
+    """Yield each statement, with the ranges of loops and names. Conditions are ignored: they may have overflowed."""
     for stmt in body:
         yield stmt, facts
         for nested in ir.bodies(stmt):

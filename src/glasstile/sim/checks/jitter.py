@@ -27,7 +27,7 @@ _EXACT = ("select", "bitcast", "neg", "abs", "min", "max", "floor", "ceil", "tru
 
 @cache
 def _epsilon(dtype: ir.DType) -> float:
-    """The distance from 1 to the next value."""
+    """Return the distance from 1 to the next value."""
     return next(2.0**-bits for bits in range(52, 0, -1) if ir.representable(1 + 2.0**-bits, dtype) != 1)
 
 
@@ -54,7 +54,7 @@ class Jitter:
     hardware: bool = False
 
     def _noise(self, wide: Any, dtype: ir.DType) -> Any:
-        """From -1 to 1, and a function of the value."""
+        """Return a number from -1 to 1 that is a function of the value."""
         if self.sample < 2:
             return np.copysign(1 / _WIDE_UNITS if dtype.bits >= 32 else 1.0, wide) * (-1) ** self.sample
         mixed = np.asarray(wide).view(np.uint64) + np.uint64(self.sample)
@@ -90,7 +90,7 @@ class Jitter:
             return self._moved(result, wide, abs(wide) * _unit(dtype) * (not precise or wide != _wide(result)))
 
         def approximated(*args: Any) -> Any:
-            """Its argument is scaled or reduced first, and a fast one flushes subnormals."""
+            """Perturb a maths function. Its argument is scaled or reduced first, and a fast one flushes subnormals."""
             result = arithmetic(*(self._moved(each, _wide(each), abs(_wide(each)) * _unit(dtype)) for each in args))
             if name.endswith(("sin", "cos", "tan", "tanh")) and dtype != ir.FLOAT64:
                 of_tanh = abs(_wide(result)) * _APPROXIMATION if self.hardware and name.endswith("tanh") else 0
@@ -101,7 +101,7 @@ class Jitter:
         return arithmetic if name in _ARITHMETIC or (is_division and precise) else approximated
 
     def sum(self, result: Any, terms: Any, add: Callable[[Any], Any], count: int) -> Any:
-        """`result` is what `add` makes of `terms`, up to `count` at a time."""
+        """Perturb `result`, which `add` has made of `terms`, up to `count` at a time."""
         dtype = scalar.dtype_of(result)
         if not dtype.is_float:
             return result
@@ -123,12 +123,12 @@ class Jitter:
         return self._summed(result, size, unit, exact)
 
     def _summed(self, result: Any, size: Any, unit: float, whole: bool) -> Any:
-        """Whole numbers add exactly in any order, while they are small."""
+        """Perturb a sum, unless its terms are small whole numbers, which add exactly in any order."""
         is_exact = whole & (size * _epsilon(scalar.dtype_of(result)) <= 1)
         return self._moved(result, _wide(result), size * unit * ~is_exact)
 
     def update(self, update: Callable[..., Any]) -> Callable[..., Any]:
-        """Of an atomic. One that only chooses between its operands is exact."""
+        """Return the perturbed update of an atomic. One that only chooses between its operands stays exact."""
 
         def moved(old: Any, *operands: Any) -> Any:
             new, terms = update(old, *operands), np.stack([old, *operands])
@@ -137,7 +137,7 @@ class Jitter:
         return moved
 
     def instruction(self, instruction: ir.Instruction, results: Sequence[Any]) -> list[Any]:
-        """The user's own approximations and products, and what a model stands in for."""
+        """Perturb the results of the user's own approximations and products, and of what a model stands in for."""
         return [
             self._moved(each, _wide(each), abs(_wide(each)) * (_APPROXIMATION * _WIDE_UNITS))
             if self.hardware and instruction.inexact and scalar.dtype_of(each).is_float

@@ -44,7 +44,7 @@ class Shadow:
         self.forget()
 
     def forget(self) -> None:
-        """Everything so far is ordered before everything to come."""
+        """Drop the history, as after a barrier that orders everything so far before everything to come."""
         self._granule = WIDEST_CELL_BYTES
         self._stamps = Stamps()
         self._tables: dict[Use | _Displaced, Table] = {}
@@ -57,7 +57,7 @@ class Shadow:
         return self._tables[use]
 
     def _keep(self, use: Use | _Displaced, footprint: Footprint, stamps: Array | int) -> None:
-        """The first access stays: being the oldest, it is the likeliest to be another block's."""
+        """Record an access in the cells that have none yet. The oldest is the likeliest to be another block's."""
         table, cells = self._table(use), footprint.cells(self._granule)
         old = table[cells]
         table[cells] = np.where(old, old, self._per_cell(footprint, stamps))
@@ -130,7 +130,7 @@ class Shadow:
     def _judge(
         self, clashes: list[Clash], event: Event, new: Footprint, clocks: Clocks, data: Callable[[], Array] | None
     ) -> None:
-        """Equal stores do not race with each other, nor with a read that follows one of them."""
+        """Raise for the first clash that is a race. Equal stores are none, nor is a read that follows one of them."""
         twins: list[Clash] = []
         for clash in sorted(clashes, key=lambda each: each.event.use is not Use.WRITE):
             old = clash.event
@@ -158,7 +158,7 @@ class Shadow:
                 self._log(Use.WRITE, twin.event, Footprint(twin.addresses, self._granule, twin.lanes), clocks)
 
     def _displace(self, last: Array, event: Event, new: Footprint, data: Callable[[], Array]) -> None:
-        """A block that is yet to run may race with the `last` writes too. Of each sort, the first stays."""
+        """Keep the first repeated and the first replaced of the `last` writes, for later blocks to race with."""
         replaced = self._tables.get(_Displaced.REPLACED)
         if replaced is not None and replaced[new.cells(self._granule)].all():
             return
@@ -176,7 +176,7 @@ class Shadow:
         return (written == storage.bytes[addresses - storage.shadow_offset]).all(1)
 
     def _wrote_too(self, clash: Clash, event: Event, new: Footprint, clocks: Clocks) -> Array:
-        """Where the reader is ordered after another write of the same bits."""
+        """Return the entries whose reader is ordered after another write of the same bits."""
         excused = np.zeros(len(new.starts), np.bool_)
         if Use.WRITE in self._logs:
             for twin in self._logs[Use.WRITE].meeting(new, lambda _: False, overwrite=False):

@@ -46,7 +46,7 @@ def _parting_lines(a: Location, b: Location) -> tuple[Location, Location]:
 
 
 def _advice(old: Event, new: Event) -> tuple[str, str]:
-    """Why the two are unordered, and the likely fix."""
+    """Return why the two are unordered, and the likely fix."""
     first, second = (each.line for each in _parting_lines(old.site.loc, new.site.loc))
     if old.cluster != new.cluster:
         return (
@@ -88,7 +88,7 @@ def _advice(old: Event, new: Event) -> tuple[str, str]:
 
 
 def race(old: Event, old_lane: int, new: Event, new_lane: int, address: int, unfenced: bool) -> KernelFault:
-    """`address` is in the shadow. If `unfenced`, the two are ordered and only a proxy fence is missing."""
+    """Return the fault for a race at an `address` of the shadow. If `unfenced`, only a proxy fence is missing."""
     offset, old_offset = (address - each.place.storage.shadow_offset for each in (new, old))
     name, old_name = new.place.name_at(offset), old.place.name_at(old_offset)
     if unfenced:

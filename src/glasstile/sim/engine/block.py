@@ -105,7 +105,7 @@ class Block:
         return BoundBuffer(buffer, storage, 0, buffer.size_bytes, pitch_bytes=size_bytes * is_local)
 
     def shared_place(self, root: ir.Buffer | None) -> BoundBuffer:
-        """That of a root, or else of all shared memory."""
+        """Return the bound buffer of a shared root, or without one a buffer over all shared memory."""
         if root is not None:
             return self.place(root)
         key: Any = ir.Scope.SHARED
@@ -120,7 +120,7 @@ class Block:
         return not self.clocks.live & self.bits
 
     def end(self, strand: Strand, returned: bool) -> bool:
-        """The last step of a strand."""
+        """End a strand, and check the block if that was its last."""
         strand.window.remove(strand)
         self.clocks.live &= ~strand.bits
         if returned:

@@ -20,7 +20,7 @@ _LISTED_WAITERS = 8
 
 
 def _next_in(window: list[Strand]) -> Strand | None:
-    """The strand furthest back that can go on, with all that have come to the same point."""
+    """Return the strand furthest back that can go on, with all that have come to the same point."""
     if len(window) == 1:
         return window[0] if window[0].waiting is None else None
     ready = sorted(((each.progress, number, each) for number, each in enumerate(window) if each.waiting is None))
@@ -102,7 +102,7 @@ class Cluster:
             ran = True
 
     def _root_cause(self, fault: KernelFault, strand: Strand) -> KernelFault:
-        """A read that comes too early finds never-written bytes. If the others go on to write them, it is a race."""
+        """Return the fault to report. A read of never-written bytes is a race if other threads go on to write them."""
         if fault.kind == "uninitialized" and strand in strand.window:
             strand.window.remove(strand)
             try:
@@ -120,7 +120,7 @@ class Cluster:
         return woke
 
     def stop_gathering(self) -> bool:
-        """Let the hindmost strand that waits for company go on alone: hardware would not have held it."""
+        """Let the hindmost strand that waits for others go on alone: hardware would not have held it."""
         gathering = [strand for strand in self.strands if strand.gathers and strand.waiting is None]
         if gathering:
             min(gathering, key=lambda strand: strand.progress).waived = True

@@ -75,7 +75,7 @@ class Builder:
         self.sites.append(ProgramPoint(self.stmt, self.loc, self.group, self.scope, self.loops, self.unordered))
 
     def bind(self, key: Any, varying: bool = False, static: bool = False) -> None:
-        """Strands hold a value under `key` from the next step on."""
+        """Declare that strands hold a value under `key` from the next step on."""
         self.scope = (*self.scope, key)
         for names, member in ((self.varying, varying), (self.expressions.static, static)):
             (names.add if member else names.discard)(key)
@@ -120,12 +120,15 @@ class Builder:
         self.stmt, self.loc = outer
 
     def _ends_for_all_at_once(self, stmt: ir.Stmt) -> bool:
-        """A role that comes later is ordered after it; or it is a product, which wgmma ends for a whole warpgroup."""
+        """Whether a barrier follows the statement: a role may come after it, or it is a warpgroup's product."""
         has_roles = any(group != self.group and group & self.group == group for group in self.info.groups)
         return isinstance(stmt, ir.Gemm) or (has_roles and not isinstance(stmt, ir.If | ir.For | ir.While))
 
     def _is_ordered_for_the_user(self, buffer: ir.Buffer) -> bool:
-        """With implicit barriers turned off, those for the compiler's own shared buffers are still to come."""
+        """Whether implicit barriers cover the buffer.
+
+        The compiler's own shared buffers get them even when they are off.
+        """
         kernel = self.info.kernel
         if buffer.scope is ir.Scope.SHARED and not kernel.per_thread and not buffer.root.by_hand:
             return True
@@ -183,7 +186,7 @@ def behind(strand: Strand) -> list[Strand]:
 
 
 def _order_group(strand: Strand) -> None:
-    """Threads that skipped the statement take part, as if their branch had been split around the barrier."""
+    """Make an implicit barrier. Threads that skipped the statement take part, as if their branch were split there."""
     bits = strand.group
     for other in behind(strand) if len(strand.window) > 1 else ():
         if other.progress != strand.progress:  # one that stands at the next step is past this one

@@ -23,7 +23,7 @@ _WHILE_STEPS = 5  # only a `while` can be endless, and nobody should wait minute
 
 
 def _branch(builder: Builder, condition: Value, otherwise: Label) -> Step:
-    """The lanes that fail `condition` go to `otherwise`."""
+    """Return a step that sends the lanes which fail `condition` to `otherwise`."""
     vector = builder.in_vector
 
     def branch(strand: Strand) -> bool:
@@ -146,7 +146,7 @@ def _renew_buffers(builder: Builder) -> None:
 def serial_loop(
     builder: Builder, name: str | None, head: Callable[[], Value], body: Callable[[], None], again: Step | None = None
 ) -> None:
-    """`head` emits what precedes each test and gives the test. `again` runs between iterations."""
+    """Emit a loop. `head` emits what precedes each test and returns the test. `again` runs between iterations."""
     top, next_iteration, end = Label(), Label(), Label()
     first_pc, limit = len(builder.steps), builder.info.settings.step_limit
     steps = _WHILE_STEPS if isinstance(builder.stmt, ir.While) else 1
@@ -208,7 +208,7 @@ def counted_loop(builder: Builder, var: ir.Var, extent: ir.Expr, name: str | Non
 
 
 def can_be_vector(body: ir.Body, in_loop: bool = False) -> bool:
-    """Nothing in `body` blocks, ends a thread or leaves the loop around it."""
+    """Whether a loop's iterations can run as one array: nothing in `body` blocks, ends a thread or leaves the loop."""
     for stmt in body:
         if isinstance(stmt, ir.Call):
             fits = isinstance(stmt.instruction, Immediate | CpAsync)
@@ -250,7 +250,7 @@ def vector_loop(builder: Builder, enter: Callable[[Strand], bool], body: Callabl
 
 
 def independent_loop(builder: Builder, var: ir.Var, count: int, body: Callable[[], None]) -> None:
-    """Its iterations are a new first axis."""
+    """Emit a loop whose iterations run at once, as a new first axis."""
     indices = np.arange(count, dtype=var.dtype.numpy)
 
     def enter(strand: Strand) -> bool:
@@ -280,7 +280,7 @@ def _for(builder: Builder, stmt: ir.For) -> None:
 
 
 def _polls(stmt: ir.While) -> bool:
-    """The loop may be waiting for another thread, through atomics."""
+    """Whether the loop may be waiting for another thread, through atomics."""
     return any(
         isinstance(each, ir.Atomic) or (isinstance(each, ir.Call) and not each.instruction.pure)
         for each in ir.walk(stmt.body)

@@ -31,7 +31,7 @@ class Located(NamedTuple):
 
 
 def cached(compute: Value) -> Value:
-    """For a value that depends only on which threads the strand's arrays run over."""
+    """Cache a value that depends only on which threads the strand's arrays run over."""
     known: dict[int, Any] = {}
 
     def value(strand: Strand) -> Any:
@@ -50,7 +50,7 @@ def cached(compute: Value) -> Value:
 
 
 def memoised(compute: Value, variables: Sequence[ir.Var]) -> Value:
-    """For a value that depends on `variables` besides. It is remembered where each is the same for all lanes."""
+    """Cache a value that also depends on `variables`, wherever each of those is the same for all lanes."""
     known: dict[tuple[Any, ...], Any] = {}
 
     def value(strand: Strand) -> Any:
@@ -72,7 +72,7 @@ def memoised(compute: Value, variables: Sequence[ir.Var]) -> Value:
 
 
 def _beyond(index: Any, extent: int) -> Any:
-    """The lanes whose int64 index is not within `extent`, or `None`."""
+    """Return the lanes whose int64 index is not within `extent`, or `None`."""
     if not index.ndim:
         return None if 0 <= index < extent else np.True_
     unsigned = index.view(np.uint64)
@@ -115,7 +115,7 @@ class Expressions:
         return not any(map(_short_circuits, nodes)) or not any(isinstance(node, ir.Bounded) for node in nodes)
 
     def _key(self, *exprs: ir.Expr) -> list[ir.Var] | None:
-        """The variables under which these values can be memoised, if they can."""
+        """Return the variables under which these values can be memoised, if they can."""
         variables = {var for expr in exprs for var in expr.vars} - self.static
         if ir.loads(*exprs) or any(var.dtype.is_float for var in variables):
             return None
@@ -148,7 +148,7 @@ class Expressions:
         return value
 
     def clean(self, expr: ir.Expr | int, use: str) -> Value:
-        """A value that must not come from never-written memory."""
+        """Compile a value that is a fault if it is tainted. `use` says in the report what it was needed for."""
         compute = self.value(expr)
         if isinstance(expr, int) or self.is_static(expr):
             return compute
@@ -164,7 +164,7 @@ class Expressions:
         return value
 
     def bytewise(self, expr: ir.Expr) -> Callable[[Strand], tuple[Any, Any]]:
-        """The value, and its taint as `[..., 1]` or, where bits are only handed on, `[..., byte]`.
+        """Return the value, and its taint as `[..., 1]` or, where bits are only handed on, `[..., byte]`.
 
         So the written half of a packed pair stays clean.
         """
@@ -242,7 +242,7 @@ class Expressions:
     def locate(
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], count: int = 0
     ) -> Callable[[Strand, BoundBuffer], Located]:
-        """Where the lanes' elements are. With a `count`, that many adjacent ones are one unguarded element."""
+        """Return where the lanes' elements are. With a `count`, that many adjacent ones are one unguarded element."""
         values = [self.clean(index, USED_AS_ADDRESS) for index in indices]
         item, width = buffer.dtype.bytes, buffer.dtype.bytes * max(count, 1)
         by_address = buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED) and (buffer.physical or count > 0)
@@ -304,7 +304,7 @@ class Expressions:
         return address
 
     def registers(self, operand: ir.Registers) -> Callable[[Strand, BoundBuffer], Any]:
-        """The index of each register, `[register, ..., lane]`."""
+        """Return the index of each register, `[register, ..., lane]`."""
         base, offsets = self.clean(operand.base, USED_AS_ADDRESS), np.array(operand.offsets, np.int64)
         buffer = operand.buffer
 
@@ -375,7 +375,7 @@ def _applied(function: scalar.Function, args: list[Value]) -> Value:
 
 
 def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: bool, is_safe: bool) -> Value:
-    """`select`, `and` and `or`, whose later operands are evaluated only in the lanes that need them.
+    """Compile `select`, `and` or `or`, whose later operands are evaluated only in the lanes that need them.
 
     `lazy` says that those have checks, and `is_safe` that no check of theirs can raise a fault.
     """
@@ -384,7 +384,7 @@ def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: boo
     is_select = expr.name == "select"
 
     def overruled(strand: Strand, condition: Any, doubt: Any) -> Any:
-        """A clean second operand that settles the result alone makes a never-written first one harmless."""
+        """Evaluate `and` or `or` on a tainted first operand, which is harmless where the second settles the result."""
         outer, lanes = strand.mask, strand.narrowed((condition == needed_if[0]) | (doubt != 0))
         strand.mask = None if lanes.all() else lanes
         second, taint = rest[0](strand), strand.take_taint()
@@ -395,7 +395,7 @@ def _choice(expr: ir.Op, function: scalar.Function, args: list[Value], lazy: boo
         return function(condition, second)
 
     def compare_sides(strand: Strand, doubt: Any) -> None:
-        """A never-written condition is harmless where it chooses between equal values."""
+        """Taint the lanes of a `select` whose condition is tainted, unless it chooses between equal values."""
         outer, strand.mask = strand.mask, strand.narrowed(doubt != 0)
         differ = bits_differ(rest[0](strand), rest[1](strand))
         strand.mask = outer

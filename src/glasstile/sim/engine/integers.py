@@ -50,7 +50,7 @@ def division_checked(expr: ir.Expr, function: scalar.Function, dividend: Value, 
 
 
 def forgiving_overflow(compute: Value) -> Value:
-    """For an operation that keeps only low bits, which are right although an operand has wrapped."""
+    """Clear the taint of an overflow from an operation that keeps only low bits, since those are right."""
 
     def value(strand: Strand) -> Any:
         outer = strand.take_taint()

@@ -80,19 +80,19 @@ class KernelInfo:
         self._fenced = any(call.instruction.memory_fence for call in self._calls)
 
     def _roots_behind(self, expr: ir.Expr) -> set[ir.Buffer]:
-        """The buffers from whose addresses a value is computed."""
+        """Return the buffers from whose addresses a value is computed."""
         if isinstance(expr, ir.Element | ir.Registers):
             return {expr.buffer.root} if isinstance(expr, ir.Address) else set()
         found = {each.root for each in ir.addressed_buffers(expr)}
         return found.union(*(self._sources.get(var, ()) for var in expr.vars))
 
     def shared_root(self, *addresses: ir.Expr) -> ir.Buffer | None:
-        """The one shared buffer that these operands point into, if that is evident."""
+        """Return the one shared buffer that these operands point into, if that is evident."""
         roots = {root for each in addresses for root in self._roots_behind(each) if root.scope is ir.Scope.SHARED}
         return roots.pop() if len(roots) == 1 else None
 
     def _written(self, statements: list[ir.Stmt]) -> set[ir.Buffer]:
-        """The global roots that the kernel may write."""
+        """Return the global roots that the kernel may write."""
         roots = ir.roots_written(*self.kernel.body)
         for call in self._calls:
             for position, operand in enumerate(call.inputs):
@@ -121,7 +121,7 @@ class KernelInfo:
         return Residency(int(count), max(self.chip.occupancy(kernel.threads, 0, shared_bytes), 1), shared_bytes)
 
     def order_of(self, order: str) -> str:
-        """Fences in inline assembly are not followed one by one: with any, every atomic counts as ordering."""
+        """Return an atomic's effective order. With any memory fence in the kernel, it is release and acquire."""
         return "acq_rel" if self._fenced else order
 
 
@@ -150,7 +150,7 @@ def _held_in_flight(stmt: ir.Stmt) -> list[ir.Buffer]:
 
 
 def _lay_out(roots: list[ir.Buffer], kernel: ir.Kernel) -> dict[ir.Buffer, Tenancy]:
-    """Allocated roots keep their places, and the others follow them."""
+    """Return each shared root's bytes. Allocated roots keep their offsets, and the others follow them."""
     starts = {root: root.offset_bytes for root in roots if root.offset_bytes is not None}
     free = max((kernel.shared_bytes or 0, *(start + root.size_bytes for root, start in starts.items())))
     for root in roots:

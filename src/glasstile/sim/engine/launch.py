@@ -1,6 +1,4 @@
-"""One launch. Clusters run one after another, and more start only while all that have begun wait and the device has
-room.
-"""
+"""One launch. Clusters run one after another, and several are resident only while they wait for each other."""
 
 from __future__ import annotations
 
@@ -40,7 +38,7 @@ _NULL_PAGE_BYTES = 1 << 16  # no allocation starts below this
 
 
 def _value_of(expr: ir.Expr, env: Mapping[Any, Any]) -> Any:
-    """Of an expression over the program's scalars."""
+    """Evaluate an expression over the program's scalars."""
     if isinstance(expr, ir.Op):
         return scalar.meaning(expr)(*(_value_of(arg, env) for arg in expr.args))
     return expr.dtype.numpy.type(expr.value) if isinstance(expr, ir.Const) else env[expr]
@@ -115,7 +113,7 @@ class Launch:
 
     @contextmanager
     def watching_tensors(self) -> Iterator[None]:
-        """Only what may be written can race."""
+        """Attach a race checker to each tensor that the launch may write, for the length of the `with` block."""
         for storages in overlapping([place.storage for place in self._tensors]):
             is_written = any(storage in storages for storage in self._targets)
             shadow = Shadow(shadow_bytes(storages), lasting=True) if is_written and self.info.settings.check else None
@@ -129,7 +127,7 @@ class Launch:
                 place.storage.shadow = None
 
     def tensors_at(self, strand: Strand, address: Any, mask: Any) -> list[tuple[BoundBuffer, Any]]:
-        """The tensors that raw addresses point into, each with its lanes."""
+        """Return the tensors that raw addresses point into, each with its lanes."""
         numbers = address - FIRST_ADDRESS + (1 << ADDRESS_SPACE_BITS - 1) >> ADDRESS_SPACE_BITS
         low = int(numbers.min())
         if low == numbers.max():
@@ -146,7 +144,7 @@ class Launch:
         return [(self._tensors[number], lanes) for number, lanes in found]
 
     def origin(self, origin: AnyOrigin) -> np.uint8:
-        """The taint for a read. One line and buffer have one taint, which stands for their latest such read."""
+        """Return the taint for a read. One line and buffer have one taint, which stands for their latest such read."""
         key = origin.loc, origin.name
         taint = self._taints.setdefault(key, min(len(self._taints) + 1, WRITTEN - 1))
         self.origins[taint - 1 : taint] = [origin]
@@ -160,7 +158,7 @@ class Launch:
         return all(0 <= each < extent for each, extent in zip(index, self.grid))
 
     def clusters(self) -> Sequence[int]:
-        """The numbers of those to run, in order."""
+        """Return the numbers of those to run, in order."""
         (width, height, depth), size = self.grid, self.info.kernel.cluster
         if width % size:
             message = f"the grid's x extent {width} is no multiple of the cluster size {size}"
@@ -171,7 +169,7 @@ class Launch:
             numbers = sorted({((z * height + y) * width + x) // size for x, y, z in filter(self.has_block, chosen)})
         if self.random is None:
             return numbers
-        # A GPU starts blocks in order as it gets room, and a block that waits for an earlier one relies on that.
+        # A GPU starts blocks in order as others end, and a block that waits for an earlier one relies on that.
         step = self._most_resident if self.info.may_wait_for_blocks else max(len(numbers), 1)
         waves = (self.random.permutation(numbers[first : first + step]) for first in range(0, len(numbers), step))
         return [number for wave in waves for number in wave.tolist()]
@@ -184,21 +182,21 @@ class Launch:
         return max(self.info.residency.blocks // self.info.kernel.cluster, 1)
 
     def _not_resident(self, *locations: Location, labels: Sequence[str]) -> KernelFault:
-        room, total = self.info.residency, math.prod(self.grid)
+        device, total = self.info.residency, math.prod(self.grid)
         return KernelFault(
             "deadlock",
-            f"the blocks wait for each other, but only {room.blocks} of the {total} can be resident at once",
+            f"the blocks wait for each other, but only {device.blocks} of the {total} can be resident at once",
             *locations,
             labels=labels,
             notes=[
-                f"why: each of {room.sm_count} multiprocessors of {self.info.chip} holds {room.blocks_per_sm} of them,"
-                f" at {self.info.kernel.threads} threads and {room.shared_bytes} bytes of shared memory",
+                f"why: each of {device.sm_count} multiprocessors of {self.info.chip} holds {device.blocks_per_sm},"
+                f" at {self.info.kernel.threads} threads and {device.shared_bytes} bytes of shared memory",
             ],
-            fix=f"launch at most {room.blocks} blocks and loop in each, or split the launch where they wait",
+            fix=f"launch at most {device.blocks} blocks and loop in each, or split the launch where they wait",
         )
 
     def _check_cooperative(self) -> None:
-        """The driver refuses such a launch, whether or not a block would reach the barrier."""
+        """Raise if a launch with a grid barrier does not fit. The driver refuses it even if no block gets that far."""
         kernel = self.info.kernel
         if kernel.cooperative and math.prod(self.grid) > self._most_resident * kernel.cluster:
             barrier = next(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.GridBarrier))

@@ -48,7 +48,7 @@ def record_bulk(
     footprint: Footprint,
     data: Callable[[], Array] | None = None,
 ) -> None:
-    """`record` for an access that has no lanes."""
+    """Show the race checker and the observer an access that has no lanes, such as a tile copy."""
     record(strand, place, use, agent, footprint, data)
     if observer := strand.block.settings.observer:
         site, storage = strand.site, place.storage
@@ -133,7 +133,7 @@ def is_clean(marks: Any, place: BoundBuffer) -> bool:
 
 
 def never_written(marks: Array, place: BoundBuffer) -> Array:
-    """For marks in bytes."""
+    """Return which of these marks, one for each byte, say that the buffer has never written the byte."""
     if place.mark == WRITTEN_BY_ANY:
         return marks == NEVER
     return (marks == NEVER) | (marks >= WRITTEN) & (marks != place.mark) & (marks != WRITTEN_BY_ANY)
@@ -142,7 +142,7 @@ def never_written(marks: Array, place: BoundBuffer) -> Array:
 def taint_of(
     strand: Strand, place: BoundBuffer, marks: Any, offsets: Callable[[], Any], mask: Any = None
 ) -> Array | None:
-    """The taint, `[..., byte]`, of elements that are read. `offsets` gives their bytes in the storage."""
+    """Return the taint, `[..., byte]`, of elements that are read. `offsets` gives their bytes in the storage."""
     marks = bytes_of(marks)
     never = never_written(marks, place)
     taint = marks * (marks < WRITTEN)
@@ -156,7 +156,7 @@ def taint_of(
 
 
 def marks_for(place: BoundBuffer, taint: Array | None, width: int) -> Any:
-    """What a write of elements with this taint, `[..., byte]`, leaves."""
+    """Return what a write of elements with this taint, `[..., byte]`, leaves."""
     if taint is None:
         return _clean_mark(place.mark, width)
     place.storage.clean.clear()
@@ -168,7 +168,7 @@ def marks_for(place: BoundBuffer, taint: Array | None, width: int) -> Any:
 def load(
     strand: Strand, place: BoundBuffer, index: Any, dtype: np.dtype[Any], mask: Any, by: tuple[Agent, Any] | None = None
 ) -> tuple[Any, Array | None]:
-    """The values, and their taint by byte. Lanes outside `mask` may have any index, and get any value."""
+    """Return the values, and their taint by byte. Lanes outside `mask` may have any index, and get any value."""
     storage = place.storage
     data, marks = storage.typed(dtype)
     if not len(data):
@@ -206,7 +206,7 @@ def store(
     mask: Any,
     by: tuple[Agent, Any] | None = None,
 ) -> None:
-    """`taint` is `[..., byte]`, or `[..., 1]`."""
+    """Store each lane's value. `taint` is `[..., byte]`, or `[..., 1]`."""
     storage, shape, width = place.storage, strand.shape, values.dtype.itemsize
     mask = _lowest_replicas(strand, place, mask)
     if storage.guard is not None or is_watched(strand, place):
@@ -227,22 +227,22 @@ def mark(strand: Strand, place: BoundBuffer, index: Any, taint: Array | None, wi
         marks[spread(index, strand.shape, mask)] = spread(new, strand.shape, mask) if new.ndim else new
 
 
-def _in_turn(data: Array, at: Array, update: Callable[..., Array], operands: list[Array], order: Array) -> Array:
+def _serialised(data: Array, at: Array, update: Callable[..., Array], operands: list[Array], order: Array) -> Array:
     """Update one lane after another. Round `n` serves the `n`th lane at every address."""
     order = order[at[order].argsort(kind="stable")]
     is_first = np.append(True, np.diff(at[order]) != 0)
     positions = np.arange(len(at))
-    turn = positions - np.maximum.accumulate(positions * is_first)
+    rank = positions - np.maximum.accumulate(positions * is_first)
     old = np.empty(len(at), data.dtype)
-    for lanes in np.split(order[turn.argsort(kind="stable")], np.bincount(turn).cumsum()[:-1]):
+    for lanes in np.split(order[rank.argsort(kind="stable")], np.bincount(rank).cumsum()[:-1]):
         cells = at[lanes]
         old[lanes] = before = data[cells]
         data[cells] = update(before, *(each[lanes] for each in operands))
     return old
 
 
-def _swap_in_turn(data: Array, at: Array, expected: Array, new: Array, order: Array) -> Array:
-    """`_in_turn` for a compare-and-swap, in few rounds: at each address, the first lane that would succeed is next."""
+def _serialised_swaps(data: Array, at: Array, expected: Array, new: Array, order: Array) -> Array:
+    """`_serialised` for a compare-and-swap, in few rounds: at each address, the first lane that would succeed is next."""
     old = np.empty(len(at), data.dtype)
     while True:
         old[order] = data[at[order]]
@@ -265,7 +265,7 @@ def atomic(
     order: str,
     reads: bool = True,
 ) -> tuple[Array, Array | None]:
-    """The old values and their taint. Without `update` it only loads, and without `reads` it only stores."""
+    """Return the old values and their taint. Without `update` it only loads, and without `reads` it only stores."""
     storage, shape, launch = place.storage, strand.shape, strand.block.launch
     mask = _lowest_replicas(strand, place, mask)
     at, result = spread(index, shape, mask), np.zeros(shape, dtype)
@@ -287,9 +287,9 @@ def atomic(
         lanes = np.arange(len(at)) if launch.random is None else launch.random.permutation(len(at))
         given = [spread(each, shape, mask) for each in operands]
         if update is compare_and_swap:
-            old = _swap_in_turn(data, at, given[0], given[1], lanes)
+            old = _serialised_swaps(data, at, given[0], given[1], lanes)
         else:
-            old = _in_turn(data, at, update, given, lanes)
+            old = _serialised(data, at, update, given, lanes)
         launch.changes += old.tobytes() != data[at].tobytes()
         if marks is not None:
             marks[at] = spread(marks_for(place, kept, dtype.itemsize), shape, mask)
@@ -329,7 +329,10 @@ def _synchronise(
 def resolve(
     strand: Strand, space: ir.Scope, address: Any, width: int, mask: Any, root: ir.Buffer | None
 ) -> list[tuple[BoundBuffer, Any, Any]]:
-    """The place, the index and the lanes of each buffer that raw addresses name. A shared `root` confines them."""
+    """Return the place, the index and the lanes of each buffer that raw addresses name.
+
+    A shared `root` confines them.
+    """
     address = address.astype(np.int64)
     if space is ir.Scope.SHARED:
         found = [(strand.block.shared_place(root), mask)]
@@ -342,7 +345,7 @@ def resolve(
 
 
 def checked_index(strand: Strand, place: BoundBuffer, offset: Any, width: int, mask: Any) -> Any:
-    """The index of `width` bytes at an `offset` of the storage, which must be aligned and within the root."""
+    """Return the index of `width` bytes at an `offset` of the storage, which must be aligned and within the root."""
     low = 0 if place.buffer.scope is ir.Scope.GLOBAL else place.start
     shift, has_gaps = width.bit_length() - 1, place.buffer.scope is ir.Scope.GLOBAL and place.has_gaps
     misalignment = offset + place.storage.address & width - 1

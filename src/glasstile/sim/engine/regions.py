@@ -23,7 +23,7 @@ _KEPT_BOXES, _KEPT_GLOBAL_BOXES = 64, 2048  # for each region
 
 
 def uniform(strand: Strand, values: Sequence[Value]) -> list[int]:
-    """The operands of a tile operation, on which its threads must agree."""
+    """Return the operands of a tile operation, on which its threads must agree."""
     differing, numbers = strand.agreeing([value(strand) for value in values])
     if differing is not None:
         raise strand.fault(
@@ -107,7 +107,7 @@ class Box:
         self._strand, self.place, self.geometry, self.shape, self._may_race = strand, place, geometry, shape, may_race
 
     def _arrays(self) -> tuple[Array, Any, Any]:
-        """The data, the marks, and the index of the inner part into both."""
+        """Return the data, the marks, and the index of the inner part into both."""
         if self.geometry.laid_out:
             return (*self.place.storage.typed(self.place.buffer.dtype.numpy), self.geometry.indices)
         return (*self.place.grid, self.geometry.index)
@@ -147,7 +147,7 @@ class Box:
             memory.record_bulk(strand, place, use, agent, self.geometry.footprint, data)
 
     def _note_clean(self) -> None:
-        """Where other roots share its bytes, their writes would go unnoticed."""
+        """Remember that the whole root is written, unless other roots share its bytes and could overwrite it unseen."""
         if self.place.mark == WRITTEN_BY_ANY and self.place.buffer.scope is not ir.Scope.GLOBAL:
             self.place.storage.clean.add(self.place.start)
 
@@ -160,7 +160,10 @@ class Box:
         return is_clean
 
     def read(self, agent: Agent | None) -> tuple[Array, Array | None]:
-        """The values, which may be a view of the buffer, and their taint. Without an `agent` nothing is checked."""
+        """Return the values, which may be a view of the buffer, and their taint.
+
+        Without an `agent` nothing is checked.
+        """
         place, geometry = self.place, self.geometry
         if geometry.empty:
             return np.full(self.shape, place.safe_value, place.buffer.dtype.numpy), None
@@ -172,7 +175,10 @@ class Box:
         return self._padded(data[at], place.safe_value), None if taint is None else self._padded(taint.max(-1), 0)
 
     def peek(self) -> tuple[Array, Array]:
-        """A copy of the values, and where they are never-written or came from such. It checks and records nothing."""
+        """Return a copy of the values, and where they are never-written or came from such.
+
+        It checks and records nothing.
+        """
         data, marks, at = self._arrays()
         unknown: Any = np.zeros(self.geometry.inner_shape, np.bool_)
         if marks is not None:
@@ -181,12 +187,12 @@ class Box:
         return self._padded(data[at], self.place.safe_value).copy(), self._padded(unknown, False)
 
     def clean_view(self) -> Array | None:
-        """The elements of a fragment themselves, to be updated in place, if all have been written."""
+        """Return the elements of a fragment themselves, to be updated in place, if all have been written."""
         data, marks, at = self._arrays()
         return data[at] if self.place.buffer.scope is ir.Scope.FRAGMENT and self._is_clean(marks, at) else None
 
     def add(self, agent: Agent, values: Array, taint: Array | None) -> None:
-        """Atomically, to a global tensor."""
+        """Add `values` to a global tensor, atomically."""
         if not self.geometry.empty:
             self._watch(Use.UPDATE, agent)
             old, old_taint = self.read(None)

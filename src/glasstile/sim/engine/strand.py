@@ -104,7 +104,7 @@ class Strand:
         return np.broadcast_to(value, self.shape).flat[self.active.argmax()] if value.ndim else value
 
     def unified(self, value: Any) -> Any:
-        """An integer that all running lanes agree on becomes a scalar, which is far cheaper to compute with."""
+        """Return an integer that all running lanes agree on as a scalar, which is far cheaper to compute with."""
         if value.ndim != 1 or value.shape != self.shape:
             return value
         running = value if self.mask is None else spread(value, self.shape, self.mask)
@@ -114,7 +114,7 @@ class Strand:
         return condition if self.mask is None else self.mask & condition
 
     def bits_of(self, mask: Any) -> int:
-        """The threads that have a lane in `mask`."""
+        """Return the threads that have a lane in `mask`."""
         lanes: Any = (
             np.broadcast_to(mask, self.shape).reshape(-1, len(self.threads)).any(0)
             if mask.shape != self.threads.shape
@@ -140,7 +140,7 @@ class Strand:
         return other
 
     def split(self, *values: Any) -> list[tuple[Strand, list[int]]]:
-        """One strand for each combination of the values among the running threads."""
+        """Fork one strand for each combination of values among the running threads, and return each with its own."""
         parts: list[tuple[Strand, list[int]]] = []
         while True:
             mask, numbers = self.agreeing(values)
@@ -149,7 +149,7 @@ class Strand:
             parts.append((self.fork(mask), numbers))
 
     def agreeing(self, values: Sequence[Any], among: Any = None) -> tuple[Any, list[int]]:
-        """The first running lane's values, and the lanes that share them, or `None` if all do."""
+        """Return the first running lane's values, and the lanes that share them, or `None` if all do."""
         numbers = [int(value) for value in values if not value.ndim]
         if len(numbers) == len(values):
             return None, numbers
@@ -165,7 +165,7 @@ class Strand:
         return None if (same == active).all() else same, numbers
 
     def cases(self, *values: Any) -> list[tuple[int, list[int]]]:
-        """The threads and the values of each combination among the running threads."""
+        """Return the threads and the values of each combination among the running threads."""
         found: list[tuple[int, list[int]]] = []
         rest, left = None, self.bits
         while True:
@@ -215,7 +215,7 @@ class Strand:
         return taint
 
     def agent(self, kind: Kind = Kind.THREAD, engine: str = "") -> tuple[Agent, Any]:
-        """Who makes a per-lane access, and each lane's number within that agent."""
+        """Return who makes a per-lane access, and each lane's number within that agent."""
         if self.iterations is not None and self.iterations.agent is not None and not engine:
             return self.iterations.agent, self.iterations.numbers
         block, count = self.block, len(self.threads)
@@ -223,13 +223,13 @@ class Strand:
         return Agent(column, self.bits, count, True, engine=engine, first_lane=self.first), block.lane_numbers[:count]
 
     def group_agent(self, kind: Kind = Kind.THREAD, engine: str = "") -> Agent:
-        """Who makes a tile operation's accesses."""
+        """Return who makes a tile operation's accesses."""
         block = self.block
         group = block.sites[self.pc - 1].group << block.first_thread
         return _group_agent(block.clocks.group_column(group, kind), group, engine)
 
     def describe(self, lanes: Any = None) -> str:
-        """Who is running: all of the strand, or the first of `lanes`."""
+        """Return words for who is running: all of the strand, or the first of `lanes`."""
         parts = describe_loops(self.site, self.path)
         if lanes is not None:
             at = int(np.broadcast_to(lanes, self.shape).argmax())
@@ -242,7 +242,7 @@ class Strand:
     def fault(
         self, kind: str, message: str, lanes: Any = None, fix: str = "", notes: Sequence[str] = ()
     ) -> KernelFault:
-        """A fault at the running statement."""
+        """Return a fault at the running statement."""
         where = f"in block {self.block.index}"
         return KernelFault(kind, message, self.site.loc, labels=[self.describe(lanes)], notes=[where, *notes], fix=fix)
 

@@ -53,7 +53,7 @@ _INTEGER_FAULTS = {
 
 
 def uninitialized(strand: Strand, taint: Any, use: str, per_lane: bool = True) -> KernelFault:
-    """A tainted value is put to a `use` that shows."""
+    """Return the fault for a tainted value that is put to a `use` whose effect would show."""
     origin = strand.block.launch.origins[int(np.ravel(taint)[np.argmax(taint != 0)]) - 1]
     name, here = origin.name, strand.site.loc
     who = strand.describe(taint != 0 if per_lane else None)

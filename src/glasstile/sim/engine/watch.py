@@ -50,7 +50,7 @@ def _is_float(values: Any) -> bool:
 
 
 def _made(result: Any, sources: Sequence[Any]) -> Any:
-    """Where `result` is a NaN that no source is, or an infinity from finite sources."""
+    """Return where `result` is a NaN that no source is, or an infinity from finite sources."""
     made_nan, made_infinity = np.isnan(result), np.isinf(result)
     for source in filter(_is_float, sources):
         made_nan, made_infinity = made_nan & ~np.isnan(source), made_infinity & np.isfinite(source)
@@ -79,7 +79,7 @@ def nan_checked(name: str, function: Callable[..., Any], args: list[Value]) -> V
 
 
 def checked_update(strand: Strand, update: Callable[..., Any]) -> Callable[..., Any]:
-    """That of an atomic."""
+    """Return an atomic's update function, made to raise if it creates a NaN or an infinity."""
 
     def checked(old: Any, *operands: Any) -> Any:
         new = update(old, *operands)
@@ -92,7 +92,10 @@ def checked_update(strand: Strand, update: Callable[..., Any]) -> Callable[..., 
 
 
 def check_tile(strand: Strand, name: str, result: Any, sources: Sequence[Any], taint: Any) -> None:
-    """Each source broadcasts against `result`, and stands for the worst value that goes into that element."""
+    """Raise if a tile operation has made a NaN or an infinity.
+
+    Each source broadcasts against `result`, and stands for the worst value that goes into that element.
+    """
     if _is_float(result) and (made := _made(result, sources) & (taint is None or taint == 0)).any():
         index = tuple(map(int, np.argwhere(made)[0]))
         message = f"{name} makes {result[index]} in {result.dtype}, at {list(index)} of its result"
@@ -100,7 +103,7 @@ def check_tile(strand: Strand, name: str, result: Any, sources: Sequence[Any], t
 
 
 def check_instruction(strand: Strand, name: str, results: Sequence[Any], operands: Sequence[Any]) -> None:
-    """An instruction may mix lanes, so any of its operands can be the source. Packed operands are not looked into."""
+    """Raise if an instruction has made a NaN or an infinity that none of its lanes had. Packed operands are skipped."""
     if all(map(_is_float, operands)):
         sources = [worst(each, None) for each in operands]
         for result in filter(_is_float, results):
@@ -108,5 +111,5 @@ def check_instruction(strand: Strand, name: str, results: Sequence[Any], operand
 
 
 def worst(values: Any, axis: int | None) -> Any:
-    """NaN if one lies along `axis`, else infinite if one does, else finite."""
+    """Return NaN if one lies along `axis`, else infinity if one does, else a finite number."""
     return np.abs(values.astype(np.float64)).max(axis, keepdims=axis is not None)

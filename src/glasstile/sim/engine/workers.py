@@ -49,7 +49,7 @@ def _ranges(footprints: Sequence[Footprint]) -> Array:
 
 
 def _pieces(ranges: Array, storage: Storage) -> list[slice | Array]:
-    """Indices into the storage that cover the ranges in order, each of a bounded size."""
+    """Return indices into the storage that cover the ranges in order, each of a bounded size."""
     starts, sizes = ranges[:, 0] - storage.shadow_offset, ranges[:, 1] - ranges[:, 0]
     pieces: list[slice | Array] = []
     for rows in np.split(np.arange(len(ranges)), np.flatnonzero(np.diff(sizes.cumsum() // _PIECE_BYTES)) + 1):
@@ -106,7 +106,7 @@ def _interfere(launch: Launch, results: list[list[_Touched]]) -> bool:
 
 
 def obstacle(launch: Launch) -> str | None:
-    """Why workers cannot share it. The blocks must not talk to each other, or to the user."""
+    """Return why workers cannot share the launch, or `None`. Its blocks must not talk to each other or to the user."""
     kernel, settings = launch.info.kernel, launch.info.settings
     statements = list(ir.walk(kernel.body))
     if sys.platform != "linux":
@@ -173,7 +173,7 @@ def run(launch: Launch, clusters: Sequence[int], on_end: Callable[[], object]) -
 
 
 def _is_shared_mapping(storage: Storage) -> bool:
-    """A fork's writes to such memory, as to an `np.memmap`, would not be private."""
+    """Whether processes share this memory, as with an `np.memmap`, so that a fork's writes would not be private."""
     address = storage.bytes.ctypes.data
     with open("/proc/self/maps") as mappings:
         for line in mappings:

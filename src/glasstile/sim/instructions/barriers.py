@@ -91,7 +91,7 @@ class Barriers(Unit):
         )
 
     def _needed(self, current: _Round) -> int:
-        """In warps."""
+        """Return how many warps must arrive."""
         if current.count is not None:
             return ir.ceildiv(current.count, self._warp)
         return len(threadsets.teams(self._block.bits & ~self._block.returned, self._warp))
@@ -125,7 +125,7 @@ class Barriers(Unit):
             strand.waiting = None
 
     def recount(self) -> None:
-        """Barriers no longer wait for threads that have returned."""
+        """Complete the barriers that were waiting only for threads which have now returned."""
         for number, current in list(self._rounds.items()):
             self._count(number, current)
 

@@ -69,7 +69,7 @@ class Copies(Unit):
             self._clocks.finish(bits, kind, times)
 
     def start_store(self, strand: Strand, bits: int, proxy: bool) -> tuple[Agent, Agent]:
-        """Who reads and who writes, for a TMA store that the first of these threads makes."""
+        """Return who reads and who writes, for a TMA store that the first of these threads makes."""
         thread = threadsets.lowest(bits)
         self._stores[thread] = self._clocks.tick(), strand.site
         reader, writer = (
@@ -113,11 +113,11 @@ def _wait(builder: Builder, stmt: ir.Call) -> None:
 
 @compiles(copies.PrefetchTensorMap)
 def _prefetch(builder: Builder, stmt: ir.Call) -> None:
-    """It changes nothing but speed."""
+    """Emit nothing, since a prefetch changes only speed."""
 
 
 def _fetch(strand: Strand, address: Any, width: int, mask: Any, by: tuple[Agent, Any]) -> tuple[Array, Any]:
-    """`[..., byte]` from global addresses, and its taint. Lanes outside `mask` get zeros."""
+    """Load `[..., byte]` from global addresses, and return it with its taint. Lanes outside `mask` get zeros."""
     data, taints = np.zeros(width, np.uint8), None
     for place, index, lanes in memory.resolve(strand, ir.Scope.GLOBAL, address, width, mask, None):
         values, taint = memory.load(strand, place, index, raw(width), lanes, by)
@@ -133,7 +133,7 @@ def _cp_async(builder: Builder, stmt: ir.Call) -> None:
     target, source, present = (builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs)
 
     def partly(strand: Strand, address: Any, count: Any, lanes: Any, by: tuple[Agent, Any]) -> tuple[Array, Any]:
-        """Byte by byte, since the rest may lie past the tensor's end."""
+        """Fetch the first `count` bytes one by one, since the rest may lie past the tensor's end."""
         if (crooked := lanes & (address % np.uint64(width) != 0)).any():
             raise strand.fault(
                 "misaligned", f"the source of a {width}-byte `cp.async` is not aligned to its size", crooked
@@ -173,7 +173,7 @@ def _tile(tensor_map: ir.TensorMap, address: int) -> _Tile:
 
 
 def _mapped_place(strand: Strand, number: int, tensor_map: ir.TensorMap) -> BoundBuffer:
-    """The tensor as its map describes it, which must be as `cuTensorMapEncodeTiled` demands."""
+    """Return the tensor as its map describes it, which must be as `cuTensorMapEncodeTiled` demands."""
     launch = strand.block.launch
     if number not in launch.tensor_map_places:
         place, item = launch.places[tensor_map.buffer], tensor_map.buffer.dtype.bytes
@@ -229,7 +229,7 @@ def require_within(strand: Strand, place: BoundBuffer, footprint: Footprint, wha
 def read_shared(
     strand: Strand, place: BoundBuffer, agent: Agent, indices: Array, footprint: Footprint, dtype: ir.DType
 ) -> tuple[Array, Array | None]:
-    """Elements that TMA or a wgmma reads, and their taint."""
+    """Return the elements that TMA or a wgmma reads from shared memory, and their taint."""
     memory.record_bulk(strand, place, Use.READ, agent, footprint)
     data, marks = place.storage.typed(dtype.numpy)
     taint = None
@@ -240,7 +240,7 @@ def read_shared(
 
 
 def _each_thread(strand: Strand, values: list[Any]) -> list[tuple[int, list[int]]]:
-    """Every thread that gets here starts a copy of its own."""
+    """Return each running thread with its operands, since each starts a copy of its own."""
     found = []
     for bits, numbers in strand.cases(*values):
         while bits:

@@ -172,7 +172,7 @@ class _Replay(Lanes):
         return result
 
     def converge(self, members: Array, mask: Array, orders_memory: bool = False) -> None:
-        """The first run has done it."""
+        """Do nothing: the first run has already waited for the lanes."""
 
     def undefined(self, stand_in: Array, what: str) -> Array:
         return ~stand_in

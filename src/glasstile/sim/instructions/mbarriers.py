@@ -73,7 +73,7 @@ class Mbarrier:
             self._passed[strand.site] = bits | strand.bits, time
 
     def _check_that_none_lags(self) -> None:
-        """A wait tells only parities apart, so it must be over before the next phase is.
+        """Note a hazard if this phase can end before a wait for the last one has, since a wait sees only parities.
 
         One of its threads is enough: a whole warpgroup often waits where only one thread has anything to do.
         """
@@ -185,7 +185,7 @@ class Mbarriers(Unit):
             barrier.fenced |= bool(bits >> barrier.born[0] & 1)
 
     def at(self, strand: Strand, address: int, bits: int | None = None) -> Mbarrier:
-        """The barrier that these threads, by default the strand's, are about to use."""
+        """Return the barrier that these threads, by default the strand's, are about to use."""
         block, bits = self._block, bits or strand.bits
         if block.has_ended:
             fix = "end the kernel with a cluster barrier, or let each block wait for all that is sent to it"
@@ -234,7 +234,7 @@ class Mbarriers(Unit):
 
 
 def barrier_address(builder: Builder, expr: ir.Expr) -> Value:
-    """The address of an mbarrier, which must lie within its buffer."""
+    """Compile the address of an mbarrier, which must lie within its buffer."""
     compute, root = builder.clean(expr, USED_AS_ADDRESS), builder.info.shared_root(expr)
     sound: set[np.generic] = set()
 

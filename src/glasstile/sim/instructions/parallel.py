@@ -32,7 +32,7 @@ def _needs_threads(builder: Builder, stmt: ir.Parallel) -> bool:
 
 
 def _entangled_fragments(stmt: ir.Parallel) -> list[ir.Buffer]:
-    """The fragments in which one iteration may touch what another writes."""
+    """Return the fragments in which one iteration may touch what another writes."""
     elements: dict[ir.Buffer, set[tuple[ir.Buffer, tuple[ir.Expr, ...] | None]]] = {}
     for effect in ir.all_effects(stmt):
         elements.setdefault(effect.buffer.root, set()).add((effect.buffer, effect.origin))
@@ -96,7 +96,7 @@ def _all_at_once(builder: Builder, stmt: ir.Parallel) -> None:
 
 
 def _on_threads(builder: Builder, stmt: ir.Parallel) -> None:
-    """In waves: in each, every thread of the group takes one iteration."""
+    """Emit the loop in rounds, in each of which every thread of the group takes one iteration."""
     first, count = threadsets.lowest(builder.group), builder.group.bit_count()
     wave, layout = ir.Var("wave"), stmt.layout
     extents = [ir.maximum(ir.as_expr(extent), 0) for extent in stmt.extents]

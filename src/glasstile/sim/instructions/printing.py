@@ -35,10 +35,10 @@ class Stop(NamedTuple):
 
 
 class Listener:
-    """Keeps what a GPU's log would. Each launch has `room` for that many records of `width` words."""
+    """Keeps what a GPU's log would. Each launch holds `capacity` records of `width` words."""
 
-    def __init__(self, width: int, room: int, on_stop: Callable[[Stop], object]) -> None:
-        self.width, self.room, self.on_stop = width, room, on_stop
+    def __init__(self, width: int, capacity: int, on_stop: Callable[[Stop], object]) -> None:
+        self.width, self.capacity, self.on_stop = width, capacity, on_stop
         self.process = os.getpid()
         self.stops: set[tuple[Any, ...]] = set()
         self._records: list[Array] = []
@@ -52,15 +52,15 @@ class Listener:
             self._failures.append(rows)
             return
         launch = record.site.launch
-        left = max(self.room - self._wanted.get(launch, 0), 0)
+        left = max(self.capacity - self._wanted.get(launch, 0), 0)
         self._wanted[launch] = self._wanted.get(launch, 0) + len(rows)
         self._records.append(rows[:left].copy())
         self._lost += int(np.count_nonzero(rows[left:, records.CHUNK] & records.OPENS))
 
     def take(self) -> Log:
-        """What has come since the last time."""
+        """Return what has come since the last time."""
         none = np.zeros((0, self.width), np.uint32)
-        overflowed = max(self._wanted.values(), default=0) > self.room
+        overflowed = max(self._wanted.values(), default=0) > self.capacity
         prints, failures = (np.concatenate([none, *each]) for each in (self._records, self._failures))
         log = Log(prints, failures, self._lost, overflowed)
         self._records, self._failures, self._wanted, self._lost = [], [], {}, 0
@@ -103,7 +103,7 @@ def _unchecked(builder: Builder, exprs: Sequence[ir.Expr]) -> list[Value]:
 
 @compiles(ir.Print)
 def _not_lowered(builder: Builder, stmt: ir.Print) -> None:
-    """Only between passes, where no one listens."""
+    """Emit nothing. A print is unlowered only between passes, where no one listens."""
 
 
 @compiles(Record)
@@ -137,7 +137,7 @@ def _record(builder: Builder, stmt: ir.Call) -> None:
 
 
 def _per_thread(strand: Strand, place: BoundBuffer) -> Array:
-    """`[thread, element]` of a local buffer."""
+    """Return a copy of a local buffer, as `[thread, element]`."""
     rows = place.storage.bytes.reshape(-1, place.pitch_bytes)[: strand.block.info.kernel.threads]
     return rows[:, : place.end].copy().view(place.buffer.dtype.numpy)
 

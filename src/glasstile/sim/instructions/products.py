@@ -67,7 +67,7 @@ class Operands:
                 self._unpinned[words] = self._any_unpinned = True
 
     def pin(self, threads: slice | Array, lanes: int) -> None:
-        """The C compiler may put off a write until here, so that no earlier fence counts for it."""
+        """Count pending writes as unfenced: the C compiler may put them off until the registers are pinned."""
         if self._any_unpinned:
             late = self._unpinned.reshape(lanes, -1)
             self._unfenced.reshape(lanes, -1)[threads] |= late[threads]
@@ -174,7 +174,7 @@ def _widening_table(dtype: np.dtype[Any]) -> Array:
 
 
 def _widened(values: Array) -> Array:
-    """`tensor_core_operand`, by table for the narrow types, which NumPy converts slowly."""
+    """Return `tensor_core_operand`, from a table for the narrow types, which NumPy converts slowly."""
     if values.itemsize > 2:
         return tensor_core_operand(values)
     if not values.flags.c_contiguous and values.T.flags.c_contiguous:
@@ -183,7 +183,7 @@ def _widened(values: Array) -> Array:
 
 
 def multiplied(strand: Strand, a: tuple[Array, Any], b: tuple[Array, Any]) -> tuple[Array, Array | None, list[Array]]:
-    """Of `[m, k]` and `[k, n]`, each with its taint: the product, its taint, and the sources for `watch.check_tile`."""
+    """Multiply `[m, k]` by `[k, n]`. Return the product, its taint, and the sources for `watch.check_tile`."""
     (left, left_taint), (right, right_taint) = a, b
     product = _widened(left) @ _widened(right)
     if left.dtype.kind in "iu":

@@ -25,7 +25,7 @@ from glasstile.sim.state.events import Agent
 
 @contextmanager
 def once_per_group(builder: Builder) -> Iterator[None]:
-    """What is emitted within runs when the group's first threads get here. The block notes any that never do."""
+    """Run what is emitted within once, when the group's first threads get here. The block notes any that never do."""
     end = Label()
 
     def claim(strand: Strand) -> None:
@@ -49,7 +49,7 @@ def once_per_group(builder: Builder) -> Iterator[None]:
 
 
 def _in_each_thread(builder: Builder, dst: ir.Region, value: Callable[[list[ir.Var]], ir.Expr]) -> None:
-    """A copy or a fill with a local buffer is each thread's own."""
+    """Emit a copy or a fill with a local buffer as loops that each thread runs for itself."""
     indices = [ir.Var(f"index_{axis}") for axis in dst.axes]
     stmt: ir.Stmt = ir.Store(dst.buffer, dst.at(indices), ir.cast(value(indices), dst.buffer.dtype))
     for var, extent in reversed(list(zip(indices, dst.shape))):
@@ -58,7 +58,7 @@ def _in_each_thread(builder: Builder, dst: ir.Region, value: Callable[[list[ir.V
 
 
 def _copy_agents(builder: Builder, stmt: ir.Copy) -> Callable[[Strand], tuple[Agent, Agent]]:
-    """Who reads and who writes."""
+    """Return who reads and who writes."""
     barrier = None if stmt.barrier is None else barrier_address(builder, stmt.barrier)
 
     def agents(strand: Strand) -> tuple[Agent, Agent]:
@@ -147,7 +147,7 @@ def _by_halves(values: Array, combine: scalar.Function) -> Array:
 
 
 def _start(op: str, dtype: ir.DType) -> Any:
-    """What a cleared maximum or minimum starts from, which shows where every element is a NaN."""
+    """Return what a cleared maximum or minimum starts from, which shows where every element is a NaN."""
     if not dtype.is_float or op not in ("max", "min", "absmax"):
         return None
     return dtype.numpy.type(ir.representable({"max": -np.inf, "min": np.inf, "absmax": 0.0}[op], dtype))
@@ -215,7 +215,7 @@ def _scan(builder: Builder, stmt: ir.Scan) -> None:
 
 
 def _sorted_positions(lines: Array, stmt: ir.Sort) -> Array:
-    """The first positions of each line, which runs along the last axis."""
+    """Return the first positions of each line, which runs along the last axis."""
     if not stmt.src.buffer.dtype.is_float:
         return np.argsort(~lines if stmt.descending else lines, kind="stable")[..., : stmt.count]
     numbers = lines.astype(np.float64)

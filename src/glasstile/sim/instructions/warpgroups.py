@@ -27,7 +27,7 @@ _ACCUMULATES = attrgetter("accumulates")
 
 
 def _warpgroups(strand: Strand) -> list[int]:
-    """The strand's warpgroups, which must be whole."""
+    """Return the strand's warpgroups, which must be whole."""
     first = strand.block.first_thread
     teams = [team << first for team in threadsets.teams(strand.bits >> first, WARPGROUP)]
     if missing := sum(teams) & ~strand.bits:
@@ -77,14 +77,14 @@ def _described(descriptor: int, extent: int, item_bytes: int, transposed: bool) 
 
 @cache
 def _accumulator_elements(columns: int) -> Array:
-    """The flat index in the result of each `[thread, operand]`."""
+    """Return the flat index in the result of each `[thread, operand]`."""
     (row, column), _ = wgmma.accumulator_layout(columns).table()
     return (row * columns + column)[wgmma.accumulator_order(columns)].T
 
 
 @cache
 def _operand_positions(dtype: ir.DType) -> Array:
-    """For each `[m, k]` of an A operand, its position among the elements of `[thread, operand]`."""
+    """Return, for each `[m, k]` of an A operand, its position among the elements of `[thread, operand]`."""
     layout = wgmma.operand_layout(dtype)
     coordinates = tuple(np.indices(layout.shape))
     word, within = np.divmod(layout.slot_of(coordinates), WORD_BYTES // dtype.bytes)

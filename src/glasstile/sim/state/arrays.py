@@ -18,12 +18,12 @@ def least(values: Array) -> Any:
 
 
 def either(a: Any, b: Any) -> Any:
-    """The union of two taints, each of which may be `None`."""
+    """Return the union of two taints, each of which may be `None`."""
     return b if a is None else a if b is None else np.maximum(a, b)
 
 
 def expanded(value: Any, shape: tuple[int, ...]) -> Array:
-    """`np.broadcast_to`, as a contiguous array."""
+    """Broadcast a value to a contiguous array."""
     if value.shape == shape:
         return value
     full = np.empty(shape, value.dtype)
@@ -32,5 +32,5 @@ def expanded(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def spread(value: Any, shape: tuple[int, ...], mask: Any = None) -> Array:
-    """The value of each lane in `mask`, as a flat array."""
+    """Return the value of each lane in `mask`, as a flat array."""
     return expanded(value, shape).ravel() if mask is None else expanded(value, shape)[expanded(mask, shape)]

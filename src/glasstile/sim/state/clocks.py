@@ -99,7 +99,7 @@ class Clocks:
         self._views.clear()
 
     def view(self, bits: int) -> Knowledge:
-        """What every one of these threads knows."""
+        """Return what every one of these threads knows."""
         found = self._views.get(bits)
         if found is None:
             found, *others = self._rows(bits)
@@ -114,7 +114,7 @@ class Clocks:
         return found
 
     def release(self, bits: int, into: Knowledge | None = None, announces: bool = True) -> Knowledge:
-        """All that these threads have done or know, added to `into`."""
+        """Return all that these threads have done or know, added to `into`."""
         first, *others = self._rows(bits) + ([into] if into else [])
         times, foreign = first.times.copy(), first.foreign
         for row in others:
@@ -136,7 +136,7 @@ class Clocks:
         self._last_meeting = (0, 0)
 
     def retire_products(self, team: int, column: int, time: int) -> None:
-        """A warp's wait says nothing of what the other warps of its warpgroup still read.
+        """Note a wait for products. One warp's wait says nothing of what the others of its warpgroup still read.
 
         So the products count as complete only from the next barrier, arrival or TMA load of one of its threads.
         """
@@ -149,7 +149,7 @@ class Clocks:
                 self.acquire(team & bits, self.completed(column, time))
 
     def meet(self, bits: int, within_warp: bool = False) -> None:
-        """A barrier among these threads."""
+        """Order these threads with each other, as a barrier does."""
         if self._last_meeting != (bits, self.now):
             row = self.release(bits, announces=not within_warp)
             self._assign(bits, [(bits, row)])
@@ -158,14 +158,14 @@ class Clocks:
             self._last_meeting = (0, 0) if within_warp else (bits, self.now)
 
     def completed(self, column: int | Array, time: int, into: Knowledge | None = None) -> Knowledge:
-        """`into`, and that these columns' accesses are complete up to `time`."""
+        """Return `into`, with the knowledge that these columns' accesses are complete up to `time`."""
         into = into or self.nothing
         times = into.times.copy()
         times[column] = np.maximum(times[column], time)
         return self._sealed(times, into.foreign)
 
     def finish(self, bits: int, kind: Kind, time: int | Array) -> None:
-        """Each of these threads has waited for its own asynchronous accesses up to `time`."""
+        """Note that each of these threads has waited for its own asynchronous accesses up to `time`."""
         members = threadsets.members(bits)
         self.own[kind, members] = np.maximum(self.own[kind, members], time)
         self._own_kinds.add(kind)
@@ -177,7 +177,7 @@ class Clocks:
         self._own_kinds.add(kind)
 
     def fence_proxy(self, bits: int, block: int, everywhere: bool) -> None:
-        """It covers what is known of the shared accesses of their own `block`, and perhaps of all global ones."""
+        """Show TMA and wgmma the known shared accesses of the threads' `block`, and if `everywhere` all global ones."""
         count, mates = self.threads, threadsets.members(block)
         parts = []
         for part, row in self.parts:
@@ -205,11 +205,11 @@ class Clocks:
         self.acquire(bits, Knowledge(foreign.pop(self.cluster, self.nothing.times), foreign))
 
     def times_of(self, row: Knowledge, cluster: int) -> Array:
-        """What a row knows of a cluster's columns."""
+        """Return what a row knows of a cluster's columns."""
         return row.times if cluster == self.cluster else row.foreign.get(cluster, self.nothing.times)
 
     def known_to(self, threads: Array, cluster: int, columns: Array) -> Array:
-        """What each thread knows of the column beside it."""
+        """Return what each thread knows of the column beside it."""
         known = np.zeros(len(threads), np.int32)
         for part, row in self.parts:
             chosen = threadsets.to_mask(part, self.threads)[threads]

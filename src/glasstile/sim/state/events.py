@@ -76,7 +76,7 @@ class Agent(NamedTuple):
 
 
 def describe_lane(agent: Agent, lane: int) -> str:
-    """One lane of an agent whose lanes are threads or iterations."""
+    """Return words for one lane of an agent whose lanes are threads or iterations."""
     if agent.iterations is None:
         return f"thread {agent.first_lane + lane}"
     index = ", ".join(map(str, ir.unravel(lane, agent.iterations[1])))
@@ -97,14 +97,14 @@ class Footprint:
 
     @staticmethod
     def covering(starts: Array, width: int) -> Footprint:
-        """The same bytes as `width` from each of `starts`, in pieces that are as wide as can be."""
+        """Return the same bytes as `width` from each of `starts`, in pieces that are as wide as can be."""
         starts = np.unique(starts)
         breaks = np.flatnonzero(np.diff(starts) != width) + 1
         run = int(np.gcd.reduce(breaks, initial=len(starts)))
         return Footprint(starts[::run].copy(), width * run)
 
     def cells(self, granule: int) -> slice | Array:
-        """Its cells of `granule` bytes, entry by entry."""
+        """Return its cells of `granule` bytes, entry by entry."""
         if granule != self._granule:
             self._granule, count = granule, self.width // granule
             if len(self.starts) == 1:
@@ -180,7 +180,7 @@ class Event:
         return True
 
     def precedes(self, clocks: Clocks, lanes: Array, later: Event, later_lanes: Array, proxy: bool) -> Array:
-        """For each pair of lanes, whether this event's is ordered before that of `later`."""
+        """Return, for each pair of lanes, whether this event's is ordered before that of `later`."""
         mine, theirs = self.agent, later.agent
         columns = self._column(clocks, proxy) + lanes * mine.per_thread
         if theirs.per_thread:

@@ -30,12 +30,12 @@ FIRST_ADDRESS = 1 << 58  # above every address of the host or of a GPU, so that 
 
 @cache
 def raw(width_bytes: int) -> np.dtype[Any]:
-    """A type that only carries this many bytes."""
+    """Return a type that only carries this many bytes."""
     return np.dtype(f"u{width_bytes}" if width_bytes in (1, 2, 4, 8) else f"V{width_bytes}")
 
 
 def bytes_of(values: Any) -> Array:
-    """`[..., byte]`."""
+    """Return the values' bytes along a new last axis."""
     return np.asarray(values, order="C")[..., None].view(np.uint8)
 
 
@@ -76,7 +76,7 @@ class Storage:
         return Storage(np.full(size_bytes, POISON, np.uint8), marked=True)
 
     def typed(self, dtype: np.dtype[Any]) -> tuple[Array, Any]:
-        """The data as `dtype`, and the marks in elements of the same width."""
+        """Return the data as `dtype`, and the marks in elements of the same width."""
         found = self._views.get(dtype)
         if found is None:
             width = dtype.itemsize
@@ -153,7 +153,7 @@ class BoundBuffer:
         return rest != 0
 
     def element(self, offset_bytes: int) -> str:
-        """The element at a byte of the storage, as the user would write it."""
+        """Return the element at a byte of the storage, as the user would write it."""
         for tenant in self.tenants:
             if tenant.start <= offset_bytes < tenant.end:
                 return tenant.element(offset_bytes)
@@ -183,7 +183,7 @@ def subscript(buffer: ir.Buffer, indices: Sequence[Any]) -> str:
 
 
 def with_sizes(buffer: ir.Buffer, sizes: Mapping[ir.Var, Any]) -> ir.Buffer:
-    """A global buffer with numbers for its run-time sizes and strides."""
+    """Return a global buffer with numbers for its run-time sizes and strides."""
 
     def numbers(values: Sequence[Any]) -> tuple[int, ...]:
         return tuple(int(ir.evaluate(each, sizes)) for each in values)
@@ -197,12 +197,12 @@ def with_sizes(buffer: ir.Buffer, sizes: Mapping[ir.Var, Any]) -> ir.Buffer:
 
 
 def _strided(flat: Array, shape: tuple[int, ...], strides: list[int]) -> Array:
-    """`as_strided`, by way of integers: it does not know e5m2."""
+    """Call `as_strided` on a view as integers, since it does not know e5m2."""
     return as_strided(flat.view(f"u{flat.itemsize}"), shape, strides).view(flat.dtype)
 
 
 def address_of(array: Array, number: int, index: Sequence[int]) -> int:
-    """That of an element of the `number`th tensor, as an observer sees it."""
+    """Return the address of an element of the `number`th tensor, as an observer sees it."""
     place = bind_tensor(ir.Buffer("tensor", ir.UINT8, (), ir.Scope.GLOBAL), array, number, marked=False)
     return place.address + sum(at * stride for at, stride in zip(index, array.strides))
 

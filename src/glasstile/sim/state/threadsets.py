@@ -29,20 +29,20 @@ def to_mask(bits: int, count: int) -> Array:
 
 @lru_cache(maxsize=1024)
 def members(bits: int) -> slice | Array:
-    """The set as an index into an array of threads."""
+    """Return the set as an index into an array of threads."""
     first, end = lowest(bits), bits.bit_length()
     return slice(first, end) if bits.bit_count() == end - first else np.flatnonzero(to_mask(bits, end))
 
 
 @lru_cache(maxsize=1024)
 def teams(bits: int, size: int) -> tuple[int, ...]:
-    """The whole warps, or other aligned runs of `size` threads, that the set has a member in."""
+    """Return the whole warps, or other aligned runs of `size` threads, that the set has a member in."""
     runs = (span(first, size) for first in range(0, bits.bit_length(), size))
     return tuple(run for run in runs if run & bits)
 
 
 def describe(bits: int) -> str:
-    """As in `thread 5` or `threads 0-31, 64-95`."""
+    """Return words such as `thread 5` or `threads 0-31, 64-95`."""
     single = bits.bit_count() == 1
     runs: list[str] = []
     while bits and len(runs) < 4:

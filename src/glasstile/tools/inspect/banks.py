@@ -19,7 +19,7 @@ _CDNA_WIDE_READ = (np.array([0, 5, 1, 4, 2, 7, 3, 6, 8, 13, 9, 12, 10, 15, 11, 1
 
 
 def _sorted_cells(cells: Array, active: Array, merges_equal: bool = True) -> tuple[Array, Array]:
-    """Each row in order, and which of its entries must be served."""
+    """Return each row in order, and which of its entries must be served."""
     cells = np.sort(np.where(active, cells, -1), axis=-1)
     served = cells >= 0
     if merges_equal:
@@ -28,7 +28,7 @@ def _sorted_cells(cells: Array, active: Array, merges_equal: bool = True) -> tup
 
 
 def _passes(addresses: Array, active: Array, cell_bytes: int, phase_lanes: int, broadcasts: bool) -> Array:
-    """For each phase of `phase_lanes` neighbours, the most cells that it wants from one bank."""
+    """Return, for each phase of `phase_lanes` neighbours, the most cells that it wants from one bank."""
     by_phase = (-1, phase_lanes)
     cells, served = _sorted_cells((addresses // cell_bytes).reshape(by_phase), active.reshape(by_phase), broadcasts)
     columns = LINE_BYTES // cell_bytes
@@ -37,7 +37,7 @@ def _passes(addresses: Array, active: Array, cell_bytes: int, phase_lanes: int, 
 
 
 def _reads_in_pairs(addresses: Array, active: Array) -> Array:
-    """The requests in which every lane reads what lane `^ 1` does, or every lane what lane `^ 2` does."""
+    """Return the requests in which every lane reads what lane `^ 1` does, or every lane what lane `^ 2` does."""
     lanes = np.arange(addresses.shape[-1])
     one, two = (
         ((addresses == addresses[:, other]) | ~active | ~active[:, other]).all(-1) for other in (lanes ^ 1, lanes ^ 2)
@@ -48,7 +48,7 @@ def _reads_in_pairs(addresses: Array, active: Array) -> Array:
 def phase_passes(
     addresses: Array, active: Array, width_bytes: int, mode: ir.Mode, chip: Chip, by_rows: bool = False
 ) -> Array:
-    """The passes of each phase that has an active lane. All but the first of each are bank conflicts.
+    """Return the passes of each phase that has an active lane. All but the first of each are bank conflicts.
 
     A phase is as many neighbouring lanes as can move 128 bytes: 32 for accesses of up to 4 bytes, 16 for 8 and 8 for
     16. Lanes that want the same word share a pass, unless they update it atomically. On NVIDIA's chips, a wide load
@@ -66,14 +66,14 @@ def phase_passes(
 
 
 def sectors(addresses: Array, active: Array, width_bytes: int) -> tuple[int, int]:
-    """The sectors that the requests touch, and the fewest that could hold the bytes that each of them wants."""
+    """Return the sectors that the requests touch, and the fewest that could hold the bytes that each of them wants."""
     touched = _sorted_cells(addresses // SECTOR_BYTES, active)[1].sum() * -(-width_bytes // SECTOR_BYTES)
     wanted_bytes = _sorted_cells(addresses, active)[1].sum(-1) * width_bytes
     return int(touched), int((-(-wanted_bytes // SECTOR_BYTES)).sum())
 
 
 def bulk_sectors(starts: Array, width_bytes: int) -> tuple[int, int]:
-    """`sectors` for one copy without lanes, such as TMA's. Its runs of `width_bytes` start anywhere."""
+    """Return `sectors` for one copy without lanes, such as TMA's. Its runs of `width_bytes` start anywhere."""
     starts = np.unique(starts)
     first, last = starts // SECTOR_BYTES, (starts + width_bytes - 1) // SECTOR_BYTES
     touched = (last - first + 1).sum() - (first[1:] == last[:-1]).sum()

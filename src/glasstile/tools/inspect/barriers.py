@@ -38,7 +38,7 @@ def _mbarriers(call: ir.Call) -> Iterator[ir.Buffer]:
 
 
 def _mbarrier_wait(mbarrier: ir.Buffer, where: Location, signals: Iterable[Location], traced: ir.Program) -> Wait:
-    """The compiler names the mbarriers of a ring after the tile that they guard."""
+    """Describe a wait on an mbarrier. The compiler names those of a ring after the tile that they guard."""
     tile, _, state = mbarrier.name.rpartition("_")
     reason = _RING_REASONS.get(state, "another warp or the copy engine must signal it first").format(tile)
     if any(each.name == mbarrier.name for kernel in traced.kernels for each in kernel.buffers):
@@ -52,7 +52,10 @@ def _mbarrier_wait(mbarrier: ir.Buffer, where: Location, signals: Iterable[Locat
 
 
 def waits(kernel: ir.Kernel, traced: ir.Program) -> list[Wait]:
-    """In program order, once each. `kernel` is per-thread code, and `traced` is what the user wrote."""
+    """Return the barriers in program order, once each.
+
+    `kernel` is per-thread code, and `traced` what the user wrote.
+    """
     statements = list(ir.walk(kernel.body))
     signals: dict[ir.Buffer, list[Location]] = {}
     for stmt in statements:

@@ -38,7 +38,7 @@ def known_words(hooks: Hooks) -> list[str]:
 
 
 def parse(dump: Any, hooks: Hooks) -> tuple[str, ...]:
-    """The words of `dump` and of `GLASSTILE_DUMP`."""
+    """Return the words of `dump` and of `GLASSTILE_DUMP`."""
     given = [] if dump is None else [dump] if isinstance(dump, str) else dump
     if not isinstance(given, list | tuple | set | frozenset) or not all(isinstance(each, str) for each in given):
         raise CompileError("dump", f"`dump` must be a list of words, not {dump!r}")
@@ -52,7 +52,10 @@ def parse(dump: Any, hooks: Hooks) -> tuple[str, ...]:
 
 
 def finish(kernel: CompiledKernel) -> None:
-    """The dumps that are not stages of the target. Under `"sim"`, those that need a chip describe the kernel's."""
+    """Return the dumps that are not stages of the target.
+
+    Under `"sim"`, those that need a chip describe the kernel's.
+    """
     for (_, variant), shown in zip(kernel.variants, kernel.builds):
         words = variant.config.dump
         if not words:

@@ -22,7 +22,7 @@ def _layout_line(buffer: ir.Buffer) -> str:
 
 
 def tiles(snapshots: Iterable[ir.Program]) -> list[tuple[str, list[ir.Buffer]]]:
-    """By launch, each fragment as it last was before it became registers, and each shared buffer as it ends up."""
+    """Return each launch's fragments, as they were before they became registers, and its final shared buffers."""
     launches = []
     for history in zip(*(program.kernels for program in snapshots)):
         buffers = []
@@ -41,7 +41,7 @@ def layouts(build: Build) -> str:
 
 
 def sync_map(build: Build) -> str:
-    """Each barrier, and for one that the compiler placed, the two accesses that need it."""
+    """List each barrier, and for one that the compiler placed, the two accesses that need it."""
     from glasstile.tools.inspect.barriers import waits
 
     lines = []
@@ -70,7 +70,7 @@ def remarks(build: Build) -> str:
 
 
 def timing(build: Build) -> str:
-    """Steps that the cache made needless are absent."""
+    """List the time of each step of the compile. Steps that the cache made needless are absent."""
     rows = [*build.seconds.items(), ("total", sum(build.seconds.values()))]
     width = max(len(step) for step, _ in rows)
     return "\n".join(f"{step:{width}} {seconds * 1000:9.1f} ms" for step, seconds in rows)

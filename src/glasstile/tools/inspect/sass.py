@@ -30,7 +30,10 @@ class SassRow(NamedTuple):
 
 
 def _rows(image: bytes) -> list[SassRow]:
-    """A chain of inlined calls ends at the user's line. A subroutine of ptxas's own, as for a division, has none."""
+    """Parse the disassembly.
+
+    A chain of inlined calls ends at the user's line. A subroutine of ptxas's own, as for a division, has none.
+    """
     rows, entry, loc, in_subroutine = [], "", None, False
     for line in toolchains.disassemble(image, lines=True).split("\n"):
         if line.lstrip().startswith("//## File"):

@@ -115,7 +115,7 @@ class _Counter:
                 record.worst_conflict = max(record.worst_conflict, int(passes.max()))
 
     def _requests(self, addresses: Array, active: Array) -> tuple[Array, Array]:
-        """One row for each warp and iteration that has an active lane."""
+        """Return one row for each warp and iteration that has an active lane."""
         size = self._chip.warp_size
         addresses, active = addresses.reshape(-1, size), active.reshape(-1, size)
         made = active.any(-1)
@@ -157,7 +157,7 @@ def _until(problem: BaseException, counter: _Counter, basis: str) -> Counted:
 
 
 def measure_until_stopped(call: Call) -> Counted:
-    """`measure` for a kernel that may fault, or that the simulator cannot run."""
+    """Count the traffic of a kernel that may fault, or that the simulator cannot run."""
     counter, settings = _Counter(call.variant.chip), call.variant.config.sim or sim.Settings()
     blocks = f"the blocks {', '.join(map(str, settings.blocks))}" if settings.blocks else "all blocks"
     basis = f"{blocks} on the given arguments"
@@ -169,7 +169,7 @@ def measure_until_stopped(call: Call) -> Counted:
 
 
 def _zeros(buffer: ir.Buffer, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    """They start on a sector. Pages that the sample does not touch cost nothing."""
+    """Return zeros that start on a sector. Pages that the sample does not touch cost nothing."""
     item = buffer.dtype.bytes
     storage = np.zeros(span(shape, strides) * item + banks.SECTOR_BYTES, np.uint8)
     first = -storage.ctypes.data % banks.SECTOR_BYTES
@@ -177,7 +177,7 @@ def _zeros(buffer: ir.Buffer, shape: tuple[int, ...], strides: tuple[int, ...]) 
 
 
 def _sample_values(program: ir.Program, sizes: Mapping[str, Any]) -> dict[ir.Var, Any]:
-    """A dynamic stride that is not given is that of a row-major tensor."""
+    """Make up the scalars that are not given. A dynamic stride gets that of a row-major tensor."""
     values: dict[ir.Var, Any] = {}
     for var in program.scalars:
         usual = min(SAMPLE_SIZE, ir.finite_range(var.dtype)[1]) if var.dtype.is_integer else 1
@@ -208,7 +208,7 @@ def sample(build: Build, sizes: Mapping[str, Any]) -> Counted:
 
 
 def listing(build: Build) -> str:
-    """The dump `bank_conflict`."""
+    """Return the dump `bank_conflict`."""
     records, basis, *_ = sample(build, {})
     lines = [f"  {each}" for each in records if each.shared_passes] or ["  no thread touched shared memory"]
     return "\n".join([f"{basis}:", *lines])

@@ -25,7 +25,7 @@ _PERMUTATIONS = {
 
 
 def _shift_left(value: Array, count: Array) -> Array:
-    """NumPy and PTX agree that a count of the width or more shifts everything out."""
+    """Shift left. NumPy and PTX agree that a count of the width or more shifts everything out."""
     return value << np.minimum(count, 64).astype(value.dtype)
 
 
@@ -38,7 +38,7 @@ def _low_bits(count: Array, like: Array) -> Array:
 
 
 def _digits(value: Array) -> Array:
-    """`[..., bit]`, lowest first."""
+    """Return the bits along a new last axis, lowest first."""
     return np.unpackbits(np.ascontiguousarray(value)[..., None].view(np.uint8), axis=-1, bitorder="little")
 
 

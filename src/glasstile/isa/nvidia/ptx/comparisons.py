@@ -31,7 +31,7 @@ def _compare_floats(name: str, kind: str, flush: bool, a: Array, b: Array) -> Ar
 
 
 def _tests(kind: str, ftz: str = "") -> dict[str, Test]:
-    """The comparisons of one type; of one half, for a pair."""
+    """Return the comparisons of one type; of one half, for a pair."""
     if "f" in kind:
         names = [*_ORDERED, *(f"{name}u" for name in _ORDERED), "num", "nan"]
         return {name: partial(_compare_floats, name, kind, bool(ftz)) for name in names}
@@ -50,7 +50,7 @@ def _set_each_half(test: Test, a: Array, b: Array) -> list[Array]:
 
 
 def _set(test: Test, result: str, a: Array, b: Array) -> Array:
-    """True is 1.0 in a float and all ones in an integer."""
+    """Give the meaning of `set`, where true is 1.0 in a float and all ones in an integer."""
     true = FORMATS[result].encode(np.ones(1)) if result in FORMATS else ~np.zeros(1, storage(result))
     return true * test(a, b)
 

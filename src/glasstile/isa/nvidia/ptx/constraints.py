@@ -12,7 +12,7 @@ CONSTRAINT_BITS = {"h": 16, "r": 32, "l": 64, "f": 32, "d": 64, "n": 64}
 
 
 def parse_constraints(given: str | Sequence[str], allow_ties: bool = False) -> tuple[str, ...]:
-    """With `i` as `n`. A tie is the number of the output that starts from that input.
+    """Return the constraints, with `i` as `n`. A tie is the number of the output that starts from that input.
 
     `&` and `~{memory}` are dropped: no output shares a register with an input, and side effects are never reordered.
     """

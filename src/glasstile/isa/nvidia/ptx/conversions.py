@@ -43,7 +43,10 @@ def _integer_to_float(mode: str, target: str, value: Array) -> Array:
 
 
 def _float_to_float(modifiers: tuple[str, ...], target: str, source: str, bits: Array) -> Array:
-    """`.ftz` concerns only the float32 side. On the way to float16 the hardware ignores it, whatever the ISA says."""
+    """Convert between two float types.
+
+    `.ftz` concerns only the float32 side. On the way to float16 the hardware ignores it, whatever the ISA says.
+    """
     mode, ftz, clamp, finite = modifiers
     value, format = format_of(source).decode(bits, bool(ftz) and source == "f32" and target != "f16"), format_of(target)
     if mode.endswith("i"):
@@ -96,7 +99,10 @@ def _between_floats() -> Iterator[Form]:
 
 
 def _away_to_tf32(finite: bool, bits: Array) -> Array:
-    """ptxas does this in integer arithmetic, so a NaN with only low bits set becomes an infinity."""
+    """Round to TF32, with ties away from zero.
+
+    ptxas does this in integer arithmetic, so a NaN with only low bits set becomes an infinity.
+    """
     step, exponent = np.uint32(1 << 13), 0x7F800000
     rounded = np.where(bits & exponent == exponent, bits, bits + step // 2) // step * step
     return np.where(finite & (rounded & exponent == exponent), rounded - step, rounded)

@@ -34,7 +34,7 @@ _ARITHMETIC["mad"] = _ARITHMETIC["fma"]
 def float_meaning(
     function: Callable[..., Array], kind: str, mode: str = "rn", flush: bool = False, clamp: str = ""
 ) -> Callable[..., Array]:
-    """From a function on float64 to one on the bits of `kind`."""
+    """Turn a function on float64 into one on the bits of `kind`."""
     format = format_of(kind)
 
     def meaning(*args: Array) -> Array:
@@ -51,7 +51,7 @@ def _arithmetic(name: str, mode: str, ftz: str, clamp: str, kind: str, needs: st
 
 
 def _rounded_double(function: Callable[..., Any], mode: str, *args: float) -> float:
-    """One element, in rational arithmetic: nothing in NumPy is wider than float64 on every platform."""
+    """Round one element in rational arithmetic: nothing in NumPy is wider than float64 on every platform."""
     try:
         exact = function(*map(Fraction, args))
     except (OverflowError, ValueError, ZeroDivisionError):  # only the signs of the finite operands matter then
@@ -83,7 +83,7 @@ def _doubles() -> Iterator[Form]:
 
 
 def extreme(name: str, keeps_nan: bool, a: Array, b: Array) -> Array:
-    """`min` or `max`, where -0 is less than +0 and a NaN loses to a number unless it is kept."""
+    """Compute `min` or `max`, where -0 is less than +0 and a NaN loses to a number unless it is kept."""
     less = (a < b) | ((a == b) & np.signbit(a))
     chosen = np.where(less == (name == "min"), a, b)
     if keeps_nan:
@@ -124,7 +124,7 @@ def _test(name: str, kind: str, bits: Array) -> Array:
 
 
 def _quick_quotient(a: Array, b: Array) -> Array:
-    """`a * (1 / b)`, where a subnormal reciprocal is flushed."""
+    """Compute `a * (1 / b)`, where a subnormal reciprocal is flushed."""
     return a * FORMATS["f32"].flushed(1 / b)
 
 
@@ -134,7 +134,10 @@ def _within_a_turn(bits: Array) -> Array:
 
 
 def _approximations() -> Iterator[Form]:
-    """The simulator gives the correctly rounded value, and the hardware one within the stated error of it."""
+    """Define the approximate instructions.
+
+    The simulator gives the correctly rounded value, and the hardware one within the stated error of it.
+    """
 
     def form(name: str, ftz: str, kind: str, function: Callable[..., Array], error: Tolerance, count: int = 1) -> Form:
         meaning = float_meaning(function, kind, flush=bool(ftz))

@@ -21,7 +21,7 @@ SINCE_HOPPER = "sm_90"
 
 @cache
 def width(type_name: str) -> int:
-    """The bits of a PTX type. A predicate has one."""
+    """Return the bits of a PTX type. A predicate has one."""
     if type_name == "pred":
         return 1
     found = re.fullmatch(r"(?:e\dm\d|[a-z]+(\d+))(x2)?", type_name)
@@ -31,7 +31,7 @@ def width(type_name: str) -> int:
 
 @cache
 def storage(type_name: str) -> np.dtype[Any]:
-    """How a meaning sees a value: signed integers as such, predicates as bools, and all else as unsigned bits."""
+    """Return how a meaning sees a value: signed integers as such, predicates as bools, and the rest as bits."""
     if type_name == "pred":
         return np.dtype(bool)
     signed = type_name[0] == "s" and not type_name.endswith("x2")
@@ -82,11 +82,11 @@ class Lanes(NamedTuple):
         return self.machine.threads % LANES
 
     def by_warp(self, value: Array) -> Array:
-        """`[..., warp, lane]`."""
+        """Reshape the lanes to `[..., warp, lane]`."""
         return np.broadcast_to(value, self.mask.shape).reshape(*self.mask.shape[:-1], -1, LANES)
 
     def flat(self, by_warp: Array) -> Array:
-        """The inverse of `by_warp`. It also spreads one value per warp over its lanes."""
+        """Undo `by_warp`. One value for each warp is spread over its lanes."""
         return np.broadcast_to(by_warp, (*by_warp.shape[:-1], LANES)).reshape(*by_warp.shape[:-2], -1)
 
     def converge(self, members: Array | None = None, orders_memory: bool = False) -> None:
@@ -142,7 +142,7 @@ class Form(NamedTuple):
 
 
 def variants(*choices: str) -> Iterator[tuple[str, ...]]:
-    """Every combination of one word from each choice. `-` stands for leaving the modifier out."""
+    """Return every combination of one word from each choice. `-` stands for leaving the modifier out."""
     return product(*([word.strip("-") for word in choice.split()] for choice in choices))
 
 
@@ -155,13 +155,13 @@ def times(count: int, notation: str) -> str:
 
 
 def split_bits(value: Array, count: int) -> list[Array]:
-    """The equal parts of an unsigned value, lowest first."""
+    """Return the equal parts of an unsigned value, lowest first."""
     size_bytes = value.itemsize // count
     return [(value >> 8 * size_bytes * part).astype(f"u{size_bytes}") for part in range(count)]
 
 
 def join_bits(parts: Sequence[Array]) -> Array:
-    """The inverse of `split_bits`."""
+    """Join the parts that `split_bits` gives."""
     size_bytes = parts[0].itemsize
     joined = np.zeros(1, f"u{size_bytes * len(parts)}")
     for position, part in enumerate(parts):
@@ -170,5 +170,5 @@ def join_bits(parts: Sequence[Array]) -> Array:
 
 
 def paired(meaning: Callable[..., Array]) -> Callable[..., Array]:
-    """The meaning of an `x2` form, from that of one half."""
+    """Return the meaning of an `x2` form, given that of one half."""
     return lambda *args: join_bits([meaning(*halves) for halves in zip(*(split_bits(arg, 2) for arg in args))])

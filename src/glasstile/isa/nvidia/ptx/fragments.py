@@ -17,7 +17,7 @@ class Fragment(NamedTuple):
 
 @cache
 def fragment(rows: int, columns: int, adjacent: int, per_register: int, column_major: bool = False) -> Fragment:
-    """Four lanes share a row and take `adjacent` columns each, in blocks of 8 rows.
+    """Return the layout in which four lanes share a row and take `adjacent` columns each, in blocks of 8 rows.
 
     The instruction takes the blocks of A down first and then across, which is what `column_major` says.
     """
@@ -29,7 +29,7 @@ def fragment(rows: int, columns: int, adjacent: int, per_register: int, column_m
 
 
 def fragments(m: int, n: int, k: int, operand_bits: int, accumulator_bits: int) -> tuple[Fragment, Fragment, Fragment]:
-    """A over (m, k), B over (n, k) and the accumulator over (m, n)."""
+    """Return the layouts of A over (m, k), B over (n, k) and the accumulator over (m, n)."""
     packed = max(32 // operand_bits, 1)
     return (
         fragment(m, k, packed, packed, column_major=True),

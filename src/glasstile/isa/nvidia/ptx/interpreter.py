@@ -107,7 +107,7 @@ class _Binder:
         self.letters = {Name(f"%{n}"): each[-1] for n, each in enumerate(constraints)}
 
     def bits_of(self, name: Operand, slot: Slot) -> int:
-        """The width of a register, which must suit the slot."""
+        """Return the width of a register, which must suit the slot."""
         if not isinstance(name, Name):
             raise _Mismatch(
                 f"`{shown(name.text)}` is not understood" if isinstance(name, Opaque) else "one is misplaced"
@@ -261,7 +261,7 @@ def _perform(step: _Step, state: _State, mask: Array, partial: bool) -> Array:
 
 
 def _run_with_branches(steps: Sequence[_Step], state: _State) -> None:
-    """The lanes that are furthest behind go first, so that they meet again where their paths join."""
+    """Run PTX that branches. The lanes that are furthest behind go first, so that they meet where their paths join."""
     position = np.where(state.machine.active, 0, len(steps))
     for _ in range(MAX_STEPS):
         current = int(position.min())

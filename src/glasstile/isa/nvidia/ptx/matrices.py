@@ -20,7 +20,7 @@ _ROW_BYTES = 16
 
 @cache
 def _places(fragment: Fragment) -> tuple[Array, Array]:
-    """The row-major index of each element of each lane's registers, lane by lane; and the inverse permutation."""
+    """Return the row-major index of each element of each lane's registers, lane by lane, and its inverse."""
     layout, order = fragment
     (rows, columns), _ = layout.table()
     by_word = (rows * layout.shape[1] + columns).T.reshape(LANES, len(order), -1)
@@ -33,7 +33,7 @@ def _element(kind: str) -> np.dtype[Any]:
 
 
 def _side_by_side(lanes: Lanes, registers: list[Array]) -> Array:
-    """`[..., lane, register]`, with only the leading axes that some register has."""
+    """Stack registers as `[..., lane, register]`, with only the leading axes that some register has."""
     shape = np.broadcast_shapes(lanes.mask.shape[-1:], *(each.shape for each in registers))
     stacked = np.empty((*shape, len(registers)), registers[0].dtype)
     for position, register in enumerate(registers):
@@ -42,7 +42,7 @@ def _side_by_side(lanes: Lanes, registers: list[Array]) -> Array:
 
 
 def _matrix(lanes: Lanes, registers: list[Array], fragment: Fragment, kind: str) -> Array:
-    """`[..., warp, row, column]`."""
+    """Gather the lanes' registers into `[..., warp, row, column]`."""
     elements = _side_by_side(lanes, registers).view(_element(kind))
     by_warp = elements.reshape(*elements.shape[:-2], -1, LANES * elements.shape[-1])
     return by_warp.take(_places(fragment)[1], -1).reshape(*by_warp.shape[:-1], *fragment.layout.shape)
@@ -51,7 +51,7 @@ def _matrix(lanes: Lanes, registers: list[Array], fragment: Fragment, kind: str)
 def _multiply(
     shape: tuple[int, int, int], kinds: tuple[str, str, str], saturate: bool, lanes: Lanes, *operands: list[Array]
 ) -> list[Array]:
-    """The ISA leaves the order and the rounding of the sum open. This one is rounded to nearest."""
+    """Compute an `mma`. The ISA leaves the order and the rounding of the sum open. This one is rounded to nearest."""
     lanes.converge()
     layouts = fragments(*shape, width(kinds[0]), width(kinds[2]))
     a, b, c = map(partial(_matrix, lanes), operands, layouts, kinds)
@@ -77,7 +77,7 @@ def _product(m: int, k: int, a: str, b: str, c: str, satfinite: str = "", needs:
 
 
 def _to_registers(matrices: Array, transposed: bool) -> list[Array]:
-    """From `[..., warp, matrix, row, column]`: each lane gets two neighbours in a row of each matrix."""
+    """Scatter `[..., warp, matrix, row, column]` to the lanes: each gets two neighbours in a row of each matrix."""
     words = np.ascontiguousarray(matrices.swapaxes(-1, -2) if transposed else matrices).view(np.uint32)
     return [words[..., each, :, :].reshape(*words.shape[:-4], -1) for each in range(words.shape[-3])]
 
@@ -128,7 +128,7 @@ def forms() -> Iterator[Form]:
 
 
 def tensor_core_operand(values: Array) -> Array:
-    """An operand as the tensor cores see it, in a type that NumPy multiplies quickly. TF32 drops 13 bits."""
+    """Return an operand as the tensor cores see it, in a type that NumPy multiplies quickly. TF32 drops 13 bits."""
     if values.dtype == np.float32:
         return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
     return values.astype(np.float64 if values.dtype.kind in "iu" or values.dtype == np.float64 else np.float32)

@@ -38,7 +38,7 @@ def _atomic(space: str, kind: str, update: Update | None, lanes: Lanes, address:
 def _each_atomic(
     space: str, kind: str, update: Update | None, lanes: Lanes, address: Array, values: list[Array]
 ) -> Any:
-    """A vector is atomic element by element, and aligned as a whole."""
+    """Make a vector's atomics, element by element. It must be aligned as a whole."""
     size_bytes = width(kind) // 8
     if (lanes.mask & (address % (size_bytes * len(values)) != 0)).any():
         lanes.machine.fault(

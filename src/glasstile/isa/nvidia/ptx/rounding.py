@@ -32,12 +32,15 @@ class Format(NamedTuple):
         return np.where(np.abs(value) < self.least_normal, np.copysign(0.0, value), value)
 
     def encode(self, value: Array) -> Array:
-        """The bits of a value that the format holds. Every NaN becomes the canonical one, with all but the sign set."""
+        """Return the bits of a value that the format holds.
+
+        Every NaN becomes the canonical one, with all but the sign set.
+        """
         bits = value.astype(self.dtype.numpy).view(f"u{self.dtype.bytes}")
         return np.where(np.isnan(value), bits.dtype.type((1 << self.dtype.bits - 1) - 1), bits)
 
     def round(self, value: Array, mode: str = "rn", finite: bool = False, flush: bool = False) -> Array:
-        """The neighbour that `mode` chooses. With `finite`, infinities too become the largest number."""
+        """Return the neighbour that `mode` chooses. With `finite`, infinities too become the largest number."""
         if self.dtype == ir.FLOAT64:
             return value
         exponent = np.frexp(value)[1] - 1
@@ -69,7 +72,7 @@ def format_of(type_name: str) -> Format:
 
 
 def sticky_sum(a: Array, b: Array, mode: str = "rn") -> Array:
-    """`a + b` rounded to odd, so that rounding it again to a narrower format is as good as rounding the exact sum."""
+    """Return `a + b` rounded to odd, so that rounding it again to a narrower format equals rounding the exact sum."""
     total = -(-a - b) if mode == "rm" else a + b  # an exact zero is negative when rounding down
     from_b = total - a
     lost = (a - (total - from_b)) + (b - from_b)
@@ -78,7 +81,7 @@ def sticky_sum(a: Array, b: Array, mode: str = "rn") -> Array:
 
 
 def clamped(value: Array, how: str) -> Array:
-    """`.sat` clamps to [0, 1] and makes a NaN 0. `.relu` makes what is negative 0."""
+    """Apply `.sat`, which clamps to [0, 1] and makes a NaN 0, or `.relu`, which makes what is negative 0."""
     if how == "sat":
         return np.where(value > 0, np.minimum(value, 1.0), 0.0)
     return np.where(value <= 0, 0.0, value) if how == "relu" else value

@@ -96,7 +96,7 @@ def _unparsable(problem: str, text: str) -> CompileError:
 
 
 def shown(text: str) -> str:
-    """Normalised text as a message should quote it."""
+    """Return normalised text as a message should quote it."""
     return text.replace("%%", "%")[:120]
 
 
@@ -110,7 +110,7 @@ def _unescaped(found: re.Match[str]) -> str:
 
 
 def normalised(text: str) -> str:
-    """One line without comments, in which operands are `%0` and every other percent sign is doubled."""
+    """Return one line without comments, in which operands are `%0` and every other percent sign is doubled."""
     text = " ".join(_ESCAPE.sub(_unescaped, _COMMENT.sub(" ", text)).split())
     if stray := re.search(r"[^ -~]|[\\`'#]", text):
         raise _unparsable(f"it contains the character {stray[0]!r}", text[max(stray.start() - 20, 0) :])
@@ -118,7 +118,7 @@ def normalised(text: str) -> str:
 
 
 def _split(text: str, separator: str) -> Iterator[str]:
-    """The pieces between the separators that stand outside all brackets."""
+    """Return the pieces between the separators that stand outside all brackets."""
     expected: list[str] = []
     start = 0
     for position, character in enumerate(text):
@@ -153,7 +153,7 @@ def _folded(node: ast.expr) -> Any:
 
 
 def _literal(text: str) -> Literal | None:
-    """A number, or a constant expression in the operators that mean the same in PTX and in Python."""
+    """Evaluate a number, or a constant expression in the operators that mean the same in PTX and in Python."""
     if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
         raw = bytes.fromhex(text[2:])
         return Literal(struct.unpack(">f" if len(raw) == 4 else ">d", raw)[0], (8 * len(raw), int(text[2:], 16)))
@@ -255,5 +255,5 @@ class _Parser:
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Snippet:
-    """`text` is `normalised`."""
+    """Parse text that is already `normalised`."""
     return _Parser().read(text)

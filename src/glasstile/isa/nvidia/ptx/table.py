@@ -34,7 +34,7 @@ is_positional = cache(_POSITIONAL.fullmatch)
 
 
 def _key(opcode: str) -> _Key:
-    """Modifiers may come in any order, except for the types."""
+    """Return the key of an opcode in the table. Modifiers may come in any order, except for the types."""
     name, *words = opcode.replace("shared::cta", "shared").split(".")
     if name in _ACCESSES:
         words = [word for word in words if not _HINT.fullmatch(word)]
@@ -67,11 +67,11 @@ def _by_key(mnemonic: str) -> dict[_Key, list[Form]]:
 
 
 def forms_of(opcode: str) -> list[Form]:
-    """The forms with this opcode, which differ in their operands. None, if the simulator does not know it."""
+    """Return the forms with this opcode, which differ in their operands. None, if the simulator does not know it."""
     key = _key(opcode)
     return _by_key(key[0]).get(key, [])
 
 
 def relatives(opcode: str) -> list[str]:
-    """The known opcodes of the same instruction."""
+    """Return the known opcodes of the same instruction."""
     return [form.opcode for form in _by_mnemonic().get(opcode.partition(".")[0], ())]

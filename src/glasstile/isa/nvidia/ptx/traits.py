@@ -37,7 +37,10 @@ def _is_weak_or_in_registers(opcode: str) -> bool:
 
 
 def traits_of(opcodes: Iterable[str], pure: bool, ordered: bool) -> Traits:
-    """`pure` and `ordered` are the author's word. An opcode that the table lacks may do whatever they leave open."""
+    """Return the traits of some PTX.
+
+    `pure` and `ordered` are the author's word. An opcode that the table lacks may do whatever they leave open.
+    """
     opcodes = [each for each in opcodes if each not in _BRANCHES]
     parts = [(name, set(modifiers)) for name, *modifiers in (each.split(".") for each in opcodes)]
     known = [form for each in opcodes for form in forms_of(each)[:1]]

@@ -46,7 +46,7 @@ def _ptx(build: Build, places: Places) -> Rows:
 
 
 def _sass(build: Build, places: Places) -> Rows:
-    """Each instruction is labelled with its address."""
+    """Yield the rows of SASS, each labelled with its address."""
     for row in sass_rows(build.binary.image, build.binary.assembly):
         if row.address is None:
             yield -1, row.text, NO_PLACE
@@ -55,7 +55,7 @@ def _sass(build: Build, places: Places) -> Rows:
 
 
 def _amdgcn(build: Build, places: Places) -> Rows:
-    """clang cites line 0 for what it merged or moved. That belongs to no place."""
+    """Yield the rows of AMDGCN. clang cites line 0 for what it merged or moved, and such a row has no place."""
     files, place, is_shown = {}, NO_PLACE, True
     for number, line in enumerate(build.binary.assembly.split("\n"), 1):
         if re.match(r"\s*\.(section|text|amdgpu_metadata)\b", line):
@@ -72,7 +72,7 @@ _READERS = {"source": _source, "ptx": _ptx, "sass": _sass, "amdgcn": _amdgcn}
 
 
 def device_listings(build: Build, places: Places) -> list[dict[str, Any]]:
-    """A stage whose tool is missing or refuses has the error in place of its rows."""
+    """Return the source and the assembly. A stage whose tool is missing or refuses has the error in place of rows."""
     listings = []
     for stage in DEVICE_STAGES[build.chip.vendor]:
         listing: dict[str, Any] = {

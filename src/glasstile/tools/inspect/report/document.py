@@ -51,7 +51,10 @@ def write(kernel: CompiledKernel, path: str | os.PathLike[str], counts: Counts) 
 
 
 def embedded(kernel: CompiledKernel) -> str:
-    """For a notebook. The frame keeps the page and the notebook apart, and the line above it outlives a sanitiser."""
+    """Return the page as markup for a notebook.
+
+    The frame keeps the page and the notebook apart, and the line above it outlives a sanitiser.
+    """
     frame = f'<iframe sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{escape(render(kernel, {}))}"></iframe>'
     markup = f"<div><code>{escape(repr(kernel))}</code>{frame}</div>"
     return markup.encode("ascii", "xmlcharrefreplace").decode()  # the frame has the encoding of whatever holds it

@@ -20,14 +20,14 @@ from glasstile.tools.inspect import listings, traffic
 from glasstile.tools.inspect.barriers import waits
 from glasstile.tools.inspect.report.device_code import device_listings
 from glasstile.tools.inspect.report.places import Places
+from glasstile.tools.inspect.report.shared_map import shared_map
 from glasstile.tools.inspect.report.tiles import pictures
-from glasstile.tools.inspect.report.timeline import shared_map
 
 Counts = Mapping[int, traffic.Counted]  # by variant
 
 
 def sampled(kernel: CompiledKernel, sizes: Mapping[str, Any]) -> Counts:
-    """Each variant runs at its upper limits, unless `sizes` says otherwise."""
+    """Sample each variant's traffic, at its upper limits unless `sizes` says otherwise."""
     return {
         index: traffic.sample(variant.build(), {**limits, **sizes})
         for index, (limits, variant) in enumerate(kernel.variants)
@@ -35,7 +35,7 @@ def sampled(kernel: CompiledKernel, sizes: Mapping[str, Any]) -> Counts:
 
 
 def measured(kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, Any]) -> Counts:
-    """The traffic of the variant that these arguments launch, or without arguments a sample."""
+    """Return the traffic of the variant that these arguments launch, or without arguments a sample."""
     if not args and not named:
         return sampled(kernel, {})
     call = calls.prepare(kernel.variants, tuple(args), dict(named))
@@ -44,7 +44,7 @@ def measured(kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, An
 
 
 def _snapshots(build: Build) -> tuple[dict[str, ir.Program], str | None]:
-    """What `"sim"` runs need not suit a chip. Then these are the stages up to the error."""
+    """Return the IR after each pass, and the error if the chip refuses a program that `"sim"` runs."""
     try:
         return build.snapshots, None
     except Error as problem:
@@ -55,7 +55,7 @@ def _snapshots(build: Build) -> tuple[dict[str, ir.Program], str | None]:
 
 
 def _stages(snapshots: Mapping[str, ir.Program], build: Build, places: Places) -> dict[str, Any]:
-    """Most lines outlive many passes, so each is stored once in `lines`. A stage that changed nothing has no rows."""
+    """Return the stages, with each distinct line stored once in `lines`. A stage that changed nothing has no rows."""
     numbers: dict[tuple[str, int], int] = {}
     stages: list[dict[str, Any]] = []
     before: list[str] = []

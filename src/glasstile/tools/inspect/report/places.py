@@ -38,7 +38,7 @@ class _File:
         return self._starts.get(line, line)
 
     def around(self, line: int) -> range:
-        """The innermost function that holds a line."""
+        """Return the innermost function that holds a line."""
         functions = (node for node in self._nodes if isinstance(node, ast.FunctionDef))
         spans = (range(_first_line(node), (node.end_lineno or 0) + 1) for node in functions)
         nearby = range(max(line - _MARGIN_LINES, 1), max(min(line + _MARGIN_LINES, len(self.lines)), line) + 1)
@@ -67,7 +67,10 @@ class Places:
         return [number for number in dict.fromkeys(map(self.number, locations)) if number != NO_PLACE]
 
     def known(self, where: Location | None) -> int:
-        """The number of what a toolchain cites, if it has one. It may cite a helper, or our file by a longer path."""
+        """Return the number of what a toolchain cites, if it has one.
+
+        It may cite a helper, or our file by a longer path.
+        """
         if where is None:
             return NO_PLACE
         path = os.path.normpath(where.file)
@@ -80,7 +83,7 @@ class Places:
         return self._numbers.get(Location(file, self._files[file].statement(where.line)), NO_PLACE)
 
     def facts(self) -> dict[str, Any]:
-        """`python` has each file's rows as `[line, text, place]`."""
+        """Return the page's data on places. `python` has each file's rows as `[line, text, place]`."""
         python = []
         for name, file in self._files.items():
             shown = sorted({line for where in self._numbers if where.file == name for line in file.around(where.line)})

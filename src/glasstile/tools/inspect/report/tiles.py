@@ -13,7 +13,7 @@ from glasstile.tools.inspect.report.places import Places
 
 
 def _fragment(layout: Layout) -> dict[str, Any]:
-    """The page works out each element's thread and register from the `digits`, as `Layout.owner` and `slot_of` do."""
+    """Describe a fragment by its `digits`, from which the page works out each element's thread and register."""
     threads = np.arange(layout.threads) + layout.first
     return {
         "digits": layout.dims,
@@ -44,7 +44,7 @@ def _shared(buffer: ir.Buffer) -> dict[str, Any]:
 
 
 def pictures(buffers: list[ir.Buffer], places: Places) -> list[dict[str, Any]]:
-    """mbarriers are no tiles, and a fragment has no picture until it has a layout."""
+    """Describe the tiles to draw. mbarriers are none, and a fragment has no picture until it has a layout."""
     return [
         {
             "name": each.name,

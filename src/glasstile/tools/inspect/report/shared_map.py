@@ -11,7 +11,7 @@ from glasstile.tools.inspect.report.places import Places
 _LETTERS = {ir.Mode.READ: "r", ir.Mode.WRITE: "w", ir.Mode.ATOMIC: "rw"}
 
 
-class _Timeline:
+class _Accesses:
     def __init__(self, kernel: ir.Kernel, places: Places) -> None:
         self._places = places
         self._uses: dict[ir.Buffer, dict[int, str]] = {}  # by step
@@ -76,7 +76,10 @@ class _Timeline:
             self.spans.append(span)
 
     def buffer(self, root: ir.Buffer) -> dict[str, Any]:
-        """An mbarrier, or a buffer that is known only by its address, is drawn from the first step to the last."""
+        """Describe a buffer's bytes and uses.
+
+        An mbarrier, or a buffer that is known only by its address, is drawn from the first step to the last.
+        """
         uses = self._uses.get(root, {})
         return {
             "name": root.name,
@@ -92,12 +95,12 @@ class _Timeline:
 
 
 def shared_map(history: Sequence[ir.Kernel], places: Places) -> dict[str, Any] | None:
-    """From one launch after each pass. It is taken when the buffers are placed, and statements are still the user's."""
+    """Return one launch's map, from the last stage at which buffers are placed and statements are still the user's."""
     placed = [each for each in history if each.shared_bytes is not None]
     if not placed:
         return None
     kernel = ([each for each in placed if not each.per_thread] or placed)[-1]
-    timeline = _Timeline(kernel, places)
+    accesses = _Accesses(kernel, places)
     roots = [each for each in kernel.buffers if each.offset_bytes is not None and each.base is None]
-    buffers = [timeline.buffer(root) for root in sorted(roots, key=lambda each: each.offset_bytes or 0)]
-    return {"bytes": kernel.shared_bytes, "steps": timeline.steps, "spans": timeline.spans, "buffers": buffers}
+    buffers = [accesses.buffer(root) for root in sorted(roots, key=lambda each: each.offset_bytes or 0)]
+    return {"bytes": kernel.shared_bytes, "steps": accesses.steps, "spans": accesses.spans, "buffers": buffers}
