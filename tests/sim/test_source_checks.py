@@ -204,6 +204,59 @@ def test_each_thread_stores_the_same_total_on_every_target(target):
     np.testing.assert_array_equal(result_of(body, target, threads=64)[:640], expected)
 
 
+@pytest.mark.also_on("sim:gfx942")
+def test_a_thread_s_total_reaches_a_tensor_by_other_ways(target):
+    def body(A, B, t):
+        total, found, s = T.alloc_var("int32", 0), T.alloc_var("bool", False), T.alloc_shared(64, "int32")
+        for k in T.serial(2):
+            s[t] = total
+            T.copy(s, B[k * 64])
+            for i in T.Parallel(1024):
+                total += A[i]
+        for i in T.Parallel(256):
+            B[256 + i] = total
+        for i in T.Parallel(1024):
+            found = found | (i == 77)
+        if found:
+            B[128 + t] = 1
+
+    sums, found = VALUES.reshape(16, 64).sum(0), result_of(body, target, threads=64)
+    np.testing.assert_array_equal(found[:128], np.append(sums * 0, sums))
+    np.testing.assert_array_equal(found[128:192], np.where(np.arange(64) == 13, 1, -999))
+    np.testing.assert_array_equal(found[256:512], np.tile(2 * sums, 4))
+
+
+@pytest.mark.parametrize("how", ["atomic", "warp", "tree", "reduce"])
+def test_totals_that_are_combined_leave_the_threads_free(how):
+    @T.prim_func
+    def kernel(A: T.Tensor(4096, "float32"), Y: T.Tensor(1, "float32")):
+        with T.Kernel(1, threads=32):
+            t, total, s = T.get_thread_binding(), T.alloc_var("float32", 0), T.alloc_shared(32, "float32")
+            for i in T.Parallel(4096):
+                total += A[i]
+            if how == "atomic":
+                T.atomic_add(Y[0], total)
+            elif how == "warp":
+                for step in T.unroll(5):
+                    total += T.shfl_xor(total, 1 << step)
+                Y[0] = total
+            elif how == "tree":
+                s[t] = total
+                for step in T.serial(5):
+                    if t < 16 >> step:
+                        s[t] += s[t + (16 >> step)]
+                Y[0] = s[0]
+            else:
+                s[t] = total
+                whole = T.alloc_fragment(1, "float32")
+                T.reduce_sum(s, whole, dim=0)
+                T.copy(whole, Y)
+
+    compiled, y = gt.compile(kernel, target="sim:sm_80"), np.zeros(1, np.float32)
+    compiled(np.ones(4096, np.float32), y)
+    assert y[0] == 4096 and "round-robin-loop" not in [each.code for each in compiled.remarks]
+
+
 def meeting(blocks, style):
     """Each block takes 48 KiB, so that an sm_80 holds three."""
 

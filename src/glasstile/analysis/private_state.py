@@ -81,15 +81,52 @@ def draws_from_threads_stream(loop: ir.Parallel) -> bool:
     return bool(roots) and (not is_restarted or ir.THREAD in ir.free_vars(loop.body))
 
 
-def stored_after_loop(loop: ir.Parallel, kernel: ir.Kernel) -> set[ir.Buffer]:
-    """Return the local roots that the loop leaves behind, and that a thread then stores to a tensor as they are."""
-    if not (roots := _state(loop)):
-        return roots
-    statements = list(ir.walk(kernel.body))
-    later = [each for each in statements[statements.index(loop) + len(list(ir.walk((loop,)))) :] if not ir.bodies(each)]
-    flows = [(stmt, _inputs(stmt)) for stmt in later]
-    stored = _reaching(flows, lambda stmt: _writes(stmt, ir.Scope.GLOBAL))
-    combined = _reaching(
-        flows, lambda stmt: isinstance(stmt, ir.Call | ir.Atomic) or _writes(stmt, ir.Scope.SHARED, ir.Scope.FRAGMENT)
-    )
-    return {root for root in roots if root in stored - combined and not starts_by_setting(root, later)}
+def _combines(stmt: ir.Stmt, holders: _Inputs) -> bool:
+    """Whether it joins the values of several threads: a warp operation, an atomic, a reduction, or one by hand."""
+    if isinstance(stmt, ir.Call | ir.Atomic | ir.Reduce | ir.Gemm):
+        return True
+    read = [each.buffer.root for each in ir.loads(*ir.expressions(stmt)) if each.buffer.root in holders]
+    is_update = not ir.roots_read(stmt).isdisjoint(ir.roots_written(stmt))
+    return any(root.scope is not ir.Scope.LOCAL for root in read) and (is_update or len(read) > 1)
+
+
+def _users_if_stored(root: ir.Buffer, later: Sequence[tuple[ir.Stmt, _Inputs]]) -> dict[ir.Stmt, bool]:
+    """Return the statements that the root's value reaches, if it gets to a tensor and is nowhere combined.
+
+    With each comes whether it takes the value from its own thread, and not from a tile.
+    """
+    holders: _Inputs = {root}
+    users = {}
+    for stmt, inputs in later:
+        written = {each for each in ir.roots_written(stmt) if each.scope is not ir.Scope.GLOBAL}
+        if holders.isdisjoint((*inputs, *ir.roots_read(stmt))):
+            holders -= written
+        elif _combines(stmt, holders):
+            return {}
+        else:
+            users[stmt] = not holders.isdisjoint(inputs)
+            holders.update(written, stmt.defines())
+    return users if any(_writes(stmt, ir.Scope.GLOBAL) for stmt in users) else {}
+
+
+def loops_that_show_their_threads(kernel: ir.Kernel) -> dict[ir.Stmt, set[ir.Buffer]]:
+    """Return each parallel loop whose choice of threads shows in a tensor, with the local roots through which it does.
+
+    Those are the loops that leave such a root behind, and the later ones that read it.
+    """
+    found: dict[ir.Stmt, set[ir.Buffer]] = {}
+    loops = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Parallel) and stmt.layout is None]
+    flows = [(stmt, inputs) for stmt, inputs in _with_conditions(kernel.body, set()) if not ir.bodies(stmt)]
+    for loop in filter(_state, loops):
+        inside = set(ir.walk(loop.body))
+        around = (each for each in ir.walk(kernel.body) if isinstance(each, ir.For | ir.While))
+        repeated = {stmt for each in around if loop in ir.walk(each.body) for stmt in ir.walk(each.body)}
+        first = next(position for position, (stmt, _) in enumerate(flows) if stmt in inside)
+        later = [each for each in flows[first:] if each[0] not in inside]
+        again = [each for each in flows[:first] if each[0] in repeated]
+        for root in _state(loop):
+            users = _users_if_stored(root, later + again)
+            readers = (each for each in loops if any(users.get(stmt) for stmt in ir.walk(each.body)))
+            for each in (loop, *readers) if users else ():
+                found.setdefault(each, set()).add(root)
+    return found

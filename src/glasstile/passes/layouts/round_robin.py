@@ -6,7 +6,7 @@ import math
 
 from glasstile import ir
 from glasstile.analysis.groups import Place, rewrite_kernel
-from glasstile.analysis.private_state import draws_from_threads_stream, stored_after_loop
+from glasstile.analysis.private_state import draws_from_threads_stream, loops_that_show_their_threads
 from glasstile.diagnostics import remark
 from glasstile.layout import Layout, thread
 from glasstile.passes.context import Context, kernel_pass
@@ -26,9 +26,9 @@ def assign_round_robin(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def rule(stmt: ir.Stmt, place: Place) -> ir.Stmt | None:
         if not isinstance(stmt, ir.Parallel):
             return None
-        if roots := stored_after_loop(stmt, kernel):
+        if roots := shown.get(stmt):
             names = ", ".join(sorted(f"`{root.name}`" for root in roots))
-            why = f"each thread stores its own {names} after this loop"
+            why = f"a tensor gets each thread's own {names}, which depends on the iterations that the thread runs"
             fix = "combine the threads' values with a reduction or an atomic"
         elif draws_from_threads_stream(stmt):
             why = "this loop draws from each thread's random numbers"
@@ -54,5 +54,7 @@ def assign_round_robin(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             (lane,), (count,), (turns,), Layout((count,), [[thread(count, 1)]], count, first), loc=stmt.loc
         )
 
-    has_state = any(buffer.scope is ir.Scope.LOCAL for buffer in kernel.buffers)
-    return rewrite_kernel(kernel, rule) if has_state else kernel
+    if not any(buffer.scope is ir.Scope.LOCAL for buffer in kernel.buffers):
+        return kernel
+    shown = loops_that_show_their_threads(kernel)
+    return rewrite_kernel(kernel, rule)

@@ -242,7 +242,7 @@ def _serialised(data: Array, at: Array, update: Callable[..., Array], operands: 
 
 
 def _serialised_swaps(data: Array, at: Array, expected: Array, new: Array, order: Array) -> Array:
-    """`_serialised` for a compare-and-swap, in few rounds: at each address, the first lane that would succeed is next."""
+    """Serialise compare-and-swaps in few rounds: at each address, the first lane that would succeed is next."""
     old = np.empty(len(at), data.dtype)
     while True:
         old[order] = data[at[order]]
