@@ -8,7 +8,7 @@ __all__ = ["cdiv", "next_power_of_2"]
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up. It also takes run-time sizes and arrays."""
-    return (a + b - 1) // b
+    return (a + b - 1) // b if isinstance(b, int) and b > 0 else a // b + (a % b != 0)
 
 
 def next_power_of_2(number: int) -> int:

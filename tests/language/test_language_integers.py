@@ -146,6 +146,50 @@ def test_min_and_max_compare_in_the_wide_type(target):
     np.testing.assert_array_equal(got, [a.min(1)[::-1], -a.min(1), a.min(1), [a.min()] * 4])
 
 
+@pytest.mark.parametrize("scope", ["fragment", "local"])
+def test_reductions_and_scans_compare_in_the_wide_type(scope, target):
+    def body(A, _, Out):
+        allocate = getattr(T, f"alloc_{scope}")
+        wide, least = allocate((4, 4), "int64"), allocate(4, "int32")
+        T.copy(A, wide)
+        T.reduce_min(wide, least, dim=1)
+        T.copy(least, Out[0, :])
+        if scope == "fragment":
+            running = allocate((4, 4), "int32")
+            for i, j in T.Parallel(4, 4):
+                wide[i, j] = -A[i, j]
+            T.cummax(wide, running, dim=1)
+            T.copy(running, Out[1:, :])
+
+    a, wanted = np.random.default_rng(0).integers(5, 50, (4, 4)), poison(5, 4)
+    a[:, 2] = 2**40 + 1
+    wanted[0], wanted[1:] = a.min(1), np.maximum.accumulate(-a, 1) if scope == "fragment" else -99
+    got = launch(body, a, ints(0), poison(5, 4), target=target, threads=1 if scope == "local" else 32)
+    np.testing.assert_array_equal(got, wanted)
+
+
+def test_constant_bounds_beyond_int32_give_a_wide_loop_variable(target):
+    def body(_, __, Out):
+        for offset in range(0, 2**32, 2**30):
+            Out[offset >> 30] = offset
+
+    got = launch(body, ints(0), ints(0), np.zeros(4, np.int64), target=target, threads=1)
+    np.testing.assert_array_equal(got, range(0, 2**32, 2**30))
+
+
+def test_an_assertion_on_sizes_is_exported_whatever_it_divides_by(tmp_path):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(A: T.Tensor((n,), "int32")):
+        with T.Kernel(1, threads=32):
+            assert n * 5 % 96 == T.ceildiv(n, 7) % 3
+            A[T.get_thread_binding()] = 1
+
+    gt.compile(kernel, target="cuda:sm_80").export(tmp_path)
+    assert any("96" in each.read_text() for each in tmp_path.glob("*.c"))
+
+
 def test_a_name_wraps_as_data_although_it_is_an_index_elsewhere(target):
     def body(A, X, Out):
         for i in T.Parallel(2):

@@ -13,7 +13,7 @@ from glasstile.language.tracer.buffers import Element, Handle, Slice, check_insi
 from glasstile.language.tracer.extents import sources
 from glasstile.language.tracer.sharing import check_iterations
 from glasstile.language.tracer.tracing import Kind, current, emit, error, here, launch, settled
-from glasstile.language.tracer.values import Value, to_expr, type_of
+from glasstile.language.tracer.values import Value, as_term, to_expr, type_of
 from glasstile.language.tracer.vectors import Vector, to_vector
 
 _ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")} | {"consume": "acquire"}
@@ -33,17 +33,8 @@ def _check_target(op: str, buffer: ir.Buffer) -> None:
         raise error("dtype", f"a bitwise atomic needs integers, but `{buffer.name}` is {buffer.dtype}")
 
 
-def _in_type(op: str, value: ir.Expr, element: ir.DType) -> ir.Expr:
-    """The value in the element's type. One that is too large to win a `min` must not wrap and win it."""
-    if op in ("min", "max") and element.is_integer and value.dtype.is_integer:
-        (least, greatest), (low, high) = ir.finite_range(element), ir.finite_range(value.dtype)
-        if high > greatest if op == "min" else low < least:
-            value = ir.op(op, value, greatest if op == "min" else least)
-    return ir.cast(value, element)
-
-
 def _as_operand(op: str, value: Any, element: ir.DType) -> ir.Expr:
-    return _in_type(op, to_expr(value, None if type_of(value).is_integer else element), element)
+    return as_term(op, to_expr(value, None if type_of(value).is_integer else element), element)
 
 
 def _on_element(op: str, element: Element, value: Any, order: str, returns: bool) -> Any:
@@ -60,7 +51,7 @@ def _on_tile(op: str, target: ir.Region, source: ir.Region | ir.Expr, order: str
 
     def body(at: Sequence[ir.Expr]) -> ir.Body:
         value = ir.Load(source.buffer, source.at(at)) if isinstance(source, ir.Region) else source
-        operand = _in_type(op, value, target.buffer.dtype)
+        operand = as_term(op, value, target.buffer.dtype)
         return (ir.Atomic(op, target.buffer, target.at(at), operand, order=order),)
 
     check_iterations(target.shape)

@@ -24,6 +24,8 @@ from glasstile.language.tracer.sharing import check_iterations, counters, serial
 from glasstile.language.tracer.tracing import current, emit, error, here, let, settled
 from glasstile.language.tracer.values import Value, public, to_expr, to_index, to_int
 
+_MOST_HELD = 1 << 14  # elements of a fragment that a copy goes through
+
 
 def is_per_thread(*regions: ir.Region) -> bool:
     return current().in_parallel or any(region.buffer.scope is ir.Scope.LOCAL for region in regions)
@@ -60,10 +62,13 @@ def _moved(source: ir.Region, target: ir.Region, order: Callable[[Any], Any] = t
 
 
 def _held(source: ir.Region, per_thread: bool) -> ir.Region:
-    """A copy of a box in registers, so that what overlaps it can be written. Too large a box is left where it is."""
+    """A copy of a box in registers, so that what overlaps it can be written. Too large a box is left where
+    it is, and the simulator then reports an overlap as a race.
+    """
     extents = zip(source.shape, (source.buffer.shape[axis] for axis in source.axes))
     dims = tuple(extent if isinstance(extent, int) else size for extent, size in extents)
-    if not dims or not all(isinstance(each, int) for each in dims) or math.prod(dims) > limits.LOCAL_ELEMENTS:  # type: ignore[arg-type]
+    most = limits.LOCAL_ELEMENTS if per_thread else _MOST_HELD
+    if not dims or not all(isinstance(each, int) for each in dims) or math.prod(dims) > most:  # type: ignore[arg-type]
         return source
     scope = ir.Scope.LOCAL if per_thread else ir.Scope.FRAGMENT
     buffer = ir.Buffer(f"{source.buffer.name}_moved", source.buffer.dtype, dims, scope, loc=here())

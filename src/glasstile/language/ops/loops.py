@@ -16,7 +16,7 @@ from glasstile.language.tracer import limits, moments
 from glasstile.language.tracer.extents import Extent, distance, to_extent
 from glasstile.language.tracer.sharing import finish_parallel
 from glasstile.language.tracer.tracing import Block, Kind, check_limit, current, emit, error, in_kernel, let, settled
-from glasstile.language.tracer.values import Value, public, select, to_index, to_int
+from glasstile.language.tracer.values import Value, select, to_index, to_int, wrap
 from glasstile.language.tracer.variables import variable_at
 
 
@@ -88,7 +88,9 @@ class Range(Loop):
         if trips is not None and self.kind is not ir.LoopKind.SERIAL:
             self.block.unrolled *= max(trips, 1)
             check_limit(self.block.unrolled, limits.UNROLLED_TRIPS, "unrolled iterations", "use `T.serial`")
-        return Value(self.var if direct else let(name, start + self.var * step))
+        is_wide = ir.INT64 in (start.dtype, self.stop.dtype, step.dtype)
+        trip = ir.cast(self.var, ir.INT64) if is_wide else self.var
+        return Value(self.var if direct else let(name, start + trip * step))
 
     def close(self) -> None:
         body = current().close(self.block)
@@ -220,7 +222,7 @@ class Persistent(Loop):
         first, within = self.tile // per_panel * widest, self.tile % per_panel
         even = columns is not None and group is not None and (columns <= group or columns % group == 0)
         width = widest if even else let("width", ir.minimum(widest, last - first))
-        return tuple(map(public, (*ir.unravel(within // width, leading), first + within % width)))
+        return tuple(map(wrap, (*ir.unravel(within // width, leading), first + within % width)))
 
     def close(self) -> None:
         emit(ir.If(self.tile < self.total, current().close(self.block), loc=self.block.loc))

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 from glasstile import ir
 from glasstile.language.ops import maths
-from glasstile.language.ops.copies import copy, fill
+from glasstile.language.ops.copies import copy, fill, for_each
 from glasstile.language.ops.loops import grid
 from glasstile.language.ops.memory import alloc_var, allocate
 from glasstile.language.tracer.buffers import Element, Handle, Slice, static_region, to_buffer, to_element, to_region
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.narrow import widened
 from glasstile.language.tracer.sharing import counters, serial_loops
-from glasstile.language.tracer.tracing import current, emit, error, settled
-from glasstile.language.tracer.values import Value, public, to_condition, to_int
+from glasstile.language.tracer.tracing import current, emit, error, here, settled
+from glasstile.language.tracer.values import Value, as_term, may_wrap_and_win, public, to_condition, to_int
 
 _REDUCERS = ("sum", "max", "min", "bitand", "bitor", "bitxor")
 
@@ -138,11 +138,26 @@ def reduce(
         raise error("dtype", "a bitwise reduction needs integers")
     # TileLang has `annotations` in the place of `nan_propagate`, and takes that flag from them too.
     given = (each.get("nan_propagate") if isinstance(each, Mapping) else each for each in (nan_propagate, annotations))
-    stmt = ir.Reduce(op, source, target, axis, bool(clear), any(given))
+    stmt = ir.Reduce(op, _as_terms(op, source, target.buffer.dtype), target, axis, bool(clear), any(given))
     if source.buffer.scope is target.buffer.scope is ir.Scope.LOCAL:
         return _reduce_privately(stmt)
     check_on_chip(source, target)
     emit(stmt)
+
+
+def _as_terms(op: str, source: ir.Region, dtype: ir.DType) -> ir.Region:
+    """The source, or where a plain cast would change the order of its integers, a copy of it in `dtype`."""
+    if not may_wrap_and_win(op, source.buffer.dtype, dtype):
+        return source
+    per_thread = source.buffer.scope is ir.Scope.LOCAL
+    scope = ir.Scope.LOCAL if per_thread else ir.Scope.FRAGMENT
+    terms = ir.Region.whole(ir.Buffer(f"{source.buffer.name}_terms", dtype, source.extents, scope, loc=here()))
+
+    def body(at: Sequence[ir.Expr]) -> ir.Body:
+        return (ir.Store(terms.buffer, terms.at(at), as_term(op, ir.Load(source.buffer, source.at(at)), dtype)),)
+
+    for_each(source.shape, per_thread, body)
+    return terms
 
 
 def check_on_chip(*regions: ir.Region) -> None:
@@ -214,7 +229,7 @@ def _scan(op: str) -> Callable[..., None]:
         if source.shape != target.shape:
             raise error("shape", f"`{src!r}` has shape {source.shape}, but `{dst!r}` has {target.shape}")
         check_on_chip(source, target)
-        emit(ir.Scan(op, source, target, axis_of(src, source, dim), bool(reverse)))
+        emit(ir.Scan(op, _as_terms(op, source, target.buffer.dtype), target, axis_of(src, source, dim), bool(reverse)))
 
     apply.__name__ = apply.__qualname__ = f"cum{op}"
     return apply

@@ -181,6 +181,21 @@ def _scalar_of(kind: dtypes.dtype, value: Any) -> Value:
     return wrap(to_expr(value, kind))
 
 
+def may_wrap_and_win(op: str, source: ir.DType, target: ir.DType) -> bool:
+    """Whether an integer that would lose a `min` or a `max` may win it, once it is cast to `target`."""
+    if op not in ("min", "max") or not (source.is_integer and target.is_integer):
+        return False
+    (low, high), (least, greatest) = ir.finite_range(source), ir.finite_range(target)
+    return high > greatest if op == "min" else low < least
+
+
+def as_term(op: str, value: ir.Expr, dtype: ir.DType) -> ir.Expr:
+    """Return a value as an operand of `op` in `dtype`. An integer that is too large to win a `min` still loses it."""
+    if may_wrap_and_win(op, value.dtype, dtype):
+        value = ir.op(op, value, ir.identity(op, dtype).value)
+    return ir.cast(value, dtype)
+
+
 def to_condition(value: Any) -> ir.Expr:
     expr = to_expr(value)
     if isinstance(expr, ir.Const):

@@ -17,6 +17,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.arith.normal import SIGNED, Interval
+from glasstile.isa.records import Precondition
 from glasstile.passes.context import Context, kernel_pass
 
 _LARGEST_OFFSET = 1 << 48  # in elements, of a tensor whose size is known only at run time
@@ -119,6 +120,8 @@ class _Legalizer:
         return ir.select(ir.eq(below, 0), 0, result) if is_quotient and not least_divisor else result
 
     def statement(self, stmt: ir.Stmt) -> ir.Stmt:
+        if ir.is_call(stmt, Precondition):  # the host evaluates it
+            return stmt
         places = stmt.indices if isinstance(stmt, ir.Store | ir.Atomic) else ()
         within = _offsets(stmt.buffer) if isinstance(stmt, ir.Store | ir.Atomic) else None
         return ir.map_operands(stmt, lambda expr: self.expr(expr, within if expr in places else None))

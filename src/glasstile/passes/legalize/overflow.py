@@ -11,6 +11,7 @@ from glasstile import ir
 from glasstile.analysis.positions import Positions, own_positions, position_operands
 from glasstile.arith import Facts, rewrite_with_facts
 from glasstile.arith.normal import SIGNED
+from glasstile.isa.records import Precondition
 from glasstile.passes.context import Context, kernel_pass, program_pass
 
 
@@ -50,6 +51,8 @@ class _Marker:
                 return (own,)
             twin = self._twins[stmt.var] = ir.Var(stmt.var.name, stmt.var.dtype)
             return own, replace(stmt, var=twin, value=as_data)
+        if ir.is_call(stmt, Precondition):  # the host evaluates it, exactly
+            return (stmt,)
         positions = own_positions(stmt)
         marked = ir.map_operands(stmt, lambda expr: self._expr(expr, expr in positions))
         return (stmt, marked) if isinstance(stmt, ir.Assume) and marked is not stmt else (marked,)
