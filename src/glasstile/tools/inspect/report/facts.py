@@ -145,7 +145,7 @@ def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, An
         "traffic": [
             {**asdict(each), "place": places.number(Location(each.file, each.line))} for each in counted.records
         ],
-        "trafficBasis": counted.basis,
+        "trafficBasis": counted.basis or None,
         "trafficIsPartial": counted.is_partial,
         "stopped": counted.stopped and _stop(counted.stopped, places),
         **places.facts(),
