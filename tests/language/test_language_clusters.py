@@ -104,3 +104,21 @@ def test_bindings_make_up_launches(target):
 def test_a_mistake_is_refused_at_its_line(tmp_path, kind, words, line):
     with refused(kind, words):
         execute(tmp_path, in_kernel(line))
+
+
+def test_a_cluster_extends_along_every_axis(hopper):
+    @T.prim_func
+    def main(Out: T.Tensor((4, 6, 2, 2), "int32")):
+        with T.ClusterKernel(4, 6, 2, threads=32, cluster_dims=(2, 2, 2)) as (x, y, z):
+            mine, inbox = T.alloc_shared(1, "int32"), T.alloc_shared(1, "int32")
+            T.fill(mine, x * 100 + y * 10 + z)
+            T.cluster_sync()
+            T.copy_cluster(mine, inbox, dst_block=T.block_rank_in_cluster() ^ 2)
+            T.cluster_sync()
+            Out[x, y, z, 0], Out[x, y, z, 1] = inbox[0], T.block_rank_in_cluster() + 10 * T.get_cluster_id(1)
+
+    (x, y, z), out = np.indices((4, 6, 2)), np.full((4, 6, 2, 2), -1, np.int32)
+    gt.compile(main, target=hopper)(out)
+    np.testing.assert_array_equal(
+        out, np.stack([x * 100 + (y ^ 1) * 10 + z, x % 2 + y % 2 * 2 + z * 4 + y // 2 * 10], -1)
+    )

@@ -23,8 +23,8 @@ def _from(module: str, *names: str) -> dict[str, Any]:
     return {name: f"{module}:{name}" for name in names}
 
 
-def _missing(what: str, fix: str, *names: str) -> dict[str, Any]:
-    return {name: Missing(f"`{name}` ({what})", fix) for name in names}
+def _missing(fix: str, *names: str) -> dict[str, Any]:
+    return {name: Missing(name, fix) for name in names}
 
 
 def _each(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -201,7 +201,7 @@ _TESTING = {
     **_REQUIREMENTS,
     **_from("glasstile.testing", "set_random_seed"),
     **dict.fromkeys(("default_target_is_cutedsl", "ascend_backend_compiled"), torch_cuda.constantly(False)),
-    **_missing("a harness for timings", "time the kernels with `do_bench`", "process_func", "regression"),
+    **_missing("time the kernels with `do_bench`", "process_func", "regression"),
     "without_kernel_cache": testing.without_kernel_cache,
     "torch_assert_close": testing.assert_close,
 }
@@ -209,7 +209,7 @@ _TIR = {
     **_LANGUAGE,
     **{"const": tvm_script.constant, "convert": tvm_script.itself, "BufferRegion": Slice},
     **{"all": T.And, "any": T.Or, "indexdiv": T.floordiv, "indexmod": T.floormod, "div": T.Div, "power": T.pow},
-    **_missing("a map between indices", "use a `T.Layout`, or a plain function", "IndexMap"),
+    **_missing("use a `T.Layout`, or a plain function", "IndexMap"),
 }
 _REGISTRY = dict.fromkeys(("register_func", "register_global_func"), tvm.register_func)
 _PASSES = {

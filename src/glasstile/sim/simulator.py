@@ -23,6 +23,7 @@ from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
 from glasstile.sim.engine.watch import Edge
 from glasstile.sim.instructions import barriers, cluster, machine, parallel, printing, statements, warpgroups  # noqa: F401 (as above)
+from glasstile.sim.state.host_memory import HostMemory
 from glasstile.sim.state.settings import Settings
 from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes
 
@@ -101,7 +102,11 @@ class Simulator:
         return places
 
     def run(
-        self, tensors: Sequence[Array], scalars: Mapping[ir.Var, Any], after_launch: Callable[[], object] = lambda: None
+        self,
+        tensors: Sequence[Array],
+        scalars: Mapping[ir.Var, Any],
+        after_launch: Callable[[], object] = lambda: None,
+        host_memory: HostMemory | None = None,
     ) -> None:
         """Update `tensors`, which are in the order of `program.tensors`, in place, or raise a `KernelFault`."""
         settings, places = self.settings, self._bind(tensors, scalars)
@@ -113,6 +118,7 @@ class Simulator:
                     grids = ", ".join(str(launch.grid) for launch in launches)
                     raise ArgumentError("blocks", f"the simulator is to run block {index}, but the grid is {grids}")
             for launch, batches in zip(launches, self._batches):
+                launch.host_memory = host_memory
                 with launch.watching_tensors():
                     _run_launch(launch, batches)
                 after_launch()

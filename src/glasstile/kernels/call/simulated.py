@@ -22,6 +22,7 @@ from glasstile.runtime.prints.capture import Output
 from glasstile.runtime.prints.stops import open_debugger
 from glasstile.runtime.tensors import HOST
 from glasstile.sim.instructions.printing import Listener, Stop, listening
+from glasstile.sim.state.host_memory import HostMemory
 
 _POISON_LIMIT_BYTES = 2**28  # larger outputs stay untouched, since a kernel may write only a few of their pages
 
@@ -79,7 +80,7 @@ def _listening(log: LogFormat | None) -> Iterator[Callable[[], None]]:
 
 def _simulate(build: Build, arrays: list[NDArray[Any]], call: Call) -> None:
     with _listening(build.plan.log) as deliver:
-        build.simulator.run(arrays, call.values, after_launch=deliver)
+        build.simulator.run(arrays, call.values, after_launch=deliver, host_memory=HostMemory())
 
 
 def run(call: Call, chip: Chip | None) -> Any:

@@ -67,26 +67,29 @@ class Kernel:
             raise error("type", f"the name of a kernel is a string, not {name!r}")
         self.name = name
         if cluster_dims is not None:
-            self._set_cluster(_sizes(cluster_dims, "`cluster_dims`"), extents[0])
+            self._set_cluster(_sizes(cluster_dims, "`cluster_dims`"), (*extents, 1, 1))
 
-    def _set_cluster(self, cluster: tuple[int, ...], blocks: Any) -> None:
-        if cluster[1:] != (1, 1):
-            raise error("unsupported", "a cluster can only extend along x", "swap the axes of the grid")
-        check_limit(cluster[0], _MOST_CLUSTER_BLOCKS, "blocks in a cluster")
-        if isinstance(blocks, int) and blocks % cluster[0]:
-            raise error("launch", f"{blocks} blocks do not divide into clusters of {cluster[0]}")
-        self.launch.options["cluster"] = cluster[0]
+    def _set_cluster(self, cluster: tuple[int, ...], grid: tuple[Any, ...]) -> None:
+        """The blocks of a cluster are launched side by side along x, and work out their indices from their ranks."""
+        check_limit(math.prod(cluster), _MOST_CLUSTER_BLOCKS, "blocks in a cluster")
+        for axis, blocks, size in zip("xyz", grid, cluster):
+            if isinstance(blocks, int) and blocks % size:
+                raise error("launch", f"{blocks} blocks do not divide into clusters of {size}")
+            if not isinstance(blocks, int) and size > 1 and axis != "x":
+                fix = "swap the axes of the grid, so that x has the run-time extent"
+                raise error("run_time_value", f"clusters along {axis} need a constant number of blocks there", fix)
+        self.launch.cluster, self.launch.options["cluster"] = cluster, math.prod(cluster)
 
     def __enter__(self) -> Any:
-        tracer, grid = current(), self.launch.grid
+        tracer, rank = current(), len(self.launch.grid)
         self.condition = ir.all_of([block.condition for block in tracer.block.outwards()])
         tracer.launch, self.block = self.launch, tracer.open(Kind.KERNEL)
         tracer.ranges[ir.THREAD] = 0, self.launch.thread_count - 1
-        for var, extent, most in zip(ir.BLOCK, grid, ir.MAX_GRID):
+        for var, extent, most in zip(ir.BLOCK[:rank], _launched_grid(self.launch), ir.MAX_GRID):
             tracer.ranges[var] = 0, (ir.as_int(extent) or most) - 1
         for promise in tracer.promises:
             emit(promise)
-        return _OnlyIndex(ir.BLOCK[0]) if len(grid) == 1 else tuple(map(Value, ir.BLOCK[: len(grid)]))
+        return _OnlyIndex(ir.BLOCK[0]) if rank == 1 else tuple(get_block_bindings())
 
     def __exit__(self, failure: Any, *_: Any) -> None:
         if failure is not None:
@@ -94,7 +97,7 @@ class Kernel:
         tracer, opened = current(), self.launch
         body = _with_private_fragments(with_whole_bytes(tracer.close(self.block)))
         tracer.launch = None
-        x, y, z = (*opened.grid, ir.ONE, ir.ONE)[:3]
+        x, y, z = _launched_grid(opened)
         name, taken = self.name or tracer.name, {kernel.name for kernel in tracer.kernels}
         kernel = ir.Kernel(
             f"{name}_{len(tracer.kernels)}" if name in taken else name,
@@ -108,6 +111,11 @@ class Kernel:
         )
         _check_own_buffers(kernel, tracer.kernels)
         tracer.kernels.append(kernel)
+
+
+def _launched_grid(opened: Launch) -> tuple[ir.Expr, ...]:
+    (x, y, z), (_, along_y, along_z) = (*opened.grid, ir.ONE, ir.ONE)[:3], opened.cluster
+    return x * (along_y * along_z), y // along_y, z // along_z
 
 
 def _check_own_buffers(kernel: ir.Kernel, earlier: list[ir.Kernel]) -> None:
@@ -196,8 +204,11 @@ def get_thread_extents() -> list[int]:
 
 def get_block_binding(dim: int = 0) -> Value:
     """The block's index along x, y or z."""
-    launch()
-    return Value(ir.BLOCK[_dimension(dim)])
+    cluster, axis, size = launch().cluster, _dimension(dim), get_cluster_size()
+    if size == cluster[0]:
+        return Value(ir.BLOCK[axis])
+    number = ir.BLOCK[axis] if axis else ir.BLOCK[0] // size
+    return Value(number * cluster[axis] + ir.BLOCK[0] // math.prod(cluster[:axis]) % cluster[axis])
 
 
 def get_block_bindings() -> list[Value]:
@@ -205,12 +216,12 @@ def get_block_bindings() -> list[Value]:
 
 
 def block_rank_in_cluster() -> Value:
-    return get_block_binding() % get_cluster_size()
+    return Value(ir.BLOCK[0]) % get_cluster_size()
 
 
 def get_cluster_dims() -> list[int]:
     """The blocks of a cluster along x, y and z."""
-    return [launch().options.get("cluster", 1), 1, 1]
+    return list(launch().cluster)
 
 
 def get_cluster_size() -> int:

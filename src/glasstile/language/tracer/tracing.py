@@ -165,6 +165,7 @@ class Launch:
     options: dict[str, Any] = field(default_factory=dict)
     layout_hints: dict[ir.Buffer, Any] = field(default_factory=dict)
     combiners: list[Any] = field(default_factory=list)  # of the open `T.attr` blocks
+    cluster: tuple[int, ...] = (1, 1, 1)
     of_bindings: Any = None  # set where `T.thread_binding` opened it
     stream: Any = None  # the variables of `T.rng_init`
 

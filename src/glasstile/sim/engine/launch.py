@@ -22,6 +22,7 @@ from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.engine.taints import AnyOrigin
 from glasstile.sim.engine.watch import Edge
+from glasstile.sim.state.host_memory import HostMemory
 from glasstile.sim.state.storage import (
     ADDRESS_SPACE_BITS,
     FIRST_ADDRESS,
@@ -50,10 +51,10 @@ def _foreign_address(strand: Strand, addresses: Any, lanes: Any) -> KernelFault:
     if _NULL_PAGE_BYTES <= address < FIRST_ADDRESS // 2:
         return strand.fault(
             "out_of_bounds",
-            "the simulator cannot follow a pointer from outside the kernel, such as one in a table of pointers",
+            f"the pointer {address:#x} leads into no writable NumPy array or PyTorch tensor on the host",
             lanes,
-            notes=[f"the address is {address:#x}, and the kernel may well be right: a GPU can follow it"],
-            fix="to simulate it, pass one tensor and a table of offsets into it",
+            notes=["the simulator follows a table of pointers only in a plain call of the kernel, in one process"],
+            fix="keep the arrays alive and on the CPU, and stay inside them",
         )
     fix = "compute the pointer from the address of an element of one of the kernel's tensors"
     return strand.fault("out_of_bounds", f"the global address {address:#x} lies in no tensor", lanes, fix=fix)
@@ -94,6 +95,7 @@ class Launch:
         self.tensor_map_places: dict[int, BoundBuffer] = {}
         self.boxes: dict[object, dict[tuple[int, ...], Any]] = {}  # where regions of tensors have been found to lie
         self.random = None if settings.seed is None else np.random.default_rng(settings.seed)
+        self.host_memory: HostMemory | None = None  # set where pointers into it may be followed
         self.changes = 0
         self.mailboxes: dict[tuple[RaceChecker | None, int], dict[int, Array]] = {}
         self.origins: list[AnyOrigin] = []
@@ -123,7 +125,7 @@ class Launch:
         try:
             yield
         finally:
-            for place in self._tensors:
+            for place in (*self._tensors, *(self.host_memory.places.values() if self.host_memory else ())):
                 place.storage.shadow = None
 
     def tensors_at(self, strand: Strand, address: Any, mask: Any) -> list[tuple[BoundBuffer, Any]]:
@@ -138,10 +140,25 @@ class Launch:
                 for each in np.unique(numbers)
             ]
         found = [(number, lanes) for number, lanes in found if lanes is None or lanes.any()]
+        places = [(self._tensors[number], lanes) for number, lanes in found if 0 <= number < len(self._tensors)]
         for number, lanes in found:
             if not 0 <= number < len(self._tensors):
-                raise _foreign_address(strand, address, lanes)
-        return [(self._tensors[number], lanes) for number, lanes in found]
+                places += self._host_arrays_at(strand, address, lanes)
+        return places
+
+    def _host_arrays_at(self, strand: Strand, address: Any, mask: Any) -> Iterator[tuple[BoundBuffer, Any]]:
+        if self.host_memory is None:
+            raise _foreign_address(strand, address, mask)
+        numbers = self.host_memory.numbers(address)
+        for number in np.unique(numbers).tolist():
+            if (lanes := (numbers == number) & (strand.active if mask is None else mask)).any():
+                if not number:
+                    raise _foreign_address(strand, address, lanes)
+                place = self.host_memory.place(number)
+                if place.storage.shadow is None and self.info.settings.check:
+                    place.storage.shadow = Shadow(place.end, lasting=True)
+                    self.written.append([place.storage])
+                yield place, lanes
 
     def origin(self, origin: AnyOrigin) -> np.uint8:
         """Return the taint for a read. One line and buffer have one taint, which stands for their latest such read."""

@@ -61,6 +61,7 @@ def _pieces(ranges: Array, storage: Storage) -> list[slice | Array]:
 
 
 def _work(launch: Launch, clusters: Sequence[int], storages: list[Storage], pipe: Connection) -> None:
+    launch.host_memory = None  # what a fork wrote there would be lost
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     found: dict[tuple[Storage, bool], list[Array]] = {
         (each, writes): [] for each in storages for writes in (False, True)
