@@ -106,9 +106,10 @@ class _Legalizer:
         match a:  # the normal form of `ceildiv(n, 128)` and of `(n - 1) // 128` holds `n + 127`, which may not fit
             case ir.Op("add", (rest, ir.Const(extra))) if 0 < extra < divisor and high > ir.finite_range(a.dtype)[1]:
                 if rounds_down and low < 0:
-                    small = ir.wrapped(self._division("floormod", rest, b) + extra)
-                    part = ir.op("udiv" if is_quotient else "urem", small, b)
-                    return self._division("floordiv", rest, b) + part if is_quotient else part
+                    remainder = self._division("floormod", rest, b)
+                    if not is_quotient:
+                        return ir.op("urem", ir.wrapped(remainder + extra), b)
+                    return self._division("floordiv", rest, b) + ir.cast(remainder >= divisor - extra, a.dtype)
                 is_power = False
         if rounds_down and is_power:
             return above >> divisor.bit_length() - 1
