@@ -85,7 +85,7 @@ class Contender:
         self.peers = dict(_usable(peers))
         expected = next(iter(self.peers.values()))().float()
         for position, kernel in enumerate(kernels):
-            args[-1].fill_(float("nan"))
+            args[-1].fill_(float("nan") if args[-1].is_floating_point() else torch.iinfo(args[-1].dtype).max)
             kernel(*args)
             error = ((args[-1].float() - expected).norm() / expected.norm()).item()
             assert error < SUITES[self.suites[row]][1], f"wrong result of tiling {position}: relative error {error}"

@@ -135,7 +135,16 @@ def run(entrants, args, record):
     for row, (_, count) in rows.items():
         for entrant in entrants:
             entrant.compile(row, count)
-    about = {each.name: each.call("describe") for each in entrants}
+    about = {}
+    for entrant in list(entrants):
+        try:
+            about[entrant.name] = entrant.call("describe")
+        except Exception as error:
+            if entrant.name == "glasstile":
+                raise
+            print(f"{entrant.name} does not start, and is left out: {error!r}")
+            entrant.stop()
+            entrants.remove(entrant)
     versions = {name: each["version"] for name, each in about.items()}
     record({"card": about["glasstile"]["card"], "torch": about["glasstile"]["torch"], "versions": versions})
     names = "".join(f"{Path(each.name).name[-10:]:>11}" for each in entrants)

@@ -1,28 +1,23 @@
 """The examples, against the vendor's libraries. Every launch starts its own sums from zero."""
 
+import importlib
 import math
 from contextlib import suppress
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from attention import attention
-from attention_backward import attention_backward
-from convolution import convolution
-from decode import decode
 from example_data import block_scaled_operands, half, int4_weights
-from fp8_block_scaled import BLOCK, fp8_block_scaled
+from fp8_block_scaled import BLOCK
 from harness import WORKLOADS, Case, normal
-from int4_matmul import int4_matmul
-from layer_norm import layer_norm
-from matmul import matmul
-from mla_decode import mla_decode
-from rmsnorm import rmsnorm
-from softmax import softmax
-from top_k import top_k, top_k_of_long_rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+
+
+def example(module, name=None):
+    """A kernel's factory, imported when it is called: another checkout that lacks it loses only its rows."""
+    return lambda *args, **options: getattr(importlib.import_module(module), name or module)(*args, **options)
 
 
 def attend(backend, *args, **options):
@@ -43,7 +38,7 @@ def matmul_case(m, n, k, dtype):
 
     tk = 128 // getattr(torch, dtype).itemsize
     tilings = [((128, 256, tk), 3, 256), ((256, 128, tk), 3, 256), ((128, 128, tk), 4, 128), ((64, 128, tk), 5, 128)]
-    return Case([partial(matmul, m, n, k, *t, dtype=dtype) for t in tilings], data)
+    return Case([partial(example("matmul"), m, n, k, *t, dtype=dtype) for t in tilings], data)
 
 
 def attention_case(batch, length, width, causal):
@@ -54,7 +49,7 @@ def attention_case(batch, length, width, causal):
         return (q, k, v, out), attentions(q, k, v, is_causal=causal)
 
     tilings = [((128, 128), 2, 256), ((128, 64), 2, 256), ((64, 64), 2, 128)] + [((192, 128), 2, 384)] * (width <= 64)
-    return Case([partial(attention, batch, heads, length, width, causal, *t) for t in tilings], data)
+    return Case([partial(example("attention"), batch, heads, length, width, causal, *t) for t in tilings], data)
 
 
 def decode_case(batch, length, splits):
@@ -64,7 +59,7 @@ def decode_case(batch, length, splits):
         part, mass = normal(batch, 8, 4, splits, 128, dtype="float32"), normal(batch, 8, 4, splits, dtype="float32")
         return (q, k, v, part, mass, out), attentions(q, k, v)
 
-    return Case([partial(decode, batch, 8, 4, length, 128, splits, tk) for tk in (64, 128)], data)
+    return Case([partial(example("decode"), batch, 8, 4, length, 128, splits, tk) for tk in (64, 128)], data)
 
 
 def rmsnorm_case(rows, cols):
@@ -72,7 +67,7 @@ def rmsnorm_case(rows, cols):
         x, w = half(rows, cols), half(cols)
         return (x, w, half(rows, cols)), {"PyTorch": lambda: F.rms_norm(x, (cols,), w, 1e-6)}
 
-    return Case([partial(rmsnorm, rows, cols, 1, threads) for threads in (128, 256, 512)], data)
+    return Case([partial(example("rmsnorm"), rows, cols, 1, threads) for threads in (128, 256, 512)], data)
 
 
 def int4_case(m, n, k):
@@ -81,7 +76,7 @@ def int4_case(m, n, k):
         return (a, w, scale, half(m, n)), {"cuBLAS fp16": lambda: a @ wide.T}
 
     tilings = [((16, 64, 128), 4, 128), ((16, 64, 256), 4, 128), ((16, 128, 256), 3, 256)]
-    return Case([partial(int4_matmul, m, n, k, *t) for t in tilings], data)
+    return Case([partial(example("int4_matmul"), m, n, k, *t) for t in tilings], data)
 
 
 def attention_backward_case(batch, length, width):
@@ -105,7 +100,7 @@ def attention_backward_case(batch, length, width):
         return (q, k, v, out, log_mass, dout, delta, dq_sum, dv, dk, dq), vendors
 
     tilings = [((64, 128), 2, 256), ((64, 64), 2, 128) if width <= 64 else ((32, 128), 2, 256)]
-    return Case([partial(attention_backward, batch, heads, length, width, False, *t) for t in tilings], data)
+    return Case([partial(example("attention_backward"), batch, heads, length, width, False, *t) for t in tilings], data)
 
 
 def mla_case(batch, length):
@@ -116,7 +111,9 @@ def mla_case(batch, length):
         return (q, q_rope, cache, k_rope, out), {"cuBLAS and softmax": lambda: (queries @ keys.mT).softmax(-1) @ cache}
 
     tilings = (((64, 64), 2), ((64, 32), 4))
-    return Case([partial(mla_decode, batch, 128, length, tile=tile, stages=stages) for tile, stages in tilings], data)
+    return Case(
+        [partial(example("mla_decode"), batch, 128, length, tile=tile, stages=stages) for tile, stages in tilings], data
+    )
 
 
 def convolution_case(images, side, channels, filters):
@@ -127,7 +124,7 @@ def convolution_case(images, side, channels, filters):
         return (x, w, y), {"cuDNN": lambda: F.conv2d(x_nchw, w_nchw, padding=1).permute(0, 2, 3, 1)}
 
     tilings = [((128, 256, 64), 3, 256), ((128, 128, 64), 3, 128)]
-    return Case([partial(convolution, images, side, channels, filters, 3, 1, 1, *t) for t in tilings], data)
+    return Case([partial(example("convolution"), images, side, channels, filters, 3, 1, 1, *t) for t in tilings], data)
 
 
 def fp8_block_scaled_case(m, n, k):
@@ -139,7 +136,9 @@ def fp8_block_scaled_case(m, n, k):
         block_scaled = partial(torch._scaled_mm, a, b.T, scale_a.T, scale_b.T, out_dtype=c.dtype)
         return args, {"cuBLAS fp16": lambda: wide_a @ wide_b.T, "cuBLAS": block_scaled}
 
-    return Case([partial(fp8_block_scaled, m, n, k, *t) for t in (((128, 128), 4, 256), ((64, 128), 4, 128))], data)
+    return Case(
+        [partial(example("fp8_block_scaled"), m, n, k, *t) for t in (((128, 128), 4, 256), ((64, 128), 4, 128))], data
+    )
 
 
 def layer_norm_case(rows, cols):
@@ -148,7 +147,7 @@ def layer_norm_case(rows, cols):
         mean, gain = normal(rows, dtype="float32"), normal(rows, dtype="float32")
         return (x, w, b, mean, gain, y), {"PyTorch": lambda: F.layer_norm(x, (cols,), w, b)}
 
-    return Case([partial(layer_norm, rows, cols, 1, threads) for threads in (256, 512)], data)
+    return Case([partial(example("layer_norm"), rows, cols, 1, threads) for threads in (256, 512)], data)
 
 
 def softmax_case(rows, cols):
@@ -156,7 +155,7 @@ def softmax_case(rows, cols):
         x = half(rows, cols) * 4
         return (x, half(rows, cols)), {"PyTorch": lambda: x.softmax(-1)}
 
-    return Case([partial(softmax, rows, cols, 1, threads) for threads in (256, 512)], data)
+    return Case([partial(example("softmax"), rows, cols, 1, threads) for threads in (256, 512)], data)
 
 
 def top_k_case(factory, rows, cols, count, tilings):
@@ -188,7 +187,11 @@ WORKLOADS |= {
     "fp8 block scales 4096x8192x8192": lambda: fp8_block_scaled_case(4096, 8192, 8192),
     "layer norm 16384x8192": lambda: layer_norm_case(16384, 8192),
     "softmax 16384x8192": lambda: softmax_case(16384, 8192),
-    "top-8 16384x256": lambda: top_k_case(top_k, 16384, 256, 8, [(4, 128), (8, 128)]),
-    "top-50 1x128256": lambda: top_k_case(top_k_of_long_rows, 1, 128256, 50, [(4096, 256), (8192, 256)]),
-    "top-50 64x128256": lambda: top_k_case(top_k_of_long_rows, 64, 128256, 50, [(4096, 256), (8192, 256)]),
+    "top-8 16384x256": lambda: top_k_case(example("top_k"), 16384, 256, 8, [(4, 128), (8, 128)]),
+    "top-50 1x128256": lambda: top_k_case(
+        example("top_k", "top_k_of_long_rows"), 1, 128256, 50, [(4096, 256), (8192, 256)]
+    ),
+    "top-50 64x128256": lambda: top_k_case(
+        example("top_k", "top_k_of_long_rows"), 64, 128256, 50, [(4096, 256), (8192, 256)]
+    ),
 }

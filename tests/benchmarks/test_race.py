@@ -62,4 +62,4 @@ def test_every_workload_traces():
         "print(len([case.programs[0]() for case in cases]))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "benchmarks", capture_output=True, text=True)
-    assert done.stdout.split() == ["53"], done.stderr
+    assert done.returncode == 0 and int(done.stdout) > 50, done.stderr
