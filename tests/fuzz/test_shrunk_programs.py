@@ -7,7 +7,7 @@ from fuzzer import compare, load
 
 from glasstile.pytest_plugin import split_targets
 
-PROGRAMS = sorted((Path(__file__).parent / "shrunk").glob("*.py"))
+PROGRAMS = sorted((Path(__file__).parent / "shrunk").rglob("*.py"))
 
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
