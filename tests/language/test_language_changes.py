@@ -5,6 +5,7 @@ import pytest
 from language_helpers import execute, refused
 
 import glasstile as gt
+import glasstile.language as T
 
 MODULE = """
 import dataclasses, functools, sys, types
@@ -191,3 +192,61 @@ def test_a_file_that_is_edited_before_any_trace_is_refused(tmp_path, edit):
     with pytest.raises(gt.CompileError) as caught:
         make()
     assert caught.value.kind == "no_source"
+
+
+def test_a_change_by_the_trace_of_another_function_counts(tmp_path):
+    start = "N = 1\n@gt.jit(target='sim')\ndef other():\n  global N\n  N = 2\n  return factory.func()"
+    scope = execute(tmp_path, MODULE.format(start=start, value="N").replace("TRACES.", "[]."))
+    assert stored(scope, "eager") == 1
+    scope["other"]()
+    assert stored(scope, "eager") == 2
+
+
+def test_functions_that_share_a_counter_do_not_compile_in_turns(tmp_path):
+    scope = execute(tmp_path, MODULE.format(start="", value="1"))
+    assert [stored(scope, style) for style in ("eager", "factory") * 3] == [1] * 6
+    assert len(scope["TRACES"]) == 2
+
+
+def test_a_function_may_fill_its_cache_inside_a_run_time_loop(tmp_path):
+    start = """
+SIZES, TABLE = {}, None
+def size(n):
+    global TABLE
+    if TABLE is None:
+        TABLE = (3, 4)
+    return SIZES.setdefault(n, TABLE[n])
+"""
+    loop = "0\n        for k in T.serial(2): X[0] += size(1) + size(1)"
+    scope = execute(tmp_path, MODULE.partition('@gt.jit(target="sim")\ndef factory')[0].format(start=start, value=loop))
+    assert stored(scope, "eager") == 16
+
+
+def test_a_pytorch_module_is_followed_into_its_children_but_training_compiles_nothing():
+    torch = pytest.importorskip("torch")
+    traces = []
+
+    def gain_of(layer):
+        return layer.inner.in_features * float(layer.gain)
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(2, 2)
+            self.register_buffer("gain", torch.tensor(1.0))
+
+        @gt.jit(target="sim")
+        def fill(self, X):
+            X: T.Tensor(1, "float32")
+            with T.Kernel(1, threads=1):
+                traces.append(1)
+                X[0] = gain_of(self)
+
+    layer, x, found = Layer(), torch.zeros(1), []
+    changes = layer.inner.weight.detach().zero_, lambda: layer.gain.fill_(3), lambda: layer.add_module("inner", other)
+    other = torch.nn.Linear(5, 2)
+    for change in (tuple, *changes):
+        change()
+        layer.fill(x)
+        found.append((x.item(), len(traces)))
+    assert found == [(2, 1), (2, 1), (6, 2), (15, 3)]

@@ -77,3 +77,25 @@ def test_random_numbers_in_a_parallel_loop_are_the_same_on_every_target(body, ta
     found, wanted = (run(body, a, shape=(64, 64), threads=128, target=each) for each in (target, "sim"))
     np.testing.assert_array_equal(found, wanted)
     assert len(np.unique(found)) > 50
+
+
+@pytest.mark.also_on("sim:gfx942")
+def test_a_macro_may_return_before_its_tile_operations(target):
+    def body(A, Keep, Out):
+        a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+
+        @T.macro
+        def step(k):
+            if Keep[k] == 0:
+                return
+            T.copy(A[k, :, :], a)
+            T.gemm(a, a, c)
+
+        T.clear(c)
+        for k in T.Pipelined(4, num_stages=2):
+            step(k)
+        T.copy(c, Out)
+
+    a, keep = integers(4, 64, 64, low=-2, high=3), np.array([1, 0, 0, 1], np.int32)
+    found = run(body, a.astype(np.float16), keep, shape=(64, 64), threads=128, target=target)
+    np.testing.assert_array_equal(found, a[0] @ a[0] + a[3] @ a[3])

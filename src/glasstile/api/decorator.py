@@ -16,7 +16,7 @@ from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError, Error
 from glasstile.kernels.call import dynamo
 from glasstile.kernels.compile.options import nearest
-from glasstile.kernels.guards import Guard, Guards, excusing_own_changes
+from glasstile.kernels.guards import Guard, Guards
 from glasstile.kernels.keys import argument_key, tensor_or_value_key, value_key
 from glasstile.kernels.memo import remember, surroundings
 from glasstile.language.frontend.eager import Argument, EagerFunction, Probe
@@ -153,7 +153,7 @@ class JITFunction:
         if self._eager is None:
             return key, Probe({}, (), ()), {}
         if (plan := self._plans.get(key)) is None:
-            with excusing_own_changes():
+            with self._guards.excusing_own_changes():
                 plan = remember(self._plans, key, self._eager.plan(arguments, given))
         for name in given.keys() - plan.constants:
             fix = nearest(name, [*self.signature.parameters, *plan.constants])
@@ -162,7 +162,7 @@ class JITFunction:
         return key, plan, {**found, **given}
 
     def _trace(self, arguments: dict[str, Any], constants: dict[str, int]) -> tuple[Any, tuple[str, ...]]:
-        with excusing_own_changes(), inheriting(self._traceable.function, self._traceable.outer):
+        with self._guards.excusing_own_changes(), inheriting(self._traceable.function, self._traceable.outer):
             if self._eager is not None:
                 return self._eager.trace(arguments, constants)
             bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]

@@ -347,13 +347,11 @@ class Guard:
     holds: Callable[[], bool]
 
     def __init__(self, function: Any, given: Mapping[str, Any], others: Iterable[Any]) -> None:
-        self._function, self._given, self._others = function, dict(given), tuple(others)
+        self.function, self._given, self._others = function, dict(given), tuple(others)
         self.renew()
-        with _lock:
-            _guards.add(self)
 
     def renew(self) -> None:
-        checks, function = _Checks(), self._function
+        checks, function = _Checks(), self.function
         if isinstance(function, FunctionType):
             checks.function(function, {name: (checks.constant(value), value) for name, value in self._given.items()})
         is_direct = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
@@ -386,20 +384,25 @@ class Guards:
                 remember(self._known, key, (guard, *known[: _STATES - 1]))
         return guard
 
+    @contextmanager
+    def excusing_own_changes(self) -> Iterator[None]:
+        """Around a trace. What it changes itself, such as a counter or a cache, makes none of its kernels stale.
 
-_guards: WeakSet[Guard] = WeakSet()
-_lock, _choosing = threading.Lock(), threading.RLock()
-
-
-@contextmanager
-def excusing_own_changes() -> Iterator[None]:
-    """What a trace itself changes, such as a counter or a cache, makes no kernel stale."""
-    with _lock:
-        guards = list(_guards)
-    valid = [each for each in guards if each.holds()]
-    try:
-        yield
-    finally:
-        for guard in valid:
-            if not guard.holds():
+        Nor those of other functions whose traces change things, or two that share a counter would take turns for ever.
+        """
+        with _lock:
+            guards = [guard for each in {self, *_changing} for known in tuple(each._known.values()) for guard in known]
+        valid = [each for each in guards if each.holds()]
+        try:
+            yield
+        finally:
+            stale = [each for each in valid if not each.holds()]
+            for guard in stale:
                 guard.renew()
+            if any(each.function is self._function for each in stale):
+                with _lock:
+                    _changing.add(self)
+
+
+_changing: WeakSet[Guards] = WeakSet()  # of the functions whose traces have changed what they read
+_lock, _choosing = threading.Lock(), threading.RLock()

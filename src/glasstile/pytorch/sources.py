@@ -17,7 +17,7 @@ from glasstile.autotuner.digests import fingerprint
 from glasstile.autotuner.interface import TunedFunction
 from glasstile.diagnostics import ArgumentError, CompileError, Location
 from glasstile.kernels.compile.dispatch import Family
-from glasstile.kernels.guards import Guard, Guards, excusing_own_changes
+from glasstile.kernels.guards import Guard, Guards
 from glasstile.kernels.keys import value_key
 from glasstile.kernels.memo import remember, surroundings
 from glasstile.profiler.compare import as_list
@@ -126,7 +126,7 @@ class Source:
         found = self._kernels.get(key)
         if found is None or not found[0].holds():
             guard = self._given.guard(**others) if self.is_eager else self._guards.present(others)
-            with excusing_own_changes():
+            with self._guards.excusing_own_changes():
                 found = remember(self._kernels, key, (guard, self._make(tensors, others)))
         # The kernel's own declarations guard the rest, so only what the function has looked at is pinned.
         seen = {name for plan in self._given._plans.values() for name in plan.inspected} if self.is_eager else tensors

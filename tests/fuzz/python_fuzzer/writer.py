@@ -110,6 +110,7 @@ class Writer:
             *(f"({a} + {b})", f"({a} + {b})", f"({a} - {b})", f"({a} * {b} % {MODULUS})", f"({a} ^ {b})"),
             *(f"min({a}, {b})", f"T.max({a}, {b})", f"abs({a})", f"sum([{a}, {b}])", f"({a} or {b})"),
             *(f"(lambda p, q: p - 2 * q)({a}, {b})", f"Pair({a}, {b}).first", f"[{a}, {b}][0]", f"blend({a}, {b})"),
+            *(f"({a} > 0 and {b})", f"({a} or {b} < 0)", f"(any(p > 3 for p in [{a}, {b}]) * 2)"),
             f"{{0: 3, 1: 5}}.get({a} % 3, {b})",
             f"sum(p * q for p, q in zip(({a}, {b}), (1, 2)))",
             lambda: f"({a} if {self.condition(depth - 1)} else {b})",

@@ -72,6 +72,7 @@ class Body(Names):
     expand = staticmethod(loops.expand)
     choose = staticmethod(branches.choose)
     logical = staticmethod(branches.logical)
+    logical_test = staticmethod(branches.logical_test)
     negate = staticmethod(branches.Not)
     snapshot = staticmethod(snapshot)
     keep = staticmethod(keep)
@@ -138,6 +139,14 @@ class Body(Names):
     def spread(self, items: Iterable[Any]) -> Iterator[Any]:
         """`*items`."""
         return map(self.given, items)
+
+    def surely_present(self, read: Callable[[], Any]) -> Any:
+        """A name, an item or an attribute inside a `try` that handles its absence."""
+        outer, self.state.asks_if_present = self.state.asks_if_present, True
+        try:
+            return read()
+        finally:
+            self.state.asks_if_present = outer
 
     def use(self, value: Any) -> Any:
         """An operand of something that may look at all of it."""

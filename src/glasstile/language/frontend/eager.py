@@ -122,7 +122,7 @@ class EagerCall:
         return self.parameters[value.name]
 
     def _found(self, name: str, found: ConstantSource, argument: Argument) -> None:
-        """The stride of a dimension of size 1 says nothing, so a shape is the better source."""
+        """Note where a constant is read. A shape wins, as the stride of a dimension of size 1 says nothing."""
         known = self.sources.get(name)
         if argument.description is not None and (known is None or (known.field, found.field) == ("strides", "shape")):
             self.sources[name] = found
@@ -204,7 +204,7 @@ class EagerFunction:
     @staticmethod
     @reporting
     def of(traceable: Traceable) -> EagerFunction | None:
-        """`None` for a factory, which is only ever called as it is, and so needs no source."""
+        """Return the function in the eager style, or `None` for a factory, which needs no source."""
         if not source.has_source(traceable.function) and "Kernel" not in traceable.function.__code__.co_names:
             return None
         function = EagerFunction(traceable)
@@ -233,7 +233,7 @@ class EagerFunction:
 
     @reporting
     def plan(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> Probe:
-        """The first run. Where a guess breaks the body, it starts again with the constants that it has found."""
+        """Make the first run. If a guess breaks the body, start again with the constants found so far."""
         sources: dict[str, ConstantSource] = {}
         while True:
             known = {name: each.read(arguments[each.parameter].description) for name, each in sources.items()}
@@ -258,7 +258,7 @@ class EagerFunction:
 
     @reporting
     def trace(self, arguments: Mapping[str, Any], constants: Mapping[str, int]) -> tuple[PrimFunc, tuple[str, ...]]:
-        """The function, and the names of the arguments that its kernel takes. The outputs follow those."""
+        """Make the second run. Return the function, and the names of the arguments that its kernel takes."""
         call = EagerCall(constants, {}, probing=False)
         with collect_remarks() as remarks:
             tracer, result = self._run(arguments, call)
@@ -275,7 +275,7 @@ class EagerFunction:
 
 
 def traced_as_declared(traceable: Traceable) -> PrimFunc | None:
-    """A `T.prim_func` whose body declares its parameters or its outputs, as an eager-style function's does."""
+    """Trace a `T.prim_func` whose body declares its parameters or outputs. Return `None` for any other."""
     names = list(traceable.signature.parameters)
     if all(name in traceable.annotations for name in names) and "empty" not in traceable.function.__code__.co_names:
         return None

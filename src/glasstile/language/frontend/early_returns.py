@@ -14,7 +14,6 @@ Until a `return` has been traced under run-time control flow, that test is Pytho
 from __future__ import annotations
 
 import ast
-from functools import partial
 from typing import Any
 
 from glasstile import ir
@@ -90,10 +89,6 @@ def with_guards(function: ast.FunctionDef) -> list[ast.stmt]:
     return _guarded(body if _always_returns(body) else [*body, ast.copy_location(ast.Return(None), body[-1])])
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
 class EarlyReturns:
     """Those of one call. `results` has what each `return` gives, in the order in which they were traced."""
 
@@ -150,7 +145,7 @@ class EarlyReturns:
             raise error("type", "under a run-time condition, a function returns a value on every path or on none")
         result = self.results[-1]
         for number, each in enumerate(self.results[:-1] if result is not None else (), 1):
-            result = branches.choose(self.returned == number, partial(_itself, each), partial(_itself, result))
+            result = branches.choose_between(self.returned == number, each, result)
         return _read(result, self.results[-1])
 
 

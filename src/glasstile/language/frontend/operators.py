@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import builtins
 import operator
+from collections import deque
 from collections.abc import Callable, KeysView, ValuesView
 from functools import partial, reduce
 from types import BuiltinMethodType
 from typing import Any
+
+import numpy as np
 
 from glasstile import ir
 from glasstile.language.frontend import slots
@@ -37,12 +40,8 @@ def _get(table: dict[Any, Any], key: Any, default: Any = None) -> Any:
     result = default
     for each, value in loops.expand(list(table.items())):
         if is_scalar(each):
-            result = branches.choose(key == each, partial(_itself, value), partial(_itself, result))
+            result = branches.choose_between(key == each, value, result)
     return result
-
-
-def _itself(value: Any) -> Any:
-    return value
 
 
 def _has_attribute(holder: Any, name: str) -> bool:
@@ -57,8 +56,10 @@ def _get_attribute(holder: Any, name: str, *default: Any) -> Any:
 
 
 def _contains(item: Any, container: Any) -> Any:
+    if isinstance(container, np.ndarray) and isinstance(item, Value):
+        container = container.ravel().tolist()
     holds_values = isinstance(container, tuple | list) and any(isinstance(each, Value) for each in container)
-    is_collection = isinstance(container, tuple | list | set | frozenset | range | _VIEWS)
+    is_collection = isinstance(container, tuple | list | deque | set | frozenset | range | _VIEWS)
     if (isinstance(item, Value) and is_collection) or (is_scalar(item) and holds_values):
         return branches.Or(*(item == each for each in loops.expand(container)))
     return item in container
@@ -82,7 +83,7 @@ def _extreme(python: Callable[..., Any], ours: Callable[..., Any], beats: Callab
             return reduce(ours, items)
         best = items[0], keys[0]
         for rival in zip(items[1:], keys[1:]):
-            best = branches.choose(beats(rival[1], best[1]), partial(_itself, rival), partial(_itself, best))
+            best = branches.choose_between(beats(rival[1], best[1]), rival, best)
         return best[0]
 
     return extreme
@@ -104,8 +105,8 @@ def _quantifier(conjunction: bool) -> Callable[[Any], Any]:
             return conjunction
 
         result: Any = conjunction
-        while not ended and (isinstance(result, Value) or result == conjunction):
-            result = branches.logical(conjunction, partial(_itself, result), following)
+        while not ended and branches.decide(result) is not (not conjunction):
+            result = branches.logical_test(conjunction, partial(plain, result), following)
         return result
 
     return quantify

@@ -75,7 +75,7 @@ class PrimFunc:
 
 
 def parameter(name: str, annotation: Any, where: Location) -> Handle | Value | ptr:
-    """What stands for a run-time parameter while the body is traced."""
+    """Return what stands for a run-time parameter while the body is traced."""
     if isinstance(annotation, TensorType):
         return annotation.parameter(name, where)
     if annotation is ptr or isinstance(annotation, ptr):
@@ -120,7 +120,7 @@ def finish(tracer: Tracer, given: Iterable[Handle | Value | ptr], outputs: tuple
 
 
 def _amended(program: ir.Program, tracer: Tracer) -> ir.Program:
-    """With what annotations said about buffers."""
+    """Return the program with the fields that annotations have given to its buffers."""
     if not tracer.amendments:
         return program
     changes = tracer.amendments
@@ -136,7 +136,7 @@ def _amended(program: ir.Program, tracer: Tracer) -> ir.Program:
 
 
 def _sizes(program: ir.Program) -> tuple[ir.Var, ...]:
-    """The dynamic sizes in order of first appearance. One that is in no shape is passed to a call by name."""
+    """Return the dynamic sizes in order of first appearance. One that is in no shape is passed by name."""
     extents = (each for buffer in program.tensors for each in (*buffer.shape, *(buffer.strides or ())))
     grids = (extent for kernel in program.kernels for extent in kernel.grid)
     used = [var for kernel in program.kernels for var in sorted(kernel.free_vars, key=lambda var: var.name)]

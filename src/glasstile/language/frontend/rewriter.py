@@ -28,6 +28,7 @@ _HANDLERS = {
     "ZeroDivisionError": ("ZeroDivisionError", "ArithmeticError", "Exception", "BaseException"),
     "IndexError": ("IndexError", "LookupError"),
     "AssertionError": ("AssertionError",),
+    "absence": ("KeyError", "LookupError", "AttributeError", "NameError", "UnboundLocalError", "Exception"),
 }
 _Statements = list[ast.stmt]
 
@@ -135,6 +136,8 @@ class _Expressions:
                 result = self.call("item", self.reference(holder), self.key(node))
             case _:
                 return self.visit(node)
+        if not self.handled.isdisjoint(_HANDLERS["absence"]):
+            result = self.call("surely_present", later(result))
         if hasattr(node, "lineno"):
             syntax.place(result, node)
         return result
@@ -170,8 +173,8 @@ class _Expressions:
         called = node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
         simple = not node.keywords and not any(isinstance(each, ast.Starred) for each in node.args)
         if called == "if_then_else" and simple and len(node.args) == 3:
-            function, condition, then, otherwise = self.visit([node.func, *node.args])
-            return self.call("call_lazily", function, condition, later(then), later(otherwise))
+            function, then, otherwise = self.visit([node.func, *node.args[1:]])
+            return self.call("call_lazily", function, self.test(node.args[0]), later(then), later(otherwise))
         if called == "super" and isinstance(node.func, ast.Name) and not node.args:  # the first argument may be ours
             return ast.Call(node.func, [load(name) for name in ("__class__", *self.parameters[:1])], [])
         args = [self.argument(each) for each in node.args]
@@ -193,8 +196,16 @@ class _Expressions:
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         return self.call("logical", isinstance(node.op, ast.And), *map(later, self.visit(node.values)))
 
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth is needed."""
+        if not isinstance(node, ast.BoolOp):
+            return self.visit(node)
+        result = self.call("logical_test", isinstance(node.op, ast.And), *map(later, map(self.test, node.values)))
+        syntax.place(result, node)
+        return result
+
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        return self.call("negate", self.visit(node.operand)) if isinstance(node.op, ast.Not) else self.copy(node)
+        return self.call("negate", self.test(node.operand)) if isinstance(node.op, ast.Not) else self.copy(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         """Long sums lean left, so that side is walked in a loop."""
@@ -207,7 +218,7 @@ class _Expressions:
         return self.call("chain", self.visit(spine[-1].left), *itertools.chain(*steps))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        return self.call("choose", self.visit(node.test), *map(later, self.visit([node.body, node.orelse])))
+        return self.call("choose", self.test(node.test), *map(later, self.visit([node.body, node.orelse])))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
@@ -335,8 +346,24 @@ class _Rewriter(_Expressions):
         return [definition, *self.rebound([node.name])]
 
     def visit_ClassDef(self, node: ast.ClassDef) -> _Statements:
-        body = [self.helper(each, node.name) if isinstance(each, ast.FunctionDef) else each for each in node.body]
+        """Python runs a class's body itself, and only reads the names of the function through the `Body`."""
+        inner = {name for each in syntax.own_nodes(node.body) if (name := syntax.bound_by(each))}
+        names = (self.own | self.enclosing) - inner
+        body = [
+            self.helper(each, node.name) if isinstance(each, ast.FunctionDef) else self.with_reads(each, names)
+            for each in node.body
+        ]
         return [changed(node, body=body), *self.rebound([node.name])]
+
+    def with_reads(self, node: Any, names: frozenset[str]) -> Any:
+        if isinstance(node, list):
+            return [self.with_reads(each, names) for each in node]
+        if isinstance(node, ast.Name) and node.id in names:
+            return self.visit(node)
+        if not isinstance(node, ast.AST) or isinstance(node, ast.Lambda | ast.ClassDef | ast.AsyncFunctionDef):
+            return node
+        fields = {name: self.with_reads(value, names) for name, value in ast.iter_fields(node) if name != "annotation"}
+        return changed(node, **fields)
 
     def under(self, control: str, body: _Statements) -> _Statements:
         self.controls.append(control)
@@ -345,7 +372,7 @@ class _Rewriter(_Expressions):
         return result
 
     def visit_If(self, node: ast.If) -> _Statements:
-        return self.branches(self.visit(node.test), node.body, node.orelse)
+        return self.branches(self.test(node.test), node.body, node.orelse)
 
     def branches(self, test: ast.expr, then: _Statements, otherwise: _Statements) -> _Statements:
         name = self.temporary()
@@ -389,7 +416,7 @@ class _Rewriter(_Expressions):
 
     def visit_While(self, node: ast.While) -> _Statements:
         if not (isinstance(node.test, ast.Constant) and node.test.value) or self.depth:
-            return self.loop(node, self.call("loop_while", later(self.visit(node.test))))
+            return self.loop(node, self.call("loop_while", later(self.test(node.test))))
         has_exit = any(isinstance(each, ast.Break | ast.Return) for each in syntax.own_nodes(node.body))
         return self.loop(node, self.call("loop_forever", has_exit))
 
@@ -443,7 +470,7 @@ class _Rewriter(_Expressions):
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = later(self.visit(node.msg) if node.msg else ast.Constant(ast.unparse(node.test)))
-        return ast.Expr(self.call("check", self.raising(self.visit(node.test), "AssertionError"), message))
+        return ast.Expr(self.call("check", self.raising(self.test(node.test), "AssertionError"), message))
 
 
 def rewrite(function: ast.FunctionDef, owner: str | None, original: CodeType, outer_names: Sequence[str]) -> CodeType:

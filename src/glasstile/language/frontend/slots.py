@@ -13,7 +13,7 @@ from glasstile.language.tracer.buffers import Variable
 from glasstile.language.tracer.names import is_new_buffer, snapshot
 from glasstile.language.tracer.objects import holds_state, is_rewritten
 from glasstile.language.tracer.state import ABSENT, Slot
-from glasstile.language.tracer.tracing import Tracer, here
+from glasstile.language.tracer.tracing import Tracer, error, here
 from glasstile.language.tracer.variables import VariableRead, is_new_variable, own_copy, value_in
 
 _PLAIN_ACCESS = {"__getitem__", "__setitem__"}
@@ -95,6 +95,8 @@ def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> An
     if stored is not None and _variable_for(tracer, holder, stored, is_update) is not ABSENT:
         for each in (holder, *type(holder).__mro__) if slot.is_attribute else (holder,):
             state.read_slot(each, stored)
+        if slot.is_attribute:  # it may have been assigned through `vars`
+            state.read_slot(getattr(holder, "__dict__", None), Slot(slot.key))
         value = _get(holder, slot)
     else:
         value = _get(holder, slot)
@@ -131,6 +133,8 @@ def write(tracer: Tracer, holder: Any, slot: Slot, value: Any, names_it: bool) -
         return state.compare(by_python=True)
     if isinstance(value, Variable) and value.owner is None:
         value.owner, tracer.has_variables_in_containers = holder, True
+    if type(holder) is dict and "__builtins__" in holder and tracer.controls_since(tracer.host):
+        raise error("scope", "a global cannot change in a run-time loop or branch", "use a `T.alloc_var`")
     state.assigning(holder, stored, old, value)
     _put(holder, slot, value)
     state.assigned(holder)

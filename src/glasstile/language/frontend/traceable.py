@@ -39,7 +39,7 @@ _rewritten: dict[int, dict[tuple[str, ...], CodeType]] = {}
 
 
 def as_compile_error(failure: Exception, fallback: Location) -> Error:
-    """Whatever went wrong while tracing, at the user's lines, innermost first."""
+    """Return an exception of tracing as an error at the user's lines, innermost first."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(failure.__traceback__) if is_users(frame)]
     traced = {code.co_filename for code, _ in frames if code.co_varnames[:1] == (BODY,)}
     installed = (sys.prefix, sys.base_prefix, "<frozen")
@@ -63,7 +63,7 @@ def as_compile_error(failure: Exception, fallback: Location) -> Error:
 
 
 def reporting(function: _Function) -> _Function:
-    """An entry point: every failure inside it leaves as a located error, without the compiler's frames."""
+    """Decorate an entry point, so that every failure leaves it as a located error without the compiler's frames."""
 
     @wraps(function)
     def guarded(*args: Any, **keywords: Any) -> Any:
@@ -187,7 +187,7 @@ class Traceable:
 
 
 def _rewrapped(outer: Any, core: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of a decorated function in which `core` stands for the innermost one."""
+    """Return a copy of a decorated function in which `core` stands for the innermost one."""
     if isinstance(outer, MethodType):
         return MethodType(_rewrapped(outer.__func__, core), outer.__self__)
     if not hasattr(outer, "__wrapped__"):

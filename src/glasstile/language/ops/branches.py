@@ -8,11 +8,21 @@ from typing import Any
 from glasstile import ir
 from glasstile.language.ops.memory import on_host
 from glasstile.language.tracer.tracing import Block, Kind, current, emit, error, here, in_kernel, launch, let
-from glasstile.language.tracer.values import Value, common_type, is_scalar, plain, select, to_condition, to_expr, wrap
+from glasstile.language.tracer.values import (
+    Value,
+    common_type,
+    is_scalar,
+    plain,
+    select,
+    to_condition,
+    to_expr,
+    type_of,
+    wrap,
+)
 
 
 def decide(condition: Any) -> bool | ir.Expr:
-    """The truth of a condition if it is known now, and otherwise its expression."""
+    """Return the truth of a condition if it is known now, and otherwise its expression."""
     condition = plain(condition)
     if not isinstance(condition, Value):
         return bool(condition)
@@ -58,7 +68,7 @@ class Branch:
 
 
 def traced_apart(compute: Callable[[], Any]) -> tuple[Any, ir.Body]:
-    """A result, and the statements that it needs, which are not emitted."""
+    """Return the result of `compute`, and the statements that it needs, which are not emitted."""
     if not in_kernel():
         return compute(), ()
     block = current().open(Kind.BRANCH)
@@ -68,14 +78,14 @@ def traced_apart(compute: Callable[[], Any]) -> tuple[Any, ir.Body]:
 
 
 def _unread(result: Any) -> Any:
-    """A side's result as bare expressions, whose loads happen at the end of that side and only if it is chosen."""
+    """Return a side's result as bare expressions, whose loads happen at its end and only if it is chosen."""
     if isinstance(result, tuple):
         return tuple.__new__(type(result), map(_unread, result))
     return result.expr if isinstance(result, Value) else result
 
 
 def _merge(condition: ir.Expr, then: tuple[Any, ir.Body], otherwise: tuple[Any, ir.Body]) -> Any:
-    """One of two results. The statements of a side run only if that side is chosen."""
+    """Return one of two results, by a run-time condition. The statements of a side run only if that side is chosen."""
     (a, a_body), (b, b_body) = then, otherwise
     if not a_body and not b_body:
         if a is b and not is_scalar(a) and not isinstance(a, tuple):
@@ -103,8 +113,16 @@ def choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     return _merge(decided, traced_apart(then), traced_apart(otherwise))
 
 
-def logical(conjunction: bool, *operands: Callable[[], Any]) -> Any:
-    """`and` or `or`. Python values short-circuit now, and run-time ones when the kernel runs."""
+def choose_between(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, of values that are evaluated already."""
+    return choose(condition, lambda: a, lambda: b)
+
+
+def logical(conjunction: bool, *operands: Callable[[], Any], as_condition: bool = False) -> Any:
+    """`and` or `or`. Python values short-circuit now, and run-time ones when the kernel runs.
+
+    As in Python, the result is one of the operands. `as_condition` says that only its truth is needed.
+    """
     result = operands[0]()
     for operand in operands[1:]:
         left = decide(result)
@@ -115,7 +133,8 @@ def logical(conjunction: bool, *operands: Callable[[], Any]) -> Any:
             continue
         value, body = traced_apart(operand)
         right = ir.as_expr(decide(value))
-        are_numbers = all(is_scalar(each) and to_expr(each).dtype != ir.BOOL for each in (result, value))
+        are_scalars = not as_condition and is_scalar(result) and is_scalar(value)
+        are_numbers = are_scalars and any(type_of(each) != ir.BOOL for each in (result, value))
         if body or are_numbers:  # as in Python, `count or 1` is a number
             sides = ((value, body), (result, ())) if are_numbers else ((Value(right), body), (not conjunction, ()))
             result = _merge(left, *(sides if conjunction else sides[::-1]))
@@ -124,17 +143,22 @@ def logical(conjunction: bool, *operands: Callable[[], Any]) -> Any:
     return result
 
 
+def logical_test(conjunction: bool, *operands: Callable[[], Any]) -> Any:
+    """`and` or `or`, where only the truth of the result is needed."""
+    return logical(conjunction, *operands, as_condition=True)
+
+
 def Not(condition: Any) -> Any:
     decided = decide(condition)
     return not decided if isinstance(decided, bool) else wrap(~decided)
 
 
 def And(*conditions: Any) -> Any:
-    return logical(True, lambda: True, *(lambda each=each: each for each in conditions))  # type: ignore[misc]
+    return logical_test(True, lambda: True, *(lambda each=each: each for each in conditions))  # type: ignore[misc]
 
 
 def Or(*conditions: Any) -> Any:
-    return logical(False, lambda: False, *(lambda each=each: each for each in conditions))  # type: ignore[misc]
+    return logical_test(False, lambda: False, *(lambda each=each: each for each in conditions))  # type: ignore[misc]
 
 
 def if_then_else(cond: Any, t: Any, f: Any) -> Any:

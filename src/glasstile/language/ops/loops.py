@@ -230,7 +230,7 @@ class Persistent(Loop):
 
 
 class _While(Loop):
-    """It starts with its block open, and with the statements of its condition in it."""
+    """A run-time `while`. Its block is open already, and holds the statements that its condition needs."""
 
     def __init__(self, start: moments.Moment, block: Block, condition: ir.Expr) -> None:
         self.start, self.block, self.condition = start, block, condition
@@ -274,7 +274,7 @@ def check_no_cleanups(cleanups: Iterable[Any]) -> None:
 
 
 def expand(items: Iterable[Any]) -> Iterator[Any]:
-    """The items of a compile-time loop, counted against the limit."""
+    """Yield the items of a compile-time loop, counted against the limit."""
     tracer = current()
     for item in items:
         tracer.count_expansion()
@@ -348,7 +348,7 @@ def loop_forever(has_exit: bool) -> Iteration:
 
 
 def loop_while(test: Callable[[], Any]) -> Iteration:
-    """A run-time loop if the condition is a run-time value. Otherwise Python runs it."""
+    """Start a `while`: a run-time loop if the condition is a run-time value, and otherwise one that Python runs."""
     if not in_kernel():
         return Iteration(iter(lambda: bool(test()), False))
     tracer = current()

@@ -119,7 +119,7 @@ class Missing:
 
 
 def fix_for(name: str, fixes: Mapping[str, str] = _TILELANG) -> str:
-    """That of the first pattern which `name` fits, or nothing."""
+    """Return the advice of the first pattern that `name` fits, or nothing."""
     return next((fix for pattern, fix in fixes.items() if re.fullmatch(pattern, name)), "")
 
 
@@ -139,7 +139,7 @@ def _is_slip(typed: str, meant: str) -> bool:
 
 
 def misspelling_of(name: str, known: Iterable[str]) -> str | None:
-    """The known name that was surely meant. One that only looks alike would mislead."""
+    """Return the known name that was surely meant, if any. One that only looks alike would mislead."""
     slips = (each for each in known if _is_slip(name, each))
     return min(slips, key=lambda each: abs(len(each) - len(name)), default=None)
 

@@ -33,7 +33,7 @@ class Boxes(NamedTuple):
         return ir.all_of([along.get(axis, ir.ZERO) < length for _, axis, length in self.lengths])
 
     def clipped(self) -> tuple[ir.Region, ir.Region]:
-        """The part of each box that lies in both slices."""
+        """Return the part of each box that lies in both slices."""
         source, target = list(self.source.extents), list(self.target.extents)
         for ours, theirs, length in self.lengths:
             source[ours] = target[theirs] = ir.minimum(ir.as_expr(length), target[theirs])
@@ -109,7 +109,7 @@ def resolve_boxes(src: Any, dst: Any) -> Boxes:
 
 
 def resolve(src: Any, dst: Any) -> tuple[ir.Region, ir.Region]:
-    """The two boxes, of one shape, cut to the slices that were written."""
+    """Return a copy's source and target as boxes of one shape, cut to the slices that were written."""
     return resolve_boxes(src, dst).clipped()
 
 

@@ -111,7 +111,7 @@ class Handle(_Tile):
 
 
 def _counts_from_the_end(key: Any) -> bool:
-    """Only a negative Python integer does. One that a block's or a loop's index happens to give is before the start."""
+    """Whether an index is a negative Python integer. One that a run-time value gives lies before the start."""
     return isinstance(number := plain(key), int) and number < 0
 
 
@@ -162,7 +162,7 @@ class Element(Value, Addressable):
 
     @property
     def indices(self) -> tuple[ir.Expr, ...]:
-        """The indices of it as a single element. A halo before a tensor's start may fold to a negative constant."""
+        """The element's checked indices. A halo before a tensor's start may fold to a negative constant."""
         halo = self.buffer.scope is ir.Scope.GLOBAL
         for axis, (index, size) in enumerate(zip(self.origin, self.buffer.shape)):
             if isinstance(index, ir.Const) and isinstance(size, int) and not -size * halo <= index.value < size:
@@ -274,7 +274,7 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
         self[key].store(value)
 
     def _lanes(self) -> ir.Buffer | None:
-        """New registers for it as a vector, if it is one."""
+        """Return a local buffer for this slice's lanes, or `None` if it is no vector."""
         shape = check_inside(self.bounds).shape
         if len(shape) != 1 or not dtypes.vector_type(f"{self.buffer.dtype}x{shape[0]}"):
             return None

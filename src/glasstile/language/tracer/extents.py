@@ -14,7 +14,7 @@ Extent = int | ir.Expr
 
 
 def expanded(expr: ir.Expr) -> ir.Expr:
-    """With names replaced by their definitions, as far as those read no memory and the result stays small."""
+    """Return `expr` with names replaced by their definitions, while those read no memory and it stays small."""
     tracer = active()
     known = tracer.definitions if tracer else {}
     for _ in range(limits.NESTING):
@@ -26,7 +26,7 @@ def expanded(expr: ir.Expr) -> ir.Expr:
 
 
 def sources(expr: ir.Expr, definitions: dict[ir.Var, ir.Expr]) -> tuple[set[ir.Var], set[ir.Buffer]]:
-    """Every variable and root buffer that a value is computed from, directly or through names."""
+    """Return every variable and root buffer that a value is computed from, directly or through names."""
     variables: set[ir.Var] = set()
     roots: set[ir.Buffer] = set()
     pending = [expr]
@@ -39,7 +39,7 @@ def sources(expr: ir.Expr, definitions: dict[ir.Var, ir.Expr]) -> tuple[set[ir.V
 
 
 def _signed(expr: ir.Expr) -> ir.Expr:
-    """Sums and products in 64 signed bits, whatever casts lie between them. The ends of a slice do not overflow."""
+    """Return `expr` with its sums and products in int64, ignoring casts: the ends of a slice do not overflow."""
     if isinstance(expr, ir.Op) and expr.name in ("add", "sub", "mul"):
         return ir.op(expr.name, *map(_signed, expr.args))
     if isinstance(expr, ir.Op) and expr.name == "cast" and expr.dtype.bits >= 32 and expr.args[0].dtype.is_integer:

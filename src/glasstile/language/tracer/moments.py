@@ -51,7 +51,7 @@ class Moment:
         return var
 
     def _place(self, expr: ir.Expr | None) -> tuple[Block, int]:
-        """Where statements of this moment go. Those of a moment outside any kernel go at the start of the open one."""
+        """Return the block and position of this moment. For one outside any kernel, that is the open one's start."""
         tracer = self.tracer
         kernel = next(block for block in tracer.block.outwards() if block.kind is Kind.KERNEL)
         if not any(block.kind is Kind.KERNEL for block in self.block.outwards()):

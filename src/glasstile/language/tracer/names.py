@@ -29,7 +29,7 @@ class Binding:
     read_at: int = -1
 
     def alternatives(self) -> Iterator[Binding]:
-        """What the name may still stand for if this binding's block never ran."""
+        """Yield what the name may still stand for if this binding's block never ran."""
         other = self.hides
         while other is not None:
             yield other
@@ -37,7 +37,7 @@ class Binding:
 
 
 def snapshot(name: str, value: Any) -> Any:
-    """What `name = value` keeps: a run-time value is evaluated now, and a new buffer takes the name."""
+    """Return what `name = value` binds. A run-time value is evaluated now, and a new buffer takes the name."""
     if isinstance(value, Handle):
         value.take_name(name)
     elif is_new_variable(value):
@@ -69,7 +69,7 @@ def _is_just_loaded(value: Any) -> bool:
 
 
 def keep(name: str, value: Any) -> Any:
-    """`snapshot` for what goes into a container. A value that reads no memory cannot change, and is left alone."""
+    """Return the `snapshot` of what goes into a container. A value that reads no memory is left as it is."""
     is_scalar = isinstance(value, Value) and not isinstance(value, VectorOperand)
     return value if is_scalar and not value.expr.buffers else snapshot(name, value)
 
@@ -99,14 +99,14 @@ class Names:
         self.bindings: dict[str, Binding] = {}
 
     def owner_of(self, name: str) -> Names | None:
-        """The enclosing traced function that has this local name."""
+        """Return the enclosing traced function that has this local name."""
         names = self.parent
         while names is not None and name not in names.own:
             names = names.parent
         return names
 
     def find(self, name: str) -> Binding | None:
-        """The latest binding, but for those in the other side of a branch that is open."""
+        """Return the name's latest binding. In an `else`, skip those that its `if` side made."""
         binding = self.bindings.get(name)
         while binding and not binding.block.is_open and any(block.untaken for block in binding.block.outwards()):
             binding = binding.hides
@@ -123,13 +123,15 @@ class Names:
         return value_in(binding.value, by_name=True)
 
     def _check_outlives(self, name: str, binding: Binding) -> None:
-        """A Python value outlives its block, unless the name's value would then depend on what ran."""
+        """Refuse to read a name from a block that has ended, if its value depends on whether that block ran."""
         ended = [block for block in binding.block.outwards() if not block.is_open]
         controls = [block for block in ended if block.is_control]
         kind = (controls or ended)[0].kind.value
         run_time = isinstance(binding.value, Value) and not isinstance(binding.value, Variable)
         if run_time and not (binding.value.expr.vars <= self.tracer.visible and not (controls and binding.hides)):
             problem = f"`{name}` was assigned in a {kind}, and that value ended with it"
+        elif controls and self.tracer.state.asks_if_present and binding.hides is None:
+            problem = f"`{name}` has a value only if a run-time {kind} has run"
         elif not controls or all(x.value is ABSENT or same(binding.value, x.value) for x in binding.alternatives()):
             return
         else:
@@ -145,11 +147,11 @@ class Names:
         return self.define(name, value)
 
     def _check_not_carried(self, name: str, value: Any) -> None:
-        """A loop's body is traced once, so what it read from a name cannot see a later assignment in it."""
+        """Refuse to assign a name that an open loop has read: the body is traced once, and would not see it."""
         latest = self.bindings.get(name)
-        for old in (
-            (latest, *latest.alternatives()) if latest is not None and latest.block is not self.tracer.block else ()
-        ):
+        if latest is None or latest.block is self.tracer.block:
+            return
+        for old in (latest, *latest.alternatives()):
             loop = self.tracer.loop_that_read(old.block, old.read_at)
             if loop is None or same(old.value, value):
                 continue

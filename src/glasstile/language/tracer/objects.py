@@ -11,7 +11,7 @@ import random
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -24,6 +24,7 @@ from types import (
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
@@ -41,7 +42,8 @@ _SITE = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _RECORDS = (SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _HOLDERS = (dict, MappingProxyType, set, frozenset, *SEQUENCES, *ARRAYS, *_RECORDS)
-CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, staticmethod, classmethod, property)
+_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
+CODE = (FunctionType, *_METHODS, functools.partial, staticmethod, classmethod, property)
 
 
 class Origin(Enum):
@@ -187,7 +189,8 @@ def contents_of(value: Any) -> Contents:
         return Contents([], attributes_of(value), others=value.__bases__)
     items: list[tuple[Any, Any]] = []
     if isinstance(value, dict | MappingProxyType):
-        items = list(Mapping.items(value) if isinstance(value, MappingProxyType) else dict.items(value))
+        is_plain = isinstance(value, dict) and not isinstance(value, collections.OrderedDict)
+        items = list(dict.items(value) if is_plain else value.items())  # type: ignore[arg-type]
     elif isinstance(value, SEQUENCES):
         items = list(enumerate(value))
     return Contents(items, attributes_of(value), _position(value), (type(value), *_sources(value)))

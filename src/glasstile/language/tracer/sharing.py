@@ -22,7 +22,7 @@ _REDUCTIONS = {op: name for name, op in ir.COMBINERS.items() if not name.startsw
 def serial_loops(
     variables: Sequence[ir.Var], extents: Sequence[Extent], body: ir.Body, last: ir.LoopKind = ir.LoopKind.SERIAL
 ) -> ir.Body:
-    """Loops in one another. The innermost is of kind `last`."""
+    """Return nested serial loops around `body`. The innermost is of kind `last`."""
     for var, extent in reversed(list(zip(variables, extents))):
         kind = last if isinstance(extent, int) and extent <= limits.LOCAL_ELEMENTS else ir.LoopKind.SERIAL
         body, last = (ir.For(var, ir.as_expr(extent), body, kind),), ir.LoopKind.SERIAL
@@ -55,7 +55,7 @@ def _continues(body: ir.Body) -> bool:
 
 
 def _flattened(loop: ir.Parallel) -> ir.Parallel:
-    """A loop that holds only names and another parallel loop absorbs it. Any other inner loop becomes serial."""
+    """Merge directly nested parallel loops into one, and make any other inner parallel loop serial."""
     while isinstance(inner := loop.body[-1], ir.Parallel):
         names = loop.body[:-1]
         own = {*loop.vars, *(var for stmt in names for var in stmt.defines())}
@@ -120,7 +120,7 @@ def _fragment_stores(body: ir.Body, around: tuple[ir.Stmt, ...] = ()) -> Iterato
 
 
 def _with_reductions(loop: ir.Parallel) -> ir.Body:
-    """The loop and what must go around it, so that no iteration's update of a fragment is lost."""
+    """Return the loop, with reductions around it for the fragment elements that several iterations update."""
     tracer = current()
     moving = {var for var, extent in zip(loop.vars, loop.extents) if extent != 1}
     only_updated = cache(lambda root, op: _only_updated(root, op, loop))
@@ -176,7 +176,7 @@ def _scales(index: ir.Expr, variables: Sequence[ir.Var]) -> bool:
 
 
 def _index_reads_private(store: ir.Store) -> bool:
-    """An index kept in a variable may differ between iterations in ways that cannot be seen from here."""
+    """Whether an index reads a local variable, and so may differ between iterations in ways unknown here."""
     roots = (root for index in store.indices for root in sources(index, current().definitions)[1])
     return any(root.scope is ir.Scope.LOCAL for root in roots)
 
@@ -191,7 +191,7 @@ def _only_updated(root: ir.Buffer, op: str, loop: ir.Parallel) -> bool:
 
 
 def _check_harmless(store: ir.Store, missing: set[ir.Var], around: tuple[ir.Stmt, ...]) -> None:
-    """Several iterations store to one element. That is fine if they store the same value, or a branch picks one."""
+    """Refuse a store of several iterations to one element, unless they store one value or a branch picks one."""
     known, root = current().definitions, store.buffer.root
     variables, roots = sources(store.value, known)
     guards = [stmt.condition for stmt in around if isinstance(stmt, ir.If)]
@@ -205,7 +205,7 @@ def _check_harmless(store: ir.Store, missing: set[ir.Var], around: tuple[ir.Stmt
 
 
 def _selected(store: ir.Store, loop: ir.Parallel) -> dict[int, int] | None:
-    """The loop's axis for each dimension that it runs along, if the index only picks loop variables."""
+    """Return the loop's axis for each dimension of the store, or `None` if an index is more than a variable."""
     inside = {var for stmt in ir.walk((loop,)) for var in (*stmt.defines(), *ir.loop_vars(stmt))}
     axes: dict[int, int] = {}
     for dim, index in enumerate(store.indices):
@@ -225,7 +225,7 @@ def _temporary(name: str, dtype: ir.DType, shape: Sequence[Extent], scope: ir.Sc
 def _by_reduction(
     loop: ir.Parallel, store: ir.Store, update: _Update, around: tuple[ir.Stmt, ...], axes: dict[int, int]
 ) -> tuple[ir.Body, ir.Stmt, ir.Body]:
-    """Each iteration keeps its term in a fragment, which is reduced after the loop."""
+    """Keep each term in a fragment, and reduce that. Return what goes before the loop, in it and after it."""
     buffer, kept, dtype = store.buffer, iter(axes.values()), update.term.dtype
     order = [next(kept) if axis in axes.values() else axis for axis in range(len(loop.vars))]
     shape = [loop.extents[axis] for axis in order]
@@ -261,7 +261,7 @@ def _joined(update: _Update, totals: ir.Region, target: ir.Region) -> ir.Paralle
 
 
 def _by_atomics(store: ir.Store, update: _Update) -> tuple[ir.Body, ir.Stmt, ir.Body]:
-    """The terms meet in shared memory, and join the fragment after the loop."""
+    """Combine the terms with shared atomics. Return what goes before the loop, in it and after it."""
     buffer = store.buffer
     own = update.term.dtype
     dtype = own if own.bits >= 32 else ir.FLOAT32 if own.is_float else ir.INT32

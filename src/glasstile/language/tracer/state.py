@@ -20,7 +20,15 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from glasstile.diagnostics import CompileError, Location
-from glasstile.language.tracer.objects import SEQUENCES, Contents, contents_of, holds_state, reachable
+from glasstile.language.tracer.objects import (
+    SEQUENCES,
+    Contents,
+    Origin,
+    contents_of,
+    holds_state,
+    origin_of,
+    reachable,
+)
 from glasstile.language.tracer.tracing import Block, Tracer, here
 from glasstile.language.tracer.values import Value, is_scalar
 
@@ -29,7 +37,6 @@ _USE_A_VARIABLE = (
     "before the block, put a `T.alloc_var(dtype, init)` there, so that assignments store into it, or keep the values "
     "in a `T.alloc_local`"
 )
-_USE_A_MACRO = f"{_USE_A_VARIABLE}; a function that assigns to those needs `T.macro`"
 
 
 class Slot(NamedTuple):
@@ -87,10 +94,11 @@ class PythonState:
         self.tracer = tracer
         self.watches: dict[int, _Watch] = {}
         self.changes: dict[int, dict[Slot, _Change]] = {}
+        self.asks_if_present = False  # whether the program is ready for the present read to find nothing
         self._read_whole: dict[int, tuple[Any, Block]] = {}
 
     def reach(self, value: Any, home: Block | None) -> None:
-        """Traced code has got hold of something that was named in `home`, or outside the function."""
+        """Start to watch all that `value` leads to. It was named in `home`, or if that is `None` before tracing."""
         if id(value) in self.watches or not holds_state(value):
             return
         controls = self.tracer.controls_since(home or self.tracer.host)
@@ -110,7 +118,7 @@ class PythonState:
         del self.watches[identity]
 
     def read(self, value: Any) -> None:
-        """Something is used in a way that may depend on all that it leads to."""
+        """Note a use that may depend on all that `value` leads to, and refuse it if some of that has changed."""
         if not (self.watches or self.changes) or not holds_state(value):
             return
         if self._read_whole.get(id(value), (None, None))[1] is self.tracer.block:
@@ -130,7 +138,7 @@ class PythonState:
             self.watches[id(holder)].read_at[slot] = self.tracer.clock
         for each in (slot, _ALL):
             change = self.changes.get(id(holder), {}).get(each)
-            if change is not None and (asks_if_present or not change.is_new):
+            if change is not None and (asks_if_present or self.asks_if_present or not change.is_new):
                 self._check_lasts(each, change)
 
     def _check_lasts(self, slot: Slot, change: _Change) -> None:
@@ -145,7 +153,7 @@ class PythonState:
         raise CompileError("scope", message, here(), change.loc, labels=labels, fix=_USE_A_VARIABLE)
 
     def assigning(self, holder: Any, slot: Slot, old: Any, new: Any) -> None:
-        """Traced code is about to replace `old`, which may be `ABSENT`, by `new`."""
+        """Note that traced code is about to replace `old`, which may be `ABSENT`, by `new`."""
         watch, earlier = self.watches.get(id(holder)), self.changes.get(id(holder), {}).get(slot)
         if watch is None:
             self.changes.get(id(holder), {}).pop(slot, None)
@@ -156,9 +164,10 @@ class PythonState:
         if id(holder) in self.watches:
             self.watches[id(holder)].contents = contents_of(holder)
 
-    def _record(self, watch: _Watch, slot: Slot, is_new: bool, fix: str = _USE_A_VARIABLE) -> None:
+    def _record(self, watch: _Watch, slot: Slot, is_new: bool) -> None:
         holder, changes = watch.holder, self.changes.setdefault(id(watch.holder), {})
         earlier = changes.get(slot)
+        is_new = is_new and (slot.is_attribute or not hasattr(holder, "__missing__"))  # a default is a value too
         grows = slot is _ALL and isinstance(holder, SEQUENCES)
         since = earlier.block if earlier is not None and earlier.block.is_open else watch.home
         reads = watch.read_at.values() if slot is _ALL else [watch.read_at.get(slot, -1)]
@@ -166,7 +175,7 @@ class PythonState:
         loop = self.tracer.loop_that_read(since, max([whole, *reads]))
         if loop is not None:
             message = f"{_describe(holder, slot)} does not carry over: the body of this run-time loop is traced once"
-            loop.refuse(CompileError("scope", message, here(), fix=fix))
+            loop.refuse(CompileError("scope", message, here(), fix=_USE_A_VARIABLE))
         controls = self.tracer.controls_since(watch.home)
         if controls and not (earlier is not None and earlier.repeats):
             repeats = grows and any(block.is_loop for block in controls)
@@ -181,7 +190,7 @@ class PythonState:
             controls[-1].refuse(CompileError("scope", message, here(), fix=fix))
 
     def compare(self, by_python: bool) -> None:
-        """Find what a call has changed. It ran Python code that the tracer cannot see, or else a built-in method."""
+        """Find what a call has changed. It was `by_python` code that the tracer cannot see, or by a built-in."""
         for watch in list(self.watches.values()):
             self._compare(watch, by_python)
 
@@ -189,11 +198,20 @@ class PythonState:
         holder, old, new = watch.holder, watch.contents, contents_of(watch.holder)
         watch.contents = new
         for slot, is_new in _differences(holder, old, new):
-            fix = _USE_A_MACRO if by_python else _USE_A_VARIABLE
+            if by_python and watch.is_outer and _is_cache(holder, slot, is_new, old, new):
+                continue
             if not is_new or (slot.is_attribute and is_scalar(new.attributes[slot.key])):
-                self._refuse_change(watch, slot, fix)
-            elif not (by_python and watch.is_outer and isinstance(holder, dict)):  # that is a function's cache
-                self._record(watch, slot, slot is not _ALL, fix)
+                self._refuse_change(watch, slot, _USE_A_VARIABLE)
+            else:
+                self._record(watch, slot, slot is not _ALL)
+
+
+def _is_cache(holder: Any, slot: Slot, is_new: bool, old: Contents, new: Contents) -> bool:
+    """Whether a plain function has only cached a result: in a dict, in place of `None`, or in a library's object."""
+    if not slot.is_attribute:
+        return is_new and isinstance(holder, dict)
+    is_lazy = old.attributes.get(slot.key, ABSENT) is None and not is_scalar(new.attributes.get(slot.key))
+    return is_lazy or (slot.key.startswith("_") and origin_of(type(holder)) is Origin.INSTALLED)
 
 
 def _differences(holder: Any, old: Contents, new: Contents) -> Iterator[tuple[Slot, bool]]:

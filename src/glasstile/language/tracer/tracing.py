@@ -55,7 +55,7 @@ def here() -> Location:
 
 
 def error(kind: str, message: str, fix: str = "") -> CompileError:
-    """An error at the user's current line."""
+    """Return an error at the user's current line."""
     return CompileError(kind, message, here(), fix=fix)
 
 
@@ -76,7 +76,7 @@ def is_dynamic_size(var: ir.Var) -> bool:
 
 
 def storage_of(buffer: ir.Buffer) -> ir.Buffer | ir.Scope:
-    """What a write to a buffer may change. A call may pass one tensor twice, and barriers concern all shared tiles."""
+    """Return the key under which writes to a buffer are noted. Global tensors share one, as do shared tiles."""
     return buffer.scope if buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED) else buffer.root
 
 
@@ -317,7 +317,7 @@ def in_kernel() -> bool:
 
 
 def launch() -> Launch:
-    """The open `T.Kernel`."""
+    """Return the open `T.Kernel`, or raise an error if there is none."""
     found = current().launch
     if found is None:
         raise error("outside_kernel", "this only works inside a kernel", "move it into `with T.Kernel(...):`")
@@ -331,7 +331,7 @@ def add_prelude(source: str) -> None:
 
 
 def located(stmt: ir.Stmt, where: Location) -> ir.Stmt:
-    """The statement with `where` on each part of it that has no location."""
+    """Return the statement with `where` on each part of it that has no location."""
     if stmt.loc != NOWHERE:
         return stmt
     return replace(ir.map_bodies(stmt, lambda body: (located(each, where) for each in body)), loc=where)
@@ -358,12 +358,12 @@ def emit(stmt: ir.Stmt) -> None:
 
 
 def let(name: str, expr: ir.Expr) -> ir.Var:
-    """Evaluate an expression now."""
+    """Evaluate an expression now, and return the variable that holds its value."""
     var = ir.Var(name, expr.dtype)
     emit(ir.Let(var, expr, loc=here()))
     return var
 
 
 def settled(name: str, expr: ir.Expr) -> ir.Expr:
-    """An expression whose value no later store can change."""
+    """Return an expression whose value no later store can change. One with loads is evaluated now."""
     return let(name, expr) if expr.buffers and ir.loads(expr) else expr

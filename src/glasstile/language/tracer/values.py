@@ -86,10 +86,10 @@ class Value:
     __le__, __ge__ = _operator("le"), _operator("le", True)
 
     def __eq__(self, other: Any) -> Any:
-        return binary("eq", self, other) if is_scalar(other) else NotImplemented
+        return binary("eq", self, other) if is_scalar(other) or isinstance(other, np.ndarray) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        return binary("ne", self, other) if is_scalar(other) else NotImplemented
+        return binary("ne", self, other) if is_scalar(other) or isinstance(other, np.ndarray) else NotImplemented
 
     def __pow__(self, exponent: Any) -> Value:
         return power(self, exponent)
