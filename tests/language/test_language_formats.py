@@ -87,30 +87,49 @@ def test_four_bit_integers_wrap(kind, least):
     np.testing.assert_array_equal(run(body, a, shape=(3, 32)), (np.stack([a * 0 + 29, a, a]) - least) % 16 + least)
 
 
-@pytest.mark.parametrize(("dtype", "transposed"), [("float16", False), ("float32", True)])
-def test_a_sparse_product_equals_the_dense_one(target, dtype, transposed):
-    rng, group = np.random.default_rng(0), 4 if dtype == "float16" else 2
-    chosen = np.sort(rng.random((64, 32 // group, group)).argsort()[..., : group // 2])
-    kept, dense = integers(64, 16, low=-4, high=5, dtype=dtype), np.zeros((64, 32 // group, group), np.float32)
+@pytest.mark.also_on("sim:gfx942")
+@pytest.mark.parametrize(
+    ("dtype", "word", "transposed", "rows"),
+    [
+        ("float16", np.int16, False, 64),
+        ("float32", np.int8, True, 32),
+        ("int8", np.int16, True, 32),
+        ("bfloat16", np.int64, False, 32),
+        ("float8_e4m3fn", np.int32, False, 32),
+        ("float16", np.int32, False, 24),
+    ],
+)
+def test_a_sparse_product_equals_the_dense_one(target, dtype, word, transposed, rows):
+    rng, group, storage = np.random.default_rng(0), 2 if dtype == "float32" else 4, T.dtype(dtype).numpy
+    chosen = np.sort(rng.random((50, 256 // group, group)).argsort()[..., : group // 2])
+    kept, dense = integers(50, 128, low=-4, high=5), np.zeros((50, 256 // group, group), np.int32)
     np.put_along_axis(dense, chosen, kept.reshape(chosen.shape), -1)
     nibbles = chosen[..., 0] | chosen[..., 1] << 2 if group == 4 else np.where(chosen[..., 0], 0b1110, 0b0100)
-    a, e = (np.ascontiguousarray(x.T if transposed else x) for x in (kept, packed(nibbles, np.int16)))
-    b = integers(32, 16, low=-4, high=5, dtype=dtype)
+    b, total = integers(256, 32, low=-4, high=5), "int32" if dtype == "int8" else "float32"
+    given = (kept.astype(storage), packed(nibbles, word), b.astype(storage))
+    a, e, b_given = (np.ascontiguousarray(x.T if transposed else x) for x in given)
+    order, words = -1 if transposed else 1, given[1].shape[1] // 2
 
     @gt.jit(target=target)
     def product(A, E, B):
-        C = T.empty((64, 16), "float32")
-        with T.Kernel(1):
-            tiles = [T.alloc_shared(each.shape, each.dtype) for each in (A, E, B)]
-            for tensor, tile in zip((A, E, B), tiles):
-                T.copy(tensor, tile)
-            c = T.alloc_fragment((64, 16), "float32")
-            T.gemm_sp(*tiles, c, transpose_A=transposed, transpose_E=transposed, clear_accum=True)
-            T.copy(c, C)
+        C = T.empty((50, 32), total)
+        with T.Kernel(T.ceildiv(50, rows)) as block:
+            shapes = ((rows, 64), (rows, words), (128, 32))
+            tiles = [T.alloc_shared(shape[::order], each.dtype) for shape, each in zip(shapes, (A, E, B))]
+            c = T.alloc_fragment((rows, 32), total)
+            for k in T.Pipelined(2, num_stages=2):
+                starts = ((block * rows, k * 64), (block * rows, k * words), (k * 128, 0))
+                for tensor, start, tile in zip((A, E, B), starts, tiles):
+                    T.copy(tensor[start[::order]], tile)
+                T.gemm_sp(*tiles, c, transposed, transposed, transposed, clear_accum=k == 0)
+            T.copy(c, C[block * rows, 0])
         return C
 
-    np.testing.assert_array_equal(product(a, e, b), dense.reshape(64, 32) @ b)
-    assert any(each.slow and "dense" in each.message for each in product.compile(a, e, b).remarks)
+    np.testing.assert_array_equal(product(a, e, b_given), dense.reshape(50, 256) @ b)
+    kernel = product.compile(a, e, b_given)
+    is_sparse = kernel.chip.has("fp8" if "float8" in dtype else "mma") and rows % 16 == 0
+    codes = {each.code for each in kernel.remarks} & {"sparse-mma", "dense-for-sparse"}
+    assert codes == {"sparse-mma" if is_sparse else "dense-for-sparse"}
 
 
 def philox(counter, key):

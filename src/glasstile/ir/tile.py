@@ -141,6 +141,8 @@ class Gemm(TileOp):
 
     float32 operands are multiplied at TF32 precision. Without `wait` the product is in flight, as one group, until a
     `WaitGemm` retires it. `plan` is the choice of instruction that layout inference makes.
+    `sparse` says that `a` was just expanded from a 2:4 sparse matrix: its kept half, their positions, and whether each
+    of those is transposed.
     """
 
     a: Region
@@ -152,6 +154,7 @@ class Gemm(TileOp):
     clear: Expr = FALSE
     wait: bool = True
     plan: Any = None
+    sparse: tuple[Region, Region, bool, bool] | None = None
 
     @property
     def mnk(self) -> tuple[int, int, int]:

@@ -9,6 +9,7 @@ from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
+from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
 from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
 from glasstile.passes.layouts.round_robin import assign_round_robin
@@ -72,6 +73,7 @@ _MEANING = (
 # Which thread holds each element, and where it lies in shared memory.
 _LAYOUTS = (
     mark_wrapping,
+    use_sparse_tensor_cores,
     specialize,
     assign_round_robin,
     simplify,

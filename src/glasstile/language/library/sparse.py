@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
-from glasstile.diagnostics import remark
 from glasstile.language.ops.loops import Parallel
 from glasstile.language.ops.memory import allocate
-from glasstile.language.ops.tiles import GemmWarpPolicy, gemm, matrix
+from glasstile.language.ops.tiles import GemmWarpPolicy, matrix, product_of
 from glasstile.language.tracer.buffers import Element
 from glasstile.language.tracer.dtypes import as_dtype
-from glasstile.language.tracer.tracing import error, here
+from glasstile.language.tracer.tracing import emit, error
 from glasstile.language.tracer.values import Value, select
 
 _GROUP_BITS = 4  # two positions of two bits each (PTX ISA, "Sparse matrix storage")
@@ -58,9 +58,6 @@ def gemm_sp(
     if (described[0], described[1] * per_word) != (rows, 2 * half):
         message = f"`{E!r}` describes a {described[0]} x {described[1] * per_word} matrix, but A is {rows} x {2 * half}"
         raise error("shape", message, f"each of its elements stands for {per_word} columns")
-    remark(
-        "gemm", "dense-for-sparse", "the sparse operand is expanded, and multiplied as a dense one", here(), slow=True
-    )
     dense = allocate(f"{kept.buffer.name}_dense", (rows, 2 * half), dtype, "local.fragment")
     loop = Parallel(rows, 2 * half)
     row, column = loop.open(["row", "column"])
@@ -72,4 +69,5 @@ def gemm_sp(
         value = select(position == column % group, candidate, value)
     dense[row, column] = value
     loop.close()
-    gemm(dense, B, C, False, transpose_B, policy, clear_accum)
+    product = product_of(dense, B, C, False, transpose_B, policy, clear_accum)
+    emit(replace(product, sparse=(kept, positions, bool(transpose_A), bool(transpose_E))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -54,6 +55,24 @@ def _check_types(a: ir.DType, b: ir.DType, c: ir.DType) -> None:
         raise error("dtype", f"a product of {a} cannot accumulate in {c}", fix)
 
 
+def product_of(A: Any, B: Any, C: Any, transpose_A: bool, transpose_B: bool, policy: Any, clear_accum: Any) -> ir.Gemm:
+    a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
+    if c.buffer.scope is not ir.Scope.FRAGMENT:
+        raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
+    if c.buffer.root in (a.buffer.root, b.buffer.root):
+        raise error("race", f"`{c.buffer.name}` is both an operand and the result", "copy it to another fragment")
+    _check_types(a.buffer.dtype, b.buffer.dtype, c.buffer.dtype)
+    m, k = a.extents[-2:][:: -1 if transpose_A else 1]
+    depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
+    if k != depth or (m, n) != c.extents[-2:]:
+        message = f"a {m} x {k} matrix times a {depth} x {n} one does not give `{c.buffer.name}`, {c.extents[-2:]}"
+        raise error("shape", message, "check the shapes, and `transpose_A` and `transpose_B`")
+    if policy not in list(GemmWarpPolicy):
+        raise error("value", f"`policy` is a member of `T.GemmWarpPolicy`, not {policy!r}")
+    split, clear = ir.WarpPolicy(GemmWarpPolicy(policy).name), settled("clear", to_condition(clear_accum))
+    return ir.Gemm(a, b, c, bool(transpose_A), bool(transpose_B), split, clear)
+
+
 def _product(wait: bool) -> Callable[..., None]:
     def gemm(
         A: Any,
@@ -70,21 +89,8 @@ def _product(wait: bool) -> Callable[..., None]:
     ) -> None:
         """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds. Only tensor memory would need `mbar`."""
         wg_wait = wg_wait if isinstance(wg_wait, int) else 0  # TileLang has `annotations` in this place
-        a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
-        if c.buffer.scope is not ir.Scope.FRAGMENT:
-            raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
-        if c.buffer.root in (a.buffer.root, b.buffer.root):
-            raise error("race", f"`{c.buffer.name}` is both an operand and the result", "copy it to another fragment")
-        _check_types(a.buffer.dtype, b.buffer.dtype, c.buffer.dtype)
-        m, k = a.extents[-2:][:: -1 if transpose_A else 1]
-        depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
-        if k != depth or (m, n) != c.extents[-2:]:
-            message = f"a {m} x {k} matrix times a {depth} x {n} one does not give `{c.buffer.name}`, {c.extents[-2:]}"
-            raise error("shape", message, "check the shapes, and `transpose_A` and `transpose_B`")
-        if policy not in list(GemmWarpPolicy):
-            raise error("value", f"`policy` is a member of `T.GemmWarpPolicy`, not {policy!r}")
-        split, clear = ir.WarpPolicy(GemmWarpPolicy(policy).name), settled("clear", to_condition(clear_accum))
-        emit(ir.Gemm(a, b, c, bool(transpose_A), bool(transpose_B), split, clear, wait and wg_wait == 0))
+        product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+        emit(replace(product, wait=wait and wg_wait == 0))
         if wait and wg_wait > 0:
             wait_wgmma(wg_wait)
 
