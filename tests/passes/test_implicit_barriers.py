@@ -205,3 +205,21 @@ def test_reads_by_threads_are_fenced_before_tma_refills_their_tile():
     assert re.search(
         r"gemm\(.*\n *fence\.proxy\.async.*\n *mbarrier\.arrive\(&empty", final_ir(refilled, stage="place_fences")
     )
+
+
+def test_a_break_does_not_pass_over_a_proxy_fence(target):
+    @T.prim_func
+    def first_with_a_flag(X: T.Tensor((4, 32, 32), "float32"), Y: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, doubled = T.alloc_shared((32, 32), "float32"), T.alloc_shared((32, 32), "float32")
+            for step in T.serial(4):
+                T.copy(X[step, :, :], tile)
+                for i, j in T.Parallel(32, 32):
+                    doubled[i, j] = 2 * tile[j, i]
+                if X[step, 0, 0] > 4:
+                    break
+            T.copy(doubled, Y)
+
+    x = integers(4, 32, 32)
+    x[2, 0, 0] = 5
+    expect(first_with_a_flag, target, (x,), 2 * x[2].T)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import storage, writes
+from glasstile.analysis.dependence import jumps, storage, writes
 from glasstile.analysis.products import is_async_mma
 from glasstile.isa.nvidia.copies import CpAsync, CpAsyncArrive, CpAsyncWait
 from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierWait
@@ -45,9 +45,12 @@ def _signals(instruction: ir.Instruction) -> bool:
 
 
 def _publishes(stmt: ir.Stmt) -> bool:
-    """Whether other threads, or an engine, may see this thread's writes from here on."""
-    return any(
-        isinstance(each, ir.Barrier | ir.Copy | ir.Gemm | ir.GridBarrier)
+    """Whether other threads, or an engine, may see this thread's writes from here on.
+
+    That includes a jump, which would pass over any later fence.
+    """
+    return jumps((stmt,)) or any(
+        isinstance(each, ir.Return | ir.Barrier | ir.Copy | ir.Gemm | ir.GridBarrier)
         or (isinstance(each, ir.Call) and _signals(each.instruction))
         for each in ir.walk((stmt,))
     )
