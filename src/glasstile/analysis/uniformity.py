@@ -10,6 +10,10 @@ MAX_EVEN_TRIPS = 1 << 16  # to reach a barrier in a loop, a thread makes up to t
 _BLOCK = Group(0, 1 << 30)
 
 
+def is_static(loop: ir.Parallel) -> bool:
+    return all(isinstance(extent, int) for extent in loop.extents)
+
+
 def has_tile_ops(*body: ir.Stmt) -> bool:
     return any(isinstance(stmt, ir.TileOp | ir.Role) for stmt in ir.walk(body))
 

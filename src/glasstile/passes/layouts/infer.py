@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from glasstile import ir
 from glasstile.analysis.groups import Group, Place
-from glasstile.analysis.uniformity import Uniformity, is_unit
+from glasstile.analysis.uniformity import Uniformity, is_static, is_unit
 from glasstile.layout import Layout, dealt, replicated
 from glasstile.passes.context import Context
 from glasstile.passes.layouts.access import Access, accesses
@@ -21,10 +21,6 @@ from glasstile.passes.layouts.coalesce import coalesced, memory_rank
 _MAX_TRIALS = 12  # free choices that one kernel follows to their end
 _SPARE_SLOTS = 64  # what each thread may hold in addition, to spare a trip through shared memory
 _MAX_REPLICATED = 32  # elements of a fragment that per-thread code reads and that every thread may therefore hold
-
-
-def is_static(loop: ir.Parallel) -> bool:
-    return all(isinstance(extent, int) for extent in loop.extents)
 
 
 def units(body: ir.Body, place: Place) -> Iterator[tuple[ir.Stmt, Place]]:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, is_pinned, storage, writes
+from glasstile.analysis.dependence import bound_within, storage, writes
 from glasstile.arith import Facts, Poly
 from glasstile.diagnostics import remark
 from glasstile.passes.context import VECTOR_BYTES, Context
@@ -50,9 +50,13 @@ def find_peeling(loop: ir.Parallel, axis: int, facts: Facts) -> Peeling | None:
         return None
     widths = [vector_elements(effect.buffer) for effect, _ in streams]
     starts = [residue(row_start(loop, stream, facts), max(widths), facts) for stream in streams]
-    start, width = starts[widths.index(max(widths))], max(widths)
+    width = max(widths)
+    start = max(zip(starts, widths, streams), key=lambda each: (each[1], each[2][0].mode is not ir.Mode.READ))[0]
     unit_steps = all(facts.poly((effect.origin or ())[-1]).terms.get((var,)) == 1 for effect, _ in streams)
-    agree = all(not residue(each - start, own, facts).terms for each, own in zip(starts, widths))
+    gaps = [residue(each - start, own, facts) for each, own in zip(starts, widths)]
+    agree = all(
+        not gap.terms or (gap.is_constant and each.mode is ir.Mode.READ) for gap, (each, _) in zip(gaps, streams)
+    )
     if min(widths) == 1 or not unit_steps or not agree or loop.dims[axis] < _MIN_VECTORS * width:
         return None
     atoms = [atom for monomial in start.terms for atom in monomial]
@@ -84,16 +88,11 @@ def with_axis(loop: ir.Parallel, axis: int, extent: int, index: ir.Expr) -> ir.P
     return copy
 
 
-def peeled(loop: ir.Parallel, facts: Facts, context: Context) -> tuple[ir.Parallel, ir.Parallel] | None:
-    """Return a static loop without a layout as its aligned part and its edges, where that makes its accesses wide."""
-    run = widest_run((loop,), context)
-    if run is None or loop.asynchronous or loop.vector or is_pinned(loop):
-        return None
-    axis, var = run[0], loop.vars[run[0]]
+def peeled(loop: ir.Parallel, axis: int, facts: Facts) -> tuple[ir.Parallel, ir.Parallel] | None:
+    """Return a loop as its aligned part and its edges, unless that would only misalign a shared tile instead."""
+    var = loop.vars[axis]
     for effect in ir.all_effects(loop):
         moves = any(var in index.vars for index in effect.origin or ())
-        if effect.buffer.scope is ir.Scope.LOCAL and effect.buffer.shape:
-            return None
         if effect.buffer.scope is ir.Scope.SHARED and (moves or effect.mode is not ir.Mode.READ):
             return None
     if (found := find_peeling(loop, axis, facts)) is None:

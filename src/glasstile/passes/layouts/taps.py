@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, leaves_loop
+from glasstile.analysis.uniformity import is_static
 from glasstile.arith import Facts, Poly
+from glasstile.arith.normal import SIGNED
 from glasstile.passes.context import Context, kernel_pass
 
 MAX_TAPS = 128  # trips of all the serial loops around one load
+_LONG_FILTER, _GROUP = 32, 16  # more taps than the first are taken so many at a time
 _MAX_HALO = 16  # iterations between two that read the same element
 
 
@@ -45,7 +48,7 @@ POSITION = ir.Var("position")  # what a `SplitIndex.wrapper` is a function of
 class SplitIndex:
     """An index as `wrapper(base + offset)`, where only `offset` depends on some chosen variables, and on no others.
 
-    `wrapper` is `POSITION` itself, or a boundary rule around it: a clamp such as `max(POSITION, 0)`, or `POSITION % n`.
+    `wrapper` is `POSITION` itself, or a boundary rule around it: such as `max(POSITION, 0)` or `POSITION % n`.
     """
 
     wrapper: ir.Expr
@@ -58,27 +61,53 @@ class SplitIndex:
 
     @property
     def wraps(self) -> bool:
-        return isinstance(self.wrapper, ir.Op) and self.wrapper.name == "floormod"
+        return isinstance(self.wrapper, ir.Op) and self.wrapper.name == "floormod" and self.wrapper.args[0] is POSITION
 
     def at(self, offset: ir.Expr | int) -> ir.Expr:
-        return ir.substitute(self.wrapper, {POSITION: self.base + offset})
+        return self.base + offset if self.is_plain else ir.substitute(self.wrapper, {POSITION: self.base + offset})
 
 
 def split_index(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> SplitIndex | None:
     """Return `index` split into what depends on `chosen` and what does not, or `None` if the two are entangled."""
-    if index.dtype != ir.INT32:
+    if index.dtype not in SIGNED:
         return None
+    return _as_sum(index, chosen, facts) or _within_rule(index, chosen, facts)
+
+
+def _within_rule(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> SplitIndex | None:
+    """Take the sum inside `index` that has the most variables for the position, and see if all else follows from it."""
+    sums = (
+        _as_sum(each, chosen, facts)
+        for each in ir.subexpressions(index)
+        if each.dtype == ir.INT32 and each.vars & chosen
+    )
+    inner = max(
+        filter(None, sums),
+        key=lambda each: (len(each.offset.vars | each.base.vars), -abs(each.offset.constant)),
+        default=None,
+    )
+    if inner is None or index.dtype != ir.INT32 or any(each.vars & chosen for each in ir.loads(index)):
+        return None
+    sign = 1 if any(factor == 1 for monomial, factor in inner.offset.terms.items() if monomial) else -1
+    base, offset = facts.poly(inner.base) * sign, inner.offset * sign
+    var = next(
+        (each for each in sorted(offset.vars, key=lambda each: each.serial) if offset.terms.get((each,)) == 1), None
+    )
+    if var is None:
+        return None
+    rest = base + offset - Poly.of(var)
+    wrapper = Facts().simplify(ir.substitute(index, {var: POSITION - rest.to_expr()}))
+    return SplitIndex(wrapper, base.to_expr(), offset) if chosen.isdisjoint(wrapper.vars) else None
+
+
+def _as_sum(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> SplitIndex | None:
     offset, base = facts.poly(index).split(lambda monomial, _: not monomial or _uses(monomial, chosen))
-    if offset.vars <= chosen and not any(atom.buffers for monomial in offset.terms for atom in monomial):
-        return SplitIndex(POSITION, base.to_expr(), offset)
-    match index:
-        case ir.Op("min" | "max" | "floormod", args) if sum(not chosen.isdisjoint(arg.vars) for arg in args) == 1:
-            moving = next(arg for arg in args if not chosen.isdisjoint(arg.vars))
-            inner = split_index(moving, chosen, facts)
-            if inner and not inner.wraps and (index.name != "floormod" or (moving is args[0] and inner.is_plain)):
-                wrapper = index.with_args(tuple(inner.wrapper if arg is moving else arg for arg in args))
-                return replace(inner, wrapper=wrapper)
-    return None
+    is_small = all(abs(factor) < 1 << 24 for monomial, factor in offset.terms.items() if monomial)
+    if not is_small or not offset.vars <= chosen or any(atom.buffers for monomial in offset.terms for atom in monomial):
+        return None
+    if abs(offset.constant) >= 1 << 24:
+        base, offset = base + offset.constant, offset - offset.constant
+    return SplitIndex(POSITION, base.to_expr(index.dtype), offset)
 
 
 def _uses(monomial: tuple[ir.Expr, ...], variables: frozenset[ir.Var]) -> bool:
@@ -185,7 +214,7 @@ def _loops_in(stmts: ir.Body) -> list[ir.Parallel]:
 
 def _fused(stmts: ir.Body) -> ir.Parallel | None:
     loops = _loops_in(stmts)
-    if not loops or not all(isinstance(extent, int) for extent in loops[0].extents):
+    if not loops or not is_static(loops[0]):
         return None
     if any(var.dtype != ir.INT32 for loop in loops for var in loop.vars):
         return None
@@ -197,6 +226,33 @@ def _fused(stmts: ir.Body) -> ir.Parallel | None:
 
 def _reads_memory(stmt: ir.Stmt) -> bool:
     return any(in_memory(root) for loop in _loops_in((stmt,)) for root in ir.roots_read(loop))
+
+
+def _in_groups(stmt: ir.Stmt, around: ir.Parallel | None) -> ir.Body:
+    """Cut each long filter into groups of taps, whose windows fit in registers and start at aligned addresses."""
+    inner = stmt if isinstance(stmt, ir.Parallel) else around
+    stmt = ir.map_bodies(stmt, lambda body: (new for each in body for new in _in_groups(each, inner)))
+    trips = ir.as_int(stmt.extent) if isinstance(stmt, ir.For) and stmt.var.dtype == ir.INT32 else None
+    if not isinstance(stmt, ir.For) or trips is None or trips <= _LONG_FILTER or leaves_loop(stmt.body):
+        return (stmt,)
+    group, taps = ir.Var("group"), ir.Var(stmt.var.name)
+
+    def part(first: ir.Expr, count: int) -> ir.For:
+        return ir.For(taps, ir.Const(count), ir.iteration(stmt, stmt.body, first + taps), loc=stmt.loc)
+
+    def sharing(body: ir.Body) -> int:
+        loop = _fused(body) if around is None else replace(around, body=body)
+        return (
+            0
+            if loop is None or not is_static(loop)
+            else sum(pairs for axis, pairs in _overlaps(loop) if axis is not None)
+        )
+
+    whole = part(group * _GROUP, _GROUP)
+    if stmt.kind is not ir.LoopKind.SERIAL or sharing((whole,)) <= _GROUP * sharing(stmt.body):
+        return (stmt,)
+    rest = ir.with_fresh_vars((part(ir.Const(trips - trips % _GROUP), trips % _GROUP),)) if trips % _GROUP else ()
+    return ir.For(group, ir.Const(trips // _GROUP), (whole,), loc=stmt.loc), *rest
 
 
 def _fuse_body(body: ir.Body) -> Iterator[ir.Stmt]:
@@ -225,4 +281,6 @@ def fuse_taps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     Neighbouring loops, one for each tap, are fused in the same way. Each element is still updated in the same order.
     """
-    return replace(kernel, body=tuple(_fuse_body(kernel.body))) if context.options.vectorize else kernel
+    if not context.options.vectorize:
+        return kernel
+    return replace(kernel, body=tuple(_fuse_body(tuple(new for each in kernel.body for new in _in_groups(each, None)))))

@@ -7,12 +7,13 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.analysis.uniformity import is_static
 from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.layouts.coalesce import coalesced
-from glasstile.passes.layouts.infer import is_static
-from glasstile.passes.layouts.peel import peeled, remark_narrow_streams
+from glasstile.passes.layouts.peel import remark_narrow_streams
+from glasstile.passes.layouts.reorder import reordered
 from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.tile_opts.tiles import copy_loop
 
@@ -21,7 +22,7 @@ from glasstile.passes.tile_opts.tiles import copy_loop
 def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Turn each copy that TMA does not make into a parallel loop, and give a coalesced layout to each loop without one.
 
-    A loop that will be peeled to align its rows gets none: which thread runs an iteration is known only at run time.
+    A loop that will be reordered for wider accesses gets none, so barriers assume nothing about its threads.
     """
     ids = BarrierIds(kernel, context.chip)
 
@@ -38,7 +39,7 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             stmt = copy_loop(stmt)
         if not isinstance(stmt, ir.Parallel):
             return None
-        if is_static(stmt) and (stmt.layout is not None or peeled(stmt, place.facts, context) is None):
+        if is_static(stmt) and reordered(stmt, place.facts, context) is None:
             remark_narrow_streams(stmt, place.facts, context)
             stmt = replace(stmt, layout=stmt.layout or coalesced(stmt, place.group, context, facts={stmt: place.facts}))
         return (stmt, *after)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, reads, storage
 from glasstile.arith import Facts, Poly
+from glasstile.arith.normal import SIGNED
 from glasstile.diagnostics import Location
 from glasstile.passes.lower.nest import Loops
 from glasstile.passes.lower.runs import find_run, is_guarded
 from glasstile.passes.lower.transfers import Transfer
 
-_STRIDES = (2, 4, 8)
+_STRIDES = range(2, 9)
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,15 @@ class Weaver:
         """Each with whether its accesses leave no element of the run out."""
         found: dict[tuple[ir.Address, int], dict[ir.Element, int]] = {}
         for element in elements:
-            if not in_memory(element.buffer) or not element.indices or element.indices[-1].dtype != ir.INT32:
+            if not in_memory(element.buffer) or not element.indices or element.indices[-1].dtype not in SIGNED:
                 continue
             last = self.facts.poly(element.indices[-1])
             stride = last.terms.get((self.var,), 0)
             if stride in _STRIDES and all(map(self.is_known, element.indices)):
                 start = last - Poly.of(self.var) * stride - last.constant % stride
-                whole = ir.Address(element.buffer, (*element.indices[:-1], start.to_expr() + self.position))
+                whole = ir.Address(
+                    element.buffer, (*element.indices[:-1], start.to_expr(element.indices[-1].dtype) + self.position)
+                )
                 if self.var not in whole.vars:
                     found.setdefault((whole, stride), {})[element] = last.constant % stride
         for (whole, stride), members in found.items():

@@ -14,8 +14,7 @@ from glasstile.arith import Facts, rewrite_with_facts
 from glasstile.layout import Digit, Layout
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.coalesce import coalesced, widest_run
-from glasstile.passes.layouts.infer import is_static
-from glasstile.passes.layouts.peel import peeled
+from glasstile.passes.layouts.reorder import reordered
 from glasstile.passes.lower.interchange import lower_slots, scalars_of_one_iteration
 from glasstile.passes.lower.nest import Nest
 from glasstile.passes.normalize.simplify import inline_lets, simplify_body
@@ -154,7 +153,7 @@ def _spare_bytes(kernel: ir.Kernel, registers: Registers, context: Context) -> i
 def lower_parallel(
     loop: ir.Parallel, registers: Registers, changing: set[ir.Buffer], kernel: ir.Kernel, place: Place, context: Context
 ) -> ir.Body:
-    if loop.layout is None and is_static(loop) and (parts := peeled(loop, place.facts, context)):
+    if parts := reordered(loop, place.facts, context):
         layouts = (coalesced(each, place.group, context, facts={each: place.facts}) for each in parts)
         laid_out = (replace(each, layout=layout) for each, layout in zip(parts, layouts))
         return sum((lower_parallel(each, registers, changing, kernel, place, context) for each in laid_out), ())

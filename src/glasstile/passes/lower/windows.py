@@ -24,6 +24,7 @@ from glasstile.analysis.dependence import bound_within, is_pinned, load_conditio
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
 from glasstile.passes.layouts.alignment import vector_elements
+from glasstile.passes.layouts.joined_rows import RowJoiner, has_few_columns
 from glasstile.passes.layouts.taps import SplitIndex, loads_with_taps, split_index, tabulate
 from glasstile.passes.lower.nest import Nest
 from glasstile.passes.lower.runs import Run, find_run, in_bounds, is_guarded
@@ -146,7 +147,7 @@ class _Window:
         return fill, {load: ir.Load(registers, (place,)) for load, place in places.items()}
 
     def _load(self, piece: Piece, registers: ir.Buffer, guards: list[ir.Expr], loc: Location) -> ir.Body:
-        """A piece whose index is clamped or wraps around is loaded whole where no boundary cuts it."""
+        """A piece whose index has a boundary rule is loaded whole where no boundary cuts it."""
         line, start, count = piece
         var, last = ir.Var("element"), self.parts[-1]
         into = registers, self._register((*line, start))
@@ -157,8 +158,8 @@ class _Window:
 
         if count == 1:
             return transfer(last.at(start), None)
-        first = self._first(start)
-        uncut = facts.simplify(ir.all_of([ir.eq(last.at(start + end), first + end) for end in (0, count - 1)]))
+        first, deciding = self._first(start), (0, count - 1) if last.is_plain or last.wraps else range(count)
+        uncut = facts.simplify(ir.all_of([ir.eq(last.at(start + end), first + end) for end in deciding]))
         one_by_one = () if uncut is ir.TRUE else transfer(last.at(var + start), None)
         return guarded(uncut, transfer(first + var, self._run(piece)), one_by_one, loc)
 
@@ -172,7 +173,7 @@ class _Planner:
         found = list(loads_with_taps(nest.body, {}))
         self.taps = {var: trips for _, taps in found for var, trips in taps.items()}
         self.facts = facts.ranging(*self.taps.items())
-        self.views: dict[ir.Buffer, ir.Buffer] = {}
+        self.joiner = RowJoiner()
         self.windows: list[_Window] = []
         self.cost = 0  # load instructions, with the windows that are taken
         self.is_complete = True  # whether every window that would save loads is taken
@@ -212,30 +213,13 @@ class _Planner:
         return is_guarded(buffer) and storage(buffer) not in self.nest.changing
 
     def _in_long_rows(self, load: ir.Load) -> ir.Load:
-        """Return the load on a view that joins short rows, such as the colours of pixels, for vectors to span."""
-        buffer = load.buffer
-        if not is_guarded(buffer) or len(buffer.shape) < 2 or buffer.strides or buffer.root.layout or buffer.base:
+        """Return the load on joined rows, if they are short and the nest steps through them one by one."""
+        if not has_few_columns(load.buffer) or len(load.indices) < 2:
             return load
-        (*outer, row, column), (*sizes, rows, columns) = load.indices, buffer.shape
-        if (
-            not isinstance(columns, int)
-            or columns >= 4 * vector_elements(buffer)
-            or columns % vector_elements(buffer) == 0
-        ):
-            return load
-        if (
-            row.dtype != ir.INT32
-            or max(map(abs, (*self.facts.bounds(row), *self.facts.bounds(rows)))) * columns >= 1 << 30
-        ):
-            return load
-        is_plain = all(
-            atom.vars.isdisjoint(self.slots) or atom in self.slots for key in self.facts.poly(row).terms for atom in key
-        )
-        if not is_plain or not self.facts.prove((column >= 0) & (column < columns)):
-            return load
-        if buffer not in self.views:
-            self.views[buffer] = replace(buffer, shape=(*sizes, rows * columns), base=buffer)
-        return ir.Load(self.views[buffer], (*outer, row * columns + column))
+        atoms = (atom for monomial in self.facts.poly(load.indices[-2]).terms for atom in monomial)
+        is_plain = all(atom in self.slots or atom.vars.isdisjoint(self.slots) for atom in atoms)
+        joined = self.joiner.joined(load, self.facts) if is_plain else None
+        return load if joined is None else joined
 
     def _read(self, load: ir.Load, taps: Mapping[ir.Var, int], cost: int, when: ir.Expr) -> _Read | None:
         ranges = {**self.slots, **taps}

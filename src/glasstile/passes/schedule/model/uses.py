@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import box_of, covers, touches
+from glasstile.analysis.uniformity import is_static
 from glasstile.arith import Facts
-from glasstile.passes.layouts.infer import is_static
 from glasstile.passes.normalize.simplify import inline_lets
 from glasstile.passes.schedule.model.rings import fill_tile
 from glasstile.passes.tile_opts.tiles import copy_loop

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import is_pinned
+from glasstile.analysis.uniformity import is_static
 from glasstile.diagnostics import Location
-from glasstile.passes.layouts.infer import is_static
 from glasstile.passes.tile_opts.tiles import temporary
 
 
