@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+_MAX_WASTE = 1.35  # slots taken for better coalescing, as a multiple of the fewest
+
 
 class Digit(NamedTuple):
     """`(thread // step) % extent`, or a digit of the slot where `step` is `None`."""
@@ -176,10 +178,14 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def dealt(shape: Sequence[int], threads: int, vector: int = 1, first: int = 0, axis: int = -1, most: int = 0) -> Layout:
+def dealt(
+    shape: Sequence[int], threads: int, vector: int = 1, first: int = 0, axis: int = -1, most: int = 0, least: int = 1
+) -> Layout:
     """Deal a tile out so that accesses coalesce: a thread takes `vector` neighbours along `axis`, and the next thread
     the next ones. Of the ways to split the threads among the dimensions, take one that wastes the fewest slots, with
     as many threads as possible along `axis`, up to `most` if given. Threads that are left over hold replicas.
+
+    Up to `least` threads along `axis`, one more is worth some wasted slots, so that a warp touches few sectors.
     """
     if not shape:
         return replicated(shape, threads, first)
@@ -197,6 +203,11 @@ def dealt(shape: Sequence[int], threads: int, vector: int = 1, first: int = 0, a
                 options.append((slots * -(-units[position] // count), (count, *counts)))
             if count >= units[position]:
                 break
+        if position == 0:
+            fewest = min(slots for slots, _ in options)
+            affordable = [each for each in options if each[0] <= fewest * _MAX_WASTE]
+            lanes = min(least, max(counts[0] for _, counts in affordable))
+            options = [each for each in affordable if each[1][0] >= lanes]
         return min(options, key=lambda option: (option[0], [-count for count in option[1]]))
 
     dims: list[list[Digit]] = [[] for _ in shape]

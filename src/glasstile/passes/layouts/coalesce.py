@@ -10,6 +10,7 @@ from glasstile.analysis.dependence import in_memory
 from glasstile.analysis.groups import Group
 from glasstile.arith import Facts, Poly
 from glasstile.layout import Digit, Layout, dealt, slot
+from glasstile.layout.memory import LINE_BYTES
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.alignment import aligned_elements, offset_of
 from glasstile.passes.layouts.taps import halo_axes, tap_count
@@ -183,7 +184,14 @@ def coalesced(
     if vector > 1 and not together:
         together = _transposed(loop, axis, max(math.prod(extents) // (vector * group.count), 1), context)
         extents = [extent // together.get(each, 1) for each, extent in enumerate(extents)]
-    layout = dealt(extents, group.count, vector, group.first, axis)
+    sizes = [
+        effect.buffer.dtype.bytes
+        for each in (loop, *peers)
+        for effect, _ in _streams(each)
+        if effect.buffer.scope is ir.Scope.GLOBAL
+    ]
+    lanes = min(ir.ceildiv(LINE_BYTES, vector * min(sizes, default=LINE_BYTES)), context.chip.warp_size)
+    layout = dealt(extents, group.count, vector, group.first, axis, least=1 if facts is None else lanes)
     if set(reduced) == {axis}:
         layout = _for_reduction(layout, axis, vector)
     dims = [(*digits, slot(together.get(each, 1))) for each, digits in enumerate(layout.dims)]

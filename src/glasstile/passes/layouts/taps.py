@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -17,7 +16,7 @@ from glasstile.arith import Facts, Poly
 from glasstile.arith.normal import SIGNED
 from glasstile.passes.context import Context, kernel_pass
 
-MAX_TAPS = 128  # trips of all the serial loops around one load
+_MAX_TAPS = 64  # trips of a nest of serial loops
 _LONG_FILTER, _GROUP = 32, 16  # more taps than the first are taken so many at a time
 _MAX_HALO = 16  # iterations between two that read the same element
 
@@ -27,7 +26,13 @@ def tap_count(stmt: ir.Stmt) -> int | None:
     if not isinstance(stmt, ir.For) or stmt.var.dtype != ir.INT32 or leaves_loop(stmt.body):
         return None
     trips = ir.as_int(stmt.extent)
-    return trips if trips is not None and 0 < trips <= MAX_TAPS else None
+    inner = max(map(_all_taps, stmt.body), default=1)
+    return trips if trips is not None and 0 < trips * inner <= _MAX_TAPS else None
+
+
+def _all_taps(stmt: ir.Stmt) -> int:
+    trips = (ir.as_int(stmt.extent) or 1) if isinstance(stmt, ir.For) else 1
+    return trips * max((_all_taps(each) for body in ir.bodies(stmt) for each in body), default=1)
 
 
 def loads_with_taps(body: ir.Body, taps: Mapping[ir.Var, int]) -> Iterator[tuple[ir.Load, Mapping[ir.Var, int]]]:
@@ -35,7 +40,7 @@ def loads_with_taps(body: ir.Body, taps: Mapping[ir.Var, int]) -> Iterator[tuple
     for stmt in body:
         yield from ((load, taps) for load in ir.loads(*ir.expressions(stmt)) if in_memory(load.buffer))
         inner = taps
-        if isinstance(stmt, ir.For) and (trips := tap_count(stmt)) and trips * math.prod(taps.values()) <= MAX_TAPS:
+        if isinstance(stmt, ir.For) and (trips := tap_count(stmt)):
             inner = {**taps, stmt.var: trips}
         for nested in ir.bodies(stmt):
             yield from loads_with_taps(nested, inner)
@@ -74,30 +79,26 @@ def split_index(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> Spli
     return _as_sum(index, chosen, facts) or _within_rule(index, chosen, facts)
 
 
+def _rising_sums(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> Iterator[tuple[SplitIndex, ir.Var]]:
+    """Yield the sums that the value of an index is made of, each with a variable that adds to it one for one."""
+    if chosen.isdisjoint(index.vars) or index.dtype != ir.INT32 or not isinstance(index, ir.Op | ir.Var):
+        return
+    if (whole := _as_sum(index, chosen, facts)) is not None:
+        yield from (
+            (whole, var) for var in sorted(chosen, key=lambda each: each.serial) if whole.offset.terms.get((var,)) == 1
+        )
+    else:
+        yield from (found for arg in index.args for found in _rising_sums(arg, chosen, facts))
+
+
 def _within_rule(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> SplitIndex | None:
-    """Take the sum inside `index` that has the most variables for the position, and see if all else follows from it."""
-    sums = (
-        _as_sum(each, chosen, facts)
-        for each in ir.subexpressions(index)
-        if each.dtype == ir.INT32 and each.vars & chosen
-    )
-    inner = max(
-        filter(None, sums),
-        key=lambda each: (len(each.offset.vars | each.base.vars), -abs(each.offset.constant)),
-        default=None,
-    )
-    if inner is None or index.dtype != ir.INT32 or any(each.vars & chosen for each in ir.loads(index)):
+    """Take a sum inside `index` for the position, and see whether the chosen variables matter only through it."""
+    inner, var = next(_rising_sums(index, chosen, facts), (None, POSITION))
+    if inner is None:
         return None
-    sign = 1 if any(factor == 1 for monomial, factor in inner.offset.terms.items() if monomial) else -1
-    base, offset = facts.poly(inner.base) * sign, inner.offset * sign
-    var = next(
-        (each for each in sorted(offset.vars, key=lambda each: each.serial) if offset.terms.get((each,)) == 1), None
-    )
-    if var is None:
-        return None
-    rest = base + offset - Poly.of(var)
+    rest = facts.poly(inner.base) + inner.offset - Poly.of(var)
     wrapper = Facts().simplify(ir.substitute(index, {var: POSITION - rest.to_expr()}))
-    return SplitIndex(wrapper, base.to_expr(), offset) if chosen.isdisjoint(wrapper.vars) else None
+    return replace(inner, wrapper=wrapper) if chosen.isdisjoint(wrapper.vars) else None
 
 
 def _as_sum(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> SplitIndex | None:

@@ -190,12 +190,12 @@ class _Planner:
         found = [window for reads in families.values() for window in self._windows(reads)]
         spare_bytes = self.nest.spare_bytes
         for window in sorted(found, key=lambda each: -each.saving / each.size_bytes):
-            if window.size_bytes <= spare_bytes and window.fits_an_array:
-                self.windows.append(window)
-                self.cost -= window.saving
-                spare_bytes -= window.size_bytes
-            else:
+            if window.size_bytes > spare_bytes or not window.fits_an_array:
                 self.is_complete = False
+                break  # a lesser window would take the registers that this one needs in a part of the nest
+            self.windows.append(window)
+            self.cost -= window.saving
+            spare_bytes -= window.size_bytes
 
     def _instructions(self, load: ir.Load, taps: Mapping[ir.Var, int]) -> int:
         """Count the instructions that a load takes by itself, along whichever loop of the nest makes it widest."""
