@@ -7,11 +7,11 @@ import growing
 import numpy as np
 import pytest
 from capped import capped
+from glasstile.codegen.unrolling import OPERAND_REGISTERS
 from growing import kernel, traced
 
 import glasstile as gt
 from glasstile import ir
-from glasstile.codegen.unrolling import OPERAND_REGISTERS
 from glasstile.language.tracer import limits
 from glasstile.runtime.signature import largest_size
 
@@ -94,7 +94,11 @@ def test_a_deep_nest_of_loops_does_not_double_the_work_with_each_level(tmp_path)
 
 def test_a_huge_fragment_stays_in_loops_and_says_so(tmp_path):
     def topics():
-        compiled = gt.compile(traced(tmp_path, growing.fragment_registers(8192)), target="cuda:sm_90a")
+        compiled = gt.compile(
+            traced(tmp_path, growing.fragment_registers(8192)),
+            target="cuda:sm_90a",
+            pass_configs={"gt.stream_fragments": False},
+        )
         return [each.topic for each in compiled.remarks if each.slow]
 
     assert "unroll" in capped(topics, SECONDS)

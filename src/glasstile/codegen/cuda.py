@@ -38,6 +38,13 @@ _DEFINITIONS = (
     "template <class T> INLINE T gt_fetch_add(T *at, decltype(T()) x) { return atomicAdd(at, x); }",
     "template <class T> INLINE T gt_fetch_max(T *at, decltype(T()) x) { return atomicMax(at, x); }",
     "INLINE unsigned gt_grid_blocks() { return gridDim.x * gridDim.y * gridDim.z; }",
+    """
+    INLINE void gt_load_evict_first(void *to, const void *from) {
+      uint4 words;
+      asm("ld.global.cs.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+          : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(__cvta_generic_to_global(from)));
+      memcpy(to, &words, sizeof words);
+    }""",
     "INLINE void gt_trap() { __trap(); }",
     "INLINE int gt_popcount(unsigned x) { return __popc(x); }",
     "INLINE int gt_popcount64(unsigned long long x) { return __popcll(x); }",

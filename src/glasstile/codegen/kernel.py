@@ -146,6 +146,7 @@ class KernelPrinter(ExpressionPrinter):
         name = f"gt_{function}<{vector}>"
         if function == "store" and target.scope is ir.Scope.GLOBAL and not isinstance(target.shape[0], int):
             name = self.dialect.whole_stores.get(size_bytes, name)
+        name = "gt_load_evict_first" if stmt.evict_first else name
         self.line(f"{name}(&{self.element(stmt.dst)}, &{self.element(stmt.src)});")
 
     def _for(self, loop: ir.For) -> None:

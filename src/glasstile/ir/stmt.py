@@ -97,11 +97,13 @@ class Move(Stmt):
     """One vector access: copy `count` elements of one type that are adjacent in storage. Never guarded.
 
     It moves 2, 4, 8 or 16 bytes, and each side in global or shared memory is aligned to that many.
+    `evict_first` is set on a 16-byte load of a read-only tensor whose data will not be needed again.
     """
 
     dst: Address
     src: Address
     count: int
+    evict_first: bool = False
 
     def effects(self) -> tuple[Effect, ...]:
         return (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from glasstile.ir import MAX_GRID, MAX_THREADS
 
 KIB = 1024
+MIB = 1024 * KIB
 REGISTER_STEP = 8  # a thread's registers are allocated in multiples of this
 _REGISTER_FILES = 4  # a multiprocessor has one for each scheduler, and all the registers of a warp lie in one
 
@@ -60,6 +61,7 @@ class Chip:
     shared_step_bytes: int = 128  # a block's shared memory is allocated in multiples of this
     barriers: int = 16
     blocks_per_sm: int = 32
+    l2_bytes: int = 128 * MIB  # that of the largest card with this chip, or more
     rates: Rates = Rates(1024, operations=64)
 
     def has(self, feature: str) -> bool:
@@ -106,7 +108,7 @@ class Chip:
 
 
 _AMPERE = frozenset({"ptx", "cp.async", "ldmatrix", "mma", "mbarrier"})
-_SM_80 = Chip("sm_80", "nvidia", 32, 163 * KIB, 164 * KIB, 2048, _AMPERE, sm_count=108)  # A100
+_SM_80 = Chip("sm_80", "nvidia", 32, 163 * KIB, 164 * KIB, 2048, _AMPERE, sm_count=108, l2_bytes=40 * MIB)  # A100
 _SM_86 = Chip(
     "sm_86", "nvidia", 32, 99 * KIB, 100 * KIB, 1536, _AMPERE, sm_count=82, blocks_per_sm=16, rates=Rates(256)
 )  # RTX 3090
@@ -115,7 +117,9 @@ _SINCE_HOPPER = _SM_89.features | {"bf16_arithmetic", "stmatrix", "vector_atomic
 _SM_100 = Chip(
     "sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148, rates=Rates(2048)
 )  # B200
-_SM_90A = replace(_SM_100, name="sm_90a", features=_SINCE_HOPPER | {"wgmma"}, sm_count=132)  # H100 SXM
+_SM_90A = replace(
+    _SM_100, name="sm_90a", features=_SINCE_HOPPER | {"wgmma"}, sm_count=132, l2_bytes=60 * MIB
+)  # H100 SXM
 _SM_120 = replace(_SM_89, name="sm_120", features=_SINCE_HOPPER, sm_count=170)  # RTX 5090
 _GFX90A = Chip(
     "gfx90a", "amd", 64, 64 * KIB, 64 * KIB, 2048, frozenset({"mfma"}), sm_count=110,  # one die of an MI250X

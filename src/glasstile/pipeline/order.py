@@ -12,6 +12,7 @@ from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
 from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
+from glasstile.passes.layouts.odd_tiles import stage_odd_tiles
 from glasstile.passes.layouts.round_robin import assign_round_robin
 from glasstile.passes.layouts.swizzle import swizzle_shared
 from glasstile.passes.layouts.taps import fuse_taps
@@ -32,6 +33,7 @@ from glasstile.passes.lower.selects import select_per_element
 from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
+from glasstile.passes.memory.eviction import evict_streams_first
 from glasstile.passes.normalize.control import structure_control
 from glasstile.passes.normalize.copies import recognize_copies
 from glasstile.passes.normalize.counters import replace_counters
@@ -98,6 +100,7 @@ _LAYOUTS = (
     move_scales,
     split_live_ranges,
     fuse_taps,
+    stage_odd_tiles,
     printing.detach_prints,
     infer_layouts,
 )
@@ -148,6 +151,7 @@ _LEGALIZING = (
     expand_grid_barriers,
     legalize_integers,
     find_read_only,
+    evict_streams_first,
 )
 
 # What "sim" runs first. These settle what a program means, and choose nothing.

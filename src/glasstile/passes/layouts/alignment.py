@@ -47,6 +47,14 @@ def residue(offset: Poly, modulus: int, facts: Facts) -> Poly:
     return reduced.split(lambda monomial, factor: _divisor(Poly({monomial: factor}), facts) % modulus != 0)[0]
 
 
+def remainder(offset: Poly, modulus: int, facts: Facts) -> ir.Expr:
+    """Return `offset % modulus` as an int32 expression in which nothing can overflow."""
+    total: ir.Expr = ir.ZERO
+    for monomial, factor in residue(offset, modulus, facts).terms.items():
+        total += math.prod((ir.cast(atom % modulus, ir.INT32) for atom in monomial), start=ir.as_expr(factor))
+    return facts.simplify(total % modulus)
+
+
 def _divisor(offset: Poly, facts: Facts) -> int:
     return facts.alignment(offset.to_expr(ir.INT64))
 

@@ -94,21 +94,23 @@ def row_start(loop: ir.Parallel, stream: Stream, facts: Facts) -> Poly:
     return start - (start.constant if effect.mode is ir.Mode.READ or not stride else start.constant % stride)
 
 
-def global_streams(loop: ir.Parallel, axis: int, facts: Facts) -> list[Stream]:
-    """Return the accesses to tensors that move to the next element as `axis` advances, or to the next but a few."""
+def dense_streams(loop: ir.Parallel, axis: int, facts: Facts, scope: ir.Scope = ir.Scope.GLOBAL) -> list[Stream]:
+    """Return the accesses in `scope` that move to the next element as `axis` advances, or to the next but a few."""
 
     def is_dense(effect: ir.Effect) -> bool:
         offset = offset_of(effect.buffer, effect.origin or (), facts)
         return effect.buffer.root.layout is None and offset.terms.get((loop.vars[axis],)) in (1, 2, 4, 8)
 
-    along = (each for each in _streams(loop) if each[1] == axis and each[0].buffer.scope is ir.Scope.GLOBAL)
+    along = (each for each in _streams(loop) if each[1] == axis and each[0].buffer.scope is scope)
     return [each for each in along if is_dense(each[0])]
 
 
-def misaligned_streams(loop: ir.Parallel, axis: int, facts: Facts) -> list[tuple[ir.Effect, int]]:
-    """Return the accesses to tensors whose rows may start off a 16-byte boundary, each with its widest access."""
+def misaligned_streams(
+    loop: ir.Parallel, axis: int, facts: Facts, scope: ir.Scope = ir.Scope.GLOBAL
+) -> list[tuple[ir.Effect, int]]:
+    """Return the accesses in `scope` whose rows may start off a 16-byte boundary, each with its widest access."""
     found = []
-    for stream in global_streams(loop, axis, facts):
+    for stream in dense_streams(loop, axis, facts, scope):
         buffer = stream[0].buffer
         width = aligned_elements(buffer, row_start(loop, stream, facts), facts)
         if width * buffer.dtype.bytes < VECTOR_BYTES:
@@ -131,6 +133,10 @@ def widest_run(
     wanted = max(_width(each, stream, context) for each, stream in streams if stream[1] == axis)
     known = [(each, facts[each].inside(each)) for each in loops if facts and not each.asynchronous]
     limits = [width for each, inside in known for _, width in misaligned_streams(each, axis, inside)]
+    if max(map(memory_rank, loops)) == 1:
+        limits += [
+            width for each, inside in known for _, width in misaligned_streams(each, axis, inside, ir.Scope.SHARED)
+        ]
     return axis, loops[0].vector or min([wanted, *limits])
 
 

@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within, storage, writes
-from glasstile.arith import Facts, Poly
+from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.passes.context import VECTOR_BYTES, Context
-from glasstile.passes.layouts.alignment import residue, vector_elements
-from glasstile.passes.layouts.coalesce import global_streams, misaligned_streams, row_start, widest_run
+from glasstile.passes.layouts.alignment import aligned_elements, offset_of, remainder, residue, vector_elements
+from glasstile.passes.layouts.coalesce import dense_streams, misaligned_streams, row_start, widest_run
 
+_MIN_ROW_BYTES = 512  # of a tile that is written; at each end of a row it shares a sector with another block
 _MIN_VECTORS = 16  # in a row; in a shorter one, the edges are too much of the work
 
 
@@ -45,7 +46,7 @@ class Peeling:
 def find_peeling(loop: ir.Parallel, axis: int, facts: Facts) -> Peeling | None:
     """Return the aligned part of an axis, if the rows of all the loop's tensors are misaligned by the same amount."""
     facts, var = facts.inside(loop), loop.vars[axis]
-    streams = global_streams(loop, axis, facts)
+    streams = dense_streams(loop, axis, facts)
     if var.dtype != ir.INT32 or not misaligned_streams(loop, axis, facts):
         return None
     widths = [vector_elements(effect.buffer) for effect, _ in streams]
@@ -63,19 +64,8 @@ def find_peeling(loop: ir.Parallel, axis: int, facts: Facts) -> Peeling | None:
     changes = any(storage(buffer) in writes(loop) for atom in atoms for buffer in atom.buffers)
     if changes or not bound_within(loop.body).isdisjoint(start.vars):
         return None
-    lead = facts.simplify(_small(start * (width - 1), width) % width)
+    lead = remainder(start * -1, width, facts)
     return Peeling(lead, (loop.dims[axis] - facts.bounds(lead)[1]) // width * width, width)
-
-
-def _small(offset: Poly, modulus: int) -> ir.Expr:
-    """Return an int32 that equals `offset` modulo `modulus`, and cannot overflow."""
-    total: ir.Expr = ir.ZERO
-    for monomial, factor in offset.terms.items():
-        term = ir.as_expr(factor % modulus)
-        for atom in monomial:
-            term *= ir.cast(atom % modulus, ir.INT32)
-        total += term
-    return total
 
 
 def with_axis(loop: ir.Parallel, axis: int, extent: int, index: ir.Expr) -> ir.Parallel:
@@ -91,24 +81,30 @@ def with_axis(loop: ir.Parallel, axis: int, extent: int, index: ir.Expr) -> ir.P
 def peeled(loop: ir.Parallel, axis: int, facts: Facts) -> tuple[ir.Parallel, ir.Parallel] | None:
     """Return a loop as its aligned part and its edges, unless that would only misalign a shared tile instead."""
     var = loop.vars[axis]
-    for effect in ir.all_effects(loop):
-        moves = any(var in index.vars for index in effect.origin or ())
-        if effect.buffer.scope is ir.Scope.SHARED and (moves or effect.mode is not ir.Mode.READ):
-            return None
     if (found := find_peeling(loop, axis, facts)) is None:
         return None
+    for effect in (each for each in ir.all_effects(loop) if each.buffer.scope is ir.Scope.SHARED):
+        origin, inside = effect.origin or (), facts.inside(loop)
+        if any(var in index.vars for index in origin):
+            start = offset_of(effect.buffer, ir.substitute(origin, {var: found.lead}), inside)
+            if aligned_elements(effect.buffer, start, inside) < vector_elements(effect.buffer):
+                return None
     rest = loop.dims[axis] - found.length
     return with_axis(loop, axis, found.length, var + found.lead), with_axis(loop, axis, rest, found.edge(var))
 
 
-def remark_narrow_streams(loop: ir.Parallel, facts: Facts, context: Context) -> None:
-    """Say which tensors a loop goes through a few bytes at a time for want of alignment."""
+def remark_misaligned(loop: ir.Parallel, is_peeled: bool, facts: Facts, context: Context) -> None:
+    """Say which tensors a loop goes through slowly for want of alignment."""
     run = widest_run((loop,), context)
     if run is None or loop.asynchronous or loop.dims[run[0]] < _MIN_VECTORS * run[1]:
         return
     for effect, width in misaligned_streams(loop, run[0], facts.inside(loop)):
-        message = (
-            f"`{effect.buffer.name}` is accessed {width * effect.buffer.dtype.bytes} bytes at a time, since the rows of"
-            f" this tile may not start at a multiple of {VECTOR_BYTES} bytes; align the tensor and pad its rows to one"
-        )
+        item_bytes = effect.buffer.dtype.bytes
+        if not is_peeled:
+            cost = f"it is accessed {width * item_bytes} bytes at a time; pad its rows to a multiple, and align it"
+        elif effect.mode is not ir.Mode.READ and loop.dims[run[0]] * item_bytes < _MIN_ROW_BYTES:
+            cost = f"many sectors are written in part; make the tile's rows {_MIN_ROW_BYTES} bytes or more"
+        else:
+            continue
+        message = f"rows of `{effect.buffer.name}` may not start at a multiple of {VECTOR_BYTES} bytes here, so {cost}"
         remark("vectorize", "misaligned-rows", message, loop.loc, slow=True)

@@ -49,6 +49,11 @@ def loads_with_taps(body: ir.Body, taps: Mapping[ir.Var, int]) -> Iterator[tuple
 POSITION = ir.Var("position")  # what a `SplitIndex.wrapper` is a function of
 
 
+def _may_pass_through(wrapper: ir.Expr) -> bool:
+    is_choice = isinstance(wrapper, ir.Op) and wrapper.name in ("select", "min", "max", "abs")
+    return wrapper is POSITION or (is_choice and any(map(_may_pass_through, wrapper.args)))
+
+
 @dataclass(frozen=True)
 class SplitIndex:
     """An index as `wrapper(base + offset)`, where only `offset` depends on some chosen variables, and on no others.
@@ -67,6 +72,11 @@ class SplitIndex:
     @property
     def wraps(self) -> bool:
         return isinstance(self.wrapper, ir.Op) and self.wrapper.name == "floormod" and self.wrapper.args[0] is POSITION
+
+    @property
+    def is_mostly_plain(self) -> bool:
+        """Whether the wrapper is a rule for the edges, which leaves a run of adjacent positions adjacent elsewhere."""
+        return self.wraps or _may_pass_through(self.wrapper)
 
     def at(self, offset: ir.Expr | int) -> ir.Expr:
         return self.base + offset if self.is_plain else ir.substitute(self.wrapper, {POSITION: self.base + offset})

@@ -97,6 +97,8 @@ def _is_collective(stmt: ir.Stmt) -> bool:
 
 def _choice(loop: ir.For) -> bool | None:
     """Whether to unroll a loop that is not too large for it, or `None` to leave that to the device compiler."""
+    if loop.unroll is not None:
+        return loop.unroll
     if loop.kind in _ASKS_TO_UNROLL:
         prints = loop.kind is ir.LoopKind.INDEPENDENT and any(map(record_of, ir.walk(loop.body)))
         return not prints or _indexes_registers(loop)  # an unrolled print takes long to compile

@@ -12,7 +12,8 @@ from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.layouts.coalesce import coalesced
-from glasstile.passes.layouts.peel import remark_narrow_streams
+from glasstile.passes.layouts.joined_rows import with_joined_rows
+from glasstile.passes.layouts.peel import remark_misaligned
 from glasstile.passes.layouts.reorder import reordered
 from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.tile_opts.tiles import copy_loop
@@ -39,9 +40,12 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             stmt = copy_loop(stmt)
         if not isinstance(stmt, ir.Parallel):
             return None
-        if is_static(stmt) and reordered(stmt, place.facts, context) is None:
-            remark_narrow_streams(stmt, place.facts, context)
-            stmt = replace(stmt, layout=stmt.layout or coalesced(stmt, place.group, context, facts={stmt: place.facts}))
+        if is_static(stmt):
+            parts = reordered(stmt, place.facts, context)
+            is_peeled = parts is not None and len(parts) > 1
+            remark_misaligned(with_joined_rows(stmt, place.facts) if parts else stmt, is_peeled, place.facts, context)
+            if parts is None and stmt.layout is None:
+                stmt = replace(stmt, layout=coalesced(stmt, place.group, context, facts={stmt: place.facts}))
         return (stmt, *after)
 
     return rewrite_kernel(kernel, expand)

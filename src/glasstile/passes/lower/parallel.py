@@ -142,7 +142,7 @@ def _digit_loops(loop: ir.Parallel) -> tuple[list[tuple[ir.Var, int]], list[ir.E
 def _is_inside(index: ir.Expr, digits: Sequence[Digit], extent: int, facts: Facts) -> ir.Expr:
     """Return the test that an iteration is not padding: one for a whole run of slots, if the edge never cuts one."""
     run = digits[-1].extent if digits and digits[-1].step is None and extent % digits[-1].extent == 0 else 1
-    return facts.simplify(index // run * run) < extent
+    return facts.simplify(index // run * run) < extent - run + 1
 
 
 def _spare_bytes(kernel: ir.Kernel, registers: Registers, context: Context) -> int:

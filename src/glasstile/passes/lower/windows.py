@@ -96,7 +96,7 @@ class _Window:
         self.pieces: list[Piece] = []
         for line, needed in sorted(lines.items()):
             run = self._run((line, 0, vector_elements(self.buffer)))
-            width = run.width if run else 1
+            width = run.width if run and self.parts[-1].is_mostly_plain else 1
             for start in sorted({each // width * width for each in needed}):
                 self.pieces += [(line, *piece) for piece in _cover(needed, start, width, exact)]
         self.saving = sum(each.cost for each in reads) - len(self.pieces)

@@ -20,6 +20,7 @@ from glasstile.passes.tile_opts.tiles import as_element_loops, reading_before_wr
 
 _ROOMY_BYTES = 256  # of a thread's fragments; with more than this, it takes two vectors of each chunk and not one
 _RESERVED_BYTES = 4096  # of shared memory, for the partial results of reductions
+_FEW_SWEEPS = 3  # are worth making just so that a second block fits on the multiprocessor
 _LARGE_SHARE = 4  # a fragment is large if it takes more than one part in so many of the registers
 
 
@@ -63,7 +64,7 @@ def _is_self_contained(body: ir.Body, cut: Cut) -> bool:
 class _Streamer:
     def __init__(self, kernel: ir.Kernel, cut: Cut, context: Context) -> None:
         self.kernel, self.cut, self.context = kernel, cut, context
-        self.summary = ""
+        self.sweeps, self.summary = 0, ""
 
     def chunk_size(self) -> int:
         vectors = 2 if fragment_budget_bytes(self.kernel, self.context.chip) > _ROOMY_BYTES else 1
@@ -90,7 +91,8 @@ class _Streamer:
             place = place.after(earlier)
         plan = SweepPlan(body[users[0] :], self.cut, self.kernel)
         streamed, caches = plan.write(self.chunk_size(), self.cache_bytes(), place.facts, self.context)
-        self.summary = f"in {len(plan.sweeps)} sweep{'s' * (len(plan.sweeps) != 1)}"
+        self.sweeps = len(plan.sweeps)
+        self.summary = f"in {self.sweeps} sweep{'s' * (self.sweeps != 1)}"
         for cache in caches:
             share = "" if cache.length >= self.cut.length else f"{100 * cache.length // self.cut.length}% of "
             self.summary += f", with {share}its row of `{cache.load.buffer.name}` kept in shared memory"
@@ -102,7 +104,7 @@ class _Streamer:
         return free_shared_bytes(self.kernel, self.context.chip) - _RESERVED_BYTES - staging_bytes
 
 
-def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, context: Context) -> ir.Kernel:
+def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context: Context) -> ir.Kernel:
     """Cut across the rows if one row fits in registers, since that needs no second sweep, and else along them."""
     room = fragment_budget_bytes(kernel, context.chip) * kernel.threads // 2
     dims = fragment.dims
@@ -114,12 +116,12 @@ def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, context: Context) -> ir.Ke
             if streamer.chunk_size() >= dims[axis]:
                 continue
             body = streamer.body(kernel.body, Place.of(kernel))
+            if streamer.sweeps > _FEW_SWEEPS and not would_spill:
+                continue
         except CannotStream as error:
             refusal = error
             continue
-        message = (
-            f"`{fragment.name}` is too large for registers, so it is computed a chunk at a time, {streamer.summary}"
-        )
+        message = f"`{fragment.name}` takes too many registers, so it is computed a chunk at a time, {streamer.summary}"
         remark("layout", "streamed-fragment", message, fragment.loc)
         return replace(kernel, body=body)
     raise refusal
@@ -134,19 +136,22 @@ def stream_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         Y[row, :] = exp(x - peak)         peak = max(peak_so_far)
                                           for chunk: Y[row, chunk] = exp(X_row[chunk] - peak)
 
+    So are those that would leave no registers for a second block, if a few sweeps do.
     A fragment that cannot be computed again, because a loop updates it between reductions, moves to shared memory.
     """
     if not context.options.stream_fragments or any(isinstance(stmt, ir.Role) for stmt in ir.walk(kernel.body)):
         return kernel
-    refused: set[ir.Buffer] = set()
-    streams = False
-    while fragment := next((each for each in _overflowing(kernel, context) if each not in refused), None):
+    tried: set[ir.Buffer] = set()
+    streams, crowded = False, max(kernel.min_blocks, 2 if 2 * kernel.threads <= context.chip.threads_per_sm else 1)
+    while found := [each for each in _overflowing(replace(kernel, min_blocks=crowded), context) if each not in tried]:
+        fragment = found[0]
+        would_spill = fragment in _overflowing(kernel, context)
+        tried.add(fragment)
         try:
-            kernel = _streamed(as_element_loops(kernel, fragment), fragment, context)
+            kernel = _streamed(as_element_loops(kernel, fragment), fragment, would_spill, context)
             streams = True
         except CannotStream as refusal:
-            kernel = _without_streaming(kernel, fragment, refusal, context)
-        refused.add(fragment)
+            kernel = _without_streaming(kernel, fragment, refusal, context) if would_spill else kernel
     return _with_second_block(kernel, context) if streams else kernel
 
 

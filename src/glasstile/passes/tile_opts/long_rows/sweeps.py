@@ -170,7 +170,10 @@ class SweepWriter:
             start = first + ((count - 1 - number if backwards else number) * size if count > 1 else ir.ZERO)
             limit = first + count * size + self.facts.bounds(lead)[1]
             body = self._on(Chunk(size, index, lead + start + index, limit))
-            parts.append((ir.For(number, ir.Const(count), body, loc=self.loc),) if count > 1 else body)
+            # Unrolled, sweeps would hold their loads for each other and spill. Past a full cache, one block has all the
+            # registers, and needs several chunks in flight.
+            unroll = None if any(limit > each.length for each in self.caches) else False
+            parts.append((ir.For(number, ir.Const(count), body, unroll=unroll, loc=self.loc),) if count > 1 else body)
         if self.peeling is not None and self.peeling.length < length:
             parts.append(self._on(Chunk(length - self.peeling.length, index, self.peeling.edge(index), length)))
         before = (stmt for each in self.carried.values() for stmt in each.before)

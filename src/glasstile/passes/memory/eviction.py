@@ -1,0 +1,54 @@
+"""Which loads tell the L2 cache that their data will not be read again."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from glasstile import ir
+from glasstile.arith import Facts
+from glasstile.diagnostics import remark
+from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
+
+_READS = 0.9, 1.1  # of each element, on average, that count as once: tiles have ragged edges
+
+
+def _count_loads(body: ir.Body, times: float, facts: Facts, loaded: Counter[ir.Buffer]) -> None:
+    """Add to `loaded` an upper bound on the bytes of each tensor that wide loads bring, if `body` runs so often."""
+    for stmt in body:
+        if isinstance(stmt, ir.Move) and not ir.loads(*stmt.src.indices):  # a gather may favour a few rows
+            loaded[stmt.src.buffer.root] += math.ceil(times * stmt.count * stmt.src.buffer.dtype.bytes)
+        trips = (
+            facts.bounds(stmt.extent)[1] if isinstance(stmt, ir.For) else 1 << 30 if isinstance(stmt, ir.While) else 1
+        )
+        for branch, inner in enumerate(ir.bodies(stmt)):
+            _count_loads(inner, times * trips, facts.inside(stmt, branch), loaded)
+        facts = facts.after(stmt)
+
+
+@kernel_pass(needs={"find_read_only"})
+def evict_streams_first(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Mark the loads of each tensor that is larger than L2, and that the grid reads once, as first to be evicted.
+
+    No later kernel could find that tensor in the cache, so it should push nothing else out.
+    """
+    blocks = [extent for each in kernel.grid if (extent := ir.as_int(each)) is not None]
+    if not context.options.evict_first or context.chip.vendor != "nvidia" or len(blocks) < len(kernel.grid):
+        return kernel
+    static = (each for each in kernel.read_only if all(isinstance(extent, int) for extent in each.shape))
+    large = [each for each in static if each.size_bytes > context.chip.l2_bytes]
+    loaded: Counter[ir.Buffer] = Counter()
+    _count_loads(kernel.body if large else (), math.prod(blocks) * kernel.threads, Facts.of(kernel), loaded)
+    streams = {each for each in large if _READS[0] <= loaded[each] / each.size_bytes <= _READS[1]}
+
+    def rule(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.Move) or stmt.src.buffer.root not in streams:
+            return stmt
+        if stmt.count * stmt.src.buffer.dtype.bytes < VECTOR_BYTES or stmt.dst.buffer.scope is not ir.Scope.LOCAL:
+            return stmt
+        message = f"`{stmt.src.buffer.name}` is read once and is larger than L2, so it is the first to be evicted"
+        remark("cache", "evict-first", message, stmt.loc)
+        return replace(stmt, evict_first=True)
+
+    return replace(kernel, body=ir.rewrite(kernel.body, rule)) if streams else kernel
