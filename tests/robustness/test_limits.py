@@ -7,12 +7,12 @@ import growing
 import numpy as np
 import pytest
 from capped import capped
-from glasstile.codegen.unrolling import OPERAND_REGISTERS
 from growing import kernel, traced
 
 import glasstile as gt
 from glasstile import ir
 from glasstile.language.tracer import limits
+from glasstile.passes.legalize.unrolling import OPERAND_REGISTERS
 from glasstile.runtime.signature import largest_size
 
 SECONDS = 60  # of CPU; many times what any case needs, so that it only ends a hang

@@ -18,7 +18,7 @@ _MOST_OTHERWISE = 2048
 _MOST_IN_MEMORY = 64  # it indexes an array that is far too large for registers anyway
 _SHORT = 64
 _FEW_TRIPS = 8
-_OPERAND_REGISTERS = 1024  # of one thread's share of a tile that matrix instructions name register by register
+OPERAND_REGISTERS = 1024  # of one thread's share of a tile that matrix instructions name register by register
 
 
 def _budget(loop: ir.For, chip: Chip) -> int:
@@ -32,9 +32,9 @@ def _budget(loop: ir.For, chip: Chip) -> int:
 def _check_operands(stmt: ir.Call, chip: Chip) -> None:
     """These cannot be left to a loop, and with more of them the device compiler takes many minutes."""
     for root in (each.buffer.root for each in (*stmt.inputs, *stmt.outputs) if isinstance(each, ir.Registers)):
-        if root.size_bytes > 4 * _OPERAND_REGISTERS:
+        if root.size_bytes > 4 * OPERAND_REGISTERS:
             message = f"each thread holds {root.size_bytes // 4} registers of `{root.name}`"
-            message += f"; the limit is {_OPERAND_REGISTERS}, and {chip} has {chip.registers_per_thread}"
+            message += f"; the limit is {OPERAND_REGISTERS}, and {chip} has {chip.registers_per_thread}"
             raise CompileError("limit", message, stmt.loc, root.loc, fix="use smaller tiles or more threads")
 
 
