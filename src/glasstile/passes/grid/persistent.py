@@ -95,17 +95,18 @@ def _refuse(why: str, loc: Location, slow: bool) -> None:
 
 
 def plan_persistence(
-    kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer], blocks: int, context: Context
+    kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer], blocks: int, computes: bool, context: Context
 ) -> Persistence | None:
     """Return the plan for a persistent grid, or leave a remark that says why there is none.
 
-    `blocks` share a multiprocessor, and the producer loads the `multi_buffered` tiles more than one step ahead.
+    `blocks` share a multiprocessor, and the producer loads the `multi_buffered` tiles more than one step ahead. A kernel
+    that `computes` is limited by its arithmetic, and gains too little from multicast to persist for its sake.
     """
     options, chip, total, loc = context.options, context.chip, ir.as_int(block_count(kernel)), kernel.loc
     uneven, pairing = uneven_axes(kernel), _pairing(kernel, multi_buffered)
     if not options.persistent:
         _refuse("it is switched off", loc, False)
-    elif blocks > 1 and (uneven or not pairing):
+    elif blocks > 1 and (uneven or computes or not pairing):
         _refuse("several share a multiprocessor, and hide each other's start and end", loc, False)
     elif total is not None and not chip.sm_count * (2 * blocks - 1) < total < 1 << 31:
         _refuse(f"the grid has {total} blocks", loc, False)

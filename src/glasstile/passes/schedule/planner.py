@@ -135,7 +135,7 @@ def _scheduled(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         message = "no producer warp is added: its rings do not fit in shared memory; use smaller tiles"
         remark("producer", "no-producer", message, kernel.loc, slow=True)
     if most < max((1, *tile_depths(kernel).values())):
-        message = f"only {most} stage{'s fit' if most > 1 else ' fits'} in shared memory; use smaller tiles"
+        message = f"shared memory holds only {most} stage{'s' * (most > 1)}; for more stages, use smaller tiles"
         remark("pipeline", "fewer-stages", message, *(each.loop.loc for each in expanded.schedules), slow=True)
     repeat_remarks(remarks)
     result, depths = expanded.kernel, dict[Channel, int]()

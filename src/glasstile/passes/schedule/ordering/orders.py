@@ -92,6 +92,11 @@ class Orders:
                 place(at)
         return Order(tuple(sequence), late)
 
+    def _only_reads_sums(self, at: int) -> bool:
+        """Such a step goes before a trip's first product if it can. Behind that product, ptxas would make it wait."""
+        sums = ir.roots_written(*(self.steps[each] for each in self.products))
+        return at not in self.products and bool(sums & ir.roots_read(self.steps[at]) - ir.roots_written(self.steps[at]))
+
     def _list_schedule(self, late: frozenset[int], cheapest_first: bool) -> Order:
         """Of the products that can be issued, take that on the longest path, or that which needs the least work."""
         lengths, retired = self._path_cycles(), 0
@@ -99,8 +104,12 @@ class Orders:
         def next_step(sequence: list[int], ancestors: list[set[int]]) -> int:
             nonlocal retired
             left = sorted(set(self.positions).difference(sequence), key=lambda at: (at not in late, at))
+            issued = [at for at in sequence if at in self.products]
+            for at in left:
+                if self._only_reads_sums(at) and ancestors[at].isdisjoint(self.products) and not issued:
+                    return at
             while True:
-                flying = set([at for at in sequence if at in self.products][retired:])
+                flying = set(issued[retired:])
                 free = [at for at in left if all(flying.isdisjoint(self.waits_for[x]) for x in (at, *ancestors[at]))]
                 if ready := [at for at in free if at in self.products and ancestors[at].isdisjoint(self.products)]:
                     work = {at: sum(self.costs[each].threads for each in ancestors[at]) for at in ready}
@@ -172,3 +181,6 @@ class Orders:
                 break
             burst += [at] if at in self.products else []
         return burst
+
+    def is_one_burst(self, order: Order) -> bool:
+        return len(self.first_burst(order)) == len(self.products)

@@ -21,6 +21,7 @@ from glasstile.passes.schedule.model.steps import Acquire, EarlyLoad, Guard, Loo
 from glasstile.passes.schedule.ordering.orders import Order, Orders
 
 _WORTHWHILE = 0.95  # of another order's time by the cost model, which one with more code must beat
+_WORTH_MORE_WAITS = 0.75  # the same for a rotation that waits between its products: ptxas moves such waits up
 _BUSY = 0.8  # the share of a trip for which the tensor cores work, above which no remark calls a loop slow
 _TOO_FEW_SLOTS = "a tile has too few slots for that; raise `num_stages`"
 
@@ -106,7 +107,12 @@ def _lacks_registers(order: Order, body: LoopBody) -> str | None:
 def _explain_no_rotation(body: LoopBody, times: dict[Order, float], spent: float, reasons: list[str]) -> None:
     if len(body.products) < 2 or body.cycles.tensor >= _BUSY * spent:
         return
-    if any(body.orders.trip_cycles(each, extra_slots=1) < spent * _WORTHWHILE for each in times if each.late):
+    rotations = [each for each in times if each.late]
+    if not reasons and any(times[each] < spent * _WORTHWHILE for each in rotations):
+        message = "no product runs on into the next iteration: by the cost model, that would gain too little"
+        remark("overlap", "not-rotated", message, body.loop.loc)
+        return
+    if any(body.orders.trip_cycles(each, extra_slots=1) < spent * _WORTHWHILE for each in rotations):
         reasons.append(_TOO_FEW_SLOTS)
     reasons += [
         f"nothing may move across line {s.loc.line}; take it out of the loop" for s in body.steps if is_pinned(s)
@@ -123,7 +129,13 @@ def best_order(body: LoopBody) -> Order:
     times = {each: orders.trip_cycles(each) for each in orders.candidates() if repeats or not each.late}
     best, spent, reasons = orders.as_written, orders.trip_cycles(orders.as_written), []
     least = min(times.values(), default=spent)
-    better = [each for each in times if times[each] < spent * _WORTHWHILE]
+    unrotated = min([spent, *(times[each] for each in times if not each.late)])
+    better = [
+        each
+        for each in times
+        if times[each] < spent * _WORTHWHILE
+        and (not each.late or orders.is_one_burst(each) or times[each] < unrotated * _WORTH_MORE_WAITS)
+    ]
     for order in sorted(better, key=lambda each: (max(times[each] * _WORTHWHILE, least), len(each.late), times[each])):
         if (obstacle := body.obstacle(order) or _lacks_registers(order, body)) is None:
             best, spent = order, times[order]

@@ -66,7 +66,7 @@ def _decline(why: str, loc: Location, slow: bool) -> None:
 def with_ping_pong(steps: list[Step], order: Order, body: LoopBody, barriers: PingPongBarriers) -> list[Step]:
     """Add the barriers of ping-pong to a rotated trip that issues all of its products in one burst."""
     loc, threads, burst = body.loop.loc, body.dependences.kernel.threads, body.orders.first_burst(order)
-    if len(burst) < len(body.products):
+    if not body.orders.is_one_burst(order):
         return steps
     several = threads > WARPGROUP and threads % WARPGROUP == 0 and body.dependences.place.group.count == threads
     # With a third warpgroup, one's products fit beside the arithmetic of the other two.

@@ -76,7 +76,8 @@ def with_roles(expanded: Expanded, size_bytes: int, context: Context) -> tuple[i
     limit, deepest = chip.shared_limit_bytes(budget.blocks), max(asked.values())
     splits = [count for count in _PIECES if any(each.splits_into(count) for each in results)]
     multi_buffered = [ring.root for channel in asked for ring in channel.rings if channel.depth > 1]
-    planned = persistent.plan_persistence(expanded.source, multi_buffered, budget.blocks, context)
+    computes = any(each.is_rotated for each in expanded.schedules)
+    planned = persistent.plan_persistence(expanded.source, multi_buffered, budget.blocks, computes, context)
 
     def trials() -> Iterator[tuple[dict[Channel, int], int, persistent.Persistence | None]]:
         for persistence in dict.fromkeys((planned, None)):

@@ -38,7 +38,7 @@ def _producer_slice(body: ir.Body, keep: set[ir.Stmt], repeatable: Repeatable) -
             elif isinstance(stmt, ir.Assume) and not repeatable.holds(stmt.condition):
                 continue
             kept.append(stmt)
-            for expr in ir.expressions(stmt):
+            for expr in (expr for each in ir.walk((stmt,)) for expr in ir.expressions(each)):
                 needed_vars.update(expr.vars)
                 needed_locals.update(each.root for each in expr.buffers if each.scope is ir.Scope.LOCAL)
         return tuple(reversed(kept))
