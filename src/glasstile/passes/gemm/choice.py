@@ -42,14 +42,19 @@ def _most_columns(kernel: ir.Kernel, chip: Chip) -> int:
     return max(2 * (registers - wgmma.WORKING_REGISTERS), 8)
 
 
-def _warpgroup_tilings(gemm: ir.Gemm, group: Group, kernel: ir.Kernel, chip: Chip) -> list[Tiling]:
-    (m, n, _), a, b = gemm.mnk, gemm.a.buffer.dtype, gemm.b.buffer.dtype
+def _mnk(gemm: ir.Gemm, swapped: bool) -> tuple[int, int, int]:
+    m, n, k = gemm.mnk
+    return (n, m, k) if swapped else (m, n, k)
+
+
+def _warpgroup_tilings(gemm: ir.Gemm, group: Group, kernel: ir.Kernel, chip: Chip, swapped: bool) -> list[Tiling]:
+    (m, n, k), (a, b) = _mnk(gemm, swapped), (each.dtype for each in Operand.both(gemm, swapped))
     most = _most_columns(kernel, chip)
     tilings = []
     for down, across in _grids(group.count // WARPGROUP):
         widths = [each for each in wgmma.column_counts(a) if each <= most and n % (each * across) == 0]
         if widths and m % (wgmma.ROWS * down) == 0:
-            tilings.append(Tiling(warpgroup_atom(a, b, max(widths)), gemm.mnk, (down, across), group))
+            tilings.append(Tiling(warpgroup_atom(a, b, max(widths)), (m, n, k), (down, across), group, swapped))
     return _least_work(tilings)
 
 
@@ -73,8 +78,8 @@ def _shared_bytes(kernel: ir.Kernel) -> int:
     return sum(root.size_bytes * count for root, count in versions.items())
 
 
-def _why_not_wgmma(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> str | None:
-    (m, n, k), (a, b), group = gemm.mnk, Operand.both(gemm), place.group
+def _why_not_wgmma(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip, swapped: bool = False) -> str | None:
+    (m, n, k), (a, b), group = _mnk(gemm, swapped), Operand.both(gemm, swapped), place.group
     if not has_tensor_core_form(a.dtype, b.dtype):
         return f"it does not multiply {a.dtype} by {b.dtype}"
     if group.first % WARPGROUP or group.count % WARPGROUP:
@@ -82,7 +87,7 @@ def _why_not_wgmma(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: C
     for name, extent, unit in (("M", m, wgmma.ROWS), ("N", n, 8), ("K", k, wgmma.DEPTH_BYTES // a.dtype.bytes)):
         if extent % unit:
             return f"{name} = {extent} is not a multiple of {unit}"
-    result = _warpgroup_tilings(gemm, group, kernel, chip)[0].result
+    result = _warpgroup_tilings(gemm, group, kernel, chip, swapped)[0].result
     if result.slots > chip.registers_per_thread:
         return (
             f"each thread's share of the result needs {result.slots} registers, and it has {chip.registers_per_thread}"
@@ -99,6 +104,22 @@ def _why_not_wgmma(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: C
     return None
 
 
+def _gains_from_swapping(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, context: Context) -> bool:
+    """wgmma takes 64 rows at a time, and only its first operand from registers. So a product of few rows, or with B in
+    a fragment, is better transposed, if A is in shared memory and nothing then has to be copied."""
+    chip, (b, a) = context.chip, Operand.both(gemm, swapped=True)
+    if not (chip.has("wgmma") and context.options.wgmma and context.options.swap_operands):
+        return False
+    held = b.buffer.scope is ir.Scope.FRAGMENT
+    if not gemm.wait or gemm.c.buffer.root.layout is not None or not (held or gemm.mnk[0] % wgmma.ROWS):
+        return False
+    if _why_not_wgmma(gemm, place, kernel, candidates, chip, swapped=True) is not None:
+        return False
+    (tiling, *_) = _warpgroup_tilings(gemm, place.group, kernel, chip, swapped=True)
+    in_place = held or reads_in_place(b, wgmma.ROWS, candidates, place)
+    return tiling.result.copies == 1 and in_place and reads_in_place(a, tiling.atom.mnk[1], candidates, place)
+
+
 def _options(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, context: Context) -> list[Tiling]:
     """The tilings that are equally good for one product alone. There are none if it needs the scalar loop."""
     chip, group, a, b = context.chip, place.group, gemm.a.buffer.dtype, gemm.b.buffer.dtype
@@ -106,7 +127,7 @@ def _options(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candida
     if chip.has("wgmma") and context.options.wgmma:
         no_wgmma = _why_not_wgmma(gemm, place, kernel, candidates, chip)
         if no_wgmma is None:
-            return _warpgroup_tilings(gemm, group, kernel, chip)
+            return _warpgroup_tilings(gemm, group, kernel, chip, False)
     atom = warp_atom(a, b, chip)
     if atom is None or group.first % atom.threads or group.count % atom.threads:
         reason = (
@@ -137,6 +158,8 @@ def _families(kernel: ir.Kernel) -> dict[ir.Buffer, frozenset[ir.Buffer]]:
 def _cost(gemm: ir.Gemm, tiling: Tiling, reduced: Mapping[ir.Buffer, int]) -> tuple[int, int, int]:
     """In order of weight: copies of the fragment operands, splits that go against the grain, and operand reads."""
     down, across = tiling.grid
+    if tiling.swapped:  # the policy is about the user's rows, of which there are few; B is best not read twice
+        return 0, across, sum(tiling.share) * gemm.mnk[2]
     a_held, b_held = (each.buffer.scope is ir.Scope.FRAGMENT for each in (gemm.a, gemm.b))
     is_wgmma = tiling.atom.kind == "wgmma"
     along = reduced.get(gemm.c.buffer.root)
@@ -176,10 +199,20 @@ def choose_tilings(kernel: ir.Kernel, candidates: Candidates, context: Context) 
         for stmt in ir.walk(kernel.body)
         if isinstance(stmt, ir.Reduce)
     }
-    grouped: dict[tuple[frozenset[ir.Buffer] | None, Group], dict[ir.Gemm, list[Tiling]]] = {}
+    members: dict[tuple[frozenset[ir.Buffer] | None, Group], list[tuple[ir.Gemm, Place]]] = {}
     for stmt, place in walk_places(kernel.body, Place.of(kernel)):
-        if isinstance(stmt, ir.Gemm) and (options := _options(stmt, place, kernel, candidates, context)):
-            grouped.setdefault((families.get(stmt.c.buffer.root), place.group), {})[stmt] = options
+        if isinstance(stmt, ir.Gemm):
+            members.setdefault((families.get(stmt.c.buffer.root), place.group), []).append((stmt, place))
+    grouped: dict[tuple[frozenset[ir.Buffer] | None, Group], dict[ir.Gemm, list[Tiling]]] = {}
+    for key, products in members.items():
+        # A family is transposed as a whole or not at all, and not if it is reduced along its rows, as in a softmax.
+        by_rows = any(reduced.get(each) for each in key[0] or ())
+        swaps = not by_rows and all(_gains_from_swapping(*each, kernel, candidates, context) for each in products)
+        for gemm, place in products:
+            if swaps:
+                grouped.setdefault(key, {})[gemm] = _warpgroup_tilings(gemm, place.group, kernel, context.chip, True)
+            elif options := _options(gemm, place, kernel, candidates, context):
+                grouped.setdefault(key, {})[gemm] = options
     return {
         (gemm, group): tiling
         for (_, group), options in grouped.items()

@@ -22,8 +22,10 @@ class Operand:
     k_major: bool
 
     @staticmethod
-    def both(gemm: ir.Gemm) -> tuple[Operand, Operand]:
-        return Operand("A", gemm.a, not gemm.transpose_a), Operand("B", gemm.b, gemm.transpose_b)
+    def both(gemm: ir.Gemm, swapped: bool = False) -> tuple[Operand, Operand]:
+        """A and B, or B and A: in the order in which the instruction takes them."""
+        a, b = Operand("A", gemm.a, not gemm.transpose_a), Operand("B", gemm.b, gemm.transpose_b)
+        return (b, a) if swapped else (a, b)
 
     @property
     def buffer(self) -> ir.Buffer:

@@ -107,12 +107,15 @@ class Tiling:
 
     Units take rows in turn and columns in blocks, which makes a result laid out alike under wgmma and `mma.sync`.
     The units of the group that the grid leaves over hold replicas. What sticks out of `mnk` is padding.
+
+    With `swapped` operands it is all of the transposed product, whose rows are the columns of the user's B.
     """
 
     atom: Atom
     mnk: tuple[int, int, int]
     grid: tuple[int, int]
     group: Group
+    swapped: bool = False
 
     @property
     def repeats(self) -> tuple[int, int]:
@@ -147,7 +150,7 @@ class Tiling:
     def __str__(self) -> str:
         (m, n, k), (down, across) = self.atom.mnk, self.grid
         units = "warpgroups" if self.atom.kind == "wgmma" else "warps"
-        return f"{self.atom.kind} m{m}n{n}k{k} on {down}x{across} {units}"
+        return f"{self.atom.kind} m{m}n{n}k{k} on {down}x{across} {units}" + ", with its operands swapped" * self.swapped
 
 
 @dataclass(frozen=True)
@@ -166,10 +169,13 @@ class Plan:
 
     @staticmethod
     def tiled(tiling: Tiling, a_in_registers: bool, b_in_registers: bool) -> Plan:
+        """The operands are named as the instruction takes them."""
         depth = tiling.mnk[2]
         a, b = (
             tiling.operand(axis, depth) if held else None for axis, held in enumerate((a_in_registers, b_in_registers))
         )
+        if tiling.swapped:
+            return Plan(tiling.atom.kind, tiling.result.select((1, 0)), b, a, tiling)
         return Plan(tiling.atom.kind, tiling.result, a, b, tiling)
 
     @staticmethod
@@ -180,6 +186,10 @@ class Plan:
     def asynchronous(self) -> bool:
         """Whether the threads go on while the tensor cores work, until a `WaitGemm`."""
         return self.kind == "wgmma"
+
+    @property
+    def swapped(self) -> bool:
+        return self.tiling is not None and self.tiling.swapped
 
     def queues_behind(self, other: Plan) -> bool:
         """Whether it may follow `other` on one accumulator with no wait: their instructions' results are alike."""

@@ -35,7 +35,9 @@ def _rooted(kernel: ir.Kernel) -> ir.Kernel:
 
 def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
     (m, n, k), atom = tiling.mnk, tiling.atom
-    remark("gemm", "mma-tiling", f"the {m} x {n} x {k} product runs as {tiling}", gemm.loc)
+    remark("gemm", "mma-tiling", f"the {' x '.join(map(str, gemm.mnk))} product runs as {tiling}", gemm.loc)
+    if tiling.swapped:
+        remark("gemm", "swapped-operands", "the transposed product is computed, which suits wgmma", gemm.loc)
     padded = (*tiling.result.padded_shape, ir.ceildiv(k, atom.mnk[2]) * atom.mnk[2])
     if padded != tiling.mnk:
         remark(
@@ -50,7 +52,7 @@ def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
             f"the {m} x {n} result does not divide among {tiling.group.count} threads, so {copies} compute each sum"
         )
         remark("gemm", "slow-product", message, gemm.loc, slow=True)
-    for operand, piece in zip(Operand.both(gemm), (atom.a, atom.b)):
+    for operand, piece in zip(Operand.both(gemm, tiling.swapped), (atom.a, atom.b)):
         if operand.dtype != piece.dtype:
             message = (
                 f"{operand.name} is converted to {piece.dtype}: no instruction here multiplies this {operand.dtype}"
@@ -103,7 +105,7 @@ def _swizzled(kernel: ir.Kernel) -> ir.Kernel:
     candidates = Candidates(kernel)
     allowed = {root: [layout] for root, layout in candidates.fixed.items()}
     for gemm, place in _products(kernel):
-        for axis, operand in enumerate(Operand.both(gemm)):
+        for axis, operand in enumerate(Operand.both(gemm, gemm.plan.swapped)):
             if operand.buffer.scope is ir.Scope.SHARED:
                 root = operand.buffer.root
                 layouts = allowed.setdefault(root, candidates.of(root))

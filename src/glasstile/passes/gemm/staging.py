@@ -28,7 +28,7 @@ def _moved(operand: Operand, scope: ir.Scope, dtype: ir.DType, k_major: bool, lo
 def _staged_operand(
     gemm: ir.Gemm, axis: int, tiling: Tiling | None, candidates: Candidates, place: Place
 ) -> tuple[ir.Stmt, Operand] | None:
-    operand = Operand.both(gemm)[axis]
+    operand = Operand.both(gemm, tiling is not None and tiling.swapped)[axis]
     scope, is_wgmma = operand.buffer.scope, tiling is not None and tiling.atom.kind == "wgmma"
     if tiling is not None and scope is ir.Scope.FRAGMENT and not (is_wgmma and axis == 1):
         dtype = (tiling.atom.a, tiling.atom.b)[axis].dtype
@@ -79,7 +79,8 @@ def _staged_result(gemm: ir.Gemm) -> tuple[ir.Gemm, ir.Stmt]:
 def planned(gemm: ir.Gemm, tiling: Tiling | None, candidates: Candidates, place: Place) -> ir.Body:
     """The product with its plan, between the statements that stage it. A product that has any of those waits."""
     before: list[ir.Stmt] = []
-    operands = list(Operand.both(gemm))
+    swapped = tiling is not None and tiling.swapped
+    operands = list(Operand.both(gemm, swapped))
     for axis in range(2):
         if staged := _staged_operand(gemm, axis, tiling, candidates, place):
             move, operands[axis] = staged
@@ -88,7 +89,7 @@ def planned(gemm: ir.Gemm, tiling: Tiling | None, candidates: Candidates, place:
     if not is_whole_fragment(gemm.c) or gemm.c.buffer.dtype != accumulator_dtype(gemm):
         gemm, addition = _staged_result(gemm)
         after.append(addition)
-    a, b = operands
+    a, b = reversed(operands) if swapped else operands
     held = (each.buffer.scope is ir.Scope.FRAGMENT for each in operands)
     plan = Plan.scalar(gemm.mnk[:2], place.group) if tiling is None else Plan.tiled(tiling, *held)
     wait = gemm.wait or plan.kind != "wgmma" or bool(before or after)

@@ -41,14 +41,23 @@ def _descriptor(operand: Operand, across: Any, k: Any, facts: Facts) -> ir.Expr:
     return ir.cast(low, ir.UINT64) | ir.Const(bits >> 32 << 32, ir.UINT64)
 
 
+def _sums(slots: ir.Buffer, tiling: Tiling, row: int, column: int) -> ir.Registers:
+    """One instruction's accumulator. With swapped operands, the fragment's slots are the transpose of the result's."""
+    sums = tiling.atom.c.registers(slots, tiling.result, row, column)
+    if not tiling.swapped:
+        return sums
+    (rows, columns), first = tiling.result.slot_shape, ir.as_int(sums.base) or 0
+    return ir.Registers(slots, 0, [(first + at) % columns * rows + (first + at) // columns for at in sums.offsets])
+
+
 def warpgroup_product(gemm: ir.Gemm, registers: Held, place: Place) -> ir.Body:
     tiling: Tiling = gemm.plan.tiling
-    atom, (down, across), (a, b) = tiling.atom, tiling.grid, Operand.both(gemm)
+    atom, (down, across), (a, b) = tiling.atom, tiling.grid, Operand.both(gemm, tiling.swapped)
     m, n, k = atom.mnk
     steps = gemm.mnk[2] // k
     unit = ir.THREAD // WARPGROUP - place.group.first // WARPGROUP
-    in_registers = gemm.plan.a is not None
-    held = [registers[each.buffer] for each in (gemm.c, gemm.a)[: 1 + in_registers]]
+    in_registers = a.buffer.scope is ir.Scope.FRAGMENT
+    held = [registers[each] for each in (gemm.c.buffer, a.buffer)[: 1 + in_registers]]
     instruction = wgmma.Wgmma(n, a.dtype, b.dtype, in_registers, not a.k_major, not b.k_major)
     # A condition that is computed among the instructions makes ptxas run them one at a time.
     keeps = ir.cast(~gemm.clear, ir.INT32)
@@ -61,12 +70,12 @@ def warpgroup_product(gemm: ir.Gemm, registers: Held, place: Place) -> ir.Body:
         calls = []
         for row in range(tiling.repeats[0]):
             if in_registers:
-                left: ir.Expr = atom.a.registers(words_of(held[1]), gemm.plan.a, row, step)
+                left: ir.Expr = atom.a.registers(words_of(held[1]), gemm.plan.a or gemm.plan.b, row, step)
             else:
                 left = _descriptor(a, (row * down + unit % down) * m, step * k, facts)
             for column in range(tiling.repeats[1]):
                 right = _descriptor(b, (unit // down % across * tiling.repeats[1] + column) * n, step * k, facts)
-                sums = atom.c.registers(held[0], gemm.plan.c, row, column)
+                sums = _sums(held[0], tiling, row, column)
                 calls.append(ir.Call(instruction, (left, right, keep), (sums,)))
         return tuple(calls)
 

@@ -160,7 +160,7 @@ def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
     last = [flight.product for flight in waits.flights]
     if not last:
         return f"line {steps[-1].loc.line} must wait for them; take it out of the loop"
-    if any(product.plan.a is not None for product in last):
+    if any(product.plan.a or product.plan.b for product in last):
         return "an operand is in registers; keep it in shared memory"
     first = next(at for at, stmt in enumerate(steps) if is_async_mma(stmt))
     sums = {product.c.buffer.root for product in last}
