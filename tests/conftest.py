@@ -24,6 +24,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
     config.addinivalue_line("markers", "clang: needs clang 19 or newer, and is skipped without it")
     config.addinivalue_line("markers", "also_on(*targets): further targets for the `target` fixture, without --target")
+    config.addinivalue_line("markers", "schedule_may_fail: a schedule that fails its own check does not fail the test")
     split_targets(config.getoption("target"))
     for name in _SETTINGS:
         os.environ.pop(name, None)
@@ -54,6 +55,17 @@ def pytest_runtest_setup(item):
 def hopper(request):
     """The GPU if the tests were asked to run there, and otherwise the simulated H100."""
     return "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
+
+
+@pytest.fixture(autouse=True)
+def _schedules_pass_their_check(request, monkeypatch):
+    """For a user such a kernel falls back to its loops as written, which would hide the fault here."""
+
+    def fail(kernel, error):
+        pytest.fail(f"the schedule of `{kernel.name}` failed its own check: {error} {error.locations}")
+
+    if not request.node.get_closest_marker("schedule_may_fail"):
+        monkeypatch.setattr("glasstile.passes.schedule.planner.as_written", fail)
 
 
 @pytest.fixture

@@ -25,3 +25,7 @@ def remarks(func, topic, chip="sm_90a", **options):
 
 def final_ir(func, chip="sm_90a", stage="clean_up", **options):
     return gt.compile(func, target=f"sim:{chip}", **options).stages[stage]
+
+
+def codes(kernel):
+    return {each.code for each in kernel.remarks}

@@ -1,21 +1,18 @@
 """Each optimisation applies where it should, says so, can be switched off, and changes no result."""
 
-import dataclasses
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
-from lowering import expect, final_ir, integers, remarks
+from lowering import codes, expect, final_ir, integers, remarks
 
 import glasstile as gt
 import glasstile.language as T
-from glasstile.passes.context import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 matmul = runpy.run_path(str(EXAMPLES / "matmul.py"))["matmul"]
 attention = runpy.run_path(str(EXAMPLES / "attention.py"))["attention"]
-SWITCHES = [each.name for each in dataclasses.fields(Options) if each.default and each.name != "implicit_barriers"]
 FAST = {"gt.fast_math": True}
 
 
@@ -36,17 +33,7 @@ def test_persistent_blocks_in_pairs(hopper, depth):
     func = matmul(T.dynamic("m"), 512, depth, (128, 256, 64), 3, 256)
     a, b = integers(600, depth, dtype=np.float16), integers(512, depth, dtype=np.float16)
     kernel = expect(func, hopper, [a, b], (a.astype(np.float32) @ b.astype(np.float32).T).astype(np.float16))
-    said = " ".join(each.message for each in kernel.remarks)
-    assert "tile after tile" in said and "share the loads of `a`" in said and "stay in flight" in said
-
-
-@pytest.mark.parametrize("switch", SWITCHES)
-def test_every_switch_leaves_attention_right(hopper, switch):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 300, 64)).astype(np.float16)
-    out = np.full_like(q, np.nan)
-    func = attention(1, 1, 300, 64, True, (128, 128), 2, 256)
-    gt.compile(func, target=hopper, pass_configs={**FAST, f"gt.{switch}": False})(q, k, v, out)
-    np.testing.assert_allclose(out, softmax_product(q, k, v, True), rtol=1e-2, atol=5e-3)
+    assert {"persistent", "multicast", "products-in-flight"} <= codes(kernel)
 
 
 def test_persistent_causal_attention_pairs_long_tiles_with_short_ones(hopper):
@@ -57,23 +44,7 @@ def test_persistent_causal_attention_pairs_long_tiles_with_short_ones(hopper):
     )
     kernel(q, k, v, out)
     np.testing.assert_allclose(out, softmax_product(q, k, v, True), rtol=1e-2, atol=5e-3)
-    said = " ".join(each.message for each in kernel.remarks)
-    assert all(each in said for each in ("paired with a short one", "take turns", "beside the next", "after the loop"))
-
-
-@pytest.mark.parametrize(
-    ("switch", "trace"),
-    [
-        ("multicast", "multicast"),
-        ("persistent", "blocks("),
-        ("warp_specialize", "setmaxnreg"),
-        ("stmatrix", "stmatrix"),
-    ],
-)
-def test_a_switch_removes_its_optimisation(switch, trace):
-    func = matmul(4096, 4096, 256, (128, 256, 64), 3, 256)
-    assert trace in final_ir(func)
-    assert trace not in final_ir(func, pass_configs={f"gt.{switch}": False})
+    assert {"persistent", "ping-pong", "rotated", "deferred-sum"} <= codes(kernel)
 
 
 def test_a_loop_limited_by_its_arithmetic_waits_late_and_takes_no_turns():

@@ -78,7 +78,9 @@ def _shared_bytes(kernel: ir.Kernel) -> int:
     return sum(root.size_bytes * count for root, count in versions.items())
 
 
-def _why_not_wgmma(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip, swapped: bool = False) -> str | None:
+def _why_not_wgmma(
+    gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip, swapped: bool = False
+) -> str | None:
     (m, n, k), (a, b), group = _mnk(gemm, swapped), Operand.both(gemm, swapped), place.group
     if not has_tensor_core_form(a.dtype, b.dtype):
         return f"it does not multiply {a.dtype} by {b.dtype}"
@@ -104,7 +106,9 @@ def _why_not_wgmma(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: C
     return None
 
 
-def _gains_from_swapping(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, context: Context) -> bool:
+def _gains_from_swapping(
+    gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, context: Context
+) -> bool:
     """wgmma takes 64 rows at a time, and only its first operand from registers. So a product of few rows, or with B in
     a fragment, is better transposed, if A is in shared memory and nothing then has to be copied."""
     chip, (b, a) = context.chip, Operand.both(gemm, swapped=True)

@@ -150,7 +150,9 @@ class Tiling:
     def __str__(self) -> str:
         (m, n, k), (down, across) = self.atom.mnk, self.grid
         units = "warpgroups" if self.atom.kind == "wgmma" else "warps"
-        return f"{self.atom.kind} m{m}n{n}k{k} on {down}x{across} {units}" + ", with its operands swapped" * self.swapped
+        return (
+            f"{self.atom.kind} m{m}n{n}k{k} on {down}x{across} {units}" + ", with its operands swapped" * self.swapped
+        )
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,8 @@ def plan_persistence(
 ) -> Persistence | None:
     """Return the plan for a persistent grid, or leave a remark that says why there is none.
 
-    `blocks` share a multiprocessor, and the producer loads the `multi_buffered` tiles more than one step ahead. A kernel
-    that `computes` is limited by its arithmetic, and gains too little from multicast to persist for its sake.
+    `blocks` share a multiprocessor, and the producer loads the `multi_buffered` tiles more than one step ahead.
+    A kernel that `computes` is limited by its arithmetic, and does not persist only for the sake of multicast.
     """
     options, chip, total, loc = context.options, context.chip, ir.as_int(block_count(kernel)), kernel.loc
     uneven, pairing = uneven_axes(kernel), _pairing(kernel, multi_buffered)

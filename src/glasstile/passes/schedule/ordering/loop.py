@@ -62,7 +62,8 @@ def _with_cp_async(steps: list[Step], order: Order, body: LoopBody) -> list[Step
 
 
 def _pinned_order(body: LoopBody) -> Order | None:
-    order = pinned_order(body.orders, body.loop)
+    waiting = [load.into for load in body.early if not load.depth and not load.repeats]
+    order = pinned_order(body.orders, body.loop, waiting)
     if isinstance(order, Order) and (obstacle := body.obstacle(order)) is None:
         remark("pipeline", "pinned", "the loop runs as `order` and `stage` say", body.loop.loc)
         return order

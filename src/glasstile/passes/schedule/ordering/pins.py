@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from glasstile import ir
 from glasstile.analysis.dependence import overwritten, reads, touches, writes
@@ -43,9 +44,13 @@ def pinned_depth(loop: ir.For, root: ir.Buffer) -> int | None:
     return None
 
 
-def pinned_order(orders: Orders, loop: ir.For) -> Order | str:
-    """Return the order that the pins give, or the reason why they cannot be followed."""
-    pins = {at: pin for at, pin in enumerate(pins_of(orders.steps, loop)) if pin is not None}
+def pinned_order(orders: Orders, loop: ir.For, waiting: Collection[ir.Buffer]) -> Order | str:
+    """Return the order that the pins give, or the reason why they cannot be followed.
+
+    A tile that is `waiting` in a fragment is stored to shared memory when it is needed, whatever its load's pin.
+    """
+    found = enumerate(zip(orders.steps, pins_of(orders.steps, loop)))
+    pins = {at: pin for at, (stmt, pin) in found if pin is not None and ir.roots_read(stmt).isdisjoint(waiting)}
     if not all(pin.lines for pin in loop.pins):
         return "`group` does not number the loop's statements from 0, each once; named values do not count"
     base = min((pin.stage for pin in pins.values()), default=0)

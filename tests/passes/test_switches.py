@@ -1,0 +1,89 @@
+"""Each switch of `pass_configs` changes the code of some kernel, and leaves its result right."""
+
+import dataclasses
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from lowering import integers
+
+import glasstile as gt
+import glasstile.language as T
+from glasstile.passes.context import Options
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SWITCHES = [each.name for each in dataclasses.fields(Options) if each.default and each.name != "implicit_barriers"]
+
+
+def example(name):
+    sys.path.insert(0, str(EXAMPLES))
+    try:
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"))[name]
+    finally:
+        sys.path.pop(0)
+
+
+def matmul(rows=300, tile=(128, 256, 64), threads=256):
+    a, b = integers(rows, 1024, most=1), integers(256, 1024, most=1)
+    return example("matmul")(T.dynamic("m"), 256, 1024, tile, 3, threads), np.float16(a), np.float16(b), a @ b.T
+
+
+def attention():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 300, 128)).astype(np.float16)
+    weight = np.exp(np.float32(q) @ np.float32(k).swapaxes(-1, -2) / np.sqrt(128)) * np.tri(300)
+    func = example("attention")(1, 1, 300, 128, True, (128, 128), 2, 256)
+    return func, q, k, v, weight / weight.sum(-1, keepdims=True) @ v
+
+
+def gathered_and_scaled():
+    @T.prim_func
+    def main(
+        A: T.Tensor((99, 64), "float16"),
+        Rows: T.Tensor((3, 64), "int32"),
+        Scale: T.Tensor((3,), "float16"),
+        C: T.Tensor((64, 64), "float16"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, w = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(3, num_stages=2):
+                for i, j in T.Parallel(64, 64):
+                    a[i, j] = A[Rows[k, i], j]
+                for i, j in T.Parallel(64, 64):
+                    w[i, j] = a[i, j] * Scale[k]
+                T.gemm(w, a, c)
+            T.copy(c, C)
+
+    a, rows, scale = integers(99, 64, most=1), np.abs(integers(3, 64, dtype=np.int32, most=98)), integers(3)
+    return main, np.float16(a), rows, np.float16(scale), (scale[:, None, None] * a[rows] @ a[rows]).sum(0)
+
+
+def long_row():
+    x = np.random.default_rng(0).standard_normal((1, 40960)).astype(np.float16)
+    return example("softmax")(1, 40960, 1, 128), x, np.exp(np.float32(x)) / np.exp(np.float32(x)).sum()
+
+
+KERNELS = {
+    **dict.fromkeys(("vectorize", "async_copy", "read_ahead", "pack_pairs"), gathered_and_scaled),
+    **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
+    "stream_fragments": long_row,
+    "swap_operands": lambda: matmul(40, (16, 128, 64), 128),
+    "add_threads": lambda: matmul(threads=128),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_switch_changes_the_code_and_not_the_result(request, switch):
+    target = "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
+    func, *inputs, expected = KERNELS.get(switch, matmul)()
+    on, off = (
+        gt.compile(func, target=target, pass_configs={"gt.fast_math": True, f"gt.{switch}": each})
+        for each in (True, False)
+    )
+    out = np.full(expected.shape, np.nan, np.float16)
+    off(*inputs, out)
+    np.testing.assert_allclose(out, expected, rtol=1e-2, atol=5e-3 * np.abs(expected).max())
+    assert on.stages["source"] != off.stages["source"]
