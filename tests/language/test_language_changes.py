@@ -74,6 +74,8 @@ CHANGES = [
     ("import os|os.environ.pop('TEST_GAIN', 0)", "int(os.getenv('TEST_GAIN', 1))", "os.environ['TEST_GAIN'] = '2'"),
     ("def f():|  return 1", "f()", "f.__code__ = (lambda: 2).__code__"),
     ("def f(n=1):|  return n", "f()", "f.__defaults__ = (2,)"),
+    ("N = None", "1 if N is None else 2", "N = 0"),
+    ("N = [5]", "1 + (N is None)", "N = None"),
     ("N = 1", "globals()['N']", "N = 2"),
     ("def f():|  return 1|f.k = 1", "f.k", "f.k = 2"),
 ]  # fmt: skip
@@ -98,6 +100,8 @@ def test_a_change_gives_a_new_kernel_and_only_then(tmp_path, style, start, value
 @pytest.mark.parametrize(
     ("start", "value", "change"),
     [
+        ("N = np.ones(1)", "1 if N is not None else 0", "N[0] = 5"),
+        ("N = np.ones(1)", "int(N is not None)", "N[0] = 5"),
         ("N = 1.0", "N", "N = float('1')"),
         ("N = types.SimpleNamespace(n=1, step=0)", "N.n", "N.step += 1"),
         ("N = {'n': 1, 'step': 0}", "N['n']", "N['step'] += 1"),

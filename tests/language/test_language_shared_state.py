@@ -99,3 +99,25 @@ def test_a_macro_may_return_before_its_tile_operations(target):
     a, keep = integers(4, 64, 64, low=-2, high=3), np.array([1, 0, 0, 1], np.int32)
     found = run(body, a.astype(np.float16), keep, shape=(64, 64), threads=128, target=target)
     np.testing.assert_array_equal(found, a[0] @ a[0] + a[3] @ a[3])
+
+
+def test_a_place_that_an_operation_writes_is_read_afresh():
+    def doubled_twice(place):
+        for _ in range(2):
+            T.inline_asm("add.s32 $0, $0, $0;", "+r", place)
+        return place + 1
+
+    def body(A, Out):
+        t = T.get_thread_binding()
+        v, own = T.alloc_var("int32", A[t]), T.alloc_local(1, "int32")
+
+        def repeat(place):
+            for _ in T.serial(3):
+                T.inline_asm("add.s32 $0, $0, 1;", "+r", place)
+
+        own[0] = A[t]
+        repeat(own[0])
+        Out[0, t], Out[1, t] = doubled_twice(v), doubled_twice(own[0])
+
+    a = integers(32)
+    np.testing.assert_array_equal(run(body, a, shape=(2, 32)), [4 * a + 1, 4 * (a + 3) + 1])

@@ -33,7 +33,10 @@ from glasstile.language.tracer.objects import ATOMS, SEQUENCES, Origin, holds_st
 from glasstile.runtime.tensors import is_tensor
 
 _ABSENT = object()
-_LAYOUT = frozenset({"shape", "ndim", "dtype", "device", "size", "dim", "numel", "stride", "strides", "is_contiguous"})
+_LAYOUT = {"shape", "ndim", "size", "dim", "numel", "nbytes", "stride", "strides", "is_contiguous"}
+_LAYOUT |= {"dtype", "itemsize", "element_size", "device", "is_cuda"}
+_IS_NONE = "is None"  # as a last step: nothing else is asked of the value
+_COMPARES_WITH_NONE = (None, "LOAD_CONST", "IS_OP")
 _STATES = 64  # of a function's surroundings, whose kernels are found again when one comes back
 _LONGEST_PATH = 400  # characters; a longer one is named, which keeps the expressions of a deep structure shallow
 
@@ -87,6 +90,8 @@ def _steps(instructions: list[dis.Instruction], at: int) -> tuple[str | tuple[An
         this, following = instructions[at : at + 2]
         if this.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             steps.append(this.argval)
+        elif this.opname.endswith("_NONE") or (this.argval, this.opname, following.opname) == _COMPARES_WITH_NONE:
+            return (*steps, _IS_NONE)
         elif this.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(this.argval) in (int, str):
             if following.opname != "BINARY_SUBSCR" and (following.opname, following.argrepr) != ("BINARY_OP", "[]"):
                 break
@@ -216,6 +221,8 @@ class _Checks:
     def follow(self, path: str, value: Any, steps: tuple[Any, ...]) -> None:
         """Guard what some attributes and keys, taken in a row, lead to."""
         for step in steps:
+            if step is _IS_NONE:
+                return self.require(f"{path} is {'' if value is None else 'not '}None")
             if is_tensor(value) and step in _LAYOUT:
                 return self.require(f"layout({path}) == {self.constant(_layout(value))}")
             if isinstance(step, tuple):

@@ -21,7 +21,6 @@ from glasstile.language.tracer.tracing import (
     settled,
     tracing,
 )
-from glasstile.language.tracer.variables import VariableRead
 
 
 class macro:
@@ -48,8 +47,7 @@ class macro:
             return body.define(name, value)
         if not isinstance(value, Element):
             raise error("type", f"`{name}` is a `T.Ref`, so it needs a variable or an element, not `{value!r}`")
-        if isinstance(value, VariableRead):
-            value.moment = None  # a plain function that passes its parameter on reads the variable through it
+        value.is_place = True
         return body.hold(name, Variable(value.buffer, tuple(settled(name, each) for each in value.indices), named=True))
 
 

@@ -70,7 +70,7 @@ def _variable_for(tracer: Tracer, holder: Any, slot: Slot, is_update: bool) -> A
     whose first use is an update, shares that variable.
     """
     held = _peek(holder, slot)
-    moment = held.moment if isinstance(held, VariableRead) else None
+    moment = held.moment if isinstance(held, VariableRead) and not held.is_place else None
     if moment is None or not moment.block.is_open or not tracer.controls_since(moment.block):
         return held
     shares = is_update and slot.is_attribute and not held.by_name and not moment.is_overwritten(held.variable.expr)

@@ -143,6 +143,14 @@ def check_model(model: Any) -> None:
         raise error("type", f"`model` must be a function, not {model!r}")
 
 
+def _mark_places(constraints: str, dtype: Any, arguments: Sequence[Any]) -> None:
+    """Make the operands that are updated in place read what they hold now, however long they have been kept."""
+    declared = len(dtype) if isinstance(dtype, tuple | list) else int(dtype is not None)
+    for each in arguments[: constraints.count("+")] if declared == constraints.count("=") else ():
+        if isinstance(each, Element):
+            each.is_place = True
+
+
 def _results(outputs: list[str], dtype: Any, arguments: Sequence[Any]) -> list[tuple[ir.Var, Element | None]]:
     """A variable for each output, and the element that it goes back into, if `dtype` leaves it out."""
     dtypes = [as_dtype(each) for each in (dtype if isinstance(dtype, tuple | list) else [dtype] * (dtype is not None))]
@@ -174,6 +182,7 @@ def inline_asm(
         raise error("type", "the text and the constraints must be strings", 'as in `T.inline_asm("...;", "=r,r", x)`')
     check_model(model)
     stand_in = model and (lambda *operands: model(*operands[: len(inputs)]))
+    _mark_places(constraints, dtype, inputs)
     try:
         statement = _Statement(text, constraints, inputs)
         results = _results(statement.outputs, dtype, inputs)

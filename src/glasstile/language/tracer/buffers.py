@@ -151,7 +151,12 @@ def out_of_bounds(buffer: ir.Buffer, axis: int, what: str) -> CompileError:
 
 
 class Element(Value, Addressable):
-    """`buffer[indices]`: a value, a place to store to, or the `origin` of a box."""
+    """`buffer[indices]`: a value, a place to store to, or the `origin` of a box.
+
+    One that an operation has been given to write `is_place`: from then on, it reads what that place holds.
+    """
+
+    is_place = False
 
     def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...]) -> None:
         self.buffer, self._origin, self.moment = buffer, origin, moments.now()
@@ -171,19 +176,21 @@ class Element(Value, Addressable):
 
     @property
     def expr(self) -> ir.Expr:
-        return moments.at(self.moment, ir.Load(self.buffer, self.indices))
+        return moments.at(None if self.is_place else self.moment, ir.Load(self.buffer, self.indices))
 
     @property
     def dtype(self) -> dtypes.dtype:
         return dtypes.dtype(self.buffer.dtype)
 
     def address(self) -> ir.Address:
+        self.is_place = True
         return ir.Address(self.buffer, self.indices)
 
     def store(self, value: Any) -> None:
         if self.buffer.arrivals is not None:
             raise error("type", f"`{self.buffer.name}` is a barrier", "use `T.barrier_arrive` and `T.barrier_wait`")
         emit(ir.Store(self.buffer, self.indices, to_expr(value, self.buffer.dtype), loc=here()))
+        self.is_place = True
 
 
 class Variable(Element):

@@ -28,7 +28,7 @@ class VariableRead(Element):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.variable[key].store(value)
-        self.moment = None  # a plain function that stores through its parameter reads the variable through it too
+        self.is_place = True
 
 
 def is_new_variable(value: Any) -> TypeGuard[Variable]:
