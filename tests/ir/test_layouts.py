@@ -5,16 +5,16 @@ import pytest
 
 from glasstile import ir
 from glasstile.isa.nvidia.wgmma import accumulator_layout
-from glasstile.layout import Swizzled, dealt, fit, fit_owners, swizzle_address
+from glasstile.layout import Swizzled, blocked, fit, fit_owners, swizzle_address
 
 LAYOUTS = [
     accumulator_layout(176),
     accumulator_layout(64).select([0]),
-    dealt((64, 96), 128, 8),
-    dealt((192, 96), 384, 4, first=128),
-    dealt((3, 150), 128),
-    dealt((5,), 96),
-    dealt((4, 6, 10), 48, 2, axis=1),
+    blocked((64, 96), 128, 8),
+    blocked((192, 96), 384, 4, first=128),
+    blocked((3, 150), 128),
+    blocked((5,), 96),
+    blocked((4, 6, 10), 48, 2, axis=1),
 ]
 
 

@@ -1,7 +1,7 @@
 """Who holds each element of a fragment, and where each element of a tile lies in memory."""
 
 from glasstile.layout.fit import fit, fit_owners
-from glasstile.layout.fragment import Digit, Layout, dealt, replicated, slot, thread
+from glasstile.layout.fragment import Digit, Layout, blocked, replicated, slot, thread
 from glasstile.layout.memory import Mapped, Swizzled, swizzle_address
 from glasstile.layout.requests import AnySwizzle, make_linear_layout, make_swizzled_layout
 
@@ -11,7 +11,7 @@ __all__ = [
     "Layout",
     "Mapped",
     "Swizzled",
-    "dealt",
+    "blocked",
     "fit",
     "fit_owners",
     "make_linear_layout",

@@ -26,7 +26,8 @@ def _runs(walk: NDArray[np.int64]) -> list[tuple[int, int, NDArray[np.int64]]] |
 
 
 def fit(shape: Sequence[int], coordinates: Sequence[Any], size: tuple[int, int], first: int = 0) -> Layout | None:
-    """The layout in which thread `first + t` holds the elements `coordinates[..][:, t]`, or `None` if there is none.
+    """Return the layout in which thread `first + t` holds the elements `coordinates[..][:, t]`, or `None` if there is
+    none.
 
     The coordinates broadcast to `size`, which is `(rows, threads)`. A thread may list an element more than once. A
     dimension that the table covers only in part is filled up with slots.
@@ -59,7 +60,7 @@ def fit(shape: Sequence[int], coordinates: Sequence[Any], size: tuple[int, int],
 
 
 def fit_owners(owners: NDArray[np.int64], threads: int, first: int = 0) -> Layout | None:
-    """The layout in which each element's lowest holder is the one in `owners`, or `None` if there is none."""
+    """Return the layout in which each element's lowest holder is the one in `owners`, or `None` if there is none."""
     dims = []
     for axis in range(owners.ndim):
         runs = _runs(np.moveaxis(owners, axis, 0).reshape(owners.shape[axis], -1)[:, :1])

@@ -38,10 +38,12 @@ class Digit(NamedTuple):
 
 
 def slot(extent: int) -> Digit:
+    """Return a digit that is taken from the register slot."""
     return Digit(extent, None)
 
 
 def thread(extent: int, step: int) -> Digit:
+    """Return a digit that is `(thread index // step) % extent`."""
     return Digit(extent, step)
 
 
@@ -112,7 +114,7 @@ class Layout:
         return math.prod(self.slot_shape)
 
     def coordinates(self, thread_index: Any, slot_index: Any) -> tuple[Any, ...]:
-        """The element in a thread's slot. It is padding if it lies outside `shape`."""
+        """Return the element in a thread's slot. It is padding if it lies outside `shape`."""
         local, below = thread_index - self.first, self.slots
         result = []
         for digits in self.dims:
@@ -131,7 +133,7 @@ class Layout:
                 yield digit, index // below % digit.extent if position else index // below
 
     def slot_of(self, coordinates: Sequence[Any]) -> Any:
-        """The slot in which an element's holders keep it."""
+        """Return the slot in which an element's holders keep it."""
         result: Any = 0
         for digit, value in self._digit_values(coordinates):
             if digit.step is None:
@@ -139,15 +141,15 @@ class Layout:
         return result
 
     def owner(self, coordinates: Sequence[Any]) -> Any:
-        """The lowest thread that holds an element."""
+        """Return the lowest thread that holds an element."""
         return sum((value * digit.step for digit, value in self._digit_values(coordinates) if digit.step), self.first)
 
     def replica_offset(self, thread_index: Any) -> Any:
-        """How far a thread is from the lowest one that holds the same elements."""
+        """Return how far a thread is from the lowest one that holds the same elements."""
         return sum((thread_index - self.first) // step % extent * step for extent, step in self.replicas)
 
     def table(self) -> tuple[list[NDArray[np.int64]], NDArray[np.bool_]]:
-        """Each coordinate as a `[slot, thread - first]` array, and where there is no padding."""
+        """Return each coordinate as a `[slot, thread - first]` array, and a mask that is false on padding."""
         size = self.slots, self.threads
         found = self.coordinates(np.arange(self.threads) + self.first, np.arange(self.slots)[:, None])
         coordinates = [np.broadcast_to(each, size) for each in found]
@@ -157,7 +159,7 @@ class Layout:
         return coordinates, valid
 
     def select(self, axes: Sequence[int | None]) -> Layout:
-        """The layout over the chosen dimensions, in that order; `None` adds one of extent 1.
+        """Return the layout over the chosen dimensions, in that order; `None` adds one of extent 1.
 
         The threads that differ along a dropped dimension become replicas.
         """
@@ -165,12 +167,12 @@ class Layout:
         return Layout(shape, [() if axis is None else self.dims[axis] for axis in axes], self.threads, self.first)
 
     def with_shape(self, shape: Sequence[int]) -> Layout:
-        """The same digits over another shape that they cover."""
+        """Return the same digits over another shape that they cover."""
         return Layout(shape, self.dims, self.threads, self.first)
 
 
 def replicated(shape: Sequence[int], threads: int, first: int = 0) -> Layout:
-    """Every thread holds the whole tile."""
+    """Return the layout in which every thread holds the whole tile."""
     return Layout(shape, [[slot(extent)] for extent in shape], threads, first)
 
 
@@ -178,12 +180,14 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def dealt(
+def blocked(
     shape: Sequence[int], threads: int, vector: int = 1, first: int = 0, axis: int = -1, most: int = 0, least: int = 1
 ) -> Layout:
-    """Deal a tile out so that accesses coalesce: a thread takes `vector` neighbours along `axis`, and the next thread
-    the next ones. Of the ways to split the threads among the dimensions, take one that wastes the fewest slots, with
-    as many threads as possible along `axis`, up to `most` if given. Threads that are left over hold replicas.
+    """Return a blocked layout, whose accesses coalesce: a thread takes `vector` neighbours along `axis`, and the next
+    thread the next ones.
+
+    Of the ways to split the threads among the dimensions, it takes one that wastes the fewest slots, with as many
+    threads as possible along `axis`, up to `most` if given. Threads that are left over hold replicas.
 
     Up to `least` threads along `axis`, one more is worth some wasted slots, so that a warp touches few sectors.
     """

@@ -15,7 +15,7 @@ LINE_BYTES = 128  # one pass over all banks
 
 
 def swizzle_address(address: Any, swizzle_bytes: int) -> Any:
-    """What TMA and wgmma do to a shared address: XOR the chunk's index with the low bits of the line's."""
+    """Return a shared address as TMA and wgmma swizzle it: its chunk's index XORed with the low bits of its line's."""
     chunks = max(swizzle_bytes // CHUNK_BYTES, 1)
     return address ^ (address // LINE_BYTES % chunks * CHUNK_BYTES)
 
@@ -66,7 +66,7 @@ class Swizzled:
         return outer + (column // self.panel_columns * self.shape[-2] + row) * self.panel_columns
 
     def plain_offset(self, indices: Sequence[Any]) -> Any:
-        """The offset before the XOR, which is what descriptors hold: the hardware applies the XOR itself."""
+        """Return the offset before the XOR, which is what descriptors hold: the hardware applies the XOR itself."""
         return self._row_start(indices) + indices[-1] % self.panel_columns
 
     def offset(self, indices: Sequence[Any]) -> Any:

@@ -9,9 +9,10 @@ class AnySwizzle:
 
 
 def make_swizzled_layout(buffer: Any, k_major: bool = True, allow_pad: bool = True) -> AnySwizzle:
+    """Ask for a layout of a shared tile that is free of bank conflicts. The compiler picks the swizzle."""
     return AnySwizzle()
 
 
 def make_linear_layout(buffer: Any) -> Callable[..., tuple[Any, ...]]:
-    """Plain row-major order."""
+    """Ask for plain row-major order."""
     return lambda *indices: indices

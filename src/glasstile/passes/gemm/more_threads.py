@@ -11,7 +11,7 @@ from glasstile.analysis.registers import peak_registers
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia import wgmma
-from glasstile.layout import dealt
+from glasstile.layout import blocked
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.tile_opts.tiles import copy_loop
 
@@ -35,7 +35,7 @@ def _counts_threads(stmt: ir.Stmt, place: Place) -> bool:
 def _registers(kernel: ir.Kernel, threads: int) -> int:
     """What each thread needs if all fragments are spread evenly."""
     spread = {
-        each: replace(each, layout=dealt(each.dims, threads))
+        each: replace(each, layout=blocked(each.dims, threads))
         for each in kernel.buffers
         if each.scope is ir.Scope.FRAGMENT and each.base is None
     }

@@ -12,7 +12,7 @@ from glasstile.isa.amd.mfma import Mfma
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia import wgmma
 from glasstile.isa.nvidia.mma import Mma
-from glasstile.layout import Digit, Layout, dealt, slot, thread
+from glasstile.layout import Digit, Layout, blocked, slot, thread
 
 FP8 = (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2)
 _INT8 = (ir.INT8, ir.UINT8)
@@ -182,7 +182,7 @@ class Plan:
 
     @staticmethod
     def scalar(shape: Sequence[int], group: Group) -> Plan:
-        return Plan("fma", dealt(shape, group.count, first=group.first))
+        return Plan("fma", blocked(shape, group.count, first=group.first))
 
     @property
     def asynchronous(self) -> bool:

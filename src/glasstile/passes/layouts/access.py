@@ -21,7 +21,7 @@ _MAX_SLOTS = 256  # a derived layout that needs more registers than a thread has
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class FragmentAccess:
     """`serial` holds the variables of the serial loops of known length around it, and `stmt` is where it stands."""
 
     loop: ir.Parallel
@@ -49,7 +49,9 @@ class Access:
         return all(var in used or extent == 1 for var, extent in zip(self.loop.vars, self.loop.extents))
 
     def _tabulated(self, coordinates: list[Any], size: tuple[int, ...]) -> list[Any] | None:
-        """Each index with one leading axis for all the serial loops; `None` for one that only a run can tell."""
+        """Return the values of each index, with one leading axis for all the serial loops, or `None` for an index that
+        is known only at run time.
+        """
         used = [var for var in self.serial if any(var in index.vars for index in self.indices)]
         count = math.prod(self.serial[var] for var in used)
         if count * math.prod(size) > _MAX_TABLE:
@@ -65,7 +67,7 @@ class Access:
         return found
 
     def fragment_layout(self, loop: Layout) -> Layout | None:
-        """A layout for the fragment in which each iteration's thread holds what it touches."""
+        """Return alayout for the fragment in which each iteration's thread holds what it touches."""
         axes, shape = self.axes, self.buffer.dims
         if axes is not None and all(a <= b for a, b in zip(shape, loop.select(axes).padded_shape)):
             return loop.select(axes).with_shape(shape)
@@ -78,7 +80,7 @@ class Access:
         return found if found and found.slots <= most and self.is_owned(loop, found) else None
 
     def loop_layout(self, fragment: Layout) -> Layout | None:
-        """A layout for the loop in which each iteration runs where its element is held."""
+        """Return alayout for the loop in which each iteration runs where its element is held."""
         extents = self.loop.dims
         if not self.is_injective:
             return None
@@ -129,7 +131,7 @@ class Access:
         return len(holders) == len(np.unique(flat[valid])) * fragment.copies
 
     def _same_in_all_copies(self) -> bool:
-        """Different iterations write the copies of one element, so nothing may tell those iterations apart."""
+        """Whether the iterations that write the replicas of one element are sure to write the same value."""
         others = set(self.loop.vars).difference(self.indices)
         inner = {var for stmt in ir.walk(self.loop.body) for var in stmt.defines()}
         uses = {var for expr in ir.expressions(self.stmt) for var in expr.vars}
@@ -140,14 +142,16 @@ def _trip_counts(stmts: tuple[ir.Stmt, ...], place: Place) -> dict[ir.Var, int]:
     return {each.var: max(place.facts.bounds(each.extent)[1], 1) for each in stmts if isinstance(each, ir.For)}
 
 
-def accesses(loop: ir.Parallel, place: Place) -> list[Access]:
-    """The loop's accesses to fragments, in program order."""
+def accesses(loop: ir.Parallel, place: Place) -> list[FragmentAccess]:
+    """Return the loop's accesses to fragments, in program order."""
 
-    def visit(body: ir.Body, serial: dict[ir.Var, int]) -> Iterator[Access]:
+    def visit(body: ir.Body, serial: dict[ir.Var, int]) -> Iterator[FragmentAccess]:
         for stmt in body:
             for effect in dict.fromkeys(ir.own_effects(stmt)):
                 if effect.buffer.scope is ir.Scope.FRAGMENT and effect.origin is not None:
-                    yield Access(loop, effect.buffer, effect.origin, effect.mode is not ir.Mode.READ, serial, stmt)
+                    yield FragmentAccess(
+                        loop, effect.buffer, effect.origin, effect.mode is not ir.Mode.READ, serial, stmt
+                    )
             for inner in ir.bodies(stmt):
                 yield from visit(inner, serial | _trip_counts((stmt,), place))
 

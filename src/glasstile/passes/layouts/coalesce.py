@@ -9,7 +9,7 @@ from glasstile import ir
 from glasstile.analysis.dependence import in_memory
 from glasstile.analysis.groups import Group
 from glasstile.arith import Facts, Poly
-from glasstile.layout import Digit, Layout, dealt, slot
+from glasstile.layout import Digit, Layout, blocked, slot
 from glasstile.layout.memory import LINE_BYTES
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.alignment import aligned_elements, offset_of
@@ -29,7 +29,7 @@ def _contiguous_index(effect: ir.Effect) -> ir.Expr:
 
 
 def _sources(loop: ir.Parallel) -> dict[ir.Var, set[ir.Var]]:
-    """For each of the loop's variables and named values, the variables of the loop that it depends on."""
+    """Return, for each of the loop's variables and named values, the variables of the loop that it depends on."""
     sources = {var: {var} for var, extent in zip(loop.vars, loop.extents) if extent != 1}
     for stmt in ir.walk(loop.body):
         if isinstance(stmt, ir.Let):
@@ -38,7 +38,9 @@ def _sources(loop: ir.Parallel) -> dict[ir.Var, set[ir.Var]]:
 
 
 def _streams(loop: ir.Parallel) -> list[Stream]:
-    """Accesses that move with more variables touch more, so the rows of a gather come before their numbers.
+    """Return the loop's accesses to memory, each with its contiguous axis, those that matter most first.
+
+    An access that moves with more variables touches more, so the rows of a gather come before their numbers.
 
     After that, global comes before shared, and stores before loads.
     """
@@ -70,7 +72,7 @@ def _sees_threads(loop: ir.Parallel) -> bool:
 
 
 def _width(loop: ir.Parallel, stream: Stream, context: Context) -> int:
-    """The adjacent iterations that fill one access. Those that take every second element need half as many."""
+    """Return how many adjacent iterations fill one access. Those that take every second element need half as many."""
     effect, axis = stream
     if effect.mode is ir.Mode.ATOMIC and not context.chip.has("vector_atomics"):
         return 1
@@ -140,22 +142,27 @@ def widest_run(
     return axis, loops[0].vector or min([wanted, *limits])
 
 
-def _transposed(loop: ir.Parallel, axis: int, room: int, context: Context) -> dict[int, int]:
-    """Where another access runs across `axis`, a thread takes a small block, so that both can be wide."""
+def _transposed(loop: ir.Parallel, axis: int, spare_slots: int, context: Context) -> dict[int, int]:
+    """Return a second axis along which a thread should take neighbours, and how many, if an access runs across `axis`.
+
+    A thread then has a small block, and both accesses can be wide.
+    """
     for effect, along in _streams(loop):
         crosses = along != axis and any(loop.vars[axis] in index.vars for index in effect.origin or ())
         if crosses and not loop.asynchronous and not ir.loads(*effect.origin or ()):
-            return {along: math.gcd(_width(loop, (effect, along), context), loop.dims[along], room)}
+            return {along: math.gcd(_width(loop, (effect, along), context), loop.dims[along], spare_slots)}
     return {}
 
 
 def _for_reduction(layout: Layout, axis: int, vector: int) -> Layout:
-    """Fewer threads along a row and more rows side by side: each row that a thread holds costs shuffles of its own."""
+    """Return the layout with fewer threads along a row and more rows side by side, since each row that a thread holds
+    costs shuffles of its own.
+    """
     while True:
         along = math.prod(digit.extent for digit in layout.dims[axis] if digit.step) // 2
         if along < _LEAST_LANES or along * vector < _LEAST_ADJACENT:
             return layout
-        fewer = dealt(layout.shape, layout.threads, vector, layout.first, axis, along)
+        fewer = blocked(layout.shape, layout.threads, vector, layout.first, axis, along)
         if fewer.slots > layout.slots or fewer.slot_shape[axis] > _MOST_ALONG_ROW:
             return layout
         layout = fewer
@@ -175,7 +182,9 @@ def coalesced(
     reduced: Collection[int] = (),
     facts: Mapping[ir.Parallel, Facts] | None = None,
 ) -> Layout:
-    """`peers` are loops that are likely to inherit the layout, so their element types count too.
+    """Return the layout that makes a loop's accesses wide and adjacent.
+
+    `peers` are loops that are likely to inherit it, so their accesses count too.
 
     `together` gives, for some axes, a number of adjacent iterations that one thread must take. Tiles of the loop's
     shape are reduced along the axes `reduced`.
@@ -197,7 +206,7 @@ def coalesced(
         if effect.buffer.scope is ir.Scope.GLOBAL
     ]
     lanes = min(ir.ceildiv(LINE_BYTES, vector * min(sizes, default=LINE_BYTES)), context.chip.warp_size)
-    layout = dealt(extents, group.count, vector, group.first, axis, least=1 if facts is None else lanes)
+    layout = blocked(extents, group.count, vector, group.first, axis, least=1 if facts is None else lanes)
     if set(reduced) == {axis}:
         layout = _for_reduction(layout, axis, vector)
     dims = [(*digits, slot(together.get(each, 1))) for each, digits in enumerate(layout.dims)]

@@ -14,7 +14,7 @@ from glasstile.analysis.uniformity import is_unit
 from glasstile.diagnostics import CompileError, remark
 from glasstile.layout import Layout
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.layouts.access import Access
+from glasstile.passes.layouts.access import FragmentAccess
 from glasstile.passes.layouts.exchange import MAX_PIECES, Indices, Staging, in_pieces, redirected, touched_box
 from glasstile.passes.layouts.infer import (
     Inference,
@@ -31,7 +31,7 @@ _PIECE_BYTES = 32 * 1024  # of shared memory for one conversion, unless it must 
 
 
 def _replicas_would_race(loop: ir.Stmt) -> bool:
-    """Only one replica writes to memory, so the others must not depend on what it writes there or gets back."""
+    """Whether the replicas of an iteration depend on what it writes to memory or gets back. Only one of them writes."""
     both = ir.roots_read(loop) & ir.roots_written(loop)
     return any(
         (isinstance(stmt, ir.Atomic) and stmt.result is not None)
@@ -41,7 +41,7 @@ def _replicas_would_race(loop: ir.Stmt) -> bool:
     )
 
 
-def _is_one_element_each(accesses: list[Access]) -> bool:
+def _is_one_element_each(accesses: list[FragmentAccess]) -> bool:
     """Whether an iteration touches one element, which is known before it starts, and is its own if it writes it."""
     first = accesses[0]
     is_known = all(
@@ -122,7 +122,9 @@ class _Converter:
             copy(Staging.of(named)) if limit is None else (in_pieces(named, limit, self.layouts[src], copy, stmt.loc),)
         )
 
-    def piecewise(self, loop: ir.Parallel, accesses: list[Access], limit: int) -> tuple[ir.Body, ir.Parallel, ir.Body]:
+    def piecewise(
+        self, loop: ir.Parallel, accesses: list[FragmentAccess], limit: int
+    ) -> tuple[ir.Body, ir.Parallel, ir.Body]:
         """Return what goes before a loop, the loop, and what goes after, with one fragment passed in pieces.
 
         Each iteration's element is kept in a fragment of the loop's own layout.
@@ -152,7 +154,7 @@ class _Converter:
     def with_operands(
         self, stmt: ir.Stmt, wanted: list[tuple[str, ir.Buffer, Layout]], result: str, place: Place
     ) -> ir.Body:
-        """A product or a reduction, on operands in the layouts that it needs."""
+        """Return a product or a reduction, with conversions around it to the layouts that it needs."""
         before: list[ir.Stmt] = []
         after: list[ir.Stmt] = []
         changed: dict[str, Any] = {}
@@ -237,7 +239,10 @@ class _Converter:
 
 @kernel_pass(needs={"expand_tiles"})
 def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Afterwards each fragment and each loop over one has a layout, and each thread holds all that it touches."""
+    """Give a layout to each fragment and to each loop over one, and add conversions where they disagree.
+
+    Afterwards each thread holds all the elements of fragments that it touches.
+    """
     kernel, inference = with_own_slots(kernel, Inference(kernel, context))
     converter = _Converter(kernel, inference)
     body = rewrite_places(kernel.body, Place.of(kernel), converter.unit)

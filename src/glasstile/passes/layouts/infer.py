@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from glasstile import ir
 from glasstile.analysis.groups import Group, Place
 from glasstile.analysis.uniformity import Uniformity, is_static, is_unit
-from glasstile.layout import Layout, dealt, replicated
+from glasstile.layout import Layout, blocked, replicated
 from glasstile.passes.context import Context
-from glasstile.passes.layouts.access import Access, accesses
+from glasstile.passes.layouts.access import FragmentAccess, accesses
 from glasstile.passes.layouts.coalesce import coalesced, memory_rank
 
 _MAX_TRIALS = 12  # free choices that one kernel follows to their end
@@ -24,6 +24,7 @@ _MAX_REPLICATED = 32  # elements of a fragment that per-thread code reads and th
 
 
 def units(body: ir.Body, place: Place) -> Iterator[tuple[ir.Stmt, Place]]:
+    """Yield the tile operations and the runs of per-thread code in a body, each with its place."""
     for stmt in body:
         if is_unit(stmt):
             yield stmt, place
@@ -34,20 +35,23 @@ def units(body: ir.Body, place: Place) -> Iterator[tuple[ir.Stmt, Place]]:
 
 
 def fragments_of(stmt: ir.Stmt) -> list[ir.Buffer]:
+    """Return the fragments that a statement touches, in order of first use."""
     return list(dict.fromkeys(e.buffer.root for e in ir.all_effects(stmt) if e.buffer.scope is ir.Scope.FRAGMENT))
 
 
 def holders(layout: Layout) -> Group:
+    """Return the threads that take part in a layout."""
     return Group(layout.first, layout.threads)
 
 
 def product_layouts(gemm: ir.Gemm) -> list[tuple[str, ir.Buffer, Layout]]:
-    """The fragment operands of a product, each with its field's name and the layout that the plan needs."""
+    """Return the fragment operands of a product, each with its field's name and the layout that the plan needs."""
     wanted = ((name, getattr(gemm, name).buffer, getattr(gemm.plan, name)) for name in "cab")
     return [each for each in wanted if each[2] is not None]
 
 
 def reduced_layout(stmt: ir.Reduce, source: Layout) -> Layout:
+    """Return the layout in which a reduction leaves its result: that of its source, without the reduced axis."""
     kept = iter(axis for axis, extent in enumerate(source.shape) if axis != stmt.dim and extent != 1)
     return source.select([None if extent == 1 else next(kept) for extent in stmt.dst.buffer.dims])
 
@@ -66,7 +70,7 @@ def writes_alike(stmt: ir.Stmt, fragment: ir.Buffer, uniformity: Uniformity) -> 
 class _Loop:
     stmt: ir.Parallel
     group: Group
-    accesses: list[Access]
+    accesses: list[FragmentAccess]
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -74,6 +78,8 @@ class _Loop:
 
 
 class Inference:
+    """The layouts chosen for a kernel: `fragments` and `loops`. Constructing it makes all the choices."""
+
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self.context = context
         self.fragments: dict[ir.Buffer, Layout] = {}
@@ -126,7 +132,9 @@ class Inference:
         return [each for each in pending if each is not loop]
 
     def _propagate(self, pending: list[_Loop], tried: Layout | None = None) -> None:
-        """Larger loops go first, so that a row's values follow the tile that they belong to and not the reverse.
+        """Give each pending loop a layout, from its fragments if it can.
+
+        Larger loops go first, so that a row's values follow the tile that they belong to and not the reverse.
 
         While a layout is `tried`, no search is made.
         """
@@ -144,10 +152,10 @@ class Inference:
             for fragment in fragments_of(unit):
                 if fragment not in self.fragments:
                     group = self.groups[fragment]
-                    self._assign(fragment, dealt(fragment.dims, group.count, first=group.first), unit)
+                    self._assign(fragment, blocked(fragment.dims, group.count, first=group.first), unit)
 
     def _derived(self, loop: _Loop) -> Layout | None:
-        """Of the layouts that the loop's known fragments suggest, the one that suits most of them."""
+        """Return, of the layouts that the loop's known fragments suggest, the one that suits most of them."""
         if loop.stmt.layout is not None and loop.group.contains(holders(loop.stmt.layout)):
             return loop.stmt.layout
         known = [(each, self.fragments[each.buffer]) for each in loop.accesses if each.buffer in self.fragments]
@@ -167,7 +175,9 @@ class Inference:
         return coalesced(loop.stmt, group, self.context, peers, together, reduced, self._facts)
 
     def _choices(self, pending: list[_Loop]) -> Iterator[tuple[_Loop, Layout]]:
-        """The largest loop coalesced; the same with a short axis kept in slots; then loops of other shapes first."""
+        """Yield the free choices in order: the largest loop coalesced, the same with a short axis kept in slots, and
+        then loops of other shapes.
+        """
         ranked = sorted(pending, key=lambda each: (-each.size, -memory_rank(each.stmt)))
         loop = ranked[0]
         yield loop, self._coalesced(loop, pending)
@@ -185,7 +195,9 @@ class Inference:
         return loop, tried if (tried.shape, holders(tried)) == (layout.shape, holders(layout)) else layout
 
     def _outcome(self, loop: _Loop, layout: Layout, pending: list[_Loop]) -> tuple[int, int]:
-        """After this choice and the plainest later ones: the elements to convert, and the slots of all fragments."""
+        """Return the elements to convert and the slots of all fragments, after this choice and the plainest
+        later ones.
+        """
         self._trials += 1
         trial = copy.copy(self)
         trial.fragments, trial.loops, trial.origins = dict(self.fragments), dict(self.loops), dict(self.origins)
@@ -199,7 +211,7 @@ class Inference:
         return sum(math.prod(buffer.dims) for _, buffer in clashes), sum(f.slots for f in trial.fragments.values())
 
     def _best(self, pending: list[_Loop]) -> tuple[_Loop, Layout]:
-        """The first free choice, unless it leads to conversions that another avoids."""
+        """Return the first free choice, unless it leads to conversions that another avoids."""
         choices = self._choices(pending)
         best = next(choices)
         if self._trials >= _MAX_TRIALS or all(access.axes is not None for each in pending for access in each.accesses):

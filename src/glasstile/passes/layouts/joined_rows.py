@@ -41,6 +41,7 @@ class RowJoiner:
 
 
 def has_few_columns(buffer: ir.Buffer) -> bool:
+    """Whether a buffer's rows are like the fields of a record."""
     columns = buffer.shape[-1] if buffer.shape else None
     return isinstance(columns, int) and columns <= _MAX_FIELDS
 

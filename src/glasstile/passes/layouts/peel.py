@@ -96,13 +96,13 @@ def peeled(loop: ir.Parallel, axis: int, facts: Facts) -> tuple[ir.Parallel, ir.
 def remark_misaligned(loop: ir.Parallel, is_peeled: bool, facts: Facts, context: Context) -> None:
     """Say which tensors a loop goes through slowly for want of alignment."""
     run = widest_run((loop,), context)
-    if run is None or loop.asynchronous or loop.dims[run[0]] < _MIN_VECTORS * run[1]:
+    if run is None or loop.asynchronous or (extent := facts.bounds(loop.extents[run[0]])[1]) < _MIN_VECTORS * run[1]:
         return
     for effect, width in misaligned_streams(loop, run[0], facts.inside(loop)):
         item_bytes = effect.buffer.dtype.bytes
         if not is_peeled:
             cost = f"it is accessed {width * item_bytes} bytes at a time; pad its rows to a multiple, and align it"
-        elif effect.mode is not ir.Mode.READ and loop.dims[run[0]] * item_bytes < _MIN_ROW_BYTES:
+        elif effect.mode is not ir.Mode.READ and extent * item_bytes < _MIN_ROW_BYTES:
             cost = f"many sectors are written in part; make the tile's rows {_MIN_ROW_BYTES} bytes or more"
         else:
             continue

@@ -18,7 +18,7 @@ _WIDTHS_BYTES = (128, 64, 32, 16)
 
 
 def layout_through(buffer: ir.Buffer, layout: Any) -> Swizzled | None:
-    """The layout that a buffer has in its own shape if its root has `layout`, where that is a `Swizzled`."""
+    """Return the layout that a buffer has in its own shape if its root has `layout`, where that is a `Swizzled`."""
     root = buffer.root
     if not isinstance(layout, Swizzled) or buffer.strides is not None or len(buffer.shape) < 2:
         return None
@@ -30,14 +30,14 @@ def layout_through(buffer: ir.Buffer, layout: Any) -> Swizzled | None:
 
 
 def flat_storage(buffer: ir.Buffer) -> ir.Buffer:
-    """The storage of a shared buffer's root, as a flat array of the buffer's type."""
+    """Return the storage of a shared buffer's root, as a flat array of the buffer's type."""
     root = buffer.root
     size = root.size_bytes // buffer.dtype.bytes
     return ir.Buffer(root.name, buffer.dtype, (size,), root.scope, base=root, physical=True, loc=root.loc)
 
 
 def checked(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
-    """Indices that are about to become an offset. The leading ones choose a tile, and the simulator checks them."""
+    """Return indices that are about to become an offset, with the leading ones marked for the simulator to check."""
     leading = (
         index if isinstance(index, ir.Const) else ir.Bounded(index, buffer, dim)
         for dim, index in enumerate(indices[:-2])
@@ -57,7 +57,7 @@ def takes_whole_panels(region: ir.Region, layout: Any, facts: Facts) -> bool:
 
 
 def _exposed_roots(kernel: ir.Kernel) -> Iterator[ir.Buffer]:
-    """The shared roots whose addresses reach code that the compiler cannot see into."""
+    """Yield the shared roots whose addresses reach code that the compiler cannot see into."""
     for stmt in ir.walk(kernel.body):
         within_chunk = ir.is_call(stmt, CpAsync)
         if not isinstance(stmt, ir.Move | ir.Copy) and not within_chunk:
@@ -85,7 +85,10 @@ class Candidates:
         ]
 
     def of(self, root: ir.Buffer) -> list[Any]:
-        """Best first. Rows that are an odd number of chunks long spread over the banks as they are."""
+        """Return the layouts that a root may take, best first.
+
+        Rows that are an odd number of chunks long spread over the banks without a swizzle.
+        """
         if root in self.fixed:
             return [self.fixed[root]]
         shape, item_bytes = root.dims, root.dtype.bytes
@@ -96,7 +99,7 @@ class Candidates:
         return [*wide, None, *fitting[len(wide) :]]
 
     def best(self, root: ir.Buffer, layouts: Sequence[Any]) -> Any:
-        """The first of `layouts` under which the user's own TMA copies remain possible, or else the first."""
+        """Return the first of `layouts` under which the user's own TMA copies remain possible, or else the first."""
         boxes = [(region, facts) for region, facts in self._boxes if region.buffer.root is root]
         suited = (
             each
@@ -114,6 +117,7 @@ def _replaced(kernel: ir.Kernel, buffers: Mapping[ir.Buffer, ir.Buffer]) -> ir.K
 
 
 def with_layouts(kernel: ir.Kernel, layouts: Mapping[ir.Buffer, Any]) -> ir.Kernel:
+    """Return the kernel with these shared roots in these layouts."""
     changed = {root: replace(root, layout=layout) for root, layout in layouts.items() if layout != root.layout}
     return _replaced(kernel, changed)
 
@@ -129,7 +133,7 @@ def with_views_as_roots(kernel: ir.Kernel, views: Iterable[ir.Buffer]) -> ir.Ker
 
 
 def _strided_accesses(stmt: ir.Stmt) -> Iterator[ir.Buffer]:
-    """The buffers in which neighbouring threads may touch one column of several rows."""
+    """Yield the buffers in which neighbouring threads may touch one column of several rows."""
     if isinstance(stmt, ir.Copy):
         for near, far in ((stmt.src, stmt.dst), (stmt.dst, stmt.src)):
             if far.buffer.scope is ir.Scope.FRAGMENT and len(near.shape) >= 2:
@@ -158,5 +162,5 @@ def swizzle_shared(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 layouts[root] = candidates.best(root, candidates.of(root))
             elif root in candidates.fixed and layouts[root] is None:
                 message = f"`{root.name}` stays row-major because its address is taken, so its rows may share banks"
-                remark("swizzle", "bank-conflicts", message, stmt.loc, slow=True)
+                remark("swizzle", "bank-conflicts", f"{message}; pad them by 16 bytes", stmt.loc, slow=True)
     return with_layouts(kernel, layouts)

@@ -33,6 +33,7 @@ def with_safe_indices(load: ir.Load, conditions: Sequence[ir.Expr], var: ir.Var,
 
 
 def is_store_to(stmt: ir.Stmt, element: ir.Element) -> bool:
+    """Whether a statement is a store to exactly this element."""
     return isinstance(stmt, ir.Store) and (stmt.buffer, stmt.indices) == (element.buffer, element.indices)
 
 

@@ -40,12 +40,11 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             stmt = copy_loop(stmt)
         if not isinstance(stmt, ir.Parallel):
             return None
-        if is_static(stmt):
-            parts = reordered(stmt, place.facts, context)
-            is_peeled = parts is not None and len(parts) > 1
-            remark_misaligned(with_joined_rows(stmt, place.facts) if parts else stmt, is_peeled, place.facts, context)
-            if parts is None and stmt.layout is None:
-                stmt = replace(stmt, layout=coalesced(stmt, place.group, context, facts={stmt: place.facts}))
+        parts = reordered(stmt, place.facts, context)
+        is_peeled = parts is not None and len(parts) > 1
+        remark_misaligned(with_joined_rows(stmt, place.facts) if parts else stmt, is_peeled, place.facts, context)
+        if parts is None and stmt.layout is None and is_static(stmt):
+            stmt = replace(stmt, layout=coalesced(stmt, place.group, context, facts={stmt: place.facts}))
         return (stmt, *after)
 
     return rewrite_kernel(kernel, expand)

@@ -15,7 +15,10 @@ _MOST_HELD = 32  # numbers from one table
 
 
 def row_numbers_first(loops: Loops, body: ir.Body, changing: set[ir.Buffer], loc: Location) -> tuple[ir.Body, ir.Body]:
-    """The loads, and the body that uses them. They read only tensors that nothing writes, so they need no condition."""
+    """Return the loads of a gather's row numbers, and the body that uses them.
+
+    They read only tensors that nothing writes, so they need no condition.
+    """
     effects = (effect for stmt in body for effect in ir.all_effects(stmt) if in_memory(effect.buffer))
     numbers = ir.loads(*(index for effect in effects for index in effect.origin or ()))
     inner = bound_within(body) | {loops[-1][0]}

@@ -21,7 +21,9 @@ _MOST_CARRIED = 64  # values that one thread keeps from one part of the body to 
 
 
 def scalars_of_one_iteration(loop: ir.Parallel, kernel: ir.Kernel) -> set[ir.Buffer] | None:
-    """The local buffers that the loop writes, if each is a scalar that an iteration sets first and only it reads."""
+    """Return the local buffers that the loop writes, if each is a scalar that an iteration sets first and only it
+    reads.
+    """
 
     def reads(*body: ir.Stmt) -> Counter[ir.Buffer]:
         return Counter(e.buffer.root for stmt in body for e in ir.all_effects(stmt) if e.mode is ir.Mode.READ)

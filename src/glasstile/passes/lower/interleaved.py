@@ -18,7 +18,7 @@ _STRIDES = range(2, 9)
 
 
 @dataclass(frozen=True)
-class Woven:
+class InterleavedRun:
     """One transfer for several accesses. `registers` has the place of each, and `guards` are over the whole run."""
 
     transfer: Transfer
@@ -26,7 +26,7 @@ class Woven:
     registers: dict[ir.Element, ir.Load]
 
 
-class Weaver:
+class Interleaver:
     """For a nest whose body runs under `guards`. `is_known` tells what can be evaluated outside the body."""
 
     def __init__(
@@ -36,8 +36,8 @@ class Weaver:
         self.guards, self.is_known, self.facts, self.loc = guards, is_known, facts, loc
         self.position = ir.Var("position")
 
-    def _groups(self, elements: Sequence[ir.Element]) -> Iterator[tuple[Woven, bool]]:
-        """Each with whether its accesses leave no element of the run out."""
+    def _groups(self, elements: Sequence[ir.Element]) -> Iterator[tuple[InterleavedRun, bool]]:
+        """Yield each group of interleaved accesses, with whether it leaves no element of its run out."""
         found: dict[tuple[ir.Address, int], dict[ir.Element, int]] = {}
         for element in elements:
             if not in_memory(element.buffer) or not element.indices or element.indices[-1].dtype not in SIGNED:
@@ -64,10 +64,13 @@ class Weaver:
                 element: ir.Load(transfer.held, transfer.slot(self.var * stride + residue))
                 for element, residue in members.items()
             }
-            yield Woven(transfer, guards, registers), len(set(members.values())) == stride
+            yield InterleavedRun(transfer, guards, registers), len(set(members.values())) == stride
 
-    def loads(self, when: Mapping[ir.Load, ir.Expr], changing: set[ir.Buffer]) -> Iterator[Woven]:
-        """An element that the body might not read is loaded only from a tensor that nothing writes."""
+    def loads(self, when: Mapping[ir.Load, ir.Expr], changing: set[ir.Buffer]) -> Iterator[InterleavedRun]:
+        """Yield the groups of loads.
+
+        An element that the body might not read is loaded only from a tensor that nothing writes.
+        """
 
         def is_harmless(buffer: ir.Buffer) -> bool:
             return is_guarded(buffer) and storage(buffer) not in changing
@@ -79,13 +82,18 @@ class Weaver:
         ]
         return (each for each, full in self._groups(usable) if full or is_harmless(each.transfer.element.buffer))
 
-    def stores(self, body: ir.Body) -> Iterator[Woven]:
-        """Those that fill a run, are their buffer's only ones, and are followed by no read of it."""
+    def stores(self, body: ir.Body) -> Iterator[InterleavedRun]:
+        """Yield the groups of stores that fill a run, are their buffer's only ones, and are followed by no
+        read of it.
+        """
         stores = {ir.Address(each.buffer, each.indices): each for each in body if isinstance(each, ir.Store)}
-        for woven, full in self._groups(list(stores)):
-            members, target = [stores[each] for each in woven.registers], storage(woven.transfer.element.buffer)  # type: ignore[index]
+        for interleaved, full in self._groups(list(stores)):
+            members, target = (
+                [stores[each] for each in interleaved.registers],
+                storage(interleaved.transfer.element.buffer),
+            )  # type: ignore[index]
             written = [e for stmt in body for e in ir.all_effects(stmt) if e.mode is not ir.Mode.READ]
             later = body[min(map(body.index, members)) + 1 :]
             alone = sum(storage(effect.buffer) is target for effect in written) == len(members)
             if full and alone and target not in reads(*later) and not any(map(is_pinned, later)):
-                yield woven
+                yield interleaved

@@ -25,7 +25,10 @@ _MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 96, 448  # of registers, for what the itera
 
 
 def _slot(fragment: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
-    """Layout inference has shown that the slot is the same in every thread, so any one holder tells it."""
+    """Return the register of a fragment's element.
+
+    Layout inference has shown that it is the same in every thread, so any one holder tells it.
+    """
     layout: Layout = fragment.layout
     checked = []
     for dim, (index, digits) in enumerate(zip(indices, layout.dims)):
@@ -75,7 +78,7 @@ def _only_if(condition: ir.Expr, body: ir.Body) -> ir.Body:
 def _in_runs(
     loop: ir.Parallel, body: ir.Body, changing: set[ir.Buffer], place: Place, context: Context
 ) -> ir.Body | None:
-    """Iterations of a run-time number are dealt out in runs, each as long as a wide access."""
+    """Lower a loop of a run-time extent so that each thread takes runs as long as a wide access, or return `None`."""
     extents, threads = [ir.as_expr(each) for each in loop.extents], place.group.count
     run = widest_run((loop,), context, {loop: place.facts})
     is_light = not is_pinned(loop) and not any(isinstance(each, ir.For | ir.While) for each in ir.walk(body))
@@ -108,7 +111,7 @@ def _in_runs(
 
 
 def _flat(loop: ir.Parallel, body: ir.Body, place: Place) -> ir.Body:
-    """Iterations of a run-time number are dealt out one by one."""
+    """Lower a loop of a run-time extent so that the threads take its iterations one by one, round robin."""
     extents = [ir.maximum(ir.as_expr(each), 0) for each in loop.extents]
     product = ir.as_expr(math.prod(extents))
     total, trip = ir.Var("iterations", product.dtype), ir.Var("trip")
@@ -123,7 +126,9 @@ def _flat(loop: ir.Parallel, body: ir.Body, place: Place) -> ir.Body:
 
 
 def _digit_loops(loop: ir.Parallel) -> tuple[list[tuple[ir.Var, int]], list[ir.Expr]]:
-    """A variable for each slot digit, the one that walks along memory last, and each coordinate in terms of them."""
+    """Return avariable for each slot digit, the one that walks along memory last, and each coordinate in
+    terms of them.
+    """
     layout: Layout = loop.layout
     loops, coordinates = [], []
     for var, digits, size, below in zip(loop.vars, layout.dims, layout.shape, layout.padded_shape):
@@ -153,6 +158,7 @@ def _spare_bytes(kernel: ir.Kernel, registers: Registers, context: Context) -> i
 def lower_parallel(
     loop: ir.Parallel, registers: Registers, changing: set[ir.Buffer], kernel: ir.Kernel, place: Place, context: Context
 ) -> ir.Body:
+    """Return what each thread executes for a parallel loop. `changing` holds what the kernel writes."""
     if parts := reordered(loop, place.facts, context):
         layouts = (coalesced(each, place.group, context, facts={each: place.facts}) for each in parts)
         laid_out = (replace(each, layout=layout) for each, layout in zip(parts, layouts))
@@ -181,8 +187,8 @@ def lower_parallel(
     rolled = []
     while not uses_registers and math.prod(extent for _, extent in loops) > _MAX_UNROLLED_SLOTS:
         var, extent = loops.pop(0)
-        room = _MAX_UNROLLED_SLOTS // math.prod(each for _, each in loops)
-        inner = max(each for each in range(1, max(room, 1) + 1) if extent % each == 0)
+        most = _MAX_UNROLLED_SLOTS // math.prod(each for _, each in loops)
+        inner = max(each for each in range(1, max(most, 1) + 1) if extent % each == 0)
         outer = ir.Var(f"{var.name}_outer")
         rolled.append((outer, extent // inner))
         facts, loops = facts.ranging(rolled[-1], (var, inner)), [(var, inner), *loops][inner == 1 :]

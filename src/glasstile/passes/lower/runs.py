@@ -23,18 +23,22 @@ class Run:
 
 
 def is_guarded(buffer: ir.Buffer) -> bool:
+    """Whether a buffer is a tensor, past whose edge loads give its safe value and stores are dropped."""
     return buffer.scope is ir.Scope.GLOBAL and not buffer.physical
 
 
 def in_bounds(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> list[ir.Expr]:
-    """The conditions under which an element exists."""
+    """Return the conditions under which an element exists."""
     signed = [index if index.dtype.kind == "int" else ir.cast(index, ir.INT64) for index in indices]
     signed = [ir.cast(index, ir.INT32) if index.dtype.bits < 32 else index for index in signed]
     return [test for index, extent in zip(signed, buffer.shape) for test in (index >= 0, index < extent)]
 
 
 def find_run(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Run | None:
-    """A swizzle keeps only each 16 bytes together, which is all that one access needs."""
+    """Return how an access advances with `var`, or `None` unless it goes through adjacent elements.
+
+    In a swizzled tile only each 16 bytes need be adjacent, which is all that one access moves.
+    """
     run, chunk = _adjacent(element, var, extent, facts), VECTOR_BYTES // element.buffer.dtype.bytes
     is_laid_out = element.buffer.scope is ir.Scope.SHARED and element.buffer.root.layout is not None
     if run is not None or not is_laid_out or extent <= chunk or extent % chunk:
@@ -46,7 +50,7 @@ def find_run(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Run
 
 
 def _adjacent(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Run | None:
-    """`None` unless the addresses are `base + var // repeat`."""
+    """Return the run of an access whose addresses are `base + var // repeat`, or else `None`."""
     buffer = element.buffer
     if not any(var in index.vars for index in element.indices):
         return Run(1, extent, 1)

@@ -70,7 +70,10 @@ class _Lowering:
         return tuple(result)
 
     def roles(self, roles: ir.Body, place: Place) -> ir.Body:
-        """Roles of different threads become the arms of one branch, which register budgets need."""
+        """Lower adjacent roles.
+
+        Those of different threads become the arms of one branch, which register budgets need.
+        """
         role, *rest = (each for each in roles if isinstance(each, ir.Role))
         group = Group(role.first, role.count)
         apart = next((at for at, r in enumerate(rest) if group.overlaps(Group(r.first, r.count))), len(rest))
@@ -85,7 +88,7 @@ class _Lowering:
         return body if place.group.count == 1 else (ir.If(ir.eq(ir.THREAD, place.group.first), body, loc=body[0].loc),)
 
     def loads(self, copies: ir.Body, arrival: ir.Stmt | None, place: Place) -> ir.Body:
-        """TMA loads in a row announce their bytes together, with the arrival that follows them if there is one."""
+        """Lower adjacent TMA loads. They announce their bytes together, with the arrival that follows them if any."""
         expected: dict[ir.Expr, int] = {}
         issued: list[ir.Stmt] = []
         for copy in copies:
@@ -132,7 +135,7 @@ class _Lowering:
         return (ir.with_bodies(header, nested),)
 
     def prologue(self) -> ir.Body:
-        """One thread sets up the mbarriers, and everyone waits for that."""
+        """Return the code in which one thread initialises the mbarriers, and the block waits for that."""
         loc, chip = self.kernel.loc, self.context.chip
         setup = [
             ir.Call(

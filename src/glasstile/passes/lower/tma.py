@@ -39,12 +39,12 @@ class _Dimension(NamedTuple):
 
 
 def _sides(copy: ir.Copy) -> tuple[ir.Region, ir.Region]:
-    """The global region and the shared one."""
+    """Return the global region and the shared one."""
     return (copy.src, copy.dst) if copy.src.buffer.scope is ir.Scope.GLOBAL else (copy.dst, copy.src)
 
 
 def copy_bytes(copy: ir.Copy) -> int:
-    """What lands in one block's shared memory, the zeros past the tensor's edge included."""
+    """Return the bytes that land in one block's shared memory, the zeros past the tensor's edge included."""
     return math.prod(copy.src.shape) * copy.src.buffer.dtype.bytes
 
 
@@ -62,7 +62,7 @@ def _alignment_bytes(tile: ir.Region) -> int:
 
 
 def _tile_steps(tile: ir.Region) -> list[int]:
-    """How far apart neighbours along each of the region's axes lie, within one panel."""
+    """Return how far apart neighbours along each of the region's axes lie, within one panel."""
     steps = list(tile.buffer.steps)
     if swizzled := _swizzle(tile):
         steps[-2] = swizzled.panel_columns
@@ -70,7 +70,9 @@ def _tile_steps(tile: ir.Region) -> list[int]:
 
 
 def _box(tile: ir.Region, shape: Sequence[int]) -> tuple[int, ...]:
-    """The largest box that tiles `shape`, is dense in shared memory, and starts aligned wherever it is placed."""
+    """Return the largest box that tiles `shape`, is dense in shared memory, and starts aligned wherever it
+    is placed.
+    """
     item_bytes, swizzled, steps = tile.buffer.dtype.bytes, _swizzle(tile), _tile_steps(tile)
     if steps[-1] != 1:
         raise _Unfit(f"the copy does not run along the last dimension of `{tile.buffer.name}`")
@@ -98,7 +100,10 @@ def _fits_int32(value: Any, facts: Facts) -> bool:
 
 
 def _dimensions(region: ir.Region, facts: Facts) -> list[_Dimension]:
-    """Slowest first. A dimension goes if the copy provably stays inside it and nothing is lost with it."""
+    """Return the tensor map's dimensions, slowest first.
+
+    One is dropped if the copy provably stays inside it and nothing is lost with it.
+    """
     buffer, axes = region.buffer, region.axes
     dimensions = [
         _Dimension(size, step, origin, axes.index(dim) if dim in axes else None)
@@ -176,7 +181,7 @@ def _check_tile(copy: ir.Copy, facts: Facts) -> None:
 
 
 def why_not_tma(copy: ir.Copy, facts: Facts, context: Context) -> str | None:
-    """`None` if TMA can do exactly what the copy means."""
+    """Return the reason why TMA cannot make a copy, or `None` if it can do exactly what the copy means."""
     region, tile = _sides(copy)
     if not context.chip.has("tma"):
         return f"{context.chip} has no TMA"
@@ -224,7 +229,7 @@ class TensorMaps:
         return tuple(self._maps.values())
 
     def over(self, root: ir.Buffer, dimensions: Sequence[_Dimension], box: Sequence[int], swizzle_bytes: int) -> ir.Var:
-        """The address of the map with these dimensions, which are given slowest first."""
+        """Return the address of the map with these dimensions, which are given slowest first."""
         extents = tuple(ir.as_expr(each.size) for each in reversed(dimensions))
         strides = tuple(_widened(each.step) * root.dtype.bytes for each in reversed(dimensions[:-1]))
         fields = root, extents, strides, tuple(reversed(box)), swizzle_bytes
@@ -235,21 +240,24 @@ class TensorMaps:
 
 
 def _widened(step: Any) -> ir.Expr:
-    """A stride in 64 bits, with the product of sizes that it may be formed in 64 bits too."""
+    """Return astride in 64 bits, with the product of sizes that it may be formed in 64 bits too."""
     if isinstance(step, ir.Op) and step.name == "mul":
         return _widened(step.args[0]) * _widened(step.args[1])
     return ir.cast(ir.as_expr(step), ir.INT64)
 
 
 def _coordinate(value: ir.Expr, size: Any, facts: Facts) -> ir.Expr:
-    """In 32 bits. A box that is far outside the tensor moves to just outside it."""
+    """Return a box's coordinate in 32 bits. A box that is far outside the tensor moves to just outside it."""
     if not _fits_int32(value, facts):
         value = ir.minimum(ir.maximum(ir.cast(value, ir.INT64), -_LONGEST_BOX), size)
     return facts.simplify(ir.cast(value, ir.INT32))
 
 
 def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1) -> ir.Body:
-    """What one thread executes for a copy that `why_not_tma` accepts. Expecting and committing are the caller's."""
+    """Return what one thread executes for a copy that `why_not_tma` accepts.
+
+    The caller announces its bytes to the mbarrier, or commits its group.
+    """
     region, tile = _sides(copy)
     multicast = copy.multicast and cluster == CLUSTER
     shape = (tile.shape[0] // CLUSTER, *tile.shape[1:]) if multicast else tile.shape

@@ -40,7 +40,7 @@ def _is_independent(var: ir.Var, body: ir.Body) -> bool:
 
 
 def looped(loops: Sequence[tuple[ir.Var, int]], body: Sequence[ir.Stmt], loc: Location) -> ir.Body:
-    """`body` inside the loops. One of a single trip is left out."""
+    """Return `body` inside the loops. One of a single trip is left out."""
     body = tuple(body)
     independent = all(_is_independent(var, body) for var, extent in loops if extent > 1)
     for var, extent in reversed(loops) if body else ():
@@ -53,11 +53,12 @@ def looped(loops: Sequence[tuple[ir.Var, int]], body: Sequence[ir.Stmt], loc: Lo
 
 
 def guarded(condition: ir.Expr, then: ir.Body, otherwise: ir.Body, loc: Location) -> ir.Body:
+    """Return an `if`, or only its first arm if the condition is known to hold."""
     return then if condition is ir.TRUE else (ir.If(condition, then, otherwise, loc=loc),)
 
 
 def words(buffer: ir.Buffer) -> ir.Buffer:
-    """A flat local buffer as 32-bit registers."""
+    """Return aflat local buffer as 32-bit registers."""
     return ir.Buffer(buffer.name, ir.UINT32, (buffer.size_bytes // 4,), ir.Scope.LOCAL, base=buffer.root, physical=True)
 
 
@@ -96,7 +97,7 @@ class Transfer:
         return (self.facts.simplify(self.first + self.chunk * self.run.count + position),)
 
     def at(self, expr: ir.Expr, position: ir.Expr | int) -> ir.Expr:
-        """`expr` in the iteration that touches the run's element at `position`."""
+        """Return `expr` in the iteration that touches the run's element at `position`."""
         return ir.substitute(expr, {self.var: ir.as_expr(position * self.run.repeat)})
 
     def indices(self, position: ir.Expr | int) -> tuple[ir.Expr, ...]:
@@ -135,7 +136,10 @@ class Transfer:
         return looped([*self.outer, (piece, self.run.count // width)], body, self.loc)
 
     def matrices(self, storing: bool) -> ir.Body | None:
-        """Four 8 x 8 matrices at a time, where each lane gives the address of one row."""
+        """Return `ldmatrix` or `stmatrix` calls for the access, or `None` if it does not fit them.
+
+        Each moves four 8 x 8 matrices, and each lane gives the address of one row.
+        """
         total = math.prod(extent for _, extent in self.outer)
         transposed = self.run is DOWN_A_COLUMN
         if total % 4 or self.held.dtype.bits != 16 or self.element.buffer.scope is not ir.Scope.SHARED:

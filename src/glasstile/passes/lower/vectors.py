@@ -19,7 +19,7 @@ from glasstile.isa.nvidia.copies import CpAsync
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.lower.conditions import is_store_to, store_condition, with_safe_indices
 from glasstile.passes.lower.gathers import row_numbers_first
-from glasstile.passes.lower.interleaved import Weaver
+from glasstile.passes.lower.interleaved import Interleaver
 from glasstile.passes.lower.nest import Loops, Nest, from_registers
 from glasstile.passes.lower.runs import find_run, in_bounds, is_guarded, is_monotone
 from glasstile.passes.lower.transfers import DOWN_A_COLUMN, Transfer, guarded, looped
@@ -61,14 +61,16 @@ class _Vectorizer:
         return self.inner.isdisjoint(expr.vars) and self.written.isdisjoint(map(storage, expr.buffers))
 
     def transfer(self, element: ir.Element, loc: Location, outer: Loops) -> Transfer | None:
-        """`None` if the address is not known before the body runs, or does not advance by single elements."""
+        """Return the transfer for an access, or `None` if its address is not known before the body runs or does not
+        advance by single elements.
+        """
         if not in_memory(element.buffer) or not all(map(self.is_known, element.indices)):
             return None
         run = find_run(element, self.var, self.extent, self.facts)
         return None if run is None else Transfer(element, run, outer, self.var, self.facts, loc)
 
     def turned(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> _Vectorizer:
-        """The same nest, with another loop innermost if an access is wide only along that one."""
+        """Return the same nest, with another loop innermost if an access is wide only along that one."""
         if not indices or self.var in indices[-1].vars or not all(map(self.is_known, indices)):
             return self
         for loop in reversed(self.outer):
@@ -79,7 +81,9 @@ class _Vectorizer:
         return self
 
     def transposing(self, element: ir.Element, storing: bool, loc: Location) -> tuple[ir.Body, ir.Load] | None:
-        """Matrix moves for an access whose pairs run down a column, and the register that has its value."""
+        """Return transposing matrix moves for an access whose pairs run down a column, and the register that has its
+        value.
+        """
         has_moves = self.context.chip.has("stmatrix" if storing else "ldmatrix")
         if self.guards or not has_moves or (storing and not self.context.options.stmatrix):
             return None
@@ -102,7 +106,7 @@ class _Vectorizer:
         return with_safe_indices(load, conditions, self.var, self.extent, self.facts)
 
     def asynchronous(self) -> ir.Body | None:
-        """`shared[...] = global[...]`, or zero where a condition fails, straight from memory to memory."""
+        """Return `cp.async` calls if the body is `shared[...] = global[...]`, or zero where a condition fails."""
         match self.body:
             case (ir.Store(value=ir.Load() as source) as store,):
                 conditions = []
@@ -138,7 +142,7 @@ class _Vectorizer:
         return src.pieces(conditions, width, whole, single, guard_singles=False) if exact else None
 
     def early_loads(self) -> dict[ir.Load, ir.Stmt]:
-        """The loads from memory that nothing in the body can have changed, each with its first statement."""
+        """Return the loads from memory that nothing in the body can have changed, each with its first statement."""
         found: dict[ir.Load, ir.Stmt] = {}
         late: set[ir.Expr] = set()
 
@@ -161,7 +165,10 @@ class _Vectorizer:
         return {load: stmt for load, stmt in found.items() if load not in late}
 
     def hoisted(self, load: ir.Load, when: ir.Expr, stmt: ir.Stmt) -> _Hoisted | None:
-        """A load keeps all its conditions, unless reading more can neither overrun a tile nor meet a write."""
+        """Return a load's transfer ahead of the nest and the conditions that it keeps, or `None` if it stays.
+
+        It keeps them all, unless reading more can neither overrun a tile nor meet a write.
+        """
         is_tensor, conditions = is_guarded(load.buffer), [*self.guards, *ir.conjuncts(when)]
         loop_vars = {var for var, _ in self.nest.loops}
         if is_tensor:
@@ -247,10 +254,10 @@ class _Vectorizer:
 
     def staged(self) -> ir.Body:
         early, when = self.early_loads(), load_conditions(self.body)
-        weaver = Weaver(self.nest.loops, self.guards, self.is_known, self.facts, self.nest.loc)
-        woven = list(weaver.loads({load: when[load] for load in early}, self.nest.changing))
-        held: dict[ir.Expr, ir.Load] = {load: place for each in woven for load, place in each.registers.items()}
-        hoisted: list[_Hoisted] = [(each.transfer, each.guards) for each in woven]
+        interleaver = Interleaver(self.nest.loops, self.guards, self.is_known, self.facts, self.nest.loc)
+        interleaved = list(interleaver.loads({load: when[load] for load in early}, self.nest.changing))
+        held: dict[ir.Expr, ir.Load] = {load: place for each in interleaved for load, place in each.registers.items()}
+        hoisted: list[_Hoisted] = [(each.transfer, each.guards) for each in interleaved]
         before: list[ir.Stmt] = []
         for load, stmt in early.items():
             if load not in held and when[load] is ir.TRUE and (moved := self.transposing(load, False, stmt.loc)):
@@ -269,7 +276,9 @@ class _Vectorizer:
         middle: list[ir.Stmt] = []
         after: list[ir.Stmt] = []
         gathered = {
-            element: (each, place) for each in weaver.stores(self.body) for element, place in each.registers.items()
+            element: (each, place)
+            for each in interleaver.stores(self.body)
+            for element, place in each.registers.items()
         }
         for position, stmt in enumerate(self.body):
             is_last = position == len(self.body) - 1
@@ -302,7 +311,7 @@ class _Vectorizer:
         return looped(self.outer, guarded(ir.all_of(shared), looped(self.nest.loops[-1:], body, loc), (), loc), loc)
 
     def in_batches(self, staged_bytes: int) -> ir.Body:
-        """Too many loads to hold at once: the outermost loop takes them a part at a time."""
+        """Lower the nest in parts of its outermost loop, since its loads are too many to hold at once."""
         extent = self.nest.loops[0][1]
         fitting = [
             each for each in range(1, extent) if extent % each == 0 and staged_bytes * each <= _STAGED_BYTES * extent
@@ -313,7 +322,7 @@ class _Vectorizer:
 
 
 def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
-    """`facts` know the ranges of the nest's variables."""
+    """Return a nest as wide loads, its body on registers, and wide stores. `facts` know the ranges of its loops."""
     if not context.options.vectorize or not any(map(in_memory, touches(*nest.body))):
         return looped(nest.loops, nest.body, nest.loc)
     if not nest.loops:
@@ -332,7 +341,7 @@ def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
         remark(
             "pipeline",
             "narrow-access",
-            "this copy is not asynchronous: its elements are not adjacent and aligned",
+            "this copy is not asynchronous: its elements are not adjacent and aligned; pad its rows to 16 bytes",
             nest.loc,
             slow=True,
         )

@@ -147,7 +147,7 @@ class _Window:
         return fill, {load: ir.Load(registers, (place,)) for load, place in places.items()}
 
     def _load(self, piece: Piece, registers: ir.Buffer, guards: list[ir.Expr], loc: Location) -> ir.Body:
-        """A piece whose index has a boundary rule is loaded whole where no boundary cuts it."""
+        """Return the loads of one piece. Under a boundary rule it is one access wherever no boundary cuts it."""
         line, start, count = piece
         var, last = ir.Var("element"), self.parts[-1]
         into = registers, self._register((*line, start))

@@ -29,7 +29,10 @@ class Lifetime:
         self.start, self.end = min(self.start, start), max(self.end, end)
 
     def meets(self, other: Lifetime) -> bool:
-        """Roles run side by side, so program order holds only within one, and with those inside it."""
+        """Whether two buffers may be live together.
+
+        Roles run side by side, so program order holds only within one, and with those inside it.
+        """
         apart = any(a and b and not a.contains(b) and not b.contains(a) for a in self.roles for b in other.roles)
         return apart or (self.start <= other.end and other.start <= self.end)
 
@@ -51,7 +54,10 @@ class _Liveness:
                 life.cover(0, math.inf)
 
     def roots(self, stmt: ir.Stmt) -> list[ir.Buffer]:
-        """A load goes on until the wait on its barrier, whether or not anything reads the tile."""
+        """Return the shared roots that a statement keeps live.
+
+        A load goes on until the wait on its barrier, whether or not anything reads the tile.
+        """
         named = [each for each in ir.buffers_in((stmt,)) if each.scope is ir.Scope.SHARED and each.base is None]
         return [*named, *(root for each in named for root in self.landing.get(each, ()))]
 
@@ -79,7 +85,7 @@ class _Liveness:
                 self.loop(stmt, position, next(self.positions))
 
     def loop(self, stmt: ir.For | ir.While, start: int, end: int) -> None:
-        """A buffer lives through a whole loop, unless each iteration starts by overwriting it."""
+        """Extend each lifetime over the whole loop, unless every iteration starts by overwriting the buffer."""
         seen: set[ir.Buffer] = set()
         for each in stmt.body:
             fresh = set() if leaves_loop(stmt.body) or _is_asynchronous(each) else overwritten(each)
@@ -103,6 +109,7 @@ def _escapes(stmt: ir.Stmt, root: ir.Buffer) -> bool:
 
 
 def lifetimes(kernel: ir.Kernel) -> dict[ir.Buffer, Lifetime]:
+    """Return when each shared root is live."""
     return _Liveness(kernel).lives
 
 
@@ -134,7 +141,7 @@ def _total_bytes(offsets: dict[ir.Buffer, int]) -> int:
 
 
 def plan_shared(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int], int]:
-    """Each shared root's offset, and the bytes that the block needs."""
+    """Return each shared root's offset, and the bytes that the block needs."""
     lives = lifetimes(kernel)
     offsets = _first_fit(lives, False)
     if _total_bytes(offsets) > context.chip.shared_bytes_per_block:

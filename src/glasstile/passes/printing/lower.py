@@ -17,7 +17,7 @@ from glasstile.analysis.groups import Group, Place, rewrite_kernel, rewrite_plac
 from glasstile.diagnostics import collect_remarks
 from glasstile.isa import records
 from glasstile.isa.records import DebugAssert, DebugBreakpoint, DebugPrint, Tile
-from glasstile.layout import Layout, dealt
+from glasstile.layout import Layout, blocked
 from glasstile.layout.memory import BANK_BYTES, LINE_BYTES
 from glasstile.passes.context import Context, Pass, program_pass
 from glasstile.passes.layouts.infer import holders, is_static
@@ -39,13 +39,13 @@ def _choices(stmt: DebugPrint, place: Place) -> _Choices:
     loop = place.parallel
     layout = loop.layout if loop else None
     if loop and layout is None and is_static(loop):
-        layout = dealt(loop.dims, place.group.count, first=place.group.first)
+        layout = blocked(loop.dims, place.group.count, first=place.group.first)
     return _Choices(stmt.region.buffer if stmt.region else None, layout)
 
 
 def _layout_of(fragment: ir.Buffer, group: Group) -> Layout:
     """One that nothing but prints mention has been given none."""
-    return fragment.root.layout or dealt(fragment.root.dims, group.count, first=group.first)
+    return fragment.root.layout or blocked(fragment.root.dims, group.count, first=group.first)
 
 
 def _with_holders(tile: Tile, fragment: ir.Buffer, layout: Layout) -> Tile:

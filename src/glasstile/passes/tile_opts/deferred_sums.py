@@ -14,7 +14,7 @@ from glasstile import ir
 from glasstile.analysis.dependence import leaves_loop, overwritten, touches
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.tile_opts.reductions import Expansion
+from glasstile.passes.tile_opts.reductions import ReductionSteps
 from glasstile.passes.tile_opts.tiles import parallel
 
 
@@ -66,7 +66,7 @@ class _Deferral:
 
     def __init__(self, loop: ir.For, reduction: ir.Reduce, context: Context) -> None:
         self.loop, self.reduction, self.context = loop, reduction, context
-        self.expansion = Expansion(reduction, context.chip.warp_size)
+        self.expansion = ReductionSteps(reduction, context.chip.warp_size)
         self.sums = {reduction.dst.buffer}
         for stmt in ir.walk(loop.body):
             if isinstance(stmt, ir.Store) and not self.sums.isdisjoint(stmt.value.buffers):

@@ -37,7 +37,7 @@ def as_term(stmt: ir.Reduce, element: ir.Expr) -> ir.Expr:
 
 
 def _split_lanes(digits: list[Digit], layout: Layout, warp_size: int) -> list[tuple[Digit, bool]]:
-    """The thread digits, cut where a shuffle stops reaching, each with whether it does."""
+    """Return the thread digits, cut where a shuffle stops reaching, each with whether it does."""
     whole_warps = layout.first % warp_size == 0 and layout.threads % warp_size == 0
     parts = []
     for extent, step in digits:
@@ -47,7 +47,7 @@ def _split_lanes(digits: list[Digit], layout: Layout, warp_size: int) -> list[tu
     return [part for part in parts if part[0].extent > 1]
 
 
-class Expansion:
+class ReductionSteps:
     """`partial` has one more dimension than the result: the threads that share the work of one element."""
 
     def __init__(self, stmt: ir.Reduce, warp_size: int) -> None:
@@ -64,7 +64,7 @@ class Expansion:
         self.partial = temporary(self.dst, "partial", ir.Scope.FRAGMENT, self.padded.shape, self.padded)
 
     def _term(self, at: tuple[ir.Expr, ...], step: ir.Expr) -> ir.Expr:
-        """The element in a thread's `step`th slot along the dimension."""
+        """Return the element in a thread's `step`th slot along the dimension."""
         source, dim = self.src.layout, self.stmt.dim
         digits = source.dims[dim]
         by_slot = iter(ir.unravel(step, [each.extent for each in digits if not each.step]))
@@ -87,7 +87,10 @@ class Expansion:
         return combine(self.stmt, self._tree(at, start, count // 2), self._tree(at, start + count // 2, count // 2))
 
     def within_threads(self) -> ir.Parallel:
-        """A few terms at a time, as a tree: one long chain would leave the thread waiting for each result."""
+        """Return the loop in which each thread reduces its own terms.
+
+        It takes a few at a time, as a tree: one long chain would leave it waiting for each result.
+        """
         terms = self.src.layout.slot_shape[self.stmt.dim]
         together = math.gcd(terms, _TREE_TERMS)
 
@@ -166,7 +169,7 @@ def expand_reductions(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def expand(stmt: ir.Stmt) -> ir.Body:
         if not isinstance(stmt, ir.Reduce):
             return (stmt,)
-        expansion = Expansion(stmt, context.chip.warp_size)
+        expansion = ReductionSteps(stmt, context.chip.warp_size)
         return expansion.within_threads(), *expansion.across_threads()
 
     return replace(kernel, body=ir.rewrite(kernel.body, expand))

@@ -19,16 +19,19 @@ _INDEX_NAMES = "ijklmn"
 def parallel(
     shape: Sequence[Any], body: Callable[[tuple[ir.Var, ...]], Any], loc: Location, layout: Any = None
 ) -> ir.Parallel:
-    """A loop over `shape`; `body` makes one statement or several from its variables."""
+    """Return aloop over `shape`; `body` makes one statement or several from its variables."""
     variables = tuple(ir.Var(_INDEX_NAMES[axis % len(_INDEX_NAMES)]) for axis in range(len(shape)))
     return ir.Parallel(variables, tuple(shape), ir.as_body(body(variables)), layout, loc=loc)
 
 
 def copy_whole(src: ir.Buffer, dst: ir.Buffer, loc: Location, layout: Any = None) -> ir.Parallel:
+    """Return a loop that copies one buffer to another of its shape."""
     return parallel(src.shape, lambda at: ir.Store(dst, at, ir.Load(src, at), loc=loc), loc, layout)
 
 
 def copy_loop(copy: ir.Copy) -> ir.Parallel:
+    """Return a copy as a parallel loop."""
+
     def element(at: tuple[ir.Var, ...]) -> ir.Stmt:
         value = ir.cast(ir.Load(copy.src.buffer, copy.src.at(at)), copy.dst.buffer.dtype)
         if copy.adds:
@@ -39,6 +42,7 @@ def copy_loop(copy: ir.Copy) -> ir.Parallel:
 
 
 def temporary(like: ir.Buffer, suffix: str, scope: ir.Scope, shape: Sequence[Any], layout: Any = None) -> ir.Buffer:
+    """Return a new buffer with the element type and the line of `like`, named after it."""
     return ir.Buffer(f"{like.name}_{suffix}", like.dtype, tuple(shape), scope, layout=layout, loc=like.loc)
 
 
@@ -47,7 +51,7 @@ def _is_whole_fragment(region: ir.Region) -> bool:
 
 
 def _between_fragments(stmt: ir.Reduce) -> ir.Body:
-    """The same reduction from one whole fragment into another."""
+    """Return the same reduction from one whole fragment into another."""
     src, dst, dim, loc = stmt.src, stmt.dst, stmt.dim, stmt.loc
     before: list[ir.Stmt] = []
     after: list[ir.Stmt] = []
@@ -144,7 +148,7 @@ def _ends_with_fragments(loop: ir.Parallel, var: ir.Var) -> bool:
 
 
 def _with_static_extents(stmt: ir.Stmt, place: Place) -> ir.Stmt | None:
-    """Registers are counted at compile time, so a loop over a fragment runs to its largest extent, under a guard."""
+    """Let a loop over a fragment run to its largest extent, under a guard: registers are counted at compile time."""
     if not isinstance(stmt, ir.Parallel):
         return None
     extents = [extent if (number := ir.as_int(extent)) is None else number for extent in stmt.extents]
@@ -193,7 +197,10 @@ def _holds_tile_op(stmt: ir.Stmt) -> bool:
 
 
 def reading_before_writing(body: ir.Body, roots: Collection[ir.Buffer]) -> ir.Body:
-    """All threads of `f[0] += 1` read the old value, so once `f` is in shared memory a barrier must fit between."""
+    """Split each update of these roots into a read and a write.
+
+    All threads of `f[0] += 1` read the old value, so once `f` is in shared memory a barrier must fit between.
+    """
     result: list[ir.Stmt] = []
     for stmt in body:
         if isinstance(stmt, ir.Store) and stmt.buffer.root in roots and stmt.buffer.root in ir.roots_read(stmt):
@@ -232,7 +239,7 @@ def demote_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         remark(
             "layout",
             "fragment-in-shared",
-            f"`{root.name}` lives in shared memory, since several roles read it",
+            f"`{root.name}` lives in shared memory, since several roles read it; give each role its own",
             root.loc,
             slow=True,
         )
@@ -243,6 +250,7 @@ def demote_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             if root.scope is ir.Scope.FRAGMENT and (as_memory or effect.buffer.dtype.bits != root.dtype.bits):
                 demoted.setdefault(root, replace(root, scope=ir.Scope.SHARED, layout=None))
                 message = f"`{root.name}` lives in shared memory, since this line treats it as memory"
+                message += "; use a shared tile for this line, or `T.reduce_sum` or its kin in place of atomics"
                 remark("layout", "fragment-in-shared", message, stmt.loc, slow=True)
     if not demoted:
         return kernel
@@ -251,7 +259,10 @@ def demote_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 @kernel_pass(needs={"demote_fragments", "plan_products", "expand_scans"})
 def expand_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Afterwards a fragment is touched only by loops of static extent, by single elements, and whole."""
+    """Turn fills, and the copies that no engine can make, into parallel loops, and resolve views of fragments.
+
+    Afterwards a fragment is touched only by loops of static extent, by single elements, and whole.
+    """
     kernel = replace(kernel, body=ir.rewrite(ir.rewrite(kernel.body, _as_loops), _bind_conditions))
     while any(buffer.scope is ir.Scope.FRAGMENT and buffer.base for buffer in kernel.buffers):
         previous, kernel = kernel, rewrite_kernel(kernel, _without_fragment_views)

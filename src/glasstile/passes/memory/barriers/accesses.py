@@ -22,7 +22,7 @@ _POINTED = ir.Buffer("a tensor at a computed address", ir.UINT8, (), ir.Scope.GL
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class MemoryAccess:
     """One side of a comparison with another access.
 
     earlier     The loops of which it belongs to an earlier iteration than the other.
@@ -39,7 +39,7 @@ class Access:
     def loc(self) -> Location:
         return self.stmt.loc
 
-    def before(self, loop: ir.Stmt) -> Access:
+    def before(self, loop: ir.Stmt) -> MemoryAccess:
         return replace(self, earlier=self.earlier | {loop})
 
 
@@ -52,6 +52,7 @@ def through_pointers(stmt: ir.Stmt) -> set[ir.Effect]:
 
 
 def share_bytes(a: ir.Buffer, b: ir.Buffer) -> bool:
+    """Whether two buffers may overlap in memory."""
     if storage(a) is storage(b) or (_POINTED in (a, b) and a.scope is b.scope):
         return True
     a, b = a.root, b.root
@@ -60,18 +61,19 @@ def share_bytes(a: ir.Buffer, b: ir.Buffer) -> bool:
     return a.offset_bytes < b.offset_bytes + b.size_bytes and b.offset_bytes < a.offset_bytes + a.size_bytes
 
 
-def common_group(a: Access, b: Access) -> Group | None:
-    """The group that must order the two. Different roles order themselves."""
+def common_group(a: MemoryAccess, b: MemoryAccess) -> Group | None:
+    """Return the group that must order the two. Different roles order themselves."""
     one, other = a.place.group, b.place.group
     return one if one.contains(other) else other if other.contains(one) else None
 
 
 def is_cp_async(stmt: ir.Stmt) -> bool:
+    """Whether a statement is one `cp.async` instruction."""
     return ir.is_call(stmt, CpAsync)
 
 
 def _are_other_stages(a: ir.Expr, b: ir.Expr, facts: Facts) -> bool:
-    """`k % n` and `(k + 1) % n` differ, though neither is always the greater."""
+    """Whether two indices are `k % n` and `(k + d) % n`, which differ though neither is always the greater."""
     match a, b:
         case ir.Op("floormod", (x, ir.Const(stages) as n)), ir.Op("floormod", (y, m)) if n is m and stages > 0:
             apart = facts.poly(x) - facts.poly(y)
@@ -80,12 +82,14 @@ def _are_other_stages(a: ir.Expr, b: ir.Expr, facts: Facts) -> bool:
 
 
 class Conflicts:
+    """Decides whether two accesses may touch the same bytes from different threads, and keeps its answers."""
+
     def __init__(self, uniformity: Uniformity, implicit: bool) -> None:
         self.uniformity, self.implicit = uniformity, implicit
         self.known: dict[tuple[Any, ...], bool] = {}
         self._defined: dict[ir.Stmt, set[ir.Var]] = {}  # inside each loop
 
-    def between(self, first: Access, second: Access) -> bool:
+    def between(self, first: MemoryAccess, second: MemoryAccess) -> bool:
         a, b = first.effect, second.effect
         if (a.mode is b.mode and a.mode is not ir.Mode.WRITE) or not share_bytes(a.buffer, b.buffer):
             return False
@@ -109,7 +113,7 @@ class Conflicts:
             self.known[key] = not self._harmless(first, second)
         return self.known[key]
 
-    def _harmless(self, first: Access, second: Access) -> bool:
+    def _harmless(self, first: MemoryAccess, second: MemoryAccess) -> bool:
         a, b = first.effect, second.effect
         assert a.origin and b.origin and a.extents and b.extents
         facts, renamed = self._joint_facts(first, second)
@@ -127,14 +131,16 @@ class Conflicts:
                 comparable.append((mine, theirs))
         return self._one_thread(first, second, comparable)
 
-    def _stale(self, first: Access) -> set[ir.Var]:
-        """The variables that may have had other values when `first` happened."""
+    def _stale(self, first: MemoryAccess) -> set[ir.Var]:
+        """Return the variables that may have had other values when `first` happened."""
         for loop in first.earlier - self._defined.keys():
             self._defined[loop] = bound_within((loop,))
         return set().union(*(self._defined[loop] for loop in first.earlier))
 
-    def _joint_facts(self, first: Access, second: Access) -> tuple[Facts, dict[ir.Var, ir.Expr]]:
-        """What holds for both accesses, once the first has its own copy of each variable that they do not share."""
+    def _joint_facts(self, first: MemoryAccess, second: MemoryAccess) -> tuple[Facts, dict[ir.Var, ir.Expr]]:
+        """Return what holds for both accesses, once the first has its own copy of each variable that they do not share,
+        and those copies.
+        """
         own = self._stale(first) | self.uniformity.vars
         box = (*(first.effect.origin or ()), *(first.effect.extents or ()))
         wanted = {var for expr in box for var in ir.as_expr(expr).vars}
@@ -152,7 +158,7 @@ class Conflicts:
             facts = facts.given(renamed[outermost.var] < outermost.var)
         return facts, renamed
 
-    def _one_thread(self, first: Access, second: Access, indices: list[tuple[ir.Expr, ir.Expr]]) -> bool:
+    def _one_thread(self, first: MemoryAccess, second: MemoryAccess, indices: list[tuple[ir.Expr, ir.Expr]]) -> bool:
         """Whether, going by these pairs of indices alone, an element that both touch is touched by one thread.
 
         Each index is a part that can be tabulated plus a part that is the same in all threads. Where the latter
@@ -183,7 +189,7 @@ class _Table:
         self.values, self.valid, self.facts = values, valid, facts
 
     @staticmethod
-    def of(access: Access) -> _Table | None:
+    def of(access: MemoryAccess) -> _Table | None:
         place, loop = access.place, access.place.parallel
         if isinstance(access.stmt, ir.TileOp) or (loop is not None and loop.layout is None):
             return None
@@ -212,7 +218,7 @@ class _Table:
         return _Table(values, valid, place.facts)
 
     def split(self, index: ir.Expr) -> tuple[Any, ir.Expr]:
-        """The tabulated part of an index, and the rest."""
+        """Return the tabulated part of an index, and the rest."""
         known, rest = self.facts.poly(index).split(lambda monomial, _: all(map(self._knows, monomial)))
         return ir.evaluate(known.to_expr(ir.INT64), self.values), Poly.to_expr(rest, ir.INT64)
 
@@ -223,7 +229,7 @@ class _Table:
             return False
 
     def pairs(self, key: Any) -> Any:
-        """`[2, executions]`: each one's key and thread."""
+        """Return each execution's key and thread, as a `[2, executions]` array."""
         size = np.shape(self.valid)
         rows = [np.broadcast_to(each, size)[self.valid] for each in (key, self.values[ir.THREAD])]
         return np.stack(rows).reshape(2, math.prod(rows[0].shape))

@@ -23,7 +23,7 @@ def _read_asynchronously(stmt: ir.Stmt) -> set[ir.Buffer]:
 
 
 def _refilled(kernel: ir.Kernel) -> set[ir.Buffer]:
-    """The roots with bytes that the user's own TMA loads write. A producer's protocol has its own fences."""
+    """Return the roots with bytes that the user's own TMA loads write. A producer's protocol has its own fences."""
     if any(isinstance(stmt, ir.Role) and stmt.producer for stmt in kernel.body):
         return set()
     loaded = {
@@ -58,7 +58,10 @@ def _publishes(stmt: ir.Stmt) -> bool:
 
 @kernel_pass(needs={"place_barriers"})
 def place_fences(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """A fence goes as late as it can: before the next statement that publishes, or at the end of the body."""
+    """Put a proxy fence between the threads' accesses to memory and the TMA copies or wgmmas that follow them.
+
+    It goes as late as it can: before the next statement that publishes, or at the end of the body.
+    """
     watched = {root for stmt in ir.walk(kernel.body) for root in _read_asynchronously(stmt)}
     refilled = _refilled(kernel)
     in_flight = [stmt for stmt in ir.walk(kernel.body) if _is_cp_async(stmt)]
@@ -70,7 +73,10 @@ def place_fences(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     fence = FenceProxyAsync(everywhere=any(root.scope is ir.Scope.GLOBAL for root in watched & writes(*by_threads)))
 
     def lands(stmt: ir.Stmt) -> bool:
-        """A thread that signals its `cp.async` copies before they land cannot fence them, so whoever waits does."""
+        """Whether `cp.async` data arrive here.
+
+        A thread that signals its copies before they land cannot fence them, so whoever waits does.
+        """
         return ir.is_call(stmt, CpAsyncWait) or (
             ir.is_call(stmt, MbarrierWait) and not signalled.isdisjoint(_barriers_of(stmt))
         )
@@ -101,7 +107,7 @@ def place_fences(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 
 def _outside(stmt: ir.Stmt, skipped: list[ir.Stmt]) -> list[ir.Stmt]:
-    """`ir.walk`, without the `skipped` statements and what is in them."""
+    """Return what `ir.walk` yields, without the `skipped` statements and what is in them."""
     if stmt in skipped:
         return []
     return [stmt, *(each for body in ir.bodies(stmt) for inner in body for each in _outside(inner, skipped))]

@@ -20,9 +20,16 @@ from glasstile.diagnostics import CompileError, remark
 from glasstile.isa.nvidia.copies import BulkWait, CpAsyncWait
 from glasstile.isa.nvidia.sync import ClusterBarrier
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.memory.barriers.accesses import Access, Conflicts, common_group, is_cp_async, through_pointers
+from glasstile.passes.memory.barriers.accesses import (
+    Conflicts,
+    MemoryAccess,
+    common_group,
+    is_cp_async,
+    through_pointers,
+)
 from glasstile.passes.memory.barriers.split import split_branch, with_even_trips, with_roles
 
+_EVEN_TRIPS = "; if they share data, give it the same trips in every thread, and guard its body with an `if`"
 _MOST_PROOFS = 32  # for one access against the earlier ones
 
 
@@ -34,33 +41,35 @@ class _Summary:
     """
 
     body: ir.Body
-    exposed: tuple[Access, ...] = ()
-    pending: tuple[Access, ...] = ()
+    exposed: tuple[MemoryAccess, ...] = ()
+    pending: tuple[MemoryAccess, ...] = ()
     cuts: tuple[Group, ...] = ()
-    escaping: tuple[Access, ...] = ()
+    escaping: tuple[MemoryAccess, ...] = ()
 
     @cached_property
     def holds_role(self) -> bool:
         return any(isinstance(stmt, ir.Role) for stmt in ir.walk(self.body))
 
     @property
-    def exits(self) -> tuple[Access, ...]:
+    def exits(self) -> tuple[MemoryAccess, ...]:
         return tuple(dict.fromkeys((*self.pending, *self.escaping)))
 
 
-def _own_accesses(stmt: ir.Stmt, place: Place) -> tuple[Access, ...]:
+def _own_accesses(stmt: ir.Stmt, place: Place) -> tuple[MemoryAccess, ...]:
     effects = (each for each in ir.own_effects(stmt) if in_memory(each.buffer) and not each.buffer.arrivals)
     found = [effect for effect in dict.fromkeys(effects) if not effect.buffer.physical]
-    return tuple(Access(effect, stmt, place) for effect in (*found, *through_pointers(stmt)))
+    return tuple(MemoryAccess(effect, stmt, place) for effect in (*found, *through_pointers(stmt)))
 
 
-def _all_accesses(stmt: ir.Stmt, place: Place) -> tuple[Access, ...]:
+def _all_accesses(stmt: ir.Stmt, place: Place) -> tuple[MemoryAccess, ...]:
     return tuple(access for each, inner in walk_places((stmt,), place) for access in _own_accesses(each, inner))
 
 
-def _beyond(accesses: Sequence[Access], cuts: Sequence[Group], place: Place) -> tuple[Access, ...]:
-    """What barriers among `cuts` leave to be ordered. An access that they order within its role still counts for the
-    rest of the block."""
+def _beyond(accesses: Sequence[MemoryAccess], cuts: Sequence[Group], place: Place) -> tuple[MemoryAccess, ...]:
+    """Return the accesses that barriers among `cuts` leave to be ordered.
+
+    One that they order within its role still counts for the rest of the block.
+    """
     if place.group in cuts and not any(isinstance(each, ir.Role) for each in place.parents):
         return ()
     for cut in dict.fromkeys(cuts):
@@ -68,7 +77,7 @@ def _beyond(accesses: Sequence[Access], cuts: Sequence[Group], place: Place) -> 
     return tuple(accesses)
 
 
-def _reason(first: Access, second: Access) -> str:
+def _reason(first: MemoryAccess, second: MemoryAccess) -> str:
     a, b = first.effect, second.effect
     overlaid = "" if a.buffer.root is b.buffer.root else f" `{b.buffer.name}`, in the same memory"
     iteration = " of an earlier iteration" * bool(first.earlier)
@@ -91,8 +100,13 @@ class _Placer:
             elif isinstance(stmt, ir.Copy) and stmt.src.buffer.scope is ir.Scope.SHARED:
                 self.in_flight[BulkWait].append((ir.Effect(ir.Mode.READ, stmt.src.buffer), stmt))
 
-    def clash(self, before: Sequence[Access], after: Sequence[Access]) -> tuple[Access, Access] | None:
-        """Proofs for all pairs would take quadratic time, so where a barrier is harmless it ends a long run of them."""
+    def clash(
+        self, before: Sequence[MemoryAccess], after: Sequence[MemoryAccess]
+    ) -> tuple[MemoryAccess, MemoryAccess] | None:
+        """Return two accesses that need a barrier between them, or `None`.
+
+        Proofs for all pairs would take quadratic time, so where a barrier is harmless it ends a long run of them.
+        """
         for b in after:
             most = len(self.conflicts.known) + _MOST_PROOFS
             for a in before:
@@ -100,7 +114,7 @@ class _Placer:
                     return a, b
                 if len(self.conflicts.known) > most and all(self.is_reached_by_all(x.place) for x in (a, b)):
                     message = f"`{b.effect.buffer.name}` has too many accesses to compare, so a barrier parts them"
-                    remark("barrier", "extra-barrier", message, b.loc, slow=True)
+                    remark("barrier", "extra-barrier", f"{message}; make them in a loop", b.loc, slow=True)
                     return a, b
         return None
 
@@ -108,8 +122,11 @@ class _Placer:
         around = (stmt for stmt in place.parents if not isinstance(stmt, ir.Parallel))
         return not any(isinstance(stmt, ir.Role) or self.uniformity.diverges(stmt) for stmt in around)
 
-    def exposed_from(self, parts: list[_Summary], position: int) -> Sequence[Access]:
-        """Roles in a row may wait for each other, so a barrier that any of them needs goes before them all."""
+    def exposed_from(self, parts: list[_Summary], position: int) -> Sequence[MemoryAccess]:
+        """Return the accesses that a barrier before `position` must order.
+
+        Roles in a row may wait for each other, so a barrier that any of them needs goes before them all.
+        """
         exposed = list(parts[position].exposed)
         for part in parts[position + 1 :] if self.has_roles and parts[position].holds_role else ():
             if not part.holds_role and (part.exposed or part.pending or part.cuts):
@@ -117,11 +134,11 @@ class _Placer:
             exposed += part.exposed
         return exposed
 
-    def sequence(self, parts: list[_Summary], place: Place, carried: Sequence[Access] = ()) -> _Summary:
+    def sequence(self, parts: list[_Summary], place: Place, carried: Sequence[MemoryAccess] = ()) -> _Summary:
         """Join `parts`, adding to the list each barrier that they need. `carried` are pending at its start."""
-        exposed: list[Access] = []
-        pending: tuple[Access, ...] = ()
-        escaping: list[Access] = []
+        exposed: list[MemoryAccess] = []
+        pending: tuple[MemoryAccess, ...] = ()
+        escaping: list[MemoryAccess] = []
         cuts: list[Group] = []
         position = 0
         while position < len(parts):
@@ -137,8 +154,8 @@ class _Placer:
         body = tuple(stmt for part in parts for stmt in part.body)
         return _Summary(body, tuple(exposed), pending, tuple(cuts), tuple(dict.fromkeys(escaping)))
 
-    def barrier(self, clash: tuple[Access, Access], place: Place) -> _Summary:
-        """Between two parts of one role, only that role waits."""
+    def barrier(self, clash: tuple[MemoryAccess, MemoryAccess], place: Place) -> _Summary:
+        """Return the barrier for two accesses. Between two parts of one role, only that role waits."""
         group = common_group(*clash) or place.group
         group = group if place.group.contains(group) else place.group
         body = self.ids.barrier(group, _reason(*clash), clash[0].loc, clash[1].loc)
@@ -177,7 +194,8 @@ class _Placer:
                 return _Summary((stmt,), cuts=(place.group,))
             case ir.Call(instruction=CpAsyncWait() | BulkWait() as wait):
                 landed = (
-                    Access(effect, replace(ir.TileOp(), loc=at.loc), place) for effect, at in self.in_flight[type(wait)]
+                    MemoryAccess(effect, replace(ir.TileOp(), loc=at.loc), place)
+                    for effect, at in self.in_flight[type(wait)]
                 )
                 return _Summary((stmt,), pending=tuple(landed))
         accesses = _all_accesses(stmt, place)
@@ -228,6 +246,7 @@ class _Placer:
             if self.is_reached_by_all(place) and self.is_strided(stmt) and (even := self.evened(stmt, place)):
                 return even
             message = "threads leave this loop at different times, so no barrier parts its iterations"
+            message += _EVEN_TRIPS
             remark("barrier", "missing-barrier", message, clash[0].loc, clash[1].loc, stmt.loc, slow=True)
         runs = isinstance(stmt, ir.For) and place.facts.prove(stmt.extent > 0) and not leaves_loop(stmt.body)
         stale = tuple(each.before(stmt) for each in summary.exits)
@@ -255,7 +274,7 @@ class _Placer:
         remark(
             "barrier",
             "missing-barrier",
-            "threads leave this loop at different times, so its global accesses stay unordered",
+            "threads leave this loop at different times, so its global accesses stay unordered" + _EVEN_TRIPS,
             *where,
             slow=True,
         )
@@ -270,7 +289,10 @@ def _placed(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 @kernel_pass(needs={"allocate_shared", "expand_copies"})
 def place_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Where the user has turned implicit barriers off, the compiler's own shared buffers still get theirs."""
+    """Put a barrier between each two statements that may touch the same bytes from different threads.
+
+    Where the user has turned implicit barriers off, the compiler's own shared buffers still get theirs.
+    """
     try:
         return _placed(kernel, context)
     except CompileError as error:

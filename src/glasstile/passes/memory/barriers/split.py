@@ -16,7 +16,7 @@ from glasstile.diagnostics import CompileError
 
 
 def _kept_in_registers(body: ir.Body, for_all: set[ir.Stmt]) -> ir.Body:
-    """The same statements, with what they name stored in local scalars, which outlive a branch.
+    """Return the same statements, with what they name stored in local scalars, which outlive a branch.
 
     The statements `for_all` will stand outside the branch.
     """
@@ -36,7 +36,9 @@ def _kept_in_registers(body: ir.Body, for_all: set[ir.Stmt]) -> ir.Body:
 
 
 def _trip_counts(body: ir.Body, loops: Iterable[ir.Stmt]) -> set[ir.Stmt]:
-    """The statements that name the extents of `loops`, as far as any thread may run them: they read only tensors."""
+    """Return the statements that name the extents of `loops`, as far as any thread may run them: they read only
+    tensors.
+    """
     wanted = {var for each in loops if isinstance(each, ir.For) for var in each.extent.vars}
     needed: list[ir.Stmt] = []
     for stmt in reversed(body):
@@ -49,7 +51,7 @@ def _trip_counts(body: ir.Body, loops: Iterable[ir.Stmt]) -> set[ir.Stmt]:
 
 
 def _under(condition: ir.Expr, body: ir.Body, barriers: set[ir.Stmt], at: ir.Stmt) -> list[ir.Stmt]:
-    """`body` for the threads where `condition` holds, with its barriers for all."""
+    """Return `body` for the threads where `condition` holds, with its barriers for all."""
 
     def holds_barrier(stmt: ir.Stmt) -> bool:
         return not barriers.isdisjoint(ir.walk((stmt,)))
@@ -82,7 +84,7 @@ def _under(condition: ir.Expr, body: ir.Body, barriers: set[ir.Stmt], at: ir.Stm
 
 
 def split_branch(stmt: ir.If, between: ir.Body, barriers: set[ir.Stmt]) -> ir.Body:
-    """A branch that threads take differently, cut around `barriers`, with `between` after its first arm."""
+    """Return a branch that threads take differently, cut around `barriers`, with `between` after its first arm."""
     if not between and barriers.isdisjoint(ir.walk((stmt,))):
         return (stmt,)
     taken = ir.Var("taken", ir.BOOL) if stmt.condition.buffers else stmt.condition
@@ -126,7 +128,7 @@ def _with_flags(body: ir.Body, looping: ir.Buffer, running: ir.Buffer) -> ir.Bod
 
 
 def with_even_trips(loop: ir.For | ir.While, place: Place, uniformity: Uniformity) -> ir.Body | None:
-    """The loop with as many trips in each thread as the most that any makes, if that is known.
+    """Return the loop with as many trips in each thread as the most that any makes, if that is known.
 
     `uniformity` learns of the new values that differ between threads.
     """
@@ -146,7 +148,8 @@ def with_even_trips(loop: ir.For | ir.While, place: Place, uniformity: Uniformit
 
 
 def with_roles(kernel: ir.Kernel) -> ir.Kernel | None:
-    """Branches that choose a range of threads for a loop, as roles, which have barriers of their own.
+    """Return the kernel with roles in place of the branches that choose a range of threads for a loop, since roles have
+    barriers of their own.
 
     Nothing orders two roles unless one lies within the other, so that must hold for all.
     """

@@ -22,6 +22,7 @@ class CannotStream(Exception):
 
 
 def fragment_effects(stmt: ir.Stmt) -> Iterator[ir.Effect]:
+    """Return a statement's accesses to fragments."""
     return (each for each in ir.all_effects(stmt) if each.buffer.scope is ir.Scope.FRAGMENT)
 
 

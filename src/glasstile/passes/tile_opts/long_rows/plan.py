@@ -153,7 +153,7 @@ class SweepPlan:
             if not is_alone and not _touches_own_elements(root, steps, self.cut):
                 raise CannotStream(f"this line writes `{root.name}`, which another chunk may also touch", stmt.loc)
 
-    def _caches(self, room_bytes: int, facts: Facts) -> list[RowCache]:
+    def _caches(self, cache_bytes: int, facts: Facts) -> list[RowCache]:
         """Return a cache for each row of a tensor that is this block's own, and that more than one sweep reads."""
         whole = [each for each in self.sweeps.values() if each.position is None]
         rows = []
@@ -174,19 +174,19 @@ class SweepPlan:
                     ):
                         rows.append((stmt, var, load))
         position_bytes = sum(RowCache.bytes_per_position(*each) for each in rows)
-        length = room_bytes // max(position_bytes, 1) - 2 * VECTOR_BYTES
+        length = cache_bytes // max(position_bytes, 1) - 2 * VECTOR_BYTES
         if length < self.cut.length:
             length -= length % VECTOR_BYTES
             if length * position_bytes < _MIN_CACHED_BYTES:
                 return []
         return [RowCache.of(*each, min(length, self.cut.length), facts) for each in rows]
 
-    def write(self, size: int, room_bytes: int, facts: Facts, context: Context) -> tuple[ir.Body, list[RowCache]]:
-        """Return the body with its sweeps in chunks of `size`, and the caches, which take at most `room_bytes`."""
+    def write(self, size: int, cache_bytes: int, facts: Facts, context: Context) -> tuple[ir.Body, list[RowCache]]:
+        """Return the body with its sweeps in chunks of `size`, and the caches, which take at most `cache_bytes`."""
         known = facts
         for stmt in self.body:
             known = known.after(stmt) if isinstance(stmt, ir.Let) else known
-        caches = self._caches(room_bytes, known)
+        caches = self._caches(cache_bytes, known)
         result: list[ir.Stmt] = []
         for position, stmt in enumerate(self.body):
             result += (each for cache in caches if cache.loop is stmt for each in cache.fill(known, context))

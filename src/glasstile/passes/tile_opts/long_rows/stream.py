@@ -106,9 +106,9 @@ class _Streamer:
 
 def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context: Context) -> ir.Kernel:
     """Cut across the rows if one row fits in registers, since that needs no second sweep, and else along them."""
-    room = fragment_budget_bytes(kernel, context.chip) * kernel.threads // 2
+    row_limit_bytes = fragment_budget_bytes(kernel, context.chip) * kernel.threads // 2
     dims = fragment.dims
-    axes = [axis for axis, extent in enumerate(dims) if extent > 1 and fragment.size_bytes // extent <= room]
+    axes = [axis for axis, extent in enumerate(dims) if extent > 1 and fragment.size_bytes // extent <= row_limit_bytes]
     refusal = CannotStream("it is large along more than one axis", fragment.loc)
     for axis in axes:
         try:
