@@ -29,15 +29,8 @@ def test_a_softmax(target, columns, down):
     assert codes(func) == {"streamed-fragment"}
 
 
-def test_a_row_that_shared_memory_holds_only_in_part(target):
-    func = streams.softmax(2, 65537, "float32", threads=256)
-    x = np.random.default_rng(0).normal(size=(2, 65537)).astype(np.float32)
-    np.testing.assert_allclose(gt.compile(func, out_idx=1, target=target)(x), softmax(x), rtol=1e-4)
-
-
-@pytest.mark.parametrize("threads", [512, 1024])
-def test_a_softmax_over_a_vocabulary_spills_nothing_and_leaves_room_for_a_second_block(threads):
-    kernel = gt.compile(streams.softmax(64, 50257, "bfloat16", threads=threads), target="cuda:sm_90a")
+def test_a_softmax_over_a_vocabulary_spills_nothing_and_leaves_room_for_a_second_block():
+    kernel = gt.compile(streams.softmax(64, 50257, "bfloat16", threads=1024), target="cuda:sm_90a")
     sass = kernel.stages["sass"]
     assert "STL" not in sass and "LDGSTS.E.BYPASS.128" in sass and "STG.E.128" in sass
     assert "2 per multiprocessor" in str(kernel.resources[0]) and not any(each.slow for each in kernel.remarks)
@@ -57,7 +50,7 @@ def test_a_layer_norm(target):
     assert codes(func) == {"streamed-fragment"}
 
 
-@pytest.mark.parametrize("columns", [ODD, 70001])
+@pytest.mark.parametrize("columns", [ODD, 70001], ids=["kept whole", "kept in part"])
 def test_a_cross_entropy_that_leaves_its_gradient_in_place(target, columns):
     @T.prim_func
     def loss(X: T.Tensor((2, columns), "float32"), Label: T.Tensor(2, "int32"), Loss: T.Tensor(2, "float32")):

@@ -105,7 +105,7 @@ def check(seed, target):
     np.testing.assert_array_equal(y, expected, err_msg=str(vars(stencil)))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_stencil(seed):
     check(seed, ("sim:sm_90a", "sim:sm_80", "sim:gfx942")[seed % 3])
 

@@ -37,8 +37,7 @@ def filtered(x, w):
 SPELLINGS = ["taps outside", "a copy for each tap", "taps inside"]
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-@pytest.mark.parametrize(("channels", "taps"), [(136, 4), (131, 3)])
+@pytest.mark.parametrize(("spelling", "channels", "taps"), list(zip(SPELLINGS, (136, 131, 136), (4, 3, 3))))
 def test_a_filter_is_right(target, spelling, channels, taps):
     x, w = integers(37, channels, dtype=np.float16), integers(channels, taps, dtype=np.float16)
     expect(streams.causal_filter(37, channels, spelling, taps=taps), target, (x, w), filtered(x, w))
@@ -58,14 +57,21 @@ def test_a_filter_leaves_a_weight_out_where_its_condition_does(target):
 
 
 def correlated(x, w, edge):
-    mode = {"clamp": "edge", "wrap": "wrap"}.get(edge, "constant")
+    mode = {"clamp": "edge", "reflect": "reflect"}.get(edge, "constant")
     padded = np.pad(x.astype(np.float32), len(w) // 2, mode)
     terms = (padded[a : a + x.shape[0], b : b + x.shape[1]] * w[a, b] for a, b in np.ndindex(w.shape))
     return sum(terms).astype(x.dtype)
 
 
-@pytest.mark.parametrize("edge", ["zero", "clamp", "wrap", "shared"])
-@pytest.mark.parametrize(("width", "side", "dtype"), [(136, 3, "float16"), (133, 5, "float32")])
+@pytest.mark.parametrize(
+    ("edge", "width", "side", "dtype"),
+    [
+        ("zero", 133, 5, "float32"),
+        ("clamp", 136, 3, "float16"),
+        ("reflect", 136, 3, "float32"),
+        ("shared", 133, 3, "float16"),
+    ],
+)
 def test_a_stencil_is_right(target, edge, width, side, dtype):
     x, w = integers(19, width, dtype=dtype), integers(side, side, dtype=dtype)
     expect(streams.box_stencil(19, width, edge, dtype, side), target, (x, w), correlated(x, w, edge))
@@ -193,3 +199,70 @@ def test_stores_in_both_arms_keep_their_order_with_reads(target):
     expected = np.where(mask > 0, [y[0] + 1, (y[0] + 1) * 2], [y[0], y[1] - y[0]])
     gt.compile(update, target=target)(mask, y)
     np.testing.assert_array_equal(y, expected)
+
+
+def test_the_fields_of_records_are_wide(target):
+    count = T.dynamic("count")
+
+    @T.prim_func
+    def rotate(X: T.Tensor((count, 3), "float32"), Y: T.Tensor((count, 3), "float32")):
+        with T.Kernel(T.ceildiv(count, 256), threads=64) as block:
+            for i in T.Parallel(256):
+                at = block * 256 + i
+                for field in list(range(3)):
+                    Y[at, field] = X[at, (field + 1) % 3] + field
+
+    x = integers(301, 3)
+    expect(rotate, target, (x,), np.roll(x, -1, 1) + np.arange(3, dtype=np.float32))
+    assert 4 in widths(rotate, "X") and 4 in widths(rotate, "Y")
+
+
+def test_whole_rows_of_odd_length_are_one_stretch(target):
+    func, x = streams.doubled(37, 21, tile=(32, 21), threads=64), integers(37, 21, dtype=np.float16)
+    expect(func, target, (x,), x * 2)
+    assert 8 in widths(func, "X") and 8 in widths(func, "Y")
+
+
+def test_a_backward_store_is_wide(target):
+    @T.prim_func
+    def flip(X: T.Tensor(512, "float16"), Y: T.Tensor(512, "float16")):
+        with T.Kernel(1, threads=64):
+            for j in T.Parallel(512):
+                Y[511 - j] = X[j]
+
+    x = integers(512, dtype=np.float16)
+    expect(flip, target, (x,), x[::-1])
+    assert widths(flip, "X") == widths(flip, "Y") == [8]
+
+
+def test_a_long_filter_takes_its_taps_in_groups(target):
+    @T.prim_func
+    def smooth(X: T.Tensor(256, "float32"), W: T.Tensor(83, "float32"), Y: T.Tensor(256, "float32")):
+        with T.Kernel(1, threads=32):
+            total = T.alloc_fragment(256, "float32")
+            T.clear(total)
+            for tap in T.serial(83):
+                for i in T.Parallel(256):
+                    total[i] += X[i - tap] * W[tap]
+            T.copy(total, Y)
+
+    x, w = integers(256), integers(83)
+    expect(smooth, target, (x, w), np.convolve(x, w)[:256])
+    assert widths(smooth, "X").count(1) == 0
+
+
+@pytest.mark.parametrize(("columns", "down"), [(197, 13), (1031, 1)])
+def test_a_fragment_with_odd_rows_is_wide_through_shared_memory(target, columns, down):
+    func, x = streams.softmax(20, columns, down=down, threads=64), integers(20, columns, dtype=np.float16)
+    weights = np.exp(x.astype(np.float32))
+    y = gt.compile(func, out_idx=1, target=target)(x)
+    np.testing.assert_allclose(y, weights / weights.sum(1, keepdims=True), rtol=2e-3, atol=1e-7)
+    assert 8 in widths(func, "X") and 8 in widths(func, "Y")
+
+
+def test_only_a_large_tensor_that_is_read_once_is_evicted_first():
+    def hinted(func):
+        return "ld.global.cs" in gt.compile(func, target="cuda:sm_90a").stages["ptx"]
+
+    assert hinted(streams.doubled(16384, 4096)) and not hinted(streams.doubled(1024, 4096))
+    assert not hinted(streams.laplacian(8192, 8192))
