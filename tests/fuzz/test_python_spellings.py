@@ -95,6 +95,7 @@ AGREE = [
     "def steps():|  got = yield 1|  yield got + v|g = steps()|next(g)|x = g.send(a)",
     "v, r[v % 4] = 1, 22|x = r[1] + v + (v := 5)",
     "x = any(p > 3 for p in [a, 7, b]) + 2 * all(p > 3 for p in [a, 1, b])",
+    "s = [a, b]|" + LOOP + "own = s[:]|  own[1] += k|  v += own[1]|x = v",
     "x = -(b > 0) + (3 in (a, b))",
     "def size(p):|  if p < 0:|    return -p|  if p == 0:|    return 100|  q = p * 2|  return q|x = size(a)",
     "@T.macro|def clip(p):|  if p > 0:|    if b > 0:|      return Pair(p, 1)|  r[0] += 1|  return Pair(0, p)|"

@@ -98,12 +98,12 @@ def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> An
         if slot.is_attribute:  # it may have been assigned through `vars`
             state.read_slot(getattr(holder, "__dict__", None), Slot(slot.key))
         value = _get(holder, slot)
+        state.reach_part(holder, value)
     else:
         value = _get(holder, slot)
         if not (slot.is_attribute and callable(value)):  # a method is looked into when it is used
             state.read(holder)
             state.compare(by_python=not isinstance(holder, dict))
-    state.reach_part(holder, value)
     return value_in(value)
 
 
