@@ -1,4 +1,4 @@
-"""Registers and shared memory decide how many blocks share a multiprocessor, and what the producer costs."""
+"""The resource model: the registers and shared memory that a block has, and how many blocks share a multiprocessor."""
 
 from __future__ import annotations
 
@@ -86,3 +86,30 @@ def register_ceiling(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> int:
         return budget_for(kernel.threads, 1, chip).registers + _SQUEEZED_REGISTERS
     plain = chip.register_limit(kernel.threads + min(PRODUCER_THREADS), blocks)
     return (budget_for(kernel.threads, blocks, chip).registers if blocks == 2 else plain) - SCALAR_REGISTERS
+
+
+def fragment_budget_bytes(kernel: ir.Kernel, chip: Chip) -> int:
+    """Return the bytes of fragments that each thread can hold at one time without spilling."""
+    registers = chip.register_limit(kernel.threads, kernel.min_blocks)
+    return 4 * max(registers - SCALAR_REGISTERS, registers // 2)
+
+
+def stages_asked(kernel: ir.Kernel) -> dict[ir.Buffer, int]:
+    """Return the stages that the pipelined loops ask for, for each buffer that one of them writes."""
+    stages: dict[ir.Buffer, int] = {}
+    for loop in (each for each in ir.walk(kernel.body) if isinstance(each, ir.For) and each.stages > 1):
+        stages.update({root: max(stages.get(root, 1), loop.stages) for root in ir.roots_written(loop)})
+    return stages
+
+
+def free_shared_bytes(kernel: ir.Kernel, chip: Chip, during: ir.Stmt | None = None) -> int:
+    """Return the shared memory that is free if no tiles share any, and each has the stages that it asks for.
+
+    `during` a statement of the kernel's own body, the tiles that are used only before it or only after it are free.
+    """
+    live = set(kernel.buffers)
+    if during is not None:
+        position = kernel.body.index(during)
+        live = set(ir.buffers_in(kernel.body[: position + 1])).intersection(ir.buffers_in(kernel.body[position:]))
+    stages, roots = stages_asked(kernel), (each for each in live if each.scope is ir.Scope.SHARED and each.base is None)
+    return chip.shared_limit_bytes(kernel.min_blocks) - sum(each.size_bytes * stages.get(each, 1) for each in roots)

@@ -72,8 +72,8 @@ _MEANING = (
     exact_loop_counts,
 )
 
-# Which thread holds each element, and where it lies in shared memory.
-_LAYOUTS = (
+# One form for programs that mean the same. The rules that need single elements or layouts follow further down.
+_NORMAL_FORM = (
     mark_wrapping,
     use_sparse_tensor_cores,
     specialize,
@@ -88,6 +88,10 @@ _LAYOUTS = (
     recognize_copies,
     unroll_inner_loops,
     keep_operands_in_registers,
+)
+
+# Which thread holds each element, and where it lies in shared memory.
+_LAYOUTS = (
     expand_selections,
     demote_fragments,
     add_threads,
@@ -155,12 +159,12 @@ _LEGALIZING = (
 )
 
 # What "sim" runs first. These settle what a program means, and choose nothing.
-TILE_PASSES: tuple[Pass, ...] = (*_MEANING, printing.lower_prints_of_tiles(_LAYOUTS), lower_warp_ops)
+TILE_PASSES: tuple[Pass, ...] = (*_MEANING, printing.lower_prints_of_tiles((*_NORMAL_FORM, *_LAYOUTS)), lower_warp_ops)
 
 
 def passes_for(chip: Chip) -> tuple[Pass, ...]:
     """From the traced program to per-thread code. Each pass asks the chip what it has, so all chips share one list."""
-    return (*_MEANING, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *_THREADS, *_LEGALIZING)
+    return (*_MEANING, *_NORMAL_FORM, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *_THREADS, *_LEGALIZING)
 
 
 def legalize(program: ir.Program, chip: Chip) -> ir.Program:

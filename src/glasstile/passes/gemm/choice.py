@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from glasstile import ir
 from glasstile.analysis.groups import Group, Place, walk_places
+from glasstile.analysis.resources import free_shared_bytes
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia import wgmma
@@ -66,18 +67,6 @@ def reads_in_place(operand: Operand, span: int, candidates: Candidates, place: P
     )
 
 
-def _shared_bytes(kernel: ir.Kernel) -> int:
-    """An estimate from above: nothing is overlaid, and whatever a pipelined loop copies into has all its stages."""
-    versions = {each: 1 for each in kernel.buffers if each.scope is ir.Scope.SHARED and each.base is None}
-    for loop in ir.walk(kernel.body):
-        if isinstance(loop, ir.For) and loop.stages:
-            for copy in ir.walk(loop.body):
-                is_load = isinstance(copy, ir.Copy) and copy.src.buffer.scope is ir.Scope.GLOBAL
-                for root in ir.roots_written(copy) & versions.keys() if is_load else ():
-                    versions[root] = max(versions[root], loop.stages)
-    return sum(root.size_bytes * count for root, count in versions.items())
-
-
 def _why_not_wgmma(
     gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip, swapped: bool = False
 ) -> str | None:
@@ -101,7 +90,7 @@ def _why_not_wgmma(
         for operand in ((b,) if a.buffer.scope is ir.Scope.FRAGMENT else (a, b))
         if not reads_in_place(operand, operand.shape[0], candidates, place)
     )
-    if restaged_bytes and _shared_bytes(kernel) + restaged_bytes > chip.shared_bytes_per_block:
+    if restaged_bytes > max(free_shared_bytes(kernel, chip), 0):
         return "shared memory has no room to lay an operand out for it"
     return None
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
-from glasstile.analysis.budget import fragment_budget_bytes, free_shared_bytes
 from glasstile.analysis.dependence import bound_within, in_memory, is_pinned, overwritten
 from glasstile.analysis.groups import Place, rewrite_places
+from glasstile.analysis.resources import fragment_budget_bytes, free_shared_bytes
 from glasstile.analysis.uniformity import is_unit
 from glasstile.diagnostics import CompileError, remark
 from glasstile.layout import Layout

@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.budget import free_shared_bytes
 from glasstile.analysis.dependence import bound_within, is_pinned, load_conditions, storage, writes
 from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.analysis.resources import free_shared_bytes
 from glasstile.analysis.uniformity import is_static
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.budget import fragment_budget_bytes
 from glasstile.analysis.dependence import in_memory, is_pinned, leaves_loop, storage, writes, writes_fragment
 from glasstile.analysis.groups import Group, Place
+from glasstile.analysis.resources import fragment_budget_bytes
 from glasstile.arith import Facts, rewrite_with_facts
 from glasstile.layout import Digit, Layout
 from glasstile.passes.context import VECTOR_BYTES, Context

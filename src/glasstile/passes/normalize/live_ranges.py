@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.budget import free_shared_bytes, stages_asked
 from glasstile.analysis.dependence import leaves_loop, overwritten
+from glasstile.analysis.resources import free_shared_bytes, stages_asked
 from glasstile.analysis.uniformity import is_unit
 from glasstile.passes.context import Context, kernel_pass
 

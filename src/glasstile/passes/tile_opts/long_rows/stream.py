@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.budget import fragment_budget_bytes, free_shared_bytes
 from glasstile.analysis.dependence import overwritten
 from glasstile.analysis.groups import Place
+from glasstile.analysis.resources import fragment_budget_bytes, free_shared_bytes
 from glasstile.diagnostics import remark
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
 from glasstile.passes.layouts.infer import fragments_of, units
