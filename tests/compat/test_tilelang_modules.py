@@ -268,6 +268,19 @@ def test_making_a_kernel_object_compiles(tilelang):
     assert tilelang.par_compile([doubled, "no function"], ignore_error=True)[1] is None
 
 
+def test_a_kernel_has_tilelang_s_methods_or_says_what_to_use(tilelang, tmp_path, capsys):
+    kernel = tilelang.compile(doubled, out_idx=[1])
+    assert kernel.run_once().shape == (32,)
+    kernel.export_sources(kernel_path=tmp_path / "new" / "doubled.cu")
+    kernel.show_source("kernel")
+    assert capsys.readouterr().out.strip() == (tmp_path / "new" / "doubled.cu").read_text().strip()
+    with pytest.raises(ValueError, match="not been tuned"):
+        kernel.get_tuner_result()
+    with pytest.raises(gt.CompileError, match=r"kernel\.resources"):
+        kernel.n_regs  # noqa: B018
+    assert not hasattr(kernel, "adapter") and not hasattr(kernel, "nothing")
+
+
 def test_functions_take_tilelang_s_keywords(tilelang):
     language = tilelang.language
     assert language.ceildiv(lhs=9, rhs=4, span=None) == 3 and language.align_up(9, y=4) == 12

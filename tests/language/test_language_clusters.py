@@ -72,6 +72,38 @@ def test_the_blocks_of_a_mask_get_the_box_of_the_lowest(hopper):
     np.testing.assert_array_equal(y, [x[rows[[0, 1, 1, 3, 4, 5, 5, 7]]], x[[0] * 4 + [4] * 4]])
 
 
+def broadcast_rows(mask, is_ordered):
+    @T.prim_func
+    def main(X: T.Tensor((8, 5, 16, 64), "float32"), Y: T.Tensor((8, 5, 16, 64), "float32")):
+        with T.ClusterKernel(8, threads=64, cluster_dims=4) as block:
+            tile, landed = T.alloc_shared((16, 64), "float32"), T.alloc_barrier(64)
+            for step in T.serial(5):
+                T.tma_copy(X[block, step, :, :], tile, barrier=landed, cluster_mask=mask)
+                T.barrier_arrive(landed)
+                T.barrier_wait(landed, step % 2)
+                T.copy(tile, Y[block, step, :, :])
+                if is_ordered:
+                    T.cluster_sync()
+
+    return main
+
+
+@pytest.mark.parametrize(("mask", "senders"), [(0b1111, [0, 0, 0, 0]), (0b1010, [0, 1, 2, 1])])
+def test_one_block_loads_for_the_others(hopper, mask, senders):
+    kernel, x = gt.compile(broadcast_rows(mask, True), 1, hopper), integers(8, 5, 16, 64, dtype=np.float32)
+    np.testing.assert_array_equal(kernel(x), x.reshape(2, 4, -1)[:, senders].reshape(x.shape))
+    assert (
+        f"tma.load.multicast.{mask:#b}"
+        in gt.compile(broadcast_rows(mask, True), 1, "sim:sm_90a").stages["lower_to_threads"]
+    )
+
+
+def test_a_multicast_into_a_tile_that_another_block_still_reads_is_a_fault():
+    with pytest.raises(gt.KernelFault) as caught:
+        gt.compile(broadcast_rows(0b1111, False), 1, "sim:sm_90a")(integers(8, 5, 16, 64, dtype=np.float32))
+    assert caught.value.kind in ("race", "deadlock")
+
+
 def test_bindings_make_up_launches(target):
     n = T.dynamic("n")
 

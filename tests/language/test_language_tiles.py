@@ -183,6 +183,17 @@ def test_atomics_on_tiles_and_runs(target):
     np.testing.assert_array_equal(run(body, a, shape=(6, 8), dtype="float32", blocks=2, target=target), expected)
 
 
+def test_an_atomic_applies_one_element_to_a_whole_box(target):
+    def body(A, Out):
+        T.atomic_add(Out[0, :], A[1, 2])
+        T.atomic_add(Out[1, :], A[2, 3:4])
+        T.atomic_add(Out[2, :], A[3, :])
+
+    a = integers(4, 8, dtype=np.float32)
+    expected = POISON + np.array([[a[1, 2]] * 8, [a[2, 3]] * 8, a[3]])
+    np.testing.assert_array_equal(run(body, a, shape=(3, 8), dtype="float32", target=target), expected)
+
+
 def test_im2col(target):
     def body(A, Out):
         tile = T.alloc_shared((32, 40), "int32")

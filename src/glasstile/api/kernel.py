@@ -3,16 +3,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from glasstile.kernels.call import calls
 from glasstile.kernels.compile.stages import Stages
 from glasstile.kernels.kernel import CompiledKernel
+from glasstile.language.tracer.absent import UnknownName, fix_for
+from glasstile.language.tracer.tracing import here
 
 if TYPE_CHECKING:
     from glasstile.tools.inspect.traffic import Traffic
+
+
+_Path = str | os.PathLike[str]
+# From a pattern of what a kernel has in TileLang to what replaces it.
+_TILELANG = {
+    r"prim_func|artifact": "`kernel.stages` has the text of every stage, and `kernel.params` the parameters",
+    r"adapter|torch_function": "call the kernel itself",
+    r"export_library": "`kernel.export` writes a header and a source file for C",
+    r"print_source_code": "use `kernel.show_source` or `kernel.export_sources`",
+    r"resource_usage|n_regs|n_spills|n_max_threads": "`kernel.resources` has a record for each launch",
+    r"update_tuner_result": "set `kernel.latency`, `kernel.config` and `kernel.ref_latency`",
+}
+
+
+def _save(text: str, path: _Path) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, "utf-8")
 
 
 class JITKernel(CompiledKernel):
@@ -29,7 +48,7 @@ class JITKernel(CompiledKernel):
 
         return traffic.measure(calls.prepare(self.variants, args, named))
 
-    def report(self, path: str | os.PathLike[str], /, *args: Any, **named: Any) -> Path:
+    def report(self, path: _Path, /, *args: Any, **named: Any) -> Path:
         """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros."""
         from glasstile.tools.inspect import report
 
@@ -40,7 +59,7 @@ class JITKernel(CompiledKernel):
 
         return report.embedded(self)
 
-    def export(self, folder: str | os.PathLike[str], name: str | None = None) -> Any:
+    def export(self, folder: _Path, name: str | None = None) -> Any:
         """Write a header and a source file that call this kernel from C, without Python."""
         from glasstile.kernels import export
 
@@ -52,14 +71,23 @@ class JITKernel(CompiledKernel):
 
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto, sizes)
 
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Call this kernel, or `func`, on made-up inputs."""
+        return self.get_profiler().run_once(func)
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        if self.latency is None:
+            raise ValueError(f"`{self.program.name}` has not been tuned; `gt.autotune` does that")
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
+    def __getattr__(self, name: str) -> Any:
+        if fix := fix_for(name, _TILELANG):
+            raise UnknownName("unsupported", f"a glasstile kernel has no `{name}`", here(), fix=fix)
+        return self.__getattribute__(name)  # raises again, also what a property raised
+
     def _device_text(self, nvidia_stage: str) -> str:
         stage = nvidia_stage if self.chip.vendor == "nvidia" or nvidia_stage == "source" else "amdgcn"
         return Stages([variant.build() for _, variant in self.variants])[stage]
-
-    def _save(self, stage: str, path: str | os.PathLike[str]) -> None:
-        text = self._device_text(stage)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(text, "utf-8")
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self._device_text("source") + ("" if kernel_only else f"\n{self.get_host_source()}")
@@ -78,8 +106,13 @@ class JITKernel(CompiledKernel):
     def host_source(self) -> str:
         return self.get_host_source()
 
-    def show_source(self) -> None:
-        print(self.get_kernel_source())
+    def show_source(self, which: Literal["kernel", "host", "both"] = "kernel") -> None:
+        print(self.get_host_source() if which == "host" else self.get_kernel_source(kernel_only=which != "both"))
+
+    def export_sources(self, kernel_path: _Path | None = None, host_path: _Path | None = None) -> None:
+        for path, source in ((kernel_path, self.get_kernel_source), (host_path, self.get_host_source)):
+            if path is not None:
+                _save(source(), path)
 
     def show_ptx(self) -> None:
         print(self._device_text("ptx"))
@@ -87,8 +120,8 @@ class JITKernel(CompiledKernel):
     def show_sass(self) -> None:
         print(self._device_text("sass"))
 
-    def export_ptx(self, path: str | os.PathLike[str]) -> None:
-        self._save("ptx", path)
+    def export_ptx(self, path: _Path) -> None:
+        _save(self._device_text("ptx"), path)
 
-    def export_sass(self, path: str | os.PathLike[str]) -> None:
-        self._save("sass", path)
+    def export_sass(self, path: _Path) -> None:
+        _save(self._device_text("sass"), path)

@@ -48,7 +48,7 @@ class Buffer:
     any_shape     Set on a one-dimensional parameter that takes a contiguous tensor of any shape.
     packed        Set on a global root whose bytes hold two 4-bit elements each. It takes int8 and uint8 alike.
     may_overlap   Set on a global root that may share memory with the others so marked.
-    by_hand       Set on a shared root whose accesses the user orders, with implicit barriers turned off.
+    by_hand       Set on a shared root whose accesses the user orders, with implicit barriers off or from other blocks.
     safe_value    What a load past the edge of a global tensor gives, if not zero.
     arrivals      Set on a shared uint64 buffer of mbarriers: the arrival count of each.
     holds         Set on the local buffer that a fragment has become: its layout, by which reports name elements.

@@ -105,6 +105,7 @@ class Copy(TileOp):
 
     A TMA load holds the phase of `barrier` open until its bytes land, and does not arrive on it.
     `multicast` says that every block of the cluster makes this same load, so each may fetch a share for all.
+    The blocks whose ranks are in `mask` make the same TMA load and order it by hand, so the lowest may load for all.
     One that `adds` makes a relaxed atomic addition to each element of `dst`.
     """
 
@@ -115,6 +116,7 @@ class Copy(TileOp):
     allow_tma: bool = True
     multicast: bool = False
     adds: bool = False
+    mask: int = 0
 
     def effects(self) -> tuple[Effect, ...]:
         return self.src.effect(Mode.READ), self.dst.effect(Mode.ATOMIC if self.adds else Mode.WRITE)

@@ -26,35 +26,66 @@ def _as_in_block(expr: ir.Expr, block: ir.Expr) -> ir.Expr:
     return ir.substitute(expr, values | {ir.BLOCK[0]: block})
 
 
-def _shared_load(src: Any, dst: Any, cluster_mask: Any) -> Any:
-    """The source for this block: the blocks in the mask all get the box that the lowest of them names."""
-    if cluster_mask is None:
-        return src
+def _to_mask(cluster_mask: Any, source: ir.Region, target: ir.Region) -> int:
     mask, size = to_int(cluster_mask, "`cluster_mask`", least=1), kernel.get_cluster_size()
-    source, target, *_ = resolve_boxes(src, dst)
     if (source.buffer.scope, target.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
         raise error("type", "`cluster_mask` is for loads from global to shared memory")
     if mask >> size:
         raise error("value", f"`cluster_mask` is {mask:#b}, but a cluster has {size} block{'s' * (size > 1)} here")
-    remark("multicast", "no-multicast", "each block of the mask loads this box for itself", here(), slow=True)
+    return mask
+
+
+def _as_in_lowest(region: ir.Region, mask: int) -> ir.Region:
+    """The box for this block: those in the mask all take the one that the lowest of them names."""
+    size = kernel.get_cluster_size()
     rank, lowest = ir.BLOCK[0] % size, (mask & -mask).bit_length() - 1
     leader = ir.BLOCK[0] - rank + lowest
     if mask != (1 << size) - 1:
         leader = ir.select(ir.ne(ir.as_expr(mask) >> rank & 1, 0), leader, ir.BLOCK[0])
-    return Slice(replace(source, origin=tuple(_as_in_block(each, leader) for each in source.origin)), source.axes)
+    return replace(region, origin=tuple(_as_in_block(each, leader) for each in region.origin))
 
 
-def tma_copy(src: Any, dst: Any, *, cluster_mask: Any = None, **options: Any) -> None:
-    """Start a copy by the tensor memory accelerator. A load completes on `barrier`, a store at `T.tma_store_wait`."""
-    copies.tma_copy(_shared_load(src, dst, cluster_mask), dst, **options)
+def _keep_own_bytes(tile: ir.Buffer) -> None:
+    """The block that is written to may be anywhere in its program, so the tile can never lend its bytes to another."""
+    current().amendments.setdefault(tile.root, {})["by_hand"] = True
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: Any = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Start a copy by the tensor memory accelerator. A load completes on `barrier`, a store at `T.tma_store_wait`.
+
+    The lowest block of `cluster_mask` loads for all in it, so they must tell it when their tiles are free.
+    """
+    copy = copies.by_tma(src, dst, barrier)
+    if cluster_mask is not None:
+        mask = _to_mask(cluster_mask, copy.src, copy.dst)
+        _keep_own_bytes(copy.dst.buffer)
+        copy = replace(copy, src=_as_in_lowest(copy.src, mask), dst=_as_in_lowest(copy.dst, mask), mask=mask)
+    emit(copy)
+
+
+def _shared_source(src: Any, dst: Any, cluster_mask: Any) -> Slice:
+    """A copy that waits for itself would need two barriers of the whole cluster around a multicast."""
+    source, target, *_ = resolve_boxes(src, dst)
+    mask = _to_mask(cluster_mask, source, target)
+    message = "each block of the mask loads this box for itself; `T.tma_copy` would multicast it"
+    remark("multicast", "no-multicast", message, here(), slow=True)
+    return Slice(_as_in_lowest(source, mask), source.axes)
 
 
 def _store_in_block(src: Any, dst: Any, rank: ir.Expr) -> None:
     source, target = resolve_boxes(src, dst).clipped()
     if target.buffer.scope is not ir.Scope.SHARED or copies.is_per_thread(source):
         raise error("type", "with `dst_block`, all threads together copy a tile into shared memory")
-    # The other block may be anywhere in its program, so the tile can never lend its bytes to another.
-    current().amendments.setdefault(target.buffer.root, {})["by_hand"] = True
+    _keep_own_bytes(target.buffer)
     kind = target.buffer.dtype
 
     def element(at: Sequence[ir.Expr]) -> ir.Body:
@@ -82,7 +113,7 @@ def copy_cluster(
     if dst_block is None:
         if remote_barrier is not None:
             raise error("type", "`remote_barrier` needs a `dst_block`")
-        return copies.copy(_shared_load(src, dst, cluster_mask), dst, **options)
+        return copies.copy(src if cluster_mask is None else _shared_source(src, dst, cluster_mask), dst, **options)
     if cluster_mask is not None:
         raise error("type", "a copy takes a `dst_block` or a `cluster_mask`, and not both")
     rank, size = settled("rank", to_expr(to_index(dst_block, "`dst_block`"), ir.INT32)), kernel.get_cluster_size()

@@ -69,6 +69,15 @@ def _warn_if_repeated(source: ir.Region, target: ir.Region) -> None:
             warnings.warn_explicit(message, UserWarning, *here())
 
 
+def _spread(value: Any, dst: Any) -> Any:
+    """A box of one element is a value for all of a larger target."""
+    if isinstance(value, Handle | Slice) and isinstance(dst, Handle | Slice):
+        source = to_region(value, "the source of an atomic")
+        if not source.shape and to_region(dst, "the target of an atomic").shape:
+            return Element(source.buffer, source.origin)
+    return value
+
+
 def _atomic(op: str) -> Callable[..., Any]:
     def apply(
         dst: Any,
@@ -78,13 +87,14 @@ def _atomic(op: str) -> Callable[..., Any]:
         use_tma: bool = False,
         annotations: Any = None,
     ) -> Any:
-        """One atomic on an element, or one for each element of a tile, whose extents follow `T.copy`'s rules."""
+        """One atomic on an element, or one for each element of a box. Two boxes pair up as in `T.copy`."""
         order = _order(memory_order)
         if not isinstance(dst, Handle | Slice) and not isinstance(value, Handle | Slice):
             return _on_element(op, to_element(dst, "the target of an atomic"), value, order, return_prev)
         if return_prev:
             raise error("type", "an atomic on a tile cannot return the old values", "loop over it with `T.Parallel`")
-        if isinstance(value, Handle | Slice | Element) and value.buffer.shape:
+        value = _spread(value, dst)
+        if isinstance(value, Handle | Slice) and value.buffer.shape:
             source, target = resolve(value, dst)
             _warn_if_repeated(source, target)
             return _on_tile(op, target, source, order, is_per_thread(source))

@@ -233,16 +233,7 @@ def async_copy(
     emit(ir.Call(CpAsyncCommit()))
 
 
-def tma_copy(
-    src: Any,
-    dst: Any,
-    *,
-    barrier: Any = None,
-    leader_scope_threads: int | None = None,
-    eviction_policy: str | None = None,
-    annotations: Any = None,
-) -> None:
-    """Start a copy by the tensor memory accelerator. A load completes on `barrier`, a store at `T.tma_store_wait`."""
+def by_tma(src: Any, dst: Any, barrier: Any) -> ir.Copy:
     routes = (ir.Scope.GLOBAL, ir.Scope.SHARED), (ir.Scope.SHARED, ir.Scope.GLOBAL)
     source, target, lengths, _ = _engine_boxes(src, dst, "tma_copy", *routes)
     if lengths:
@@ -251,7 +242,7 @@ def tma_copy(
     is_load = target.buffer.scope is ir.Scope.SHARED
     if is_load and barrier is None:
         raise error("type", "a TMA load needs a barrier to complete on", "pass `barrier=`, from `T.alloc_barrier`")
-    emit(ir.Copy(source, target, ir.Engine.TMA, to_barrier(barrier) if is_load else None))
+    return ir.Copy(source, target, ir.Engine.TMA, to_barrier(barrier) if is_load else None)
 
 
 def fill(buffer: Any, value: Any, annotations: Any = None) -> None:

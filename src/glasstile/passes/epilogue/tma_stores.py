@@ -101,6 +101,8 @@ def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: C
         for _, effect, at in accesses
     ):
         return f"another role writes `{tile.name}`"
+    if tile.by_hand and kernel.cluster > 1:
+        return f"another block of the cluster may write `{tile.name}`"
     if loops := list(filter(is_users_loop, place.parents)):
         # The wait stands where the tile is written, so that must happen between any two of the stores.
         around = place.parents[place.parents.index(loops[-1]) :]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from glasstile import ir
@@ -285,4 +286,13 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1) -
             load = TmaLoad(len(dimensions), (1 << CLUSTER) - 1 if multicast else 0)
             call = ir.Call(load, (address, tensor_map, copy.barrier, *coordinates), loc=copy.loc)
         calls.append(call)
-    return tuple(calls)
+    return _by_lowest(calls, TmaLoad(len(dimensions), copy.mask), cluster) if copy.mask else tuple(calls)
+
+
+def _by_lowest(loads: Sequence[ir.Call], multicast: TmaLoad, cluster: int) -> ir.Body:
+    """The lowest block of the mask loads for all of them, and the blocks outside it load for themselves."""
+    mask, rank, loc = multicast.multicast, ir.BLOCK[0] % cluster, loads[0].loc
+    for_all = tuple(replace(each, instruction=multicast) for each in loads)
+    is_outside = ir.eq(ir.as_expr(mask) >> rank & 1, 0)
+    others = (ir.If(is_outside, tuple(loads), loc=loc),) if mask.bit_count() < cluster else ()
+    return (ir.If(ir.eq(rank, (mask & -mask).bit_length() - 1), for_all, others, loc=loc),)

@@ -11,7 +11,13 @@ from glasstile import ir
 from glasstile.analysis.dependence import jumps, storage, writes
 from glasstile.analysis.products import is_async_mma
 from glasstile.isa.nvidia.copies import CpAsync, CpAsyncArrive, CpAsyncWait
-from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierWait
+from glasstile.isa.nvidia.sync import (
+    ClusterBarrier,
+    FenceProxyAsync,
+    MbarrierArrive,
+    MbarrierArriveRemote,
+    MbarrierWait,
+)
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.memory.barriers.accesses import share_bytes
 
@@ -41,7 +47,8 @@ def _barriers_of(stmt: ir.Stmt) -> list[ir.Buffer]:
 
 
 def _signals(instruction: ir.Instruction) -> bool:
-    return isinstance(instruction, MbarrierArrive) or (instruction.warp_wide and instruction.orders)
+    arrives = isinstance(instruction, MbarrierArrive | MbarrierArriveRemote | ClusterBarrier)
+    return arrives or (instruction.warp_wide and instruction.orders)
 
 
 def _publishes(stmt: ir.Stmt) -> bool:
