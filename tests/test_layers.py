@@ -31,6 +31,7 @@ LAYERS = (  # a part imports only from the rows above its own
     ("autotuner",),
     ("pytorch", "compat"),
     ("__init__",),
+    ("selftest",),
     ("cli", "demo"),
     ("__main__",),
 )

@@ -35,7 +35,7 @@ def stamp(mark, dtype="int32", threads=64):
         (None, "auto"),
         ("CUDA", "cuda"),
         ("cuda:sm_90", "cuda:sm_90a"),
-        ("sim:sm_100a", "sim:sm_100"),
+        ("sim:sm_100f", "sim:sm_100"),
         ("cuda -arch=sm_80", "cuda:sm_80"),
         ({"kind": "cuda", "arch": "sm_89"}, "cuda:sm_89"),
         ('{"kind": "hip", "mcpu": "gfx90a"}', "hip:gfx90a"),

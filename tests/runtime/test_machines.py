@@ -66,7 +66,8 @@ def test_a_relative_of_a_chip_gets_code_that_it_can_load(chip):
         assert binary.loadable.startswith(b"//")
 
 
-def test_a_chip_newer_than_the_compiler_gets_ptx_and_the_drivers_limits(stand_in_gpu):
+def test_a_chip_newer_than_the_compiler_gets_ptx_and_the_drivers_limits(stand_in_gpu, monkeypatch):
+    monkeypatch.setattr("glasstile.runtime.probes.PROBES", ())
     stand_in_gpu["capability"] = 139
     for target in ("cuda", "cuda:sm_80"):
         gt.compile(double, target=target)(np.zeros(64, np.float32))

@@ -13,6 +13,11 @@ int cuLaunchKernelEx(const Config *config, Function *function, void **parameters
   return untimed_launch(config, function, parameters, extra);
 }
 
+/* A child process finds the same GPU as its parent. */
+__attribute__((constructor)) static void inherit(void) {
+  if (getenv("STAND_IN_CAPABILITY")) stand_in_capability = atoi(getenv("STAND_IN_CAPABILITY"));
+}
+
 int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in"); return OK; }
 int cuEventRecord(double *event, void *stream) { *event = now_ms; return OK; }
 int cuEventElapsedTime(float *time_ms, const double *start, const double *end) { *time_ms = *end - *start; return OK; }

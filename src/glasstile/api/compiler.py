@@ -94,4 +94,4 @@ def _present_chip(target: Target) -> Chip | None:
     from glasstile.runtime import devices
 
     device = devices.current(None if target.kind == "auto" else target.kind)
-    return device.chip if device else None
+    return device.trusted(device.chip) if device and device.chip else None

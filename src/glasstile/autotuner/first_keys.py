@@ -21,7 +21,8 @@ _DEFAULT_TOLERANCE = 0.01
 _TARGETS = {  # that release compiled for a relative of these chips
     **dict.fromkeys(("cuda:sm_87", "cuda:sm_88"), "cuda:sm_86"),
     **dict.fromkeys(("cuda:sm_101", "cuda:sm_103", "cuda:sm_110"), "cuda:sm_100"),
-    "cuda:sm_121": "cuda:sm_120",
+    **dict.fromkeys(("cuda:sm_100a", "cuda:sm_101a", "cuda:sm_103a", "cuda:sm_110a"), "cuda:sm_100"),
+    **dict.fromkeys(("cuda:sm_121", "cuda:sm_120a", "cuda:sm_121a"), "cuda:sm_120"),
 }
 
 

@@ -55,6 +55,7 @@ def find_site(spelling: str, ordinal: int | None) -> Site:
     chip = target.chip or device.chip
     if chip:
         check_fits(chip, device)
+        device.trusted(chip)  # so that the probes run once, and not in each worker
     return Site(str(Target(device.place.platform, chip)), _model(device), device.ordinal)
 
 

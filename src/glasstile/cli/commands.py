@@ -169,6 +169,15 @@ def info() -> None:
     print(describe_installation())
 
 
+@app.command()
+def selftest(target: Target = None) -> None:
+    """Check each kind of instruction on each GPU, against known results."""
+    from glasstile import selftest as probes
+
+    if not probes.run(target):
+        raise typer.Exit(1)
+
+
 def _show_as_python_would(failure: Exception) -> None:
     """From the first frame in the user's files on. A failure that has none is ours, and is shown whole."""
     frames = failure.__traceback__

@@ -40,7 +40,8 @@ class Chip:
     stmatrix, vector_atomics    Hopper's matrix store and its two- and four-wide float atomics
     sm_90                       the other register-level instructions that came with Hopper and stayed
     tma, cluster                the copy engine and block clusters, of Hopper and later chips
-    wgmma                       Hopper's own warpgroup product, with register budgets
+    setmaxnreg                  register budgets. Only with them does the compiler choose TMA and a producer by itself
+    wgmma                       Hopper's own warpgroup product
     mfma                        CDNA's wave-wide product
 
     `sm_count` is that of the chip's usual card. It is for choices that affect speed only: a launch asks the device.
@@ -118,7 +119,7 @@ _SM_100 = Chip(
     "sm_100", "nvidia", 32, 227 * KIB, 228 * KIB, 2048, _SINCE_HOPPER, sm_count=148, rates=Rates(2048)
 )  # B200
 _SM_90A = replace(
-    _SM_100, name="sm_90a", features=_SINCE_HOPPER | {"wgmma"}, sm_count=132, l2_bytes=60 * MIB
+    _SM_100, name="sm_90a", features=_SINCE_HOPPER | {"setmaxnreg", "wgmma"}, sm_count=132, l2_bytes=60 * MIB
 )  # H100 SXM
 _SM_120 = replace(_SM_89, name="sm_120", features=_SINCE_HOPPER, sm_count=170)  # RTX 5090
 _GFX90A = Chip(
@@ -127,18 +128,26 @@ _GFX90A = Chip(
 )  # fmt: skip
 _GFX942 = replace(_GFX90A, name="gfx942", sm_count=304)  # MI300X
 
-CHIPS = {chip.name: chip for chip in (_SM_80, _SM_86, _SM_89, _SM_90A, _SM_100, _SM_120, _GFX90A, _GFX942)}
+
+def _with_own_instructions(chip: Chip) -> tuple[Chip, Chip]:
+    """Return a Blackwell chip, and its `a` variant, whose code runs on no other."""
+    own = {"setmaxnreg"}
+    return chip, replace(chip, name=f"{chip.name}a", features=chip.features | own)
+
+
+_BLACKWELL = (*_with_own_instructions(_SM_100), *_with_own_instructions(_SM_120))
+_THOR = replace(_SM_100, threads_per_sm=1536, blocks_per_sm=24, sm_count=20)
+
+CHIPS = {chip.name: chip for chip in (_SM_80, _SM_86, _SM_89, _SM_90A, *_BLACKWELL, _GFX90A, _GFX942)}
 RELATIVES = {  # they take the source of a chip above, but have machine code and limits of their own
     chip.name: chip
     for chip in (
         replace(_SM_80, name="sm_87", threads_per_sm=1536, blocks_per_sm=16, sm_count=16),  # Jetson AGX Orin
         replace(_SM_86, name="sm_88"),
-        replace(_SM_100, name="sm_103"),  # B300
-        *(
-            replace(_SM_100, name=name, threads_per_sm=1536, blocks_per_sm=24, sm_count=20)
-            for name in ("sm_101", "sm_110")
-        ),
-        replace(_SM_120, name="sm_121", sm_count=48),  # DGX Spark
+        *_with_own_instructions(replace(_THOR, name="sm_101")),
+        *_with_own_instructions(replace(_SM_100, name="sm_103")),  # B300
+        *_with_own_instructions(replace(_THOR, name="sm_110")),
+        *_with_own_instructions(replace(_SM_120, name="sm_121", sm_count=48)),  # DGX Spark
     )
 }
 ALLOCATION_ALIGNMENT_BYTES = 256  # of global memory. A copy of a tensor keeps its address modulo this

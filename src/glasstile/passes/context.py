@@ -57,10 +57,10 @@ class Context:
     overlapping: bool = False
 
     def __post_init__(self) -> None:
-        if self.chip.has("tma") and not self.chip.has(
-            "wgmma"
-        ):  # the schedules that choose TMA are tuned on Hopper only
-            object.__setattr__(self, "options", replace(self.options, tma=False))
+        if self.chip.has("tma") and not self.chip.has("wgmma"):
+            # Multicast and turns at the tensor cores are known to pay only on Hopper, and sm_120 emulates the first.
+            tma = self.options.tma and self.chip.has("setmaxnreg")
+            object.__setattr__(self, "options", replace(self.options, tma=tma, multicast=False, take_turns=False))
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import c_int, c_size_t, c_void_p
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 from glasstile.diagnostics import ArgumentError, Error
-from glasstile.isa.chips import CHIPS
+from glasstile.isa.chips import CHIPS, Chip
+from glasstile.runtime import probes, toolchains
+from glasstile.runtime.cache import key as cache_key
 from glasstile.runtime.driver import Cuda, Driver, Hip
 from glasstile.runtime.targets import chip_named
 from glasstile.runtime.tensors import Place
@@ -30,7 +32,7 @@ class Device:
         self.driver, self.ordinal, self.place = driver, ordinal, Place(driver.PLATFORM, ordinal)
         self.architecture = driver.architecture(ordinal)
         self.sm_count = driver.attribute(driver.SM_COUNT_ATTRIBUTE, ordinal)
-        self.chip = chip_named(self.architecture)
+        self.chip = chip_named(f"{self.architecture}a") or chip_named(self.architecture)
         if self.chip and self.chip.name not in CHIPS and isinstance(driver, Cuda):
             self.chip = replace(self.chip, sm_count=self.sm_count, **driver.limits(ordinal))
         self._modules: dict[bytes, int] = {}
@@ -39,6 +41,23 @@ class Device:
 
     def __str__(self) -> str:
         return f"{self.place} ({self.architecture})"
+
+    def trusted(self, chip: Chip) -> Chip:
+        """Return `chip` without the features that fail their probes on this GPU. Asking may run the probes."""
+        probed = any(chip.has(each.feature) for each in probes.PROBES)
+        return replace(chip, features=chip.features - self.failed_features) if probed else chip
+
+    @cached_property
+    def failed_features(self) -> frozenset[str]:
+        if self.chip is None or self.chip.capability < probes.FIRST_UNPROVEN:
+            return frozenset()
+        return probes.failed_features(self.chip, self.ordinal, self.probes_key)
+
+    @property
+    def probes_key(self) -> str:
+        assert self.chip is not None
+        model, version = self.driver.device_name(self.ordinal), self.driver.query("DriverGetVersion", c_int)
+        return cache_key("probes", model, self.architecture, version, toolchains.version(self.chip))
 
     def using(self) -> AbstractContextManager[None]:
         return self.driver.using(self.ordinal)

@@ -138,6 +138,5 @@ def check_fits(chip: Chip, device: Device) -> str | None:
     return None if device.chip.name == chip.name else device.chip.name
 
 
-def _runs_on(chip: Chip, newer: Chip) -> bool:
-    are_nvidias = chip.vendor == newer.vendor == "nvidia"
-    return are_nvidias and chip.features <= newer.features and chip.capability <= newer.capability
+def _runs_on(chip: Chip, other: Chip) -> bool:
+    return chip.vendor == other.vendor == "nvidia" and chip.features <= other.features

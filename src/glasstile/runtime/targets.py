@@ -46,7 +46,8 @@ def chip_named(name: str) -> Chip | None:
     if name in ("sm_90", "sm_90a"):
         return CHIPS["sm_90a"]
     if recent := re.fullmatch(r"(sm_[12]\d\d)[af]?", name):
-        return CHIPS.get(recent[1]) or RELATIVES.get(recent[1]) or replace(CHIPS["sm_120"], name=recent[1])
+        known = CHIPS | RELATIVES
+        return known.get(name) or known.get(recent[1]) or replace(CHIPS["sm_120"], name=recent[1])
     return CHIPS.get(name) or RELATIVES.get(name)
 
 

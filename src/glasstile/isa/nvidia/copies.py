@@ -80,17 +80,21 @@ def _placeholders(first: int, count: int) -> str:
 class TmaLoad(_Transfer):
     """`(shared, tensor_map, barrier, *coordinates)`, fastest coordinate first: load one box, and count its bytes on
     the barrier. With a `multicast` mask of ranks, it lands and counts at the same addresses in each of those blocks.
+
+    A load `within_block` names its addresses as the block's own, without which sm_120 calls a routine of the driver.
     """
 
     rank: int
     multicast: int = 0
+    within_block: bool = False
     name, needs = "tma.load", "tma"
 
     @property
     def text(self) -> str:
         mode, mask = (".multicast::cluster", f", {self.multicast}") if self.multicast else ("", "")
+        space = "cta" if self.within_block else "cluster"
         return (
-            f"cp.async.bulk.tensor.{self.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{mode}"
+            f"cp.async.bulk.tensor.{self.rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{mode}"
             f" [%0], [%1, {{{_placeholders(3, self.rank)}}}], [%2]{mask};"
         )
 

@@ -142,7 +142,7 @@ class SetMaxRegisters(Ordering):
 
     count: int
     increase: bool
-    name, needs = "setmaxnreg", "wgmma"
+    name, needs = "setmaxnreg", "setmaxnreg"
     warp_wide = True
 
     @property

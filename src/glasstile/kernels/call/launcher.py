@@ -66,7 +66,7 @@ class Launcher:
         if chip is None:
             fix = f"use sm_80 or newer, gfx90a or gfx942, {USE_SIMULATOR}"
             raise ArgumentError("device", f"glasstile has no back end for {device}", fix=fix)
-        case = Case(chip, assemble_for=check_fits(chip, device))
+        case = Case(assemble_for=check_fits(chip, device), chip=device.trusted(chip))
         variant = call.variant
 
         def load(unaligned: frozenset[int], sharing: Sharing) -> LoadedPlan:

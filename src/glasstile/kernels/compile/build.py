@@ -152,7 +152,7 @@ class Build:
         """A digest of all that decides the code, wherever in its file the function stands."""
         calls = (stmt for kernel in self.traced.kernels for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
         instructions = [re.sub(r" at 0x[0-9a-fA-F]+>", ">", repr(call.instruction)) for call in calls]
-        case = self.chip.name, sorted(self.case.unaligned), self.case.sharing
+        case = self.chip.name, sorted(self.chip.features), sorted(self.case.unaligned), self.case.sharing
         return cache.key([text for text, _ in self._lines], instructions, self.config.options, case)
 
     @lazy

@@ -24,6 +24,8 @@ from glasstile.passes.lower.parallel import in_registers, lower_parallel
 from glasstile.passes.lower.tma import TensorMaps, copy_bytes, lower_tma
 from glasstile.passes.lower.vectors import vectorize_loops
 
+_EMULATES_CLUSTER_LOADS = 120  # the compute capability
+
 
 def _arrival(stmt: ir.Stmt) -> ir.Expr | None:
     return stmt.inputs[0] if ir.is_call(stmt, MbarrierArrive) else None
@@ -91,10 +93,12 @@ class _Lowering:
         """Lower adjacent TMA loads. They announce their bytes together, with the arrival that follows them if any."""
         expected: dict[ir.Expr, int] = {}
         issued: list[ir.Stmt] = []
+        chip = self.context.chip
+        within_block = chip.has("setmaxnreg") and chip.capability >= _EMULATES_CLUSTER_LOADS
         for copy in copies:
             assert isinstance(copy, ir.Copy) and copy.barrier is not None
             expected[copy.barrier] = expected.get(copy.barrier, 0) + copy_bytes(copy)
-            issued += lower_tma(copy, place.facts, self.maps, self.kernel.cluster)
+            issued += lower_tma(copy, place.facts, self.maps, self.kernel.cluster, within_block)
         merged = None if arrival is None else _arrival(arrival)
         announced = [
             ir.Call(

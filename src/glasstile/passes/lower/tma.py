@@ -187,7 +187,8 @@ def why_not_tma(copy: ir.Copy, facts: Facts, context: Context) -> str | None:
     if not context.chip.has("tma"):
         return f"{context.chip} has no TMA"
     if copy.engine is not ir.Engine.TMA and not (context.options.tma and copy.allow_tma):
-        return "TMA is turned off" if context.chip.has("wgmma") else f"on {context.chip} only `T.tma_copy` uses TMA"
+        chosen = context.chip.has("setmaxnreg")
+        return "TMA is turned off" if chosen else f"on {context.chip} only `T.tma_copy` uses TMA"
     if (region.buffer.scope, tile.buffer.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED):
         return "it is not between global and shared memory"
     if region.buffer.dtype != tile.buffer.dtype:
@@ -254,7 +255,7 @@ def _coordinate(value: ir.Expr, size: Any, facts: Facts) -> ir.Expr:
     return facts.simplify(ir.cast(value, ir.INT32))
 
 
-def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1) -> ir.Body:
+def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1, within_block: bool = False) -> ir.Body:
     """Return what one thread executes for a copy that `why_not_tma` accepts.
 
     The caller announces its bytes to the mbarrier, or commits its group.
@@ -283,7 +284,7 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1) -
             call = ir.Call(TmaStore(len(dimensions), copy.adds), (tensor_map, address, *coordinates), loc=copy.loc)
         else:
             assert copy.barrier is not None
-            load = TmaLoad(len(dimensions), (1 << CLUSTER) - 1 if multicast else 0)
+            load = TmaLoad(len(dimensions), (1 << CLUSTER) - 1 if multicast else 0, within_block and not multicast)
             call = ir.Call(load, (address, tensor_map, copy.barrier, *coordinates), loc=copy.loc)
         calls.append(call)
     return _by_lowest(calls, TmaLoad(len(dimensions), copy.mask), cluster) if copy.mask else tuple(calls)

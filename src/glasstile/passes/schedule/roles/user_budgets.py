@@ -17,7 +17,7 @@ def _budget(stmt: ir.Stmt) -> SetMaxRegisters | None:
 
 
 def _can_be_granted(kernel: ir.Kernel, context: Context) -> bool:
-    if not context.chip.has("wgmma") or kernel.threads % WARPGROUP:
+    if not context.chip.has("setmaxnreg") or kernel.threads % WARPGROUP:
         return False
     start = context.chip.register_limit(kernel.threads, kernel.min_blocks) // REGISTER_STEP * REGISTER_STEP
     counts: dict[int, int] = {}

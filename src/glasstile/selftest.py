@@ -1,0 +1,199 @@
+"""The kernels of the probes in `runtime.probes`, and `glasstile selftest`.
+
+Inputs are small random integers, so each result is exact in any order of summation, and outputs start as NaN.
+"""
+
+# mypy: ignore-errors
+# The annotations of a kernel's parameters are values, which a type checker cannot read.
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import glasstile as gt
+import glasstile.language as T
+from glasstile.isa.chips import Chip
+from glasstile.runtime import devices, probes
+from glasstile.runtime.launches import check_fits
+from glasstile.runtime.targets import Target, parse_target
+from glasstile.runtime.tensors import Place
+
+_TYPES = {
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float32": np.float32,
+    "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
+    "float8_e5m2": ml_dtypes.float8_e5m2,
+}
+_MANY_TILES = 400  # more than two for each multiprocessor of any card, so that blocks persist
+
+
+class Trial(NamedTuple):
+    """A kernel whose last parameter is its float32 output."""
+
+    name: str
+    function: Any
+    inputs: tuple[Any, ...]
+    expected: Any
+
+
+def _integers(dtype: str, *shapes: tuple[int, ...]) -> list[Any]:
+    rng = np.random.default_rng(0)
+    return [rng.integers(-2, 3, shape).astype(np.float32).astype(_TYPES[dtype]) for shape in shapes]
+
+
+def matmul(
+    tile: tuple[int, int, int], threads: int, dtype: str = "float16", transposed: str = "B", tiles: int = 2
+) -> Trial:
+    """A pipelined product with ragged edges. `transposed` holds the names of the operands that are."""
+    (tm, tn, tk), flip_a, flip_b = tile, "A" in transposed, "B" in transposed
+    m, n, k = tiles * tm - 16, tn + 16 * (tiles == 2), 5 * tk + 16
+    a_shape, b_shape = (k, m) if flip_a else (m, k), (n, k) if flip_b else (k, n)
+
+    @T.prim_func
+    def product(A: T.Tensor(a_shape, dtype), B: T.Tensor(b_shape, dtype), C: T.Tensor((m, n), "float32")):
+        with T.Kernel(T.ceildiv(n, tn), tiles, threads=threads) as (col, row):
+            a = T.alloc_shared((tk, tm) if flip_a else (tm, tk), dtype)
+            b = T.alloc_shared((tn, tk) if flip_b else (tk, tn), dtype)
+            total = T.alloc_fragment((tm, tn), "float32")
+            T.clear(total)
+            for step in T.Pipelined(T.ceildiv(k, tk), num_stages=3):
+                T.copy(A[step * tk, row * tm] if flip_a else A[row * tm, step * tk], a)
+                T.copy(B[col * tn, step * tk] if flip_b else B[step * tk, col * tn], b)
+                T.gemm(a, b, total, transpose_A=flip_a, transpose_B=flip_b)
+            T.copy(total, C[row * tm, col * tn])
+
+    a, b = _integers(dtype, a_shape, b_shape)
+    expected = (a.T if flip_a else a).astype(np.float32) @ (b.T if flip_b else b).astype(np.float32)
+    return Trial(f"a {dtype} matmul in tiles of {tm} x {tn} x {tk}", product, (a, b), expected)
+
+
+def chain(rows: int, threads: int, dtype: str = "float16") -> Trial:
+    """Attention's pattern: one product's result is the next one's operand, and a running sum is rescaled."""
+    length, width = 256, 64
+
+    @T.prim_func
+    def chained(
+        Q: T.Tensor((rows, width), dtype), K: T.Tensor((length, width), dtype), Y: T.Tensor((rows, width), "float32")
+    ):
+        with T.Kernel(1, threads=threads):
+            q, k = T.alloc_shared((rows, width), dtype), T.alloc_shared((width, width), dtype)
+            score, mix = T.alloc_fragment((rows, width), "float32"), T.alloc_fragment((rows, width), "float32")
+            weight = T.alloc_fragment((rows, width), dtype)
+            T.copy(Q, q)
+            T.clear(mix)
+            for step in T.Pipelined(length // width, num_stages=2):
+                T.copy(K[step * width, 0], k)
+                T.clear(score)
+                T.gemm(q, k, score, transpose_B=True)
+                for i, j in T.Parallel(rows, width):
+                    weight[i, j] = T.min(T.max(score[i, j], -4), 4)
+                    mix[i, j] *= 2
+                T.gemm(weight, k, mix, transpose_B=True)
+            T.copy(mix, Y)
+
+    q, k = _integers(dtype, (rows, width), (length, width))
+    expected = np.zeros((rows, width), np.float32)
+    for keys in k.astype(np.float32).reshape(-1, width, width):
+        expected = 2 * expected + (q.astype(np.float32) @ keys.T).clip(-4, 4) @ keys.T
+    return Trial(f"two chained {dtype} products of {rows} rows in {threads} threads", chained, (q, k), expected)
+
+
+def _relay(cluster: int) -> Trial:
+    """TMA loads a ragged tile and stores it again. The blocks of a cluster signal each other in between."""
+
+    @T.prim_func
+    def relay(X: T.Tensor((120, 64), "float32"), Y: T.Tensor((120, 64), "float32")):
+        with T.Kernel(4, threads=64, cluster_dims=cluster) as row:
+            tile, landed, met = T.alloc_shared((32, 64), "float32"), T.alloc_barrier(64), T.alloc_barrier(64)
+            T.tma_copy(X[row * 32, 0], tile, barrier=landed)
+            T.mbarrier_arrive(landed)
+            T.mbarrier_wait_parity(landed, 0)
+            if cluster > 1:
+                T.mbarrier_arrive(met, 1 - row % 2)
+                T.mbarrier_wait_parity(met, 0)
+            T.tma_copy(tile, Y[row * 32, 0])
+            T.tma_store_wait()
+
+    (x,) = _integers("float32", (120, 64))
+    return Trial(f"a copy in clusters of {cluster}", relay, (x,), x)
+
+
+def _pipelines(tiles: int) -> Iterator[Trial]:
+    yield matmul((128, 128, 32), 128, "bfloat16", "")
+    yield matmul((128, 256, 32), 256, tiles=tiles)
+    yield matmul((64, 64, 128), 128, "float8_e4m3fn")
+    yield chain(128, 256)
+
+
+# For each feature: an instruction that some of its trials must hold, and the trials for a number of tiles.
+_TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
+    "mma": ("mma.sync", _pipelines),
+    "tma": ("cp.async.bulk.tensor", lambda _: [_relay(1)]),
+    "cluster": ("mapa", lambda _: [_relay(2)]),
+    "setmaxnreg": ("setmaxnreg", _pipelines),
+}
+
+
+def problem_with(feature: str, target: Target) -> str:
+    """Run one probe in this process, with no feature that other probes vouch for but those that it needs."""
+    assert target.chip is not None
+    kept = next(((feature, *each.needs) for each in probes.PROBES if each.feature == feature), ())
+    others = {"wgmma", *(each.feature for each in probes.PROBES)}.difference(kept)
+    target = replace(target, chip=replace(target.chip, features=target.chip.features - others))
+    (instruction, trials), is_used = _TRIALS[feature], False
+    for trial in trials(_MANY_TILES if target.is_gpu else 3):
+        result = np.full(trial.expected.shape, np.nan, np.float32)
+        try:
+            kernel = gt.compile(trial.function, target=target)
+            kernel(*trial.inputs, result)
+        except gt.Error as error:
+            return f"{trial.name}: {error.message}"
+        if wrong := np.count_nonzero(result != trial.expected):
+            return f"{trial.name}: {wrong} of {result.size} elements are wrong"
+        is_used |= instruction in kernel.stages["source"]
+    return "" if is_used else f"no kernel of the probe holds `{instruction}`"
+
+
+def serve(feature: str, spelling: str, ordinal: str) -> None:
+    """What a probe's process runs."""
+    target = parse_target(spelling)
+    device = devices.device(Place("cuda", int(ordinal))) if target.is_gpu else None
+    if device:
+        device.failed_features = frozenset()
+    with device.using() if device else nullcontext():
+        print(probes.STARTED, flush=True)
+        print(problem_with(feature, target) or probes.PASSED, flush=True)
+
+
+def _show(chip: Chip, kind: str, ordinal: int) -> list[probes.Outcome]:
+    outcomes = []
+    for outcome in probes.run_all(chip, kind, ordinal, baseline=True):
+        print(f"  {outcome.probe.what:28}{f'FAILED: {outcome.problem}' if outcome.problem else 'passed'}", flush=True)
+        outcomes.append(outcome)
+    return outcomes
+
+
+def run(spelling: str | None = None) -> bool:
+    """Print the outcome of each probe on each GPU, or on a simulated chip, and return whether all passed."""
+    target = parse_target(spelling or "cuda")
+    if target.kind == "hip" or target.default_chip.vendor != "nvidia":
+        raise gt.CompileError("target", "the self-test is for NVIDIA's chips", fix='use "cuda" or "sim:sm_100a"')
+    if target.kind == "sim":
+        print(f"{target.default_chip} in the simulator")
+        return not any(each.problem for each in _show(target.default_chip, "sim", 0))
+    outcomes = []
+    for ordinal in range(devices.driver("cuda").device_count):
+        device = devices.device(Place("cuda", ordinal))
+        chip = target.chip or device.chip or target.default_chip
+        check_fits(chip, device)
+        print(f"{chip} on {device}, {device.driver.device_name(ordinal)}")
+        outcomes.append(_show(chip, "cuda", ordinal))
+        if chip == device.chip:
+            probes.remember(device.probes_key, outcomes[-1])
+    return not any(each.problem for each in itertools.chain(*outcomes))
