@@ -92,7 +92,7 @@ class TmaLoad(_Transfer):
     @property
     def text(self) -> str:
         mode, mask = (".multicast::cluster", f", {self.multicast}") if self.multicast else ("", "")
-        space = "cta" if self.within_block else "cluster"
+        space = "cta" if self.within_block and not self.multicast else "cluster"
         return (
             f"cp.async.bulk.tensor.{self.rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{mode}"
             f" [%0], [%1, {{{_placeholders(3, self.rank)}}}], [%2]{mask};"
