@@ -59,7 +59,7 @@ def test_fast_plans_need_nothing_else(product, where, plan):
 @pytest.mark.parametrize(
     ("product", "where", "kind", "reason"),
     [
-        (gemm(32, 64, 64), {}, "mma", "M = 32 is not a multiple of 64"),
+        (gemm(32, 32, 64), {}, "mma", "M = 32 is not a multiple of 64"),
         (gemm(64, 64, 64), {"threads": 64}, "mma", "not whole warpgroups"),
         (gemm(64, 64, 64), {"threads": 100}, "fma", "not whole warps"),
         (gemm(20, 8, 16), {"chip": "sm_80", "threads": 32}, "mma", "padded to 32 x 8 x 16"),

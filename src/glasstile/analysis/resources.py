@@ -95,10 +95,12 @@ def fragment_budget_bytes(kernel: ir.Kernel, chip: Chip) -> int:
 
 
 def stages_asked(kernel: ir.Kernel) -> dict[ir.Buffer, int]:
-    """Return the stages that the pipelined loops ask for, for each buffer that one of them writes."""
+    """Return the stages that the pipelined loops ask for, for each buffer that one of them loads."""
     stages: dict[ir.Buffer, int] = {}
     for loop in (each for each in ir.walk(kernel.body) if isinstance(each, ir.For) and each.stages > 1):
-        stages.update({root: max(stages.get(root, 1), loop.stages) for root in ir.roots_written(loop)})
+        operations = (stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.TileOp))
+        loads = [stmt for stmt in operations if any(root.scope is ir.Scope.GLOBAL for root in ir.roots_read(stmt))]
+        stages.update({root: max(stages.get(root, 1), loop.stages) for root in ir.roots_written(*loads)})
     return stages
 
 
