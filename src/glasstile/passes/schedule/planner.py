@@ -24,6 +24,7 @@ from glasstile.passes.schedule.loads.prefetch import take_early_loads
 from glasstile.passes.schedule.loads.private_tiles import with_private_tiles
 from glasstile.passes.schedule.loads.read_ahead import take_scalar_reads
 from glasstile.passes.schedule.model.steps import Channel, EarlyLoad, LoopSchedule
+from glasstile.passes.schedule.model.uses import loaded_root
 from glasstile.passes.schedule.ordering.loop import plan_loop, split_guards
 from glasstile.passes.schedule.ordering.overlap import LoopBody
 from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers
@@ -84,6 +85,9 @@ class _Scheduler:
                 dependences, lambda root: min(tile_depth(loop, root), self.most), self.produced, self.context
             )
             self.rings.update(load.into for load in early if load.depth)
+        elif any(root and root not in self.produced for root in map(loaded_root, ir.walk(body))):
+            why = "the kernel waits for its own copies or places its own barriers; leave both to the compiler"
+            remark("pipeline", "not-pipelined", f"the loop's loads are not started early: {why}", loop.loc, slow=True)
         if loop.stages > 1 and self.context.options.read_ahead:
             body, reads, before = take_scalar_reads(body, dependences)
             early += reads

@@ -7,6 +7,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.dependence import overwritten, users
 from glasstile.analysis.groups import Place, rewrite_kernel
+from glasstile.passes.schedule.model.rings import can_be_ring
 from glasstile.passes.schedule.model.uses import loaded_root, uses
 
 
@@ -36,7 +37,8 @@ def with_private_tiles(kernel: ir.Kernel, kept: set[ir.Buffer]) -> ir.Kernel:
     Only a tile that nothing else uses can become a ring. The allocator overlays the new tiles where they are not live
     together. The roots in `kept` are left as they are.
     """
-    if any(isinstance(stmt, ir.Role | ir.Break | ir.Continue) for stmt in ir.walk(kernel.body)):
+    jumps = any(isinstance(stmt, ir.Role | ir.Break | ir.Continue) for stmt in ir.walk(kernel.body))
+    if jumps or not kernel.implicit_barriers:
         return kernel
     live: dict[ir.Body, set[ir.Buffer]] = {}
 
@@ -45,7 +47,7 @@ def with_private_tiles(kernel: ir.Kernel, kept: set[ir.Buffer]) -> ir.Kernel:
         for root in dict.fromkeys(filter(None, map(loaded_root, body))):
             if root in kept or any(root in map(loaded_root, ir.walk(sum(ir.bodies(s), ()))) for s in body):
                 continue
-            found = uses(body, root)
+            found = uses(body, root) if can_be_ring(root, kernel) else []  # a pointer would keep the old tile
             for use, following in zip(found, [*found[1:], None]):
                 own = (*use.loads, *use.users)
                 if not use.whole or len(users(root, tuple(body[at] for at in own))) == len(users(root, kernel.body)):
