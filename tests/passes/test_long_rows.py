@@ -36,10 +36,30 @@ def test_a_softmax_over_a_vocabulary_spills_nothing_and_leaves_room_for_a_second
     assert "2 per multiprocessor" in str(kernel.resources[0]) and not any(each.slow for each in kernel.remarks)
 
 
-def test_a_row_is_read_from_its_tensor_once():
-    x = np.ones((1, LONG), np.float16)
-    lines = gt.compile(streams.softmax(1, LONG, threads=32), out_idx=1, target="sim:sm_90a").traffic(x)
-    assert sum(each.global_sectors for each in lines) == 2 * x.nbytes // 32
+def test_a_row_too_long_for_shared_memory_is_read_once_by_a_cluster():
+    func, x = streams.softmax(1, 131072, threads=256), integers(1, 131072, dtype=np.float16)
+    kernel = gt.compile(func, out_idx=1, target="sim:sm_90a")
+    np.testing.assert_allclose(kernel(x), softmax(x), rtol=2e-3, atol=1e-7)
+    assert sum(each.global_sectors for each in kernel.traffic(x)) < 2.01 * x.nbytes // 32
+    assert "cluster=4" in kernel.stages["clean_up"] and not any(each.slow for each in kernel.remarks)
+    assert "row-read-again" in {each.code for each in gt.compile(func, target="sim:sm_80").remarks if each.slow}
+
+
+def test_edges_that_are_longer_than_a_chunk():
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def centre(X: T.Tensor((rows, 13135), "int32"), Y: T.Tensor((rows, 13135), "int32")):
+        with T.Kernel(T.ceildiv(rows, 8), threads=32) as band:
+            x, total = T.alloc_fragment((8, 13135), "int32"), T.alloc_fragment(8, "int32")
+            T.copy(X[band * 8, 0], x)
+            T.reduce_sum(x, total, dim=1)
+            for i, j in T.Parallel(8, 13135):
+                Y[band * 8 + i, j] = x[i, j] - total[i]
+
+    x = integers(8, 13135, dtype=np.int32)
+    kernel = expect(centre, "sim:sm_90a", (x,), x - x.sum(1, keepdims=True, dtype=np.int32))
+    assert "cluster=4" in kernel.stages["clean_up"]
 
 
 def test_a_layer_norm(target):
@@ -50,7 +70,7 @@ def test_a_layer_norm(target):
     assert codes(func) == {"streamed-fragment"}
 
 
-@pytest.mark.parametrize("columns", [ODD, 70001], ids=["kept whole", "kept in part"])
+@pytest.mark.parametrize("columns", [ODD, 70001], ids=["in one block", "in a cluster, or kept in part"])
 def test_a_cross_entropy_that_leaves_its_gradient_in_place(target, columns):
     @T.prim_func
     def loss(X: T.Tensor((2, columns), "float32"), Label: T.Tensor(2, "int32"), Loss: T.Tensor(2, "float32")):

@@ -19,6 +19,7 @@ class Options:
     implicit_barriers: bool = True
     vectorize: bool = True  # accesses of up to 16 bytes
     stream_fragments: bool = True  # fragments too large for registers are computed in chunks
+    cluster_rows: bool = True  # a streamed row that shared memory cannot hold is spread over a cluster
     evict_first: bool = True  # a tensor larger than L2 that is read once does not push other data out
     async_copy: bool = True  # cp.async in pipelined loops
     read_ahead: bool = True  # scales and the like are read an iteration early

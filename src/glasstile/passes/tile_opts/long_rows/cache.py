@@ -17,7 +17,7 @@ from glasstile.passes.layouts.peel import find_peeling, with_axis
 
 @dataclass(frozen=True)
 class RowCache:
-    """Holds `load` of `loop` for the first `length` values of `var`, and for all values of the variables `rows`.
+    """Holds `load` of `loop` for `length` values of `var` from `start` on, and for all values of its other variables.
 
     Each row lies as far from a 16-byte boundary as it does in the tensor, so that both sides take wide accesses.
     """
@@ -25,6 +25,7 @@ class RowCache:
     loop: ir.Parallel
     var: ir.Var
     load: ir.Load
+    start: ir.Expr
     length: int
     buffer: ir.Buffer
     element: ir.Load
@@ -41,7 +42,7 @@ class RowCache:
         return load.buffer.scope is ir.Scope.GLOBAL and not load.buffer.physical and var in load.vars and is_fixed
 
     @staticmethod
-    def of(loop: ir.Parallel, var: ir.Var, load: ir.Load, length: int, facts: Facts) -> RowCache:
+    def of(loop: ir.Parallel, var: ir.Var, load: ir.Load, start: ir.Expr, length: int, facts: Facts) -> RowCache:
         width = VECTOR_BYTES // load.dtype.bytes
         rows = [(each, extent) for each, extent in zip(loop.vars, loop.dims) if each in load.vars and each is not var]
         reading = replace(loop, body=(ir.Let(ir.Var("value", load.dtype), load),))
@@ -52,16 +53,15 @@ class RowCache:
         size = math.prod(extents) * pitch
         buffer = ir.Buffer(f"{load.buffer.name}_row", load.dtype, (size,), ir.Scope.SHARED, loc=loop.loc)
         row = sum(each * step for (each, _), step in zip(rows, ir.row_major(extents)))
-        return RowCache(loop, var, load, length, buffer, ir.Load(buffer, (row * pitch + var + shift,)))
+        return RowCache(loop, var, load, start, length, buffer, ir.Load(buffer, (row * pitch + var - start + shift,)))
 
     def fill(self, facts: Facts, context: Context) -> ir.Body:
         """Return the statements that load the cache. With `cp.async`, all of it is in flight at once."""
         loop, loc = self.loop, self.loop.loc
         used = [(each, extent) for each, extent in zip(loop.vars, loop.dims) if each in self.load.vars]
         variables, extents = zip(*((each, self.length if each is self.var else extent) for each, extent in used))
-        copy = ir.Parallel(
-            variables, extents, (ir.Store(self.buffer, self.element.indices, self.load, loc=loc),), loc=loc
-        )
+        store = ir.Store(self.buffer, self.element.indices, self.load, loc=loc)
+        copy = ir.Parallel(variables, extents, (ir.substitute(store, {self.var: self.start + self.var}),), loc=loc)
         axis = variables.index(self.var)
         if (peeling := find_peeling(copy, axis, facts)) is None:
             main, edges = with_axis(copy, axis, self.length, self.var), []
@@ -77,7 +77,7 @@ class RowCache:
 
 
 def from_caches(stmt: ir.Stmt, caches: Sequence[RowCache], limit: int) -> ir.Stmt:
-    """Return `stmt` with its loads taken from those of its caches that hold all the positions below `limit`."""
+    """Return `stmt` with its loads taken from those of its caches that hold `limit` positions or more."""
     held: dict[ir.Expr, ir.Expr] = {
         each.load: each.element for each in caches if each.loop is stmt and limit <= each.length
     }

@@ -21,6 +21,7 @@ from glasstile.analysis.uniformity import Uniformity
 from glasstile.arith import Facts
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.tile_opts.long_rows.cache import RowCache, from_caches
+from glasstile.passes.tile_opts.long_rows.cluster import Share, in_order
 from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Cut
 from glasstile.passes.tile_opts.long_rows.sweeps import Sweep, SweepWriter, filling_only, runs_along
 from glasstile.passes.tile_opts.tiles import copy_whole, temporary
@@ -153,46 +154,53 @@ class SweepPlan:
             if not is_alone and not _touches_own_elements(root, steps, self.cut):
                 raise CannotStream(f"this line writes `{root.name}`, which another chunk may also touch", stmt.loc)
 
-    def _caches(self, cache_bytes: int, facts: Facts) -> list[RowCache]:
-        """Return a cache for each row of a tensor that is this block's own, and that more than one sweep reads."""
+    def _rows_to_cache(self) -> Iterator[tuple[ir.Parallel, ir.Var, ir.Load]]:
+        """Yield each load of a tensor's row that is this block's own, and that more than one sweep makes."""
         whole = [each for each in self.sweeps.values() if each.position is None]
-        rows = []
-        for stmt in self.body:
-            sweeps = sum(stmt in each.steps for each in whole)
-            if sweeps > 1 and isinstance(stmt, ir.Parallel) and (var := self.cut.variable(stmt)) is not None:
-                for load, when in load_conditions(
-                    sum((filling_only(each, self.cut) for each in stmt.body), ())
-                ).items():
-                    is_whole = when is ir.TRUE and stmt.dims[stmt.vars.index(var)] == self.cut.length
-                    is_safe = is_whole or storage(load.buffer) not in self.changing
-                    is_own = not load.vars <= set(stmt.vars) or storage(load.buffer) in self.changing
-                    if (
-                        is_safe
-                        and is_own
-                        and RowCache.can_hold(stmt, var, load)
-                        and storage(load.buffer) not in writes(stmt)
-                    ):
-                        rows.append((stmt, var, load))
-        position_bytes = sum(RowCache.bytes_per_position(*each) for each in rows)
-        length = cache_bytes // max(position_bytes, 1) - 2 * VECTOR_BYTES
-        if length < self.cut.length:
-            length -= length % VECTOR_BYTES
-            if length * position_bytes < _MIN_CACHED_BYTES:
-                return []
-        return [RowCache.of(*each, min(length, self.cut.length), facts) for each in rows]
+        for loop in (stmt for stmt in self.body if sum(stmt in each.steps for each in whole) > 1):
+            if not isinstance(loop, ir.Parallel) or (var := self.cut.variable(loop)) is None:
+                continue
+            filling = tuple(each for stmt in loop.body for each in filling_only(stmt, self.cut))
+            for load, when in load_conditions(filling).items():
+                is_constant = storage(load.buffer) not in self.changing
+                is_certain = when is ir.TRUE and loop.dims[loop.vars.index(var)] == self.cut.length
+                is_wanted = not load.vars <= set(loop.vars) if is_constant else is_certain
+                if is_wanted and RowCache.can_hold(loop, var, load) and storage(load.buffer) not in writes(loop):
+                    yield loop, var, load
 
-    def write(self, size: int, cache_bytes: int, facts: Facts, context: Context) -> tuple[ir.Body, list[RowCache]]:
-        """Return the body with its sweeps in chunks of `size`, and the caches, which take at most `cache_bytes`."""
-        known = facts
+    def cached_positions(self, cache_bytes: int) -> int:
+        """Return how many positions `cache_bytes` hold of the rows that several sweeps read; all, without any."""
+        position_bytes = sum(RowCache.bytes_per_position(*each) for each in self._rows_to_cache())
+        length = cache_bytes // position_bytes - 2 * VECTOR_BYTES if position_bytes else self.cut.length
+        if length >= self.cut.length:
+            return self.cut.length
+        return length - length % VECTOR_BYTES if length * position_bytes >= _MIN_CACHED_BYTES else 0
+
+    def write(
+        self, size: int, cached: int, share: Share | None, facts: Facts, context: Context
+    ) -> tuple[ir.Body, list[RowCache]]:
+        """Return the body with its sweeps in chunks of `size`, and the caches, which hold up to `cached` positions."""
         for stmt in self.body:
-            known = known.after(stmt) if isinstance(stmt, ir.Let) else known
-        caches = self._caches(cache_bytes, known)
-        result: list[ir.Stmt] = []
+            facts = facts.after(stmt) if isinstance(stmt, ir.Let) else facts
+        start: ir.Expr = ir.ZERO
+        if share is not None:
+            facts, start = facts.ranging((share.rank, share.blocks)), share.start
+            cached = min(cached, share.length + VECTOR_BYTES)
+        caches = [RowCache.of(*each, start, cached, facts) for each in self._rows_to_cache() if cached]
+        steps: list[ir.Body] = []
         for position, stmt in enumerate(self.body):
-            result += (each for cache in caches if cache.loop is stmt for each in cache.fill(known, context))
+            steps += (cache.fill(facts, context) for cache in caches if cache.loop is stmt)
             if (sweep := self.sweeps.get(position)) is not None:
                 self._check_inputs(position, sweep, caches)
-                result += SweepWriter(sweep, self.cut, size, caches, known).write()
+                if share is not None and sweep.position is None:
+                    self._check_spread(sweep)
+                steps.append(SweepWriter(sweep, self.cut, size, caches, share, facts).write())
             elif not self.cut.effects(stmt):
-                result.append(stmt)
-        return tuple(result), caches
+                steps.append((stmt,) if share is None else share.stored_once(stmt))
+        return sum(steps, ()) if share is None else tuple(in_order(steps)), caches
+
+    def _check_spread(self, sweep: Sweep) -> None:
+        """Refuse to share out a sweep that leaves results on the chip, where the other blocks would lack them."""
+        for stmt in (each for each in sweep.consumers if not runs_along(each, self.cut)):
+            if any(root.scope is not ir.Scope.GLOBAL for root in self._results(stmt)):
+                raise CannotStream("this line leaves a result in one block", stmt.loc)

@@ -14,11 +14,13 @@ from glasstile.diagnostics import remark
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
 from glasstile.passes.layouts.infer import fragments_of, units
 from glasstile.passes.normalize.target import replace_kernel_buffers
+from glasstile.passes.tile_opts.long_rows.cache import RowCache
+from glasstile.passes.tile_opts.long_rows.cluster import CLUSTER_SIZES, Share, can_spread
 from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Cut
 from glasstile.passes.tile_opts.long_rows.plan import SweepPlan
 from glasstile.passes.tile_opts.tiles import as_element_loops, reading_before_writing
 
-_ROOMY_BYTES = 256  # of a thread's fragments; with more than this, it takes two vectors of each chunk and not one
+_AMPLE_BYTES = 256  # of a thread's fragments; with more than this, it takes two vectors of each chunk and not one
 _RESERVED_BYTES = 4096  # of shared memory, for the partial results of reductions
 _FEW_SWEEPS = 3  # are worth making just so that a second block fits on the multiprocessor
 _LARGE_SHARE = 4  # a fragment is large if it takes more than one part in so many of the registers
@@ -64,10 +66,11 @@ def _is_self_contained(body: ir.Body, cut: Cut) -> bool:
 class _Streamer:
     def __init__(self, kernel: ir.Kernel, cut: Cut, context: Context) -> None:
         self.kernel, self.cut, self.context = kernel, cut, context
-        self.sweeps, self.summary = 0, ""
+        self.sweeps, self.summary, self.is_read_again = 0, "", False
+        self.share: Share | None = None
 
     def chunk_size(self) -> int:
-        vectors = 2 if fragment_budget_bytes(self.kernel, self.context.chip) > _ROOMY_BYTES else 1
+        vectors = 2 if fragment_budget_bytes(self.kernel, self.context.chip) > _AMPLE_BYTES else 1
         size = max(self.kernel.threads * vectors * VECTOR_BYTES // 2 // self.cut.breadth, 1)
         is_contiguous = any(axis == len(each.shape) - 1 > 0 for each, axis in self.cut.axes.items())
         return ir.ceildiv(size, VECTOR_BYTES) * VECTOR_BYTES if is_contiguous or size > VECTOR_BYTES else size
@@ -90,18 +93,46 @@ class _Streamer:
         for earlier in body[: users[0]]:
             place = place.after(earlier)
         plan = SweepPlan(body[users[0] :], self.cut, self.kernel)
-        streamed, caches = plan.write(self.chunk_size(), self.cache_bytes(), place.facts, self.context)
-        self.sweeps = len(plan.sweeps)
-        self.summary = f"in {self.sweeps} sweep{'s' * (self.sweeps != 1)}"
+        is_free = can_spread(self.kernel, body[users[0] :], place.parents, self.context)
+        streamed, caches = (is_free and self.spread(plan, place)) or plan.write(
+            self.chunk_size(), plan.cached_positions(self.cache_bytes(1)), None, place.facts, self.context
+        )
+        self.sweeps, blocks = len(plan.sweeps), self.share.blocks if self.share else 1
+        self.summary = f"in {self.sweeps} sweep{'s' * (self.sweeps != 1)}" + f" by a cluster of {blocks}" * (blocks > 1)
         for cache in caches:
-            share = "" if cache.length >= self.cut.length else f"{100 * cache.length // self.cut.length}% of "
-            self.summary += f", with {share}its row of `{cache.load.buffer.name}` kept in shared memory"
+            percent = 100 * cache.length * blocks // self.cut.length
+            self.is_read_again |= percent < 99
+            part = f"{percent}% of " * (percent < 99)
+            self.summary += f", with {part}its row of `{cache.load.buffer.name}` kept in shared memory"
         return (*body[: users[0]], *streamed)
 
-    def cache_bytes(self) -> int:
+    def spread(self, plan: SweepPlan, place: Place) -> tuple[ir.Body, list[RowCache]] | None:
+        """Write the plan for the smallest cluster whose blocks leave shared memory for a second on the multiprocessor.
+
+        Returns `None` if one block does that alone, or if the plan cannot be shared out.
+        """
+        cached = plan.cached_positions(self.cache_bytes(2))
+        if not 0 < cached < self.cut.length:
+            return None
+        shares = [Share.of(blocks, self.cut.length) for blocks in CLUSTER_SIZES]
+        share = next((each for each in shares if each.length + VECTOR_BYTES <= cached), None)
+        if share is None:
+            share, cached = shares[-1], plan.cached_positions(self.cache_bytes(1))
+        if not share.length:
+            return None
+        try:
+            written = plan.write(self.chunk_size(), cached, share, place.facts, self.context)
+        except CannotStream:
+            return None
+        self.share = share
+        return written
+
+    def cache_bytes(self, blocks: int) -> int:
+        """Return the shared memory that is free for caches, with so many blocks on a multiprocessor."""
+        kernel = replace(self.kernel, min_blocks=max(self.kernel.min_blocks, blocks))
         has_scan = any(isinstance(stmt, ir.Scan) for stmt in ir.walk(self.kernel.body))
         staging_bytes = has_scan * 2 * self.chunk_size() * self.cut.breadth * max(e.dtype.bytes for e in self.cut.axes)
-        return free_shared_bytes(self.kernel, self.context.chip) - _RESERVED_BYTES - staging_bytes
+        return free_shared_bytes(kernel, self.context.chip) - _RESERVED_BYTES - staging_bytes
 
 
 def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context: Context) -> ir.Kernel:
@@ -123,7 +154,13 @@ def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context
             continue
         message = f"`{fragment.name}` takes too many registers, so it is computed a chunk at a time, {streamer.summary}"
         remark("layout", "streamed-fragment", message, fragment.loc)
-        return replace(kernel, body=body)
+        if streamer.is_read_again:
+            message = (
+                f"each sweep loads part of the source of `{fragment.name}` again; use a narrower type, or shorter rows"
+            )
+            remark("layout", "row-read-again", message, fragment.loc, slow=True)
+        kernel = replace(kernel, body=body)
+        return kernel if streamer.share is None else streamer.share.launched(kernel)
     raise refusal
 
 

@@ -12,6 +12,7 @@ from glasstile.arith import Facts
 from glasstile.passes.layouts.peel import Peeling, find_peeling
 from glasstile.passes.tile_opts import reductions, scans
 from glasstile.passes.tile_opts.long_rows.cache import RowCache, from_caches
+from glasstile.passes.tile_opts.long_rows.cluster import Share
 from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Chunk, Cut, OnChunk
 from glasstile.passes.tile_opts.tiles import parallel, temporary
 
@@ -47,12 +48,13 @@ def runs_along(stmt: ir.Stmt, cut: Cut) -> bool:
 class _Partials:
     """A reduction along the cut: each position of a chunk has a running result, and those are reduced at the end."""
 
-    def __init__(self, stmt: ir.Reduce, cut: Cut, size: int) -> None:
+    def __init__(self, stmt: ir.Reduce, cut: Cut, size: int, share: Share | None) -> None:
         self.stmt, shape, loc = stmt, cut.shape(stmt.src.buffer, size), stmt.loc
         self.partial = partial = temporary(stmt.dst.buffer, "so_far", ir.Scope.FRAGMENT, shape)
         start = ir.identity(stmt.op, partial.dtype)
         self.before = (parallel(shape, lambda at: ir.Store(partial, at, start, loc=loc), loc),)
-        self.after = (replace(stmt, src=ir.Region.whole(partial), op="sum" if stmt.op == "abssum" else stmt.op),)
+        last = replace(stmt, src=ir.Region.whole(partial), op="sum" if stmt.op == "abssum" else stmt.op)
+        self.after = (last,) if share is None else share.reduced(last)
 
     def on(self, chunk: OnChunk) -> ir.Body:
         stmt, terms = self.stmt, chunk.parts[self.stmt.src.buffer]
@@ -97,9 +99,15 @@ class _Carry:
 
 
 class SweepWriter:
-    """Writes one sweep as loops over chunks of `size` positions. `caches` replace loads of the loops that they name."""
+    """Writes one sweep as loops over chunks of `size` positions. `caches` replace loads of the loops that they name.
 
-    def __init__(self, sweep: Sweep, cut: Cut, size: int, caches: Sequence[RowCache], facts: Facts) -> None:
+    With a `share`, the block sweeps only its own stretch.
+    """
+
+    def __init__(
+        self, sweep: Sweep, cut: Cut, size: int, caches: Sequence[RowCache], share: Share | None, facts: Facts
+    ) -> None:
+        self.share = share
         self.sweep, self.cut, self.facts, self.loc = sweep, cut, facts, sweep.consumers[-1].loc
         self.caches = [each for each in caches if each.loop in sweep.steps]
         along = [each for each in sweep.steps if runs_along(each, cut)]
@@ -107,9 +115,14 @@ class SweepWriter:
         if len({each.reverse for each in self.scans}) > 1:
             raise CannotStream("it is scanned in both directions", self.scans[-1].loc)
         self.peeling = None if self.scans else self._peeling()
-        self.size = min(size, cut.length if self.peeling is None else self.peeling.length)
+        if share is not None:
+            aligned = self.peeling or Peeling(ir.ZERO, cut.length, 1)
+            self.peeling = replace(aligned, length=share.blocks * share.length)
+        self.length = share.length if share else self.peeling.length if self.peeling else cut.length
+        self.size = min(size, self.length)
+        largest = max(self.size, cut.length - self.peeling.length if self.peeling else 0)  # the edges are one chunk
         self.carried: Mapping[ir.Stmt, _Partials | _Carry] = {
-            **{each: _Partials(each, cut, self.size) for each in along if isinstance(each, ir.Reduce)},
+            **{each: _Partials(each, cut, largest, share) for each in along if isinstance(each, ir.Reduce)},
             **{each: _Carry(each, cut) for each in self.scans},
         }
 
@@ -130,7 +143,8 @@ class SweepWriter:
             return None
         return widest if all(each is not None and widest.aligns(each, self.facts) for each in found) else None
 
-    def _on(self, chunk: Chunk) -> ir.Body:
+    def _on(self, chunk: Chunk, reach: int) -> ir.Body:
+        """Return the steps for one chunk, which lies within the first `reach` positions of the caches."""
         on_chunk = OnChunk(self.cut, chunk)
         result: list[ir.Stmt] = []
         for stmt in self.sweep.steps:
@@ -139,14 +153,15 @@ class SweepWriter:
                 continue
             is_consumer = stmt in self.sweep.consumers
             if is_consumer and self.sweep.position is not None:
-                return (*ir.with_fresh_vars(result), on_chunk.elements(stmt, ir.ZERO))
-            stmt = from_caches(stmt, self.caches, chunk.limit)
+                last = on_chunk.elements(stmt, ir.ZERO)
+                return (*ir.with_fresh_vars(result), *(self.share.stored_once(last) if self.share else (last,)))
+            stmt = from_caches(stmt, self.caches, reach)
             result += map(on_chunk.statement, (stmt,) if is_consumer else filling_only(stmt, self.cut))
         return ir.with_fresh_vars(result)
 
     def _stretches(self) -> Iterator[tuple[int, int, int]]:
         """Yield runs of equal chunks as `(first position, chunks, size)`. No run straddles the end of a cache."""
-        length = self.cut.length if self.peeling is None else self.peeling.length
+        length = self.length
         slack = 0 if self.peeling is None else self.facts.bounds(self.peeling.lead)[1]
         whole = length // self.size
         cached = {min(max(each.length - slack, 0) // self.size, whole) for each in self.caches}
@@ -161,21 +176,23 @@ class SweepWriter:
             if self.scans:
                 raise CannotStream("this line reads one element of a scan", self.loc)
             inside = ir.minimum(ir.maximum(ir.cast(position, ir.INT32), 0), length - 1)
-            return self._on(Chunk(1, index, inside, length))
+            return self._on(Chunk(1, index, inside, length), length)
         lead = ir.ZERO if self.peeling is None else self.peeling.lead
+        own = ir.ZERO if self.share is None else self.share.start
         backwards = any(each.reverse for each in self.scans)
         parts: list[ir.Body] = []
         for first, count, size in self._stretches():
             number = ir.Var("chunk")
             start = first + ((count - 1 - number if backwards else number) * size if count > 1 else ir.ZERO)
-            limit = first + count * size + self.facts.bounds(lead)[1]
-            body = self._on(Chunk(size, index, lead + start + index, limit))
+            reach = first + count * size + self.facts.bounds(lead)[1]
+            body = self._on(Chunk(size, index, own + lead + start + index, reach + self.facts.bounds(own)[1]), reach)
             # Unrolled, sweeps would hold their loads for each other and spill. Past a full cache, one block has all the
             # registers, and needs several chunks in flight.
-            unroll = None if any(limit > each.length for each in self.caches) else False
+            unroll = None if any(reach > each.length for each in self.caches) else False
             parts.append((ir.For(number, ir.Const(count), body, unroll=unroll, loc=self.loc),) if count > 1 else body)
         if self.peeling is not None and self.peeling.length < length:
-            parts.append(self._on(Chunk(length - self.peeling.length, index, self.peeling.edge(index), length)))
+            edges = self._on(Chunk(length - self.peeling.length, index, self.peeling.edge(index), length), length)
+            parts.append(self.share.by_first(edges) if self.share else edges)
         before = (stmt for each in self.carried.values() for stmt in each.before)
         after = (stmt for each in self.carried.values() for stmt in each.after)
         return (*before, *(stmt for part in parts[:: -1 if backwards else 1] for stmt in part), *after)
