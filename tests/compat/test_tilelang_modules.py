@@ -281,6 +281,36 @@ def test_a_kernel_has_tilelang_s_methods_or_says_what_to_use(tilelang, tmp_path,
     assert not hasattr(kernel, "adapter") and not hasattr(kernel, "nothing")
 
 
+def test_simplifying_drops_a_tensor_that_nothing_uses(tilelang):
+    from tilelang.transform import simplify_prim_func
+
+    @simplify_prim_func
+    def make(with_bias):
+        @T.prim_func
+        def main(A: T.Tensor(256), Bias: T.Tensor(T.dynamic("n")), B: T.Tensor(256)):
+            with T.Kernel(1, threads=256), T.ws(-1):
+                i = T.get_thread_binding()
+                B[i] = A[i] + Bias[0] if with_bias else A[i]
+
+        return main
+
+    ones = np.ones(256, np.float32)
+    assert (tilelang.compile(make(False), -1)(ones) == 1).all()
+    assert (tilelang.compile(make(True), -1)(ones, ones) == 2).all()
+
+
+def test_layouts_are_compared_by_what_they_mean():
+    rows = T.Layout((4, 8), lambda i, j: [j, i])
+    assert rows.get_output_shape() == [8, 4] and rows.map_linearized_forward_index([1, 2]) == 9
+    assert rows.reshape([32]).is_equal(T.Layout([32], lambda i: [i % 8, i // 8]))
+    assert not rows.is_equal(T.Layout((4, 8), lambda i, j: [j, 3 - i]))
+    lanes = T.Fragment((8,), lambda i: i)
+    assert lanes.repeat([2]).is_equal(T.Fragment((16,), lambda i: i % 8)) and not lanes.is_equal(lanes.replicate(2))
+    with pytest.raises(gt.CompileError, match="function of its own"):
+        rows.inverse()
+    assert T.GemmWarpPolicy.from_warp_partition(4, 1).is_full_row()
+
+
 def test_functions_take_tilelang_s_keywords(tilelang):
     language = tilelang.language
     assert language.ceildiv(lhs=9, rhs=4, span=None) == 3 and language.align_up(9, y=4) == 12

@@ -189,6 +189,16 @@ def test_a_stated_rounding_brackets_the_exact_result(target):
         )
 
 
+def test_halves_round_to_nearest(target):
+    def body(A, B, Out):
+        i = T.get_thread_binding()
+        Out[0, i], Out[1, i], Out[2, i] = T.ieee_mul(A[i], B[i]), T.ieee_fdiv(A[i], B[i]), T.ieee_fmaf(A[i], B[i], 1)
+
+    a, b = np.random.default_rng(0).standard_normal((2, 32)).astype(np.float16)
+    wanted = np.array([a * b, a / b, a.astype(np.float64) * b + 1], np.float16)
+    np.testing.assert_array_equal(run(body, a, b, shape=(3, 32), dtype="float16", target=target), wanted)
+
+
 def test_searches_of_a_row_and_of_a_word(target):
     def body(A, Out):
         i = T.get_thread_binding()

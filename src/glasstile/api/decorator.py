@@ -196,7 +196,7 @@ class JITFunction:
         return self._specialise(args, keywords, complete=False)[0]
 
     def par_compile(
-        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False, executor: Any = None
     ) -> list[JITKernel | None]:
         """`compile` in threads, for each mapping of keywords or tuple of arguments. An ignored failure gives `None`."""
         from concurrent.futures import ThreadPoolExecutor

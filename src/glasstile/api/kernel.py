@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from glasstile.kernels.call import calls
 from glasstile.kernels.compile.stages import Stages
 from glasstile.kernels.kernel import CompiledKernel
-from glasstile.language.tracer.absent import UnknownName, fix_for
-from glasstile.language.tracer.tracing import here
+from glasstile.language.tracer.absent import lacking
 
 if TYPE_CHECKING:
     from glasstile.tools.inspect.traffic import Traffic
@@ -80,10 +79,7 @@ class JITKernel(CompiledKernel):
             raise ValueError(f"`{self.program.name}` has not been tuned; `gt.autotune` does that")
         return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
 
-    def __getattr__(self, name: str) -> Any:
-        if fix := fix_for(name, _TILELANG):
-            raise UnknownName("unsupported", f"a glasstile kernel has no `{name}`", here(), fix=fix)
-        return self.__getattribute__(name)  # raises again, also what a property raised
+    __getattr__ = lacking(_TILELANG)
 
     def _device_text(self, nvidia_stage: str) -> str:
         stage = nvidia_stage if self.chip.vendor == "nvidia" or nvidia_stage == "source" else "amdgcn"

@@ -13,6 +13,7 @@ from typing import Any
 
 import glasstile.language as T
 from glasstile.diagnostics import remark
+from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.tracing import error, here
 
 _WARP, _TILE, _HALF_TILE, _REGISTER_BITS = 32, 16, 8, 32
@@ -41,6 +42,7 @@ class TensorCoreIntrinEmitter:
     M_DIM = n_dim = micro_size_x = micro_size_y = _TILE
     WARP_SIZE = _WARP
     local_size_out = _TILE * _TILE // _WARP
+    __getattr__ = lacking({r"\w*mma\w*|\w*tcgen0?5\w*|\w+_(binding|index_map)": "use `T.gemm` on fragments"})
 
     def __init__(
         self,

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial, wraps
 from importlib import import_module
 from itertools import takewhile
 from typing import Any
 
 import glasstile.language as T
-from glasstile import profiler
+from glasstile import ir, profiler
 from glasstile.api import compiler, decorator
 from glasstile.api.kernel import JITKernel as Kernel
 from glasstile.compat import placement
@@ -22,6 +23,7 @@ from glasstile.compat.targets import Target, determine_target
 from glasstile.compat.tvm import PassContext
 from glasstile.diagnostics import Error
 from glasstile.kernels.compile import hooks
+from glasstile.language.frontend.program import PrimFunc, with_sizes
 from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.tracing import error
 from glasstile.runtime import cache
@@ -131,9 +133,21 @@ def current_device() -> int:
     return 0 if placement.tensors_on_host() else int(import_module("torch").cuda.current_device())
 
 
-def unchanged(func: Any) -> Any:
-    """For decorators that ask for a pass which always runs."""
-    return func
+def apply_simplify(stmt: PrimFunc, inline_let: bool = False) -> PrimFunc:
+    """Drop the tensor parameters that no statement uses. The rest of what TileLang's does always happens."""
+    program = stmt.program
+    used = {each.root for kernel in program.kernels for each in kernel.buffers}
+    kept = [
+        at
+        for at, each in enumerate(program.params)
+        if not isinstance(each, ir.Buffer) or each in used or at in program.outputs
+    ]
+    params, outputs = tuple(program.params[at] for at in kept), tuple(map(kept.index, program.outputs))
+    return replace(stmt, program=with_sizes(replace(program, params=params, outputs=outputs)))
+
+
+def simplify_prim_func(func: Callable[..., PrimFunc]) -> Callable[..., PrimFunc]:
+    return wraps(func)(lambda *args, **keywords: apply_simplify(func(*args, **keywords)))
 
 
 def _callback(register: Callable[..., Any], func: Any = None, override: bool = True) -> Any:

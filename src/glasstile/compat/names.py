@@ -221,7 +221,7 @@ _RUNTIME = {
     **_each(targets.tvm_device, {"cuda": "cuda", "rocm": "hip"}),
 }
 _ERRORS = dict.fromkeys(("TVMError", "InternalError"), "glasstile:Error")
-_SIMPLIFY = dict.fromkeys(("simplify_prim_func", "apply_simplify"), host.unchanged)
+_SIMPLIFY = {"simplify_prim_func": host.simplify_prim_func, "apply_simplify": host.apply_simplify}
 
 # A module also gives the names of the others in its package. Where two differ, the first one here counts.
 MODULES: dict[str, Table] = {

@@ -21,6 +21,9 @@ class Declared:
     def torch_dtype(self) -> Any:
         return self.dtype.as_torch()
 
+    def tilelang_dtype(self) -> Any:
+        return self.dtype
+
     def is_scalar(self) -> bool:
         return not self.shape
 
@@ -29,6 +32,9 @@ class Declared:
 
     def is_float8(self) -> bool:
         return self.dtype.startswith("float8")
+
+    def is_float4(self) -> bool:
+        return self.dtype.startswith("float4")
 
     def is_boolean(self) -> bool:
         return self.dtype == ir.BOOL

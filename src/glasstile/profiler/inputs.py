@@ -45,6 +45,21 @@ class Parameter:
         """TileLang's other spelling."""
         return self.dtype
 
+    def is_scalar(self) -> bool:
+        return not self.shape
+
+    def is_unsigned(self) -> bool:
+        return "uint" in str(self.dtype)
+
+    def is_float8(self) -> bool:
+        return "float8" in str(self.dtype)
+
+    def is_float4(self) -> bool:
+        return "float4" in str(self.dtype)
+
+    def is_boolean(self) -> bool:
+        return "bool" in str(self.dtype)
+
 
 def _values(supply: TensorSupplyType, dtype: ir.DType, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
     if supply in (TensorSupplyType.Zero, TensorSupplyType.One):

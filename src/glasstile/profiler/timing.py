@@ -21,7 +21,7 @@ from glasstile.runtime import devices
 from glasstile.runtime.devices import Device
 from glasstile.runtime.tensors import Place, current_stream
 
-_BACKENDS = ("event", "cupti", "cudagraph")
+_BACKENDS = ("event", "cupti", "cudagraph", "wall")
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "mean": statistics.fmean,
     "median": statistics.median,

@@ -114,7 +114,7 @@ def finish(tracer: Tracer, given: Iterable[Handle | Value | ptr], outputs: tuple
     for buffer in (each for kernel in program.kernels for each in kernel.buffers):
         if buffer.scope is ir.Scope.GLOBAL and buffer.root not in program.tensors:
             raise CompileError("scope", f"`{buffer.name}` belongs to another function", where, buffer.loc)
-    program = replace(program, sizes=_sizes(program))
+    program = with_sizes(program)
     ir.verify(program)
     return program
 
@@ -135,8 +135,8 @@ def _amended(program: ir.Program, tracer: Tracer) -> ir.Program:
     )
 
 
-def _sizes(program: ir.Program) -> tuple[ir.Var, ...]:
-    """Return the dynamic sizes in order of first appearance. One that is in no shape is passed by name."""
+def with_sizes(program: ir.Program) -> ir.Program:
+    """Fill in the dynamic sizes in order of first appearance. One that is in no shape is passed by name."""
     extents = (each for buffer in program.tensors for each in (*buffer.shape, *(buffer.strides or ())))
     grids = (extent for kernel in program.kernels for extent in kernel.grid)
     used = [var for kernel in program.kernels for var in sorted(kernel.free_vars, key=lambda var: var.name)]
@@ -147,4 +147,4 @@ def _sizes(program: ir.Program) -> tuple[ir.Var, ...]:
     for earlier, size in enumerate(sizes):
         if any(other.name == size.name for other in sizes[:earlier]):
             raise CompileError("parameter", f"the size `{size.name}` is declared with two types", program.loc)
-    return tuple(sizes)
+    return replace(program, sizes=tuple(sizes))

@@ -7,7 +7,7 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.language.ops.assembly import inline_asm
-from glasstile.language.ops.maths import cast
+from glasstile.language.ops.maths import cast, fma
 from glasstile.language.tracer.tracing import error
 from glasstile.language.tracer.values import Value, common_type
 
@@ -28,8 +28,13 @@ def _rounded(name: str, arity: int) -> Callable[..., Value]:
         if len(operands) != arity or not isinstance(rounding_mode, str) or rounding_mode not in _MODES:
             raise error("value", f"this takes {arity} numbers, and a rounding mode: one of {', '.join(_MODES)}")
         dtype = common_type(operands)
+        if dtype in (ir.FLOAT16, ir.BFLOAT16) and rounding_mode == "rn":
+            # float32 has over twice their digits, so rounding twice gives the same, except for a fused sum.
+            halves = tuple(cast(each, dtype) for each in operands)
+            return fma(*halves) if name == "fma" else cast(_instruction(f"{name}.rn", halves, ir.FLOAT32), dtype)
         if dtype not in (ir.FLOAT32, ir.FLOAT64):
-            raise error("dtype", f"a stated rounding needs float32 or float64, not {dtype}", "cast the operands")
+            message = f"the rounding {rounding_mode!r} needs float32 or float64, not {dtype}"
+            raise error("dtype", message, "cast the operands")
         return _instruction(f"{name}.{_MODES[rounding_mode]}", operands, dtype)
 
     return apply

@@ -13,6 +13,7 @@ from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.language.ops.memory import on_host
 from glasstile.language.tracer import limits
+from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.buffers import to_buffer
 from glasstile.language.tracer.extents import Extent, to_shape
 from glasstile.language.tracer.narrow import NarrowTile
@@ -21,6 +22,10 @@ from glasstile.language.tracer.values import Value, public, to_expr, to_index, t
 
 WARPGROUP_THREADS = 128
 _CHECKED_ELEMENTS = 1 << 18  # a layout of up to this many is tried on every element
+_TILELANG = {
+    r"index|thread|get_\w*forward_\w+|map_region_bounds": "call `map_forward_index` or `map_forward_thread`",
+    r"inverse|condense_rep_var|as_post_collective": "write that layout as a function of its own",
+}
 
 
 def _call(function: Callable[..., Any], variables: Sequence[ir.Var]) -> list[ir.Expr]:
@@ -49,6 +54,35 @@ class Layout:
         found = self.forward_fn(*indices)
         return list(found) if isinstance(found, list | tuple) else [found]
 
+    def _physical(self) -> tuple[list[ir.Expr], list[tuple[int, int]], dict[ir.Var, int]]:
+        """The physical indices as formulas, the bounds of each, and the extents of their variables."""
+        dims = [to_int(extent, "the shape of a buffer with a layout") for extent in self.extents]
+        dtype = ir.as_expr(math.prod(dims)).dtype
+        ranges = {ir.Var(f"i{axis}", dtype): extent for axis, extent in enumerate(dims)}
+        facts = Facts().ranging(*ranges.items())
+        physical = [facts.simplify(each) for each in _call(self.forward_fn, list(ranges))]
+        return physical, [_bounds(each, ranges, facts) for each in physical], ranges
+
+    def get_output_shape(self) -> list[int]:
+        return [high + 1 for _, high in self._physical()[1]]
+
+    def map_linearized_forward_index(self, indices: Sequence[Any]) -> Any:
+        return _flat(self.map_forward_index(indices), self.get_output_shape())
+
+    def is_equal(self, other: Any) -> bool:
+        """Whether they give every element the same physical indices."""
+        if not isinstance(other, Layout) or self.extents != other.extents:
+            return False
+        (ours, _, our_ranges), (theirs, _, their_ranges) = self._physical(), other._physical()
+        return np.array_equal(_table(ours, our_ranges), _table(theirs, their_ranges))
+
+    def reshape(self, shape: Sequence[int]) -> Layout:
+        """The same places for the same elements in row-major order."""
+        _check_reshape(self.shape, shape)
+        return Layout(shape, lambda *at: self.forward_fn(*ir.unravel(_flat(at, shape), self.shape)))
+
+    __getattr__ = lacking(_TILELANG)
+
     def repeat(self, dim: int, factor: int) -> Layout:
         """`factor` of these along one dimension, stored one after another."""
         axis = range(len(self.shape))[dim]
@@ -67,21 +101,32 @@ class Layout:
     def mapped(self, buffer: ir.Buffer) -> layout.Mapped:
         if self.extents != buffer.shape:
             raise error("layout", f"this layout has shape {self.extents}, but `{buffer.name}` has {buffer.shape}")
-        dims = [to_int(extent, "the shape of a buffer with a layout") for extent in buffer.shape]
-        dtype = ir.as_expr(math.prod(dims)).dtype
-        variables = [ir.Var(f"i{axis}", dtype) for axis in range(len(dims))]
-        facts = Facts().ranging(*zip(variables, dims))
-        physical = [facts.simplify(each) for each in _call(self.forward_fn, variables)]
-        bounds = [_bounds(each, dict(zip(variables, dims)), facts) for each in physical]
+        physical, bounds, ranges = self._physical()
+        variables, dims = list(ranges), list(ranges.values())
         sizes = [high + 1 for _, high in bounds]
         if any(low < 0 for low, _ in bounds) or math.prod(sizes) < math.prod(dims):
             raise error("layout", f"this layout does not give each element of `{buffer.name}` a place of its own")
-        formula = ir.as_expr(sum(index * step for index, step in zip(physical, ir.row_major(sizes))))
+        formula = ir.as_expr(_flat(physical, sizes))
         if math.prod(dims) <= _CHECKED_ELEMENTS:
             places = ir.evaluate(formula, dict(zip(variables, np.indices(dims, sparse=True))))
             if len(np.unique(places)) < math.prod(dims):
                 raise error("layout", f"this layout puts two elements of `{buffer.name}` in one place")
         return layout.Mapped(tuple(variables), formula, math.prod(sizes))
+
+
+def _flat(indices: Sequence[Any], shape: Sequence[int]) -> Any:
+    return sum(index * step for index, step in zip(indices, ir.row_major(shape)))
+
+
+def _check_reshape(old: Sequence[int], new: Sequence[int]) -> None:
+    if math.prod(new) != math.prod(old):
+        raise error("layout", f"a layout of shape {old} cannot take the shape {tuple(new)}")
+
+
+def _table(formulas: Sequence[ir.Expr], ranges: dict[ir.Var, int]) -> list[Any]:
+    shape = tuple(ranges.values())
+    values = dict(zip(ranges, np.indices(shape, sparse=True)))
+    return [np.broadcast_to(ir.evaluate(each, values), shape) for each in formulas]
 
 
 def _bounds(index: ir.Expr, extents: dict[ir.Var, int], facts: Facts) -> tuple[int, int]:
@@ -133,6 +178,15 @@ class Fragment:
     def get_thread_size(self) -> int:
         return _bounds(*self._owner(), Facts())[1] + 1
 
+    def is_equal(self, other: Any) -> bool:
+        """Whether they give every element to the same threads."""
+        if not isinstance(other, Fragment):
+            return False
+        (ours, our_ranges), (theirs, their_ranges) = self._owner(), other._owner()
+        return np.array_equal(_table([ours], our_ranges), _table([theirs], their_ranges))
+
+    __getattr__ = lacking(_TILELANG)
+
     def _derived(self, shape: Sequence[int], copies: int, thread: Callable[..., Any]) -> Fragment:
         return Fragment(shape, forward_thread_fn=thread if copies > 1 else lambda *at: thread(*at, 0), replicate=copies)
 
@@ -151,14 +205,10 @@ class Fragment:
 
     def reshape(self, shape: Sequence[int]) -> Fragment:
         """The same holders for the same elements in row-major order."""
-        if math.prod(shape) != math.prod(self.shape):
-            raise error("layout", f"a layout of shape {self.shape} cannot take the shape {tuple(shape)}")
-
-        def thread(*at: Any) -> Any:
-            flat = sum(index * step for index, step in zip(at, ir.row_major(shape)))
-            return self._thread(*ir.unravel(flat, self.shape), at[-1])
-
-        return self._derived(shape, self.copies, thread)
+        _check_reshape(self.shape, shape)
+        return self._derived(
+            shape, self.copies, lambda *at: self._thread(*ir.unravel(_flat(at, shape), self.shape), at[-1])
+        )
 
     def replicate(self, replicate: int) -> Fragment:
         """So many copies of the whole, each in further threads."""

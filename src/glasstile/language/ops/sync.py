@@ -55,7 +55,9 @@ class ws:
 
     def __init__(self, *groups: Any) -> None:
         threads = launch().thread_count
-        self.groups = sorted({to_int(each, "a warpgroup's index", least=0) for each in groups})
+        self.groups = sorted({to_int(each, "a warpgroup's index", least=-1) for each in groups})
+        if -1 in self.groups:
+            self.groups = list(range(-(-threads // WARPGROUP_THREADS)))
         if not self.groups or self.groups[-1] * WARPGROUP_THREADS >= threads:
             message = f"a block of {threads} threads has warpgroups 0 to {(threads - 1) // WARPGROUP_THREADS}"
             raise error("value", f"{message}, and this names {self.groups}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NoReturn
 
 from glasstile import ir
 from glasstile.language.ops import maths
@@ -28,6 +28,24 @@ class GemmWarpPolicy(IntEnum):
     Square = 0
     FullRow = 1
     FullCol = 2
+
+    @classmethod
+    def from_warp_partition(cls, m_warp: int, n_warp: int) -> GemmWarpPolicy:
+        """The policy that is nearest to so many warps along the rows and along the columns."""
+        return {(True, False): cls.FullRow, (False, True): cls.FullCol}.get((m_warp > 1, n_warp > 1), cls.Square)
+
+    def is_square(self) -> bool:
+        return self is GemmWarpPolicy.Square
+
+    def is_full_row(self) -> bool:
+        return self is GemmWarpPolicy.FullRow
+
+    def is_full_col(self) -> bool:
+        return self is GemmWarpPolicy.FullCol
+
+    def compute_warp_partition(self, *args: Any, **keywords: Any) -> NoReturn:
+        fix = "choose the warps of an emitter yourself; `T.gemm` chooses its own"
+        raise error("unsupported", "glasstile has no `GemmWarpPolicy.compute_warp_partition`", fix)
 
 
 def matrix(operand: Any, name: str) -> ir.Region:

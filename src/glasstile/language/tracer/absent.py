@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from glasstile.diagnostics import CompileError
@@ -121,6 +121,17 @@ class Missing:
 def fix_for(name: str, fixes: Mapping[str, str] = _TILELANG) -> str:
     """Return the advice of the first pattern that `name` fits, or nothing."""
     return next((fix for pattern, fix in fixes.items() if re.fullmatch(pattern, name)), "")
+
+
+def lacking(fixes: Mapping[str, str]) -> Callable[[Any, str], Any]:
+    """Return a `__getattr__` that explains those attributes which only TileLang's class of that name has."""
+
+    def explain(self: Any, name: str) -> Any:
+        if fix := fix_for(name, fixes):
+            raise UnknownName("unsupported", f"glasstile has no `{type(self).__name__}.{name}`", here(), fix=fix)
+        return self.__getattribute__(name)  # raises again, also what a property raised
+
+    return explain
 
 
 def _is_slip(typed: str, meant: str) -> bool:
