@@ -362,3 +362,40 @@ def test_long_tiles_pair_with_short_ones_along_an_axis_of_any_length(target, ban
     expected[:, :, :128] = (a[:, :, :128] @ a.swapaxes(2, 3)).cumsum(1)
     kernel = expect(prefix, target, [np.float16(a)], expected)
     assert target == "sim:sm_80" or "persistent" in codes(kernel)
+
+
+@pytest.mark.parametrize("threads", [128, 256])
+@pytest.mark.parametrize("steps", [0, 1, 5])
+def test_the_producer_gathers_rows(target, steps, threads):
+    rows, h = threads // 2, T.dynamic("h")
+
+    @T.prim_func
+    def paged(
+        Q: T.Tensor((h, rows, 64), "float16"),
+        Cache: T.Tensor((90, 64), "float16"),
+        Table: T.Tensor((6, 64), "int32"),
+        Out: T.Tensor((h, rows, 64), "float32"),
+    ):
+        with T.Kernel(h, threads=threads) as head:
+            q, k, v = (T.alloc_shared((each, 64), "float16") for each in (rows, 64, 64))
+            score, mix = (T.alloc_fragment((rows, 64), "float32") for _ in range(2))
+            weight = T.alloc_fragment((rows, 64), "float16")
+            T.copy(Q[head, :, :], q)
+            T.clear(mix)
+            for step in T.Pipelined(Table[5, 0], num_stages=2):
+                for i, j in T.Parallel(64, 64):
+                    k[i, j] = Cache[Table[step, i], j]
+                    v[i, j] = Cache[Table[step, 63 - i], j]
+                T.gemm(q, k, score, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+                for i, j in T.Parallel(rows, 64):
+                    score[i, j] = T.max(score[i, j], step)
+                T.copy(score, weight)
+                T.gemm(weight, v, mix, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(mix, Out[head, :, :])
+
+    q, cache = integers(5, rows, 64, most=2), np.pad(integers(90, 64, most=2), ((0, 10), (0, 0)))
+    table = np.random.default_rng(0).integers(0, 100, (6, 64), np.int32)
+    table[5, 0] = steps
+    terms = (np.maximum(q @ cache[table[step]], step) @ cache[table[step, ::-1]] for step in range(steps))
+    kernel = expect(paged, target, [np.float16(q), np.float16(cache[:90]), table], sum(terms, np.zeros_like(q)))
+    assert target == "sim:sm_80" or [step.role for step in kernel.schedule[0].steps[:2]] == ["producer"] * 2

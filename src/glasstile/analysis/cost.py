@@ -57,6 +57,8 @@ def cycles(stmt: ir.Stmt, chip: Chip) -> Cycles:
             return Cycles(tensor=math.prod(stmt.mnk) * stmt.a.buffer.dtype.bytes / 2 / chip.rates.multiplies)
         case ir.Parallel():
             return _of_elements(stmt, chip)
+    if not isinstance(stmt, ir.If | ir.For | ir.While | ir.Role):
+        return Cycles()
     nested = [cycles(each, chip) for body in ir.bodies(stmt) for each in body]
     trips = ir.as_int(stmt.extent) or 1 if isinstance(stmt, ir.For) else 1
     only_arithmetic = isinstance(stmt, ir.If) and not any(each.tensor for each in nested)

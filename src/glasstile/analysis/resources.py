@@ -11,6 +11,7 @@ from glasstile.isa.chips import WARPGROUP, Chip
 
 PRODUCER_THREADS = (32, WARPGROUP)  # a warp, or a warpgroup that can hand its registers to the consumers
 _PRODUCER_REGISTERS = (24, 40)  # the least that a warp may keep, and enough for many rings
+_GATHERING_REGISTERS = (88, 72, 56)  # for a producer that holds the address of each of its rows
 _MOST_CONSUMER_REGISTERS = 240
 _SQUEEZED_REGISTERS = 12  # that ptxas finds, when it must, among those set aside for scalars
 _MOST_BLOCKS = 4  # more than this hide no more latency
@@ -27,19 +28,41 @@ class Budget:
     producer_registers: int = 0
 
 
+def _handing_over(consumers: int, blocks: int, chip: Chip, kept: int) -> Budget | None:
+    """With a producer warpgroup whose threads keep that many registers, if the block can have one."""
+    threads = consumers + WARPGROUP
+    if consumers % WARPGROUP or blocks * threads > chip.threads_per_sm or threads > chip.threads_per_block:
+        return None
+    pool = chip.register_limit(threads, blocks) * threads
+    share = min((pool - kept * WARPGROUP) // consumers // 8 * 8, _MOST_CONSUMER_REGISTERS)
+    return Budget(blocks, WARPGROUP, share, True, kept)
+
+
 def budget_for(consumers: int, blocks: int, chip: Chip, kept: int = min(_PRODUCER_REGISTERS)) -> Budget:
     """The producer that leaves the consumers the most registers."""
-    warp, group = PRODUCER_THREADS
-    options = [Budget(blocks, warp, chip.register_limit(consumers + warp, blocks), False)]
-    if (
-        consumers % WARPGROUP == 0
-        and blocks * (consumers + group) <= chip.threads_per_sm
-        and consumers + group <= chip.threads_per_block
-    ):
-        pool = chip.register_limit(consumers + group, blocks) * (consumers + group)
-        share = min((pool - kept * group) // consumers // 8 * 8, _MOST_CONSUMER_REGISTERS)
-        options.append(Budget(blocks, group, share, True, kept))
-    return max(options, key=lambda each: each.registers)
+    warp = min(PRODUCER_THREADS)
+    plain = Budget(blocks, warp, chip.register_limit(consumers + warp, blocks), False)
+    return max(plain, _handing_over(consumers, blocks, chip, kept) or plain, key=lambda each: each.registers)
+
+
+def _launch_registers(kernel: ir.Kernel) -> int:
+    """A kernel is compiled for its registers at launch, and a wide product needs its operands within them."""
+    return max((s.plan.launch_registers for s in ir.walk(kernel.body) if isinstance(s, ir.Gemm)), default=0)
+
+
+def _gathering_budget(kernel: ir.Kernel, blocks: int, chip: Chip, spare: int) -> Budget | None:
+    """With a whole warpgroup that gathers, which needs registers for its addresses, if the consumers can spare them.
+
+    They must be left with `spare` more than they are estimated to need.
+    """
+    threads, needed = kernel.threads + WARPGROUP, peak_registers(kernel.body) + spare
+    at_launch = chip.register_limit(threads, blocks)
+    if _handing_over(kernel.threads, blocks, chip, 0) is None or at_launch < _launch_registers(kernel):
+        return None
+    if at_launch >= max(needed, *_GATHERING_REGISTERS):
+        return Budget(blocks, WARPGROUP, at_launch, False)
+    budgets = (_handing_over(kernel.threads, blocks, chip, kept) for kept in _GATHERING_REGISTERS if kept < at_launch)
+    return next((each for each in budgets if each and each.registers >= max(needed, at_launch)), None)
 
 
 def _useful_blocks(kernel: ir.Kernel, chip: Chip) -> int:
@@ -59,7 +82,7 @@ def resident_blocks(kernel: ir.Kernel, shared_bytes: int, chip: Chip, extra_regi
 def choose_budget(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> Budget:
     """As many blocks as fit without a spill, and as the grid has for a multiprocessor."""
     consumers, needed_registers = kernel.threads, peak_registers(kernel.body)
-    at_launch = max((s.plan.launch_registers for s in ir.walk(kernel.body) if isinstance(s, ir.Gemm)), default=0)
+    at_launch = _launch_registers(kernel)
     for blocks in range(
         min(chip.occupancy(consumers + min(PRODUCER_THREADS), 0, shared_bytes), _useful_blocks(kernel, chip)), 1, -1
     ):
@@ -68,7 +91,6 @@ def choose_budget(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> Budget:
         )
         if plain.registers >= needed_registers + SCALAR_REGISTERS:
             return plain
-        # A kernel is compiled for its registers at launch, and a wide product needs its operands within them.
         if (
             blocks == 2
             and (best := budget_for(consumers, blocks, chip)).registers >= needed_registers + SCALAR_REGISTERS
@@ -79,8 +101,18 @@ def choose_budget(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> Budget:
     return roomy if roomy.registers >= needed_registers + SCALAR_REGISTERS else budget_for(consumers, 1, chip)
 
 
-def register_ceiling(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> int:
+def budget_with_gathers(kernel: ir.Kernel, shared_bytes: int, chip: Chip) -> Budget | None:
+    """The like of `choose_budget` for a producer that gathers, unless that would cost a resident block."""
+    blocks = choose_budget(kernel, shared_bytes, chip).blocks
+    roomy = _gathering_budget(kernel, blocks, chip, SCALAR_REGISTERS)
+    return roomy or (_gathering_budget(kernel, 1, chip, 0) if blocks == 1 else None)
+
+
+def register_ceiling(kernel: ir.Kernel, shared_bytes: int, gathers: bool, chip: Chip) -> int:
     """The most that `peak_registers` may grow to for a better schedule. More than half of the blocks stay resident."""
+    if gathers and (budget := budget_with_gathers(kernel, shared_bytes, chip)) is not None:
+        least = _handing_over(kernel.threads, budget.blocks, chip, min(_GATHERING_REGISTERS)) or budget
+        return least.registers - SCALAR_REGISTERS * (budget.blocks > 1)
     blocks = choose_budget(kernel, shared_bytes, chip).blocks // 2 + 1
     if blocks == 1:
         return budget_for(kernel.threads, 1, chip).registers + _SQUEEZED_REGISTERS

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -19,7 +18,12 @@ from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.expansion.check import ScheduleError, check_expansion, check_schedule
 from glasstile.passes.schedule.expansion.loop import expand
 from glasstile.passes.schedule.expansion.waits import waits_by_hand, with_operands_of_waits, with_waits
-from glasstile.passes.schedule.loads.channels import find_producer_loads, group_into_channels, with_handshakes
+from glasstile.passes.schedule.loads.channels import (
+    ProducerLoads,
+    find_producer_loads,
+    group_into_channels,
+    with_handshakes,
+)
 from glasstile.passes.schedule.loads.prefetch import take_early_loads
 from glasstile.passes.schedule.loads.private_tiles import with_private_tiles
 from glasstile.passes.schedule.loads.read_ahead import take_scalar_reads
@@ -36,9 +40,10 @@ from glasstile.passes.schedule.stages import tile_depth, tile_depths, with_free_
 class _Scheduler:
     """Schedules a kernel from its innermost loops outwards, with no tile in more than `most` slots."""
 
-    def __init__(self, kernel: ir.Kernel, produced: Mapping[ir.Buffer, int], most: int, context: Context) -> None:
-        self.kernel, self.produced, self.most, self.context = kernel, produced, most, context
-        self.channels = group_into_channels(kernel, {root: min(depth, most) for root, depth in produced.items()})
+    def __init__(self, kernel: ir.Kernel, loads: ProducerLoads, most: int, context: Context) -> None:
+        self.kernel, self.produced, self.most, self.context = kernel, loads.roots, most, context
+        self.depths = {root: min(depth, most) for root, depth in tile_depths(kernel).items()}
+        self.channels = group_into_channels(kernel, {root: self.depths[root] for root in loads.roots}, loads.gathered)
         self.barriers = PingPongBarriers(kernel, context.chip)
         self.reorders = not waits_by_hand(kernel)
         self.overlaps = self.reorders and context.options.overlap_products
@@ -50,8 +55,12 @@ class _Scheduler:
 
     @cached_property
     def most_registers(self) -> int:
-        more_slots = sum(root.size_bytes * (min(n, self.most) - 1) for root, n in tile_depths(self.kernel).items())
-        return register_ceiling(self.kernel, plan_shared(self.kernel, self.context)[1] + more_slots, self.context.chip)
+        more_slots = sum(root.size_bytes * (depth - 1) for root, depth in self.depths.items())
+        size_bytes, gathers = (
+            plan_shared(self.kernel, self.context)[1] + more_slots,
+            any(c.gathered for c in self.channels),
+        )
+        return register_ceiling(self.kernel, size_bytes, gathers, self.context.chip)
 
     def steps(self, body: ir.Body, place: Place) -> ir.Body:
         """`body` with all that is nested in it scheduled, and with the handshakes for its own loads."""
@@ -111,40 +120,48 @@ class _Scheduler:
         )
 
 
-def _attempts(
-    kernel: ir.Kernel, produced: list[ir.Buffer], context: Context
-) -> Iterator[tuple[dict[ir.Buffer, int], int]]:
-    """The producer's tiles with their depths, and a limit on all: as asked, then with fewer stages or no producer."""
-    depths = tile_depths(kernel)
-    for roots in (produced, []) if produced else ([],):
-        for most in range(max((1, *depths.values(), *(depths.get(root, 1) for root in roots))), 0, -1):
-            if sum(root.size_bytes * min(depths[root], most) for root in roots) <= context.chip.shared_bytes_per_block:
-                yield {root: depths[root] for root in roots}, most
-
-
-def _scheduled(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    loads = find_producer_loads(kernel, context)
-    if (private := with_private_tiles(kernel, set(loads.roots))).body != kernel.body:
-        kernel, loads = private, find_producer_loads(private, context)
-    for loc, obstacle in loads.refused:
-        remark("producer", "no-producer", f"no producer warp makes this load: {obstacle}", loc, slow=True)
-    kernel = with_free_stages(kernel, loads.roots, context)
-    for produced, most in _attempts(kernel, loads.roots, context):
+def _fitted(kernel: ir.Kernel, loads: ProducerLoads, context: Context) -> tuple[Expanded, int]:
+    """Schedule as asked, or else with fewer stages, or else with no producer. Also return the shared memory needed."""
+    depths, limit = tile_depths(kernel), context.chip.shared_bytes_per_block
+    asked = max((1, *depths.values()))
+    attempts = [
+        (each, most) for each in (loads, ProducerLoads())[: 1 + bool(loads.roots)] for most in range(asked, 0, -1)
+    ]
+    for chosen, most in attempts:
+        if sum(root.size_bytes * min(depths[root], most) for root in chosen.roots) > limit:
+            continue
         with collect_remarks() as remarks:
-            expanded = _Scheduler(kernel, produced, most, context).run()
+            expanded = _Scheduler(kernel, chosen, most, context).run()
             size_bytes = expanded.shared_bytes(context) if expanded.schedules else 0
-        if size_bytes <= context.chip.shared_bytes_per_block:
+        if size_bytes <= limit:
             break
-    if loads.roots and not produced:
+    if chosen is not loads:
         message = "no producer warp is added: its rings do not fit in shared memory; use smaller tiles"
         remark("producer", "no-producer", message, kernel.loc, slow=True)
-    if most < max((1, *tile_depths(kernel).values())):
+    if most < asked:
         message = f"shared memory holds only {most} stage{'s' * (most > 1)}; for more stages, use smaller tiles"
         remark("pipeline", "fewer-stages", message, *(each.loop.loc for each in expanded.schedules), slow=True)
     repeat_remarks(remarks)
+    return expanded, size_bytes
+
+
+def _scheduled(source: ir.Kernel, gathers: bool, context: Context) -> ir.Kernel:
+    """With `gathers`, the producer takes the loads that TMA cannot make, unless it then lacks registers."""
+    with collect_remarks() as remarks:
+        kernel, loads = source, find_producer_loads(source, gathers, context)
+        if (private := with_private_tiles(kernel, set(loads.roots))).body != kernel.body:
+            kernel, loads = private, find_producer_loads(private, gathers, context)
+        for loc, obstacle in loads.refused:
+            remark("producer", "no-producer", f"no producer warp makes this load: {obstacle}", loc, slow=True)
+        kernel = with_free_stages(kernel, loads.roots, context)
+        expanded, size_bytes = _fitted(kernel, loads, context)
     result, depths = expanded.kernel, dict[Channel, int]()
-    if expanded.channels:
-        result, depths = with_roles(expanded, size_bytes, context)
+    budget = expanded.budget(size_bytes, context) if expanded.channels else None
+    if expanded.channels and budget is None:
+        return _scheduled(source, False, context)
+    repeat_remarks(remarks)
+    if budget is not None:
+        result, depths = with_roles(expanded, budget, context)
     elif (turns := expanded.ping_pong) is not None:
         promises, body = split_promises(result.body)
         result = replace(result, body=(*promises, turns.start, *body, turns.finish))
@@ -157,10 +174,12 @@ def _scheduled(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Software-pipeline the loops: start loads early, keep products in flight, and add a producer warp.
 
-    for k in range(n):                 producer:   for k in range(n): wait(empty); copy(A[k], a[slot]); arrive(full)
-        copy(A[k], a)           ->     consumers:  for k in range(n):
-        gemm(a, b, c)                                  wait(full); gemm(a[slot], b, c, wait=False)
-                                                       wait_gemm(pending=1); arrive(empty[slot before])
+    On Hopper:
+
+        for k in range(n):           producer:   for k in range(n): wait(empty); copy(A[k], a[slot]); arrive(full)
+            copy(A[k], a)      ->    consumers:  for k in range(n):
+            gemm(a, b, c)                            wait(full); gemm(a[slot], b, c, wait=False)
+                                                     wait_gemm(pending=1); arrive(empty[slot before])
     """
     if waits_by_hand(kernel):
         kernel = with_operands_of_waits(kernel)
@@ -169,12 +188,9 @@ def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     ):
         return kernel
     try:
-        with collect_remarks() as remarks:
-            result = _scheduled(kernel, context)
+        return _scheduled(kernel, True, context)
     except ScheduleError as error:
         return as_written(kernel, error)
-    repeat_remarks(remarks)
-    return result
 
 
 def as_written(kernel: ir.Kernel, error: ScheduleError) -> ir.Kernel:

@@ -8,20 +8,24 @@ gemm(a, b, c)                    gemm(a[slot], b[slot], c)
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from glasstile import ir
-from glasstile.analysis.dependence import storage, touches
+from glasstile.analysis.dependence import reads, touches
 from glasstile.analysis.groups import Place, walk_places
+from glasstile.analysis.products import is_async_mma
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.analysis.resources import PRODUCER_THREADS
 from glasstile.diagnostics import Location
 from glasstile.passes.context import Context
+from glasstile.passes.layouts.coalesce import misaligned_streams, widest_run
 from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.schedule.model.rings import NO_RING, Ring, can_be_ring, keeps_alignment
 from glasstile.passes.schedule.model.steps import Acquire, Channel, Release
-from glasstile.passes.schedule.model.uses import copied_root, uses
+from glasstile.passes.schedule.model.uses import as_gather, is_plain, loaded_root, uses
+
+_NO_BOX = "TMA cannot make it, since it is no box of a tensor; copy whole rows or pages of 1 KiB or more"
 
 
 @dataclass
@@ -29,6 +33,7 @@ class ProducerLoads:
     """`roots` are the tiles that a producer can fill. `refused` has the pipelined loads that it cannot, and why."""
 
     roots: list[ir.Buffer] = field(default_factory=list)
+    gathered: set[ir.Buffer] = field(default_factory=set)  # those of the roots that TMA cannot load
     refused: list[tuple[Location, str]] = field(default_factory=list)
 
 
@@ -67,52 +72,72 @@ def _stray_accesses(body: ir.Body, filled: frozenset[ir.Buffer], roots: set[ir.B
     """The roots that are accessed anywhere but after a load in the same body, or loaded again while in use."""
     here: set[ir.Buffer | None] = set()
     for stmt in body:
-        if (root := copied_root(stmt)) is not None and root in roots:
+        if (root := loaded_root(stmt)) is not None and root in roots:
+            yield from (reads(stmt) & roots) - filled - here
             yield from {root} & filled
             here.add(root)
         elif isinstance(stmt, ir.TileOp) or not ir.bodies(stmt):
             yield from (touches(stmt) & roots) - filled - here
         else:
-            here -= set(map(copied_root, ir.walk((stmt,))))
+            here -= set(map(loaded_root, ir.walk((stmt,))))
             yield from ({effect.buffer.root for effect in ir.own_effects(stmt)} & roots) - filled - here
             for inner in ir.bodies(stmt):
                 yield from _stray_accesses(inner, filled.union(filter(None, here)), roots)
 
 
-def _load_obstacle(copy: ir.Copy, place: Place, repeatable: Repeatable, context: Context) -> str | None:
-    if not copy.allow_tma:
+def _load_obstacle(load: ir.Stmt, root: ir.Buffer, place: Place, repeatable: Repeatable) -> str | None:
+    if isinstance(load, ir.Copy) and not load.allow_tma:
         return "it asks for no TMA"
     if (loop := governing_loop(place.parents)) is not None and not loop.stages:
         return "the tile is also loaded in a loop with `num_stages=0`; give that loop a tile of its own"
-    if not keeps_alignment(copy.dst.buffer.root):
+    if not keeps_alignment(root):
         return "its tile is not a multiple of 128 bytes"
-    if storage(copy.src.buffer) in repeatable.storage:
-        return f"the kernel also writes `{copy.src.buffer.name}`"
-    if not repeatable.holds(*ir.expressions(copy)) or not all(map(repeatable.controls, place.parents)):
+    if written := [each for each in reads(load) & repeatable.storage if each.scope is ir.Scope.GLOBAL]:
+        return f"the kernel also writes `{written[0].name}`"
+    follows = repeatable.vars.isdisjoint(ir.free_vars((load,))) and repeatable.storage.isdisjoint(reads(load))
+    if not follows or not all(map(repeatable.controls, place.parents)):
         return "where or whether it loads depends on what the block computes, or on a `break`"
-    return why_not_tma(copy, place.facts, context)
+    return None
 
 
-def find_producer_loads(kernel: ir.Kernel, context: Context) -> ProducerLoads:
-    """Empty unless the producer can make some load of a pipelined loop."""
+def _suits_a_warpgroup(load: ir.Stmt, place: Place, context: Context) -> bool:
+    """Whether it is all `cp.async` of 16 bytes, in a loop whose products the consumers would have to interrupt."""
+    loop, gather = governing_loop(place.parents), as_gather(load)
+    if loop is None or gather is None or not context.options.async_copy or not is_plain(gather):
+        return False
+    if any(root.scope is ir.Scope.LOCAL and root.shape for root in ir.roots_read(load)):
+        return False  # it could not move past a store to that array
+    facts, run = place.facts.inside(gather), widest_run((gather,), context)
+    wide = run is not None and run[0] == len(gather.vars) - 1 and not misaligned_streams(gather, run[0], facts)
+    return wide and any(map(is_async_mma, ir.walk(loop.body)))
+
+
+def find_producer_loads(kernel: ir.Kernel, gathers: bool, context: Context) -> ProducerLoads:
+    """Empty unless the producer can make some load of a pipelined loop. With `gathers`, it may be a whole warpgroup."""
     if not context.chip.has("tma"):
         return ProducerLoads()
     repeatable, kernel_obstacle = Repeatable(kernel), _kernel_obstacle(kernel, context)
     obstacles: dict[ir.Buffer, str | None] = {}
     pipelined: list[tuple[Location, ir.Buffer]] = []
     modified: set[ir.Buffer] = set()
+    gathered: set[ir.Buffer] = set()
     for stmt, place in walk_places(kernel.body, Place.of(kernel)):
-        loop = governing_loop(place.parents)
-        if isinstance(stmt, ir.Copy) and (root := copied_root(stmt)) is not None:
-            obstacles[root] = obstacles.get(root) or kernel_obstacle or _load_obstacle(stmt, place, repeatable, context)
+        if place.parallel is None and (root := loaded_root(stmt)) is not None:
+            obstacle = obstacles.get(root) or kernel_obstacle or _load_obstacle(stmt, root, place, repeatable)
+            if obstacle is None:
+                obstacle = why_not_tma(stmt, place.facts, context) if isinstance(stmt, ir.Copy) else _NO_BOX
+                if obstacle is not None and gathers and _suits_a_warpgroup(stmt, place, context):
+                    obstacle = None
+                    gathered.add(root)
+            obstacles[root], loop = obstacle, governing_loop(place.parents)
             pipelined += [(stmt.loc, root)] if loop is not None and loop.stages else []
-        elif not ir.bodies(stmt):
+        elif place.parallel is None and (isinstance(stmt, ir.Parallel) or not ir.bodies(stmt)):
             modified |= ir.roots_written(stmt)
     for root in _stray_accesses(kernel.body, frozenset(), set(obstacles)):
         obstacles[root] = obstacles[root] or f"`{root.name}` is also used outside the iteration that loads it"
     bodies, in_loops = _bodies(kernel.body), {root for _, root in pipelined}
     for root in [root for root, obstacle in obstacles.items() if obstacle is None]:
-        if not all(use.whole for body in bodies for use in uses(body, root, copied_root)):
+        if not all(use.whole for body in bodies for use in uses(body, root)):
             obstacles[root] = f"it fills only part of `{root.name}`; give each part a tile of its own"
         elif root in modified - in_loops:  # such as a tile that later stages a result, which TMA could then not store
             obstacles[root] = f"other lines write `{root.name}` too"
@@ -120,16 +145,22 @@ def find_producer_loads(kernel: ir.Kernel, context: Context) -> ProducerLoads:
             obstacles[root] = NO_RING
     refused = [(loc, obstacle) for loc, root in pipelined if (obstacle := obstacles[root]) is not None]
     roots = [root for root, obstacle in obstacles.items() if obstacle is None]
-    return ProducerLoads(roots if len(refused) < len(pipelined) else [], refused)
+    roots = roots if len(refused) < len(pipelined) else []
+    return ProducerLoads(roots, gathered.intersection(roots), refused)
 
 
-def group_into_channels(kernel: ir.Kernel, depths: dict[ir.Buffer, int]) -> list[Channel]:
+def group_into_channels(
+    kernel: ir.Kernel, depths: dict[ir.Buffer, int], gathered: Collection[ir.Buffer]
+) -> list[Channel]:
     bodies = _bodies(kernel.body)
     alike: dict[object, list[Ring]] = {}
     for root, depth in depths.items():
-        users = tuple(tuple(tuple(use.users) for use in uses(body, root, copied_root)) for body in bodies)
+        users = tuple(tuple(tuple(use.users) for use in uses(body, root)) for body in bodies)
         alike.setdefault((depth, users), []).append(Ring(root, depth))
-    return [Channel(tuple(rings)) for rings in alike.values()]
+    return [
+        Channel(tuple(rings), frozenset(each.buffer for each in rings if each.root in gathered))
+        for rings in alike.values()
+    ]
 
 
 def _with_variables_read(load: ir.Stmt, passed: ir.Body) -> tuple[ir.Body, ir.Stmt]:
@@ -148,12 +179,12 @@ def _with_variables_read(load: ir.Stmt, passed: ir.Body) -> tuple[ir.Body, ir.St
 
 def with_handshakes(body: ir.Body, channels: Sequence[Channel]) -> ir.Body:
     """Move the loads of `body` itself into an `Acquire` before their first user, and `Release` after their last."""
-    loaded = set(map(copied_root, body))
+    loaded = set(map(loaded_root, body))
     before: list[ir.Body] = [()] * len(body)
     parts: list[ir.Body] = [(stmt,) for stmt in body]
     after: list[ir.Body] = [()] * len(body)
     for channel in (each for each in channels if each.rings[0].root in loaded):
-        for together in zip(*(uses(body, ring.root, copied_root) for ring in channel.rings), strict=True):
+        for together in zip(*(uses(body, ring.root) for ring in channel.rings), strict=True):
             users = [at for use in together for at in use.users] or [max(use.loads[-1] for use in together)]
             first, last, slot = min(users), max(users), ir.Var("slot")
             loads: list[ir.Stmt] = []

@@ -18,7 +18,7 @@ from glasstile.passes.context import Context
 from glasstile.passes.layouts.coalesce import coalesced
 from glasstile.passes.schedule.model.rings import NO_RING, Ring, can_be_ring
 from glasstile.passes.schedule.model.steps import EarlyLoad
-from glasstile.passes.schedule.model.uses import Use, as_gather, loaded_root, uses
+from glasstile.passes.schedule.model.uses import Use, as_gather, is_plain, loaded_root, uses
 from glasstile.passes.tile_opts.tiles import temporary
 
 MOST_WAITING_REGISTERS = 64
@@ -37,11 +37,6 @@ class _Load:
         (store,) = self.ahead.body
         assert isinstance(store, ir.Store)
         return store
-
-    @property
-    def is_plain(self) -> bool:
-        value = self.store.value
-        return isinstance(value.args[1] if isinstance(value, ir.Op) and value.name == "select" else value, ir.Load)
 
     def guarded(self, stmt: ir.Stmt) -> ir.Stmt:
         return stmt if self.condition is ir.TRUE else ir.If(self.condition, (stmt,), loc=stmt.loc)
@@ -148,7 +143,7 @@ def take_early_loads(
     loop = dependences.loop
     tiles = dict(_tiles(loop.body, ir.TRUE, dependences, taken))
     asynchronous = context.chip.has("cp.async") and context.options.async_copy
-    direct = [root for root, loads in tiles.items() if asynchronous and all(load.is_plain for load in loads)]
+    direct = [root for root, loads in tiles.items() if asynchronous and all(is_plain(load.ahead) for load in loads)]
     if any(depth_of(root) > 1 for root in direct):  # to wait for a load of this trip would be to wait for all
         direct = [root for root in direct if depth_of(root) > 1]
     rings = [Ring(root, depth_of(root)) for root in direct]

@@ -12,9 +12,13 @@ from glasstile.passes.schedule.model.rings import Ring
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """Rings that the same statements read, and that therefore share their slots' barriers."""
+    """Rings that the same statements read, and that therefore share their slots' barriers.
+
+    The producer fills the `gathered` ones by `cp.async`, with all of its threads, and the others by TMA.
+    """
 
     rings: tuple[Ring, ...]
+    gathered: frozenset[ir.Buffer] = frozenset()
 
     @property
     def depth(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from glasstile import ir
@@ -14,7 +13,7 @@ from glasstile.passes.schedule.model.rings import fill_tile
 from glasstile.passes.tile_opts.tiles import copy_loop
 
 
-def copied_root(stmt: ir.Stmt) -> ir.Buffer | None:
+def _copied_root(stmt: ir.Stmt) -> ir.Buffer | None:
     """The shared tile that `stmt` fills, if it is a copy from global memory that the user has given to no engine."""
     if isinstance(stmt, ir.Copy) and stmt.engine is ir.Engine.THREADS and stmt.src.buffer.scope is ir.Scope.GLOBAL:
         return stmt.dst.buffer.root if stmt.dst.buffer.scope is ir.Scope.SHARED else None
@@ -23,7 +22,7 @@ def copied_root(stmt: ir.Stmt) -> ir.Buffer | None:
 
 def as_gather(stmt: ir.Stmt) -> ir.Parallel | None:
     """A statement that only brings global memory to shared memory, as a loop with one store."""
-    loop = copy_loop(stmt) if isinstance(stmt, ir.Copy) and copied_root(stmt) else stmt
+    loop = copy_loop(stmt) if isinstance(stmt, ir.Copy) and _copied_root(stmt) else stmt
     if not isinstance(loop, ir.Parallel) or loop.asynchronous or not is_static(loop):
         return None
     if any(root.scope is not ir.Scope.SHARED for root in ir.roots_written(loop)):
@@ -36,9 +35,17 @@ def as_gather(stmt: ir.Stmt) -> ir.Parallel | None:
     return replace(loop, body=body) if from_global and not reads_fragment else None
 
 
+def is_plain(gather: ir.Parallel) -> bool:
+    """Whether the result of `as_gather` moves its elements as they are, so that `cp.async` can."""
+    (store,) = gather.body
+    assert isinstance(store, ir.Store)
+    value = store.value
+    return isinstance(value.args[1] if isinstance(value, ir.Op) and value.name == "select" else value, ir.Load)
+
+
 def loaded_root(stmt: ir.Stmt) -> ir.Buffer | None:
     """The shared tile that a copy or a gather fills."""
-    return copied_root(stmt) or (next(iter(ir.roots_written(stmt))) if as_gather(stmt) else None)
+    return _copied_root(stmt) or (next(iter(ir.roots_written(stmt))) if as_gather(stmt) else None)
 
 
 def _loaded_part(stmt: ir.Stmt) -> ir.Region | None:
@@ -60,19 +67,19 @@ class Use:
     whole: bool = False  # the loads fill the tile
 
 
-def uses(body: ir.Body, root: ir.Buffer, loaded: Callable[[ir.Stmt], ir.Buffer | None] = loaded_root) -> list[Use]:
+def uses(body: ir.Body, root: ir.Buffer) -> list[Use]:
     """A use ends at the next load of the tile, even one nested in a later statement."""
     found: list[Use] = []
     current: Use | None = None
     for position, stmt in enumerate(body):
         if root not in touches(stmt):
             continue
-        if loaded(stmt) is root:
+        if loaded_root(stmt) is root:
             if current is None or current.whole or current.users:
                 found.append(current := Use())
             current.loads.append(position)
             current.whole = fill_tile([_loaded_part(body[each]) for each in current.loads])
-        elif any(loaded(each) is root for each in ir.walk((stmt,))):
+        elif any(loaded_root(each) is root for each in ir.walk((stmt,))):
             current = None
         elif current is not None:
             current.users.append(position)

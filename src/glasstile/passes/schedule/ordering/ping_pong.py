@@ -7,7 +7,7 @@ from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia.sync import SchedulingBreak
-from glasstile.passes.schedule.model.steps import Phase, Step
+from glasstile.passes.schedule.model.steps import Acquire, Phase, Step
 from glasstile.passes.schedule.ordering.orders import Order
 from glasstile.passes.schedule.ordering.overlap import LoopBody
 
@@ -76,7 +76,11 @@ def with_ping_pong(steps: list[Step], order: Order, body: LoopBody, barriers: Pi
         return _with_late_wait(steps, order, body)
     if not several or not body.context.options.take_turns:
         return steps
-    stored = [stmt.buffer for stmt in ir.walk(body.steps) if isinstance(stmt, ir.Store)]
+    stored = [
+        stmt.buffer
+        for stmt in ir.walk(s for s in body.steps if not isinstance(s, Acquire))
+        if isinstance(stmt, ir.Store)
+    ]
     if shared := [each for each in (*stored, *body.rings) if each.scope is ir.Scope.SHARED]:
         why = f"they wait for each other to write `{shared[0].name}`; keep it in a fragment, or let TMA load it"
         _decline(why, loc, slow=True)

@@ -7,17 +7,19 @@ after their last. The counts run on from one loop, and one block's work, to the 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from glasstile import ir
 from glasstile.analysis.products import is_async_mma
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import WARPGROUP, Chip
+from glasstile.isa.nvidia.copies import CpAsyncArrive
 from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierArriveRemote, MbarrierWait
 from glasstile.isa.warp import SyncWarp
 from glasstile.passes.lower.tma import CLUSTER
 from glasstile.passes.schedule.model.steps import Acquire, Channel, Recall, Release
+from glasstile.passes.schedule.model.uses import as_gather
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,15 @@ class Multicast:
 
 def _only_products_use(channel: Channel, body: ir.Body) -> bool:
     rings = {ring.buffer for ring in channel.rings}
-    loads = {load for stmt in ir.walk(body) if isinstance(stmt, Acquire) for load in stmt.body}
+    loads = {load for stmt in ir.walk(body) if isinstance(stmt, Acquire) for load in ir.walk(stmt.body)}
     others = (s for s in ir.walk(body) if not (is_async_mma(s) or isinstance(s, ir.WaitGemm | Release) or s in loads))
     return not any(effect.buffer.root in rings for stmt in others for effect in ir.own_effects(stmt))
+
+
+def _by_cp_async(load: ir.Stmt) -> ir.Parallel:
+    loop = as_gather(load)
+    assert loop is not None
+    return replace(loop, asynchronous=True, layout=None)
 
 
 class _Barriers:
@@ -53,7 +61,7 @@ class _Barriers:
             )
 
         self.full, self.empty = (
-            barriers("full", 1),
+            barriers("full", 2 * WARPGROUP if channel.gathered else 1),
             barriers("empty", threads // span * (CLUSTER if self.shared else 1)),
         )
         # The slot and the phase are kept apart, so that no division stands between a wait and the next product.
@@ -88,17 +96,24 @@ class _Barriers:
             wait,
         )
 
-    def produce(self, stmt: Acquire) -> ir.Body:
-        full, loc, shares = ir.Address(self.full, (stmt.slot,)), stmt.body[-1].loc, self.multicast.shares
-        loads: list[ir.Stmt] = []
-        for copy in stmt.body:
-            assert isinstance(copy, ir.Copy)
-            alone = replace(copy, engine=ir.Engine.TMA, barrier=full)
-            both = replace(alone, multicast=copy.dst.buffer.root in self.shared)
-            loads.append(
-                ir.If(shares, (both,), (alone,), loc=copy.loc) if both.multicast and shares is not ir.TRUE else both
-            )
-        return (*self.wait(self.empty, stmt, loc), *loads, ir.Call(MbarrierArrive(), (full,), loc=loc))
+    def _by_tma(self, copy: ir.Stmt, full: ir.Address) -> ir.Stmt:
+        assert isinstance(copy, ir.Copy)
+        alone, shares = replace(copy, engine=ir.Engine.TMA, barrier=full), self.multicast.shares
+        both = replace(alone, multicast=copy.dst.buffer.root in self.shared)
+        return ir.If(shares, (both,), (alone,), loc=copy.loc) if both.multicast and shares is not ir.TRUE else both
+
+    def produce(self, stmt: Acquire, alone: Callable[[ir.Body], ir.Body]) -> ir.Body:
+        """`alone` gives statements to the producer's first thread.
+
+        Each thread that gathers arrives twice: when its copies land, and at once, for any that it made by itself.
+        """
+        full, loc = ir.Address(self.full, (stmt.slot,)), stmt.body[-1].loc
+        wait, arrive = self.wait(self.empty, stmt, loc), ir.Call(MbarrierArrive(), (full,), loc=loc)
+        gathers = [each for each in stmt.body if ir.roots_written(each) <= stmt.channel.gathered]
+        boxes = tuple(self._by_tma(each, full) for each in stmt.body if each not in gathers)
+        if not gathers:
+            return alone((*wait, *boxes, arrive))
+        return (*wait, *alone(boxes), *map(_by_cp_async, gathers), ir.Call(CpAsyncArrive(), (full,), loc=loc), arrive)
 
     def release(self, slot: ir.Expr, loc: Location) -> ir.Body:
         empty, lane = ir.Address(self.empty, (slot,)), ir.THREAD % self.span
@@ -127,6 +142,7 @@ class Handshakes:
             by_products = kernel.threads % WARPGROUP == 0 and _only_products_use(channel, kernel.body)
             span = WARPGROUP if by_products else chip.warp_size
             self.barriers[channel] = _Barriers(channel, depth, span, kernel.threads, multicast)
+        self.first, self.gathers = kernel.threads, any(channel.gathered for channel in depths)
         self.issued: set[ir.Stmt] = set()  # the producer's own statements
 
     def start(self, loc: Location) -> ir.Body:
@@ -134,10 +150,17 @@ class Handshakes:
         return tuple(ir.Store(count, (), ir.ZERO, loc=loc) for count in counts)
 
     def producer(self, body: ir.Body) -> ir.Body:
+        def alone(issued: ir.Body) -> ir.Body:
+            return (
+                (ir.Role(self.first, 1, issued, producer=True, loc=issued[-1].loc),)
+                if self.gathers and issued
+                else issued
+            )
+
         def lower(stmt: ir.Stmt) -> ir.Body:
             if not isinstance(stmt, Acquire):
                 return (stmt,)
-            self.issued.update(loads := self.barriers[stmt.channel].produce(stmt))
+            self.issued.update(loads := self.barriers[stmt.channel].produce(stmt, alone))
             return loads
 
         return ir.rewrite(body, lower)

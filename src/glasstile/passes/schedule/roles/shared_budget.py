@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from glasstile import ir
 from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.cost import total_cycles
-from glasstile.analysis.resources import Budget, choose_budget
+from glasstile.analysis.resources import Budget, budget_with_gathers, choose_budget
 from glasstile.diagnostics import remark
+from glasstile.isa.chips import WARPGROUP
 from glasstile.passes.context import Context
 from glasstile.passes.epilogue.staging import describe_staging, find_results, with_staging
 from glasstile.passes.grid import persistent
@@ -22,7 +23,7 @@ _DEEPEST = 8
 _DEEP_ENOUGH = 4  # stages that cover a miss in L2; to get them, a long loop accepts a result in pieces
 _LONG_TRIPS = 16
 _PIECES = (2, 4)
-_ANY_BUDGET = Budget(1, 32, 0, False)  # for a trial, whose shared memory does not depend on it
+_ANY_BUDGET = Budget(1, WARPGROUP, 0, False)  # for a trial, whose shared memory does not depend on it
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Expanded:
     @property
     def depths(self) -> dict[Channel, int]:
         return {channel: channel.depth for channel in self.channels}
+
+    def budget(self, shared_bytes: int, context: Context) -> Budget | None:
+        """`None` if the producer is to gather, and the consumers cannot spare it the registers."""
+        choose = budget_with_gathers if any(channel.gathered for channel in self.channels) else choose_budget
+        return choose(self.kernel, shared_bytes, context.chip)
 
     def shared_bytes(self, context: Context) -> int:
         """What a block needs if it is not persistent and stages no result."""
@@ -58,7 +64,7 @@ def _depths_and_pieces(expanded: Expanded, splits: list[int], context: Context) 
     """Best first. Only loops of nothing but loads and products are known to gain from more stages than they ask for."""
     asked, trips = max(expanded.depths.values()), 0
     if may_deepen(expanded.source, context) and all(
-        each.in_flight and not each.pinned and not total_cycles(each.loop.body, context.chip).threads
+        each.in_flight and not each.pinned and not total_cycles(tuple(s.stmt for s in each.steps), context.chip).threads
         for each in expanded.schedules
     ):
         trips = max((ir.as_int(each.loop.extent) or _LONG_TRIPS for each in expanded.schedules), default=0)
@@ -69,13 +75,18 @@ def _depths_and_pieces(expanded: Expanded, splits: list[int], context: Context) 
     yield asked, 0
 
 
-def with_roles(expanded: Expanded, size_bytes: int, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
-    """Return the kernel with its producer, and the final depths. `size_bytes` is the least shared memory it needs."""
+def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
+    """Return the kernel with its producer, and the final depths."""
     chip, kernel, asked = context.chip, expanded.kernel, expanded.depths
-    budget, results = choose_budget(kernel, size_bytes, chip), find_results(kernel, context)
+    results = find_results(kernel, context)
     limit, deepest = chip.shared_limit_bytes(budget.blocks), max(asked.values())
     splits = [count for count in _PIECES if any(each.splits_into(count) for each in results)]
-    multi_buffered = [ring.root for channel in asked for ring in channel.rings if channel.depth > 1]
+    multi_buffered = [
+        ring.root
+        for channel in asked
+        for ring in channel.rings
+        if channel.depth > 1 and ring.buffer not in channel.gathered
+    ]
     computes = any(each.is_rotated for each in expanded.schedules)
     planned = persistent.plan_persistence(expanded.source, multi_buffered, budget.blocks, computes, context)
 
@@ -97,7 +108,10 @@ def with_roles(expanded: Expanded, size_bytes: int, context: Context) -> tuple[i
     names = ", ".join(
         f"`{ring.root.name}` in {n} stage{'s' * (n > 1)}" for channel, n in depths.items() for ring in channel.rings
     )
-    remark("producer", "producer", f"a producer warp loads {names} by TMA", kernel.loc)
+    if any(channel.gathered for channel in depths):
+        remark("producer", "producer", f"a producer warpgroup loads {names}, with `cp.async` for gathers", kernel.loc)
+    else:
+        remark("producer", "producer", f"a producer warp loads {names} by TMA", kernel.loc)
     if depths != asked:
         message = f"the rings have {max(depths.values())} stages, since no other block needs the shared memory"
         remark("pipeline", "more-stages", message, kernel.loc)

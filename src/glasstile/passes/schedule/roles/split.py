@@ -9,6 +9,7 @@ from glasstile import ir
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.analysis.resources import Budget
 from glasstile.isa.chips import Chip
+from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
 from glasstile.isa.nvidia.sync import ClusterBarrier, SetMaxRegisters
 from glasstile.passes.grid.persistent import Persistence
 from glasstile.passes.lower.tma import CLUSTER
@@ -79,9 +80,13 @@ def with_producer(
     def registers(count: int, increase: bool) -> ir.Body:
         return (ir.Call(SetMaxRegisters(count, increase), loc=loc),) * budget.handed_over
 
-    issuer = ir.Role(threads, 1, (*handshakes.start(loc), *loads), producer=True, loc=loc)
+    loads = (*handshakes.start(loc), *loads)
+    if handshakes.gathers:  # a thread must not end before its copies do
+        loads += ir.Call(CpAsyncCommit(), loc=loc), ir.Call(CpAsyncWait(0), loc=loc)
+    else:
+        loads = (ir.Role(threads, 1, loads, producer=True, loc=loc),)
     producer = ir.Role(
-        threads, budget.producer_threads, (*registers(budget.producer_registers, False), issuer), producer=True, loc=loc
+        threads, budget.producer_threads, (*registers(budget.producer_registers, False), *loads), producer=True, loc=loc
     )
     consumers = ir.Role(0, threads, (*registers(budget.registers, True), *handshakes.start(loc), *work), loc=loc)
     body = (*promises, producer, consumers, *ending)
