@@ -398,4 +398,5 @@ def test_the_producer_gathers_rows(target, steps, threads):
     table[5, 0] = steps
     terms = (np.maximum(q @ cache[table[step]], step) @ cache[table[step, ::-1]] for step in range(steps))
     kernel = expect(paged, target, [np.float16(q), np.float16(cache[:90]), table], sum(terms, np.zeros_like(q)))
-    assert target == "sim:sm_80" or [step.role for step in kernel.schedule[0].steps[:2]] == ["producer"] * 2
+    role = "producer" if threads == 256 and target != "sim:sm_80" else "consumer"  # small blocks share a multiprocessor
+    assert [step.role for step in kernel.schedule[0].steps[:2]] == [role, role]
