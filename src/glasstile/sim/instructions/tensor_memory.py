@@ -1,0 +1,309 @@
+"""Tensor memory and `tcgen05`. Values move at once; each access stays open until the protocol has ordered it.
+
+A product is ordered for those who have waited for its commit. A load or a store is ordered once its warp has waited
+for it, fenced, and met the other threads at a barrier. Either way those threads then need a fence of their own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.diagnostics import KernelFault
+from glasstile.isa.machine import Array
+from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.sim.checks import reports
+from glasstile.sim.engine import memory, watch
+from glasstile.sim.engine.block import Block, Unit
+from glasstile.sim.engine.code import Builder, compiles
+from glasstile.sim.engine.expressions import USED_AS_ADDRESS
+from glasstile.sim.engine.strand import Strand
+from glasstile.sim.instructions.copies import each_thread
+from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
+from glasstile.sim.instructions.products import WORD_BYTES, multiplied
+from glasstile.sim.instructions.warpgroups import from_shared
+from glasstile.sim.state import threadsets
+from glasstile.sim.state.arrays import either
+from glasstile.sim.state.events import Agent, ProgramPoint
+from glasstile.sim.state.storage import BoundBuffer, Storage
+
+_WARP = 32
+_CELLS = ir.Buffer("tensor memory", ir.UINT32, (tcgen05.LANES, tcgen05.COLUMNS), ir.Scope.FRAGMENT)
+_WORD = np.dtype(np.uint32)
+_ALL_LANES = (1 << tcgen05.LANES) - 1
+_UNUSED_DESCRIPTOR_BITS = (1 << 62) - (1 << 46)  # with the version, and a swizzle mode that we never emit
+
+
+class _Span(NamedTuple):
+    """A set of lanes, as bits, and a range of columns."""
+
+    lanes: int
+    low: int
+    high: int
+
+    def meets(self, other: _Span) -> bool:
+        return bool(self.lanes & other.lanes) and self.low < other.high and other.low < self.high
+
+
+@dataclass
+class _Access:
+    """That of a product has the `channel` of its commits, and for its sums the `pipeline` that others may queue in.
+
+    `time` is when a product was issued, and when any other access was fenced after its wait.
+    """
+
+    verb: str
+    span: _Span
+    writes: bool
+    bits: int
+    site: ProgramPoint
+    is_waited_for: bool = True
+    time: int | None = None
+    channel: int | None = None
+    pipeline: Any = None
+
+
+class TensorMemory(Unit):
+    """A block's allocations, by their first column, and the latest access of each kind that some threads have made."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self.place = BoundBuffer(_CELLS, Storage.fresh(_CELLS.size_bytes), 0, _CELLS.size_bytes)
+        self._allocations: dict[int, tuple[int, ProgramPoint]] = {}
+        self._accesses: dict[tuple[int, _Span, bool], _Access] = {}
+        self._fenced: dict[int, Array] = {}  # what these threads knew at their last `FenceAfterSync`
+        self.may_allocate = True
+
+    def allocate(self, strand: Strand, warp: int, columns: int) -> int:
+        """Return the highest columns that are free, so that a kernel that takes its address for 0 is found out."""
+        if not self.may_allocate:
+            raise strand.fault("tensor_memory", "tensor memory is allocated after the block gave up its permit")
+        if columns & columns - 1 or not tcgen05.LEAST_COLUMNS <= columns <= tcgen05.COLUMNS:
+            raise strand.fault("tensor_memory", f"{columns} columns are not a power of two from 32 to 512")
+        for first in range(tcgen05.COLUMNS - columns, -1, -columns):
+            if all(first + columns <= start or end <= first for start, (end, _) in self._allocations.items()):
+                self._allocations[first] = first + columns, strand.site
+                self.access(strand, _Access("allocates", _Span(_ALL_LANES, first, first + columns), True, warp, strand.site))
+                return first
+        raise strand.fault("deadlock", f"{columns} more columns of tensor memory never come free: the block holds them")
+
+    def free(self, strand: Strand, warp: int, first: int, columns: int) -> None:
+        if self._allocations.get(first, (None,))[0] != first + columns:
+            raise strand.fault("tensor_memory", f"{columns} columns from {first} on are freed, and are no allocation")
+        span = _Span(_ALL_LANES, first, first + columns)
+        self.access(strand, _Access("frees", span, True, warp, strand.site))
+        self._accesses = {key: each for key, each in self._accesses.items() if not each.span.meets(span)}
+        del self._allocations[first]
+
+    def check_end(self) -> None:
+        for _, site in self._allocations.values():
+            message = f"block {self._block.index} exits without freeing its tensor memory"
+            raise KernelFault("tensor_memory", message, site.loc, labels=["allocates it"], fix="call `tcgen05.dealloc`")
+
+    def wait_for_stores(self, bits: int) -> None:
+        for each in self._accesses.values():
+            each.is_waited_for |= not each.bits & ~bits
+
+    def fence_before(self, bits: int) -> None:
+        now = self._clocks.tick()
+        for each in self._accesses.values():
+            if each.time is None and each.is_waited_for and not each.bits & ~bits:
+                each.time = now
+
+    def fence_after(self, bits: int) -> None:
+        self._fenced[bits] = self._clocks.view(bits).times
+
+    def _missing(self, old: _Access, new: _Access) -> str | None:
+        """Return what must be added to order two accesses."""
+        if old.bits == new.bits and old.pipeline is not None and old.pipeline == new.pipeline:
+            return None
+        if not old.is_waited_for:
+            return "follow the store with `tcgen05.wait::st`"
+        if old.channel is None and old.bits == new.bits:
+            return None
+        if old.time is None:
+            return "follow the earlier access with `tcgen05.fence::before_thread_sync` and a barrier"
+        columns = threadsets.members(old.bits) if old.channel is None else old.channel
+        if any(not new.bits & ~bits and np.min(times[columns]) >= old.time for bits, times in self._fenced.items()):
+            return None
+        if np.min(self._clocks.view(new.bits).times[columns]) >= old.time:
+            return "put `tcgen05.fence::after_thread_sync` between the wait and the later access"
+        return "synchronise the threads between them" if old.channel is None else "wait for the product's commit"
+
+    def access(self, strand: Strand, new: _Access) -> None:
+        if not any(start <= new.span.low and new.span.high <= end for start, (end, _) in self._allocations.items()):
+            message = f"columns {new.span.low} to {new.span.high - 1} of tensor memory are not allocated"
+            raise strand.fault("out_of_bounds", message, fix="add the address that `tcgen05.alloc` gave")
+        for old in self._accesses.values() if self._block.settings.check else ():
+            if (old.writes or new.writes) and old.span.meets(new.span) and (fix := self._missing(old, new)):
+                who = threadsets.describe(old.bits >> self._block.first_thread)
+                other = "its product has completed" if old.channel is not None else "another access is ordered"
+                raise KernelFault(
+                    "race",
+                    f"tensor memory is used before {other}",
+                    new.site.loc,
+                    old.site.loc,
+                    labels=[f"{new.verb}, {strand.describe()}", f"{old.verb}, {who}"],
+                    notes=[f"first clash: column {max(old.span.low, new.span.low)} in block {self._block.index}"],
+                    fix=fix,
+                )
+        self._accesses[new.bits, new.span, new.writes] = new
+
+
+def _read(strand: Strand, place: BoundBuffer, words: Array) -> tuple[Array, Array | None]:
+    """Return words of a storage, and the taint of each of their bytes."""
+    data, marks = place.storage.typed(_WORD)
+    found = marks.take(words)
+    is_clean = memory.is_clean(found, place)
+    return data.take(words), None if is_clean else memory.taint_of(strand, place, found, lambda: words * WORD_BYTES)
+
+
+def _write(place: BoundBuffer, words: Array, values: Array, taint: Array | None) -> None:
+    data, marks = place.storage.typed(_WORD)
+    data[words], marks[words] = values.view(_WORD), memory.marks_for(place, taint, WORD_BYTES)
+
+
+def _warps(strand: Strand, *values: Any) -> list[tuple[int, list[int]]]:
+    """Return each warp of the strand with its operands. It must be whole, and agree on them."""
+    first, cases, found = strand.block.first_thread, strand.cases(*values), []
+    for warp in (team << first for team in threadsets.teams(strand.bits >> first, _WARP)):
+        numbers = next((numbers for bits, numbers in cases if bits & warp == warp), None)
+        if numbers is None:
+            message = "a warp's threads do not all reach a tcgen05 instruction with the same operands"
+            raise strand.fault("divergent_barrier", message, fix="branch on whole warps")
+        found.append((warp, numbers))
+    return found
+
+
+@compiles(tcgen05.Allocate, tcgen05.Deallocate, tcgen05.RelinquishPermit, tcgen05.WaitForStores)
+def _bookkeeping(builder: Builder, stmt: ir.Call) -> None:
+    instruction, root = stmt.instruction, builder.info.shared_root(*stmt.inputs)
+    operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
+
+    def step(strand: Strand) -> None:
+        unit = TensorMemory.of(strand.block)
+        for warp, numbers in _warps(strand, *(each(strand) for each in operands)):
+            if isinstance(instruction, tcgen05.Allocate):
+                first = np.uint32(unit.allocate(strand, warp, numbers[1]))
+                leader = strand.threads == threadsets.lowest(warp) - strand.block.first_thread
+                at = np.int64(numbers[0])
+                ((place, index, mask),) = memory.resolve(strand, ir.Scope.SHARED, at, WORD_BYTES, leader, root)
+                memory.store(strand, place, index, first, None, mask)
+            elif isinstance(instruction, tcgen05.Deallocate):
+                unit.free(strand, warp, *numbers)
+            elif isinstance(instruction, tcgen05.RelinquishPermit):
+                unit.may_allocate = False
+            else:
+                unit.wait_for_stores(warp)
+
+    builder.gather_teams(_WARP)
+    builder.emit(step)
+
+
+@compiles(tcgen05.FenceBeforeSync, tcgen05.FenceAfterSync)
+def _fence(builder: Builder, stmt: ir.Call) -> None:
+    is_before = isinstance(stmt.instruction, tcgen05.FenceBeforeSync)
+
+    def fence(strand: Strand) -> None:
+        unit = TensorMemory.of(strand.block)
+        (unit.fence_before if is_before else unit.fence_after)(strand.bits)
+
+    builder.gather_teams(_WARP)
+    builder.emit(fence)
+
+
+@compiles(tcgen05.Move)
+def _move(builder: Builder, stmt: ir.Call) -> None:
+    instruction, registers = stmt.instruction, (*stmt.inputs, *stmt.outputs)[1]
+    assert isinstance(instruction, tcgen05.Move) and isinstance(registers, ir.Registers)
+    address, base = (builder.clean(each, USED_AS_ADDRESS) for each in (stmt.inputs[0], registers.base))
+    lanes, columns = tcgen05.moved_cells(instruction.words, instruction.repeats)
+    cells, width, stores = lanes * tcgen05.COLUMNS + columns, int(columns.max()) + 1, not stmt.outputs
+
+    def move(strand: Strand) -> None:
+        unit, place = TensorMemory.of(strand.block), strand.block.place(registers.buffer)
+        for warp, (at, slot) in _warps(strand, address(strand), base(strand)):
+            (lane, column), first = divmod(at, 1 << tcgen05.LANE_SHIFT), threadsets.lowest(warp) - strand.block.first_thread
+            if (own := first % tcgen05.LANES) != lane - lane % _WARP or lane % tcgen05.MOVED_LANES:
+                message = f"warp {first // _WARP} uses tensor memory from lane {lane} on, and reaches {own} to {own + 31}"
+                raise strand.fault("out_of_bounds", message, fix="start at lane `32 * (warp % 4)`, or 16 after it")
+            span = _Span((1 << tcgen05.MOVED_LANES) - 1 << lane, column, column + width)
+            unit.access(strand, _Access("stores" if stores else "loads", span, stores, warp, strand.site, not stores))
+            held = np.arange(first, first + _WARP)[:, None] * (place.pitch_bytes // WORD_BYTES) + slot + registers.offsets
+            sides = (place, held), (unit.place, cells + (lane * tcgen05.COLUMNS + column))
+            source, target = sides if stores else sides[::-1]
+            _write(*target, *_read(strand, *source))
+
+    builder.gather_teams(_WARP)
+    builder.emit(move)
+
+
+def _matrix(strand: Strand, address: int, m: int, columns: int) -> tuple[_Span, Array]:
+    """Return the cells of the `m` rows at an address, as a span and as `[row, column]` indices."""
+    lane, column = divmod(address, 1 << tcgen05.LANE_SHIFT)
+    if lane not in range(0, tcgen05.WARP_LANES, m // 4):
+        raise strand.fault("out_of_bounds", f"a matrix of {m} rows cannot start at lane {lane} of tensor memory")
+    lanes = tcgen05.row_lanes(m) + lane
+    span = _Span(sum(1 << each for each in lanes.tolist()), column, column + columns)
+    return span, lanes[:, None] * tcgen05.COLUMNS + np.arange(column, column + columns)
+
+
+def _channel(strand: Strand, thread: int) -> int:
+    return strand.block.clocks.channel((TensorMemory, thread))
+
+
+@compiles(tcgen05.Mma)
+def _mma(builder: Builder, stmt: ir.Call) -> None:
+    instruction = stmt.instruction
+    assert isinstance(instruction, tcgen05.Mma)
+    operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
+    a_root, b_root = (builder.info.shared_root(each) for each in stmt.inputs[1:3])
+
+    def multiply(strand: Strand, thread: int, d: int, a: int, b: int, bits: int, keep: int) -> None:
+        unit, channel = TensorMemory.of(strand.block), _channel(strand, thread)
+        shape, shared = tcgen05.Product.decode(instruction.kind, bits), (a, b)[instruction.a_in_tensor_memory :]
+        if shape is None or any(each & _UNUSED_DESCRIPTOR_BITS != tcgen05.DESCRIPTOR_VERSION for each in shared):
+            raise strand.fault("tensor_memory", f"a descriptor of this `{instruction}` is not valid")
+        agent, now = Agent(channel, thread, engine=reports.PRODUCT, proxy=True), strand.block.clocks.tick()
+        if instruction.a_in_tensor_memory:
+            span, cells = _matrix(strand, a, shape.m, wgmma.DEPTH_BYTES // WORD_BYTES)
+            unit.access(strand, _Access("multiplies", span, False, thread, strand.site, True, now, channel))
+            words, taint = _read(strand, unit.place, cells)
+            left = words.view(shape.a_dtype.numpy), None if taint is None else taint.max(-1)
+        else:
+            left = from_shared(strand, agent, a_root, a, shape.m, shape.a_dtype, shape.transpose_a)
+        right, right_taint = from_shared(strand, agent, b_root, b, shape.n, shape.b_dtype, shape.transpose_b)
+        total, taint, sources = multiplied(strand, left, (right.T, None if right_taint is None else right_taint.T))
+        span, cells = _matrix(strand, d, shape.m, shape.n)
+        pipeline = span, instruction.kind
+        unit.access(strand, _Access("accumulates", span, True, thread, strand.site, True, now, channel, pipeline))
+        total = total.astype(np.float32)
+        if keep:
+            old, old_taint = _read(strand, unit.place, cells)
+            sources.append(old.view(np.float32))
+            total += sources[-1]
+            taint = either(taint, None if old_taint is None else old_taint.max(-1))
+        if strand.block.settings.find_nan:
+            watch.check_tile(strand, "the tcgen05.mma", total, sources, taint)
+        _write(unit.place, cells, total, None if taint is None else taint[..., None])
+
+    def step(strand: Strand) -> None:
+        for thread, numbers in each_thread(strand, [each(strand) for each in operands]):
+            multiply(strand, thread, *numbers)
+
+    builder.emit(step)
+
+
+@compiles(tcgen05.Commit)
+def _commit(builder: Builder, stmt: ir.Call) -> None:
+    address = barrier_address(builder, stmt.inputs[0])
+
+    def commit(strand: Strand) -> bool:
+        for thread, (at,) in each_thread(strand, [address(strand)]):
+            Mbarriers.of(strand.block).at(strand, at, thread).arrive(strand, thread, completes=_channel(strand, thread))
+        return len(strand.window) > 1
+
+    builder.emit(commit)
