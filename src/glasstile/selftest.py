@@ -131,12 +131,25 @@ def _pipelines(tiles: int) -> Iterator[Trial]:
     yield chain(128, 256)
 
 
+def _tensor_memory(tiles: int) -> Iterator[Trial]:
+    """Each shape of instruction, kind, width of swizzle and transposition, and A from tensor memory."""
+    yield from _pipelines(tiles)
+    yield matmul((128, 64, 16), 128, transposed="AB")
+    yield matmul((64, 32, 64), 256, "bfloat16", "A")
+    yield matmul((64, 24, 48), 128, transposed="")
+    yield matmul((64, 40, 24), 128, "float32")
+    yield matmul((256, 16, 32), 256, transposed="")
+    yield chain(64, 128, "float8_e5m2")
+    yield chain(128, 128, "float32")
+
+
 # For each feature: an instruction that some of its trials must hold, and the trials for a number of tiles.
 _TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "mma": ("mma.sync", _pipelines),
     "tma": ("cp.async.bulk.tensor", lambda _: [_relay(1)]),
     "cluster": ("mapa", lambda _: [_relay(2)]),
     "setmaxnreg": ("setmaxnreg", _pipelines),
+    "tcgen05": ("tcgen05.mma", _tensor_memory),
 }
 
 

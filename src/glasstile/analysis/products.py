@@ -8,10 +8,17 @@ from typing import TypeGuard
 from glasstile import ir
 from glasstile.analysis.dependence import is_pinned, touches, writes
 
+MOST_COMMITS = 8  # of `tcgen05` products in flight, each on an mbarrier of its own
+COMMITS_BYTES = 8 * MOST_COMMITS + 8  # of shared memory, for those and for the address of tensor memory
+
 
 def is_async_mma(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
     """Whether it is a product that can stay in flight. Those of one group of threads complete in order."""
     return isinstance(stmt, ir.Gemm) and stmt.plan.asynchronous
+
+
+def is_in_tensor_memory(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
+    return isinstance(stmt, ir.Gemm) and stmt.plan is not None and stmt.plan.kind == "tcgen05"
 
 
 def wait_for(products: list[ir.Gemm], pending: int, at: ir.Stmt) -> ir.WaitGemm:

@@ -42,6 +42,7 @@ class Chip:
     tma, cluster                the copy engine and block clusters, of Hopper and later chips
     setmaxnreg                  register budgets. Only with them does the compiler choose TMA and a producer by itself
     wgmma                       Hopper's own warpgroup product
+    tcgen05                     the products of sm_100a, which accumulate in tensor memory
     mfma                        CDNA's wave-wide product
 
     `sm_count` is that of the chip's usual card. It is for choices that affect speed only: a launch asks the device.
@@ -131,7 +132,7 @@ _GFX942 = replace(_GFX90A, name="gfx942", sm_count=304)  # MI300X
 
 def _with_own_instructions(chip: Chip) -> tuple[Chip, Chip]:
     """Return a Blackwell chip, and its `a` variant, whose code runs on no other."""
-    own = {"setmaxnreg"}
+    own = {"setmaxnreg", "tcgen05"} if chip.capability < _SM_120.capability else {"setmaxnreg"}
     return chip, replace(chip, name=f"{chip.name}a", features=chip.features | own)
 
 

@@ -25,6 +25,7 @@ class Options:
     read_ahead: bool = True  # scales and the like are read an iteration early
     tma: bool = True
     wgmma: bool = True
+    tcgen05: bool = True
     swap_operands: bool = True  # a product of few rows, or with B in registers, is transposed to suit wgmma
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead
     persistent: bool = True  # one block per multiprocessor, looping over tiles

@@ -37,6 +37,7 @@ PROBES = (
     Probe("tma", "TMA"),
     Probe("cluster", "clusters", ("tma",)),
     Probe("setmaxnreg", "a producer warp", ("tma",)),
+    Probe("tcgen05", "tensor memory and tcgen05", ("tma", "setmaxnreg")),
 )
 
 

@@ -22,7 +22,16 @@ from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
 from glasstile.sim.engine.watch import Edge
-from glasstile.sim.instructions import barriers, cluster, machine, parallel, printing, statements, warpgroups  # noqa: F401 (as above)
+from glasstile.sim.instructions import (
+    barriers,
+    cluster,
+    machine,
+    parallel,
+    printing,
+    statements,
+    tensor_memory,
+    warpgroups,
+)  # noqa: F401 (as above)
 from glasstile.sim.state.host_memory import HostMemory
 from glasstile.sim.state.settings import Settings
 from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes

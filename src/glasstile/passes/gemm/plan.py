@@ -16,6 +16,7 @@ from glasstile.layout import Digit, Layout, blocked, slot, thread
 
 FP8 = (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2)
 _INT8 = (ir.INT8, ir.UINT8)
+BY_DESCRIPTORS = ("wgmma", "tcgen05")  # the kinds that read shared tiles themselves, while the threads go on
 _TF32_MASK = 0xFFFFE000
 
 
@@ -149,7 +150,7 @@ class Tiling:
 
     def __str__(self) -> str:
         (m, n, k), (down, across) = self.atom.mnk, self.grid
-        units = "warpgroups" if self.atom.kind == "wgmma" else "warps"
+        units = {128: "warpgroups", 256: "pairs of warpgroups"}.get(self.atom.threads, "warps")
         return (
             f"{self.atom.kind} m{m}n{n}k{k} on {down}x{across} {units}" + ", with its operands swapped" * self.swapped
         )
@@ -157,7 +158,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a `Gemm` runs. `kind` is "wgmma", "mma", "mfma", or "fma", which has no `tiling`.
+    """How a `Gemm` runs. `kind` is "wgmma", "tcgen05", "mma", "mfma", or "fma", which has no `tiling`.
 
     `c`, `a` and `b` are the layouts that its fragments must have, and `None` for an operand in shared memory.
     A fragment A is (m, k) and a fragment B is (n, k).
@@ -187,7 +188,7 @@ class Plan:
     @property
     def asynchronous(self) -> bool:
         """Whether the threads go on while the tensor cores work, until a `WaitGemm`."""
-        return self.kind == "wgmma"
+        return self.kind in BY_DESCRIPTORS
 
     @property
     def swapped(self) -> bool:
@@ -195,7 +196,8 @@ class Plan:
 
     def queues_behind(self, other: Plan) -> bool:
         """Whether it may follow `other` on one accumulator with no wait: their instructions' results are alike."""
-        return self.c == other.c and bool(self.tiling and other.tiling and self.tiling.atom.c == other.tiling.atom.c)
+        mine, theirs = (each.tiling and (each.tiling.atom.c, each.tiling.atom.instruction) for each in (self, other))
+        return self.c == other.c and mine is not None and mine == theirs
 
     @property
     def launch_registers(self) -> int:

@@ -10,6 +10,7 @@ from glasstile.passes.gemm.choice import choose_tilings
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.staging import planned
+from glasstile.passes.gemm.tcgen05_choice import tensor_memory_tilings
 from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts, with_views_as_roots
 
 
@@ -62,7 +63,7 @@ def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
 
 def _with_plans(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     candidates = Candidates(kernel)
-    tilings = choose_tilings(kernel, candidates, context)
+    tilings = tensor_memory_tilings(kernel, candidates, context) or choose_tilings(kernel, candidates, context)
     asynchronous = [place.group for gemm, place in _products(kernel) if not gemm.wait]
 
     def plan(stmt: ir.Stmt, place: Place) -> ir.Body | None:
@@ -109,7 +110,7 @@ def _swizzled(kernel: ir.Kernel) -> ir.Kernel:
             if operand.buffer.scope is ir.Scope.SHARED:
                 root = operand.buffer.root
                 layouts = allowed.setdefault(root, candidates.of(root))
-                if gemm.plan.kind == "wgmma":
+                if gemm.plan.asynchronous:
                     span = gemm.plan.tiling.atom.mnk[axis]
                     allowed[root] = [
                         each

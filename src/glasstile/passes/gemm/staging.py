@@ -9,7 +9,7 @@ from glasstile.analysis.groups import Place
 from glasstile.diagnostics import Location, remark
 from glasstile.passes.gemm.choice import reads_in_place
 from glasstile.passes.gemm.operands import Operand, is_whole_fragment
-from glasstile.passes.gemm.plan import Plan, Tiling, accumulator_dtype
+from glasstile.passes.gemm.plan import BY_DESCRIPTORS, Plan, Tiling, accumulator_dtype
 from glasstile.passes.layouts.swizzle import Candidates
 
 
@@ -29,7 +29,7 @@ def _staged_operand(
     gemm: ir.Gemm, axis: int, tiling: Tiling | None, candidates: Candidates, place: Place
 ) -> tuple[ir.Stmt, Operand] | None:
     operand = Operand.both(gemm, tiling is not None and tiling.swapped)[axis]
-    scope, is_wgmma = operand.buffer.scope, tiling is not None and tiling.atom.kind == "wgmma"
+    scope, is_wgmma = operand.buffer.scope, tiling is not None and tiling.atom.kind in BY_DESCRIPTORS
     if tiling is not None and scope is ir.Scope.FRAGMENT and not (is_wgmma and axis == 1):
         dtype = (tiling.atom.a, tiling.atom.b)[axis].dtype
         alone = axis == 0 or operand.buffer is not gemm.a.buffer  # one fragment cannot have both layouts
@@ -42,10 +42,11 @@ def _staged_operand(
     elif scope is ir.Scope.SHARED:
         return None
     transposes = is_wgmma and not operand.k_major and operand.dtype.bytes != 2
+    instruction = tiling and tiling.atom.kind
     if transposes:
-        reason = f"wgmma reads {operand.dtype} only with k as the last dimension"
+        reason = f"{instruction} reads {operand.dtype} only with k as the last dimension"
     elif scope is ir.Scope.SHARED:
-        reason = "wgmma cannot read that part of it, or that layout"
+        reason = f"{instruction} cannot read that part of it, or that layout"
     else:
         reason = "the product reads it only from there"
     message = f"{operand.name} (`{operand.buffer.name}`) is first copied to a shared tile of its own: {reason}"
@@ -92,6 +93,6 @@ def planned(gemm: ir.Gemm, tiling: Tiling | None, candidates: Candidates, place:
     a, b = reversed(operands) if swapped else operands
     held = (each.buffer.scope is ir.Scope.FRAGMENT for each in operands)
     plan = Plan.scalar(gemm.mnk[:2], place.group) if tiling is None else Plan.tiled(tiling, *held)
-    wait = gemm.wait or plan.kind != "wgmma" or bool(before or after)
+    wait = gemm.wait or not plan.asynchronous or bool(before or after)
     gemm = replace(gemm, a=a.region, b=b.region, transpose_a=not a.k_major, transpose_b=b.k_major, wait=wait, plan=plan)
     return (*before, gemm, *after)

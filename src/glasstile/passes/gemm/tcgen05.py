@@ -28,7 +28,6 @@ from glasstile.passes.gemm.warpgroup import descriptor
 
 _MOST_MOVED_REGISTERS = 64  # by one instruction
 _STEP_COLUMNS = 8  # of an A in tensor memory, for one instruction
-_ALIGNMENT_COLUMNS = 16
 
 
 class _Home(NamedTuple):
@@ -56,7 +55,7 @@ def _homes(products: list[ir.Gemm]) -> tuple[dict[ir.Buffer, _Home], int]:
     used = 0
     for fragment, home in homes.items():
         homes[fragment] = home._replace(first=used)
-        used += aligned_columns(home.tiling, home.row_words)
+        used += columns_for(home.tiling, home.row_words)
     if used > tcgen05.COLUMNS:
         message = f"the products need {used} columns of tensor memory, and there are {tcgen05.COLUMNS}"
         fix = 'use smaller tiles, or pass_configs={"gt.tcgen05": False}'
@@ -84,7 +83,12 @@ class _Emitter:
         done = ir.Buffer("products_done", ir.UINT64, (MOST_COMMITS,), ir.Scope.SHARED, loc=self.loc)
         self.done = replace(done, arrivals=(1,) * MOST_COMMITS, offset_bytes=offset)
         self.allocation = ir.Buffer(
-            "tensor_memory_address", ir.INT32, (1,), ir.Scope.SHARED, offset_bytes=offset + done.size_bytes, loc=self.loc
+            "tensor_memory_address",
+            ir.INT32,
+            (1,),
+            ir.Scope.SHARED,
+            offset_bytes=offset + done.size_bytes,
+            loc=self.loc,
         )
         self.base = ir.Var("tensor_memory", ir.INT32)
         self.commits = ir.Buffer("commits", ir.INT32, (), ir.Scope.LOCAL, loc=self.loc)  # modulo two turns of the ring
@@ -107,9 +111,13 @@ class _Emitter:
 
     def finish(self) -> ir.Body:
         free = tcgen05.Deallocate(), (self.base, ir.Const(self.columns))
-        return *self._barrier("tensor memory is freed", self.loc), self._by_first_warp((tcgen05.FenceAfterSync(), ()), free)
+        return *self._barrier("tensor memory is freed", self.loc), self._by_first_warp(
+            (tcgen05.FenceAfterSync(), ()), free
+        )
 
-    def _moves(self, fragment: ir.Buffer, kind: type[tcgen05.Move]) -> Iterator[tuple[ir.Instruction, ir.Expr, ir.Registers]]:
+    def _moves(
+        self, fragment: ir.Buffer, kind: type[tcgen05.Move]
+    ) -> Iterator[tuple[ir.Instruction, ir.Expr, ir.Registers]]:
         """Each moves 16 lanes, which are two of a thread's rows."""
         home, slots = self.homes[fragment], self.registers[fragment]
         atom, words = home.tiling.atom, home.words
@@ -161,7 +169,9 @@ class _Emitter:
                     if held is not None:
                         left = self.base + held.column(unit, row) + step * _STEP_COLUMNS
                     else:
-                        left = descriptor(a, (row * down + unit % down) * m, step * k, known, tcgen05.DESCRIPTOR_VERSION)
+                        left = descriptor(
+                            a, (row * down + unit % down) * m, step * k, known, tcgen05.DESCRIPTOR_VERSION
+                        )
                     for column in range(tiling.repeats[1]):
                         first = (unit // down * tiling.repeats[1] + column) * n
                         right = descriptor(b, first, step * k, known, tcgen05.DESCRIPTOR_VERSION)
@@ -184,7 +194,10 @@ class _Emitter:
     def retire(self, age: int, loc: Location) -> ir.Body:
         """A product from before the first counts as in the ring's second turn, and a new barrier's parity 1 is over."""
         number = ir.Load(self.commits) + (2 * MOST_COMMITS - 1 - age)
-        barrier, parity = ir.Address(self.done, (number & MOST_COMMITS - 1,)), number >> MOST_COMMITS.bit_length() - 1 & 1
+        barrier, parity = (
+            ir.Address(self.done, (number & MOST_COMMITS - 1,)),
+            number >> MOST_COMMITS.bit_length() - 1 & 1,
+        )
         return (ir.Call(MbarrierWait(), (barrier, parity), loc=loc),)
 
 

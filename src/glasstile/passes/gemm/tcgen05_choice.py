@@ -26,6 +26,7 @@ from glasstile.passes.layouts.swizzle import Candidates
 
 _SHAPES = ((128, 1), (128, 2), (64, 1))  # an instruction's m, and the warpgroups that hold its result
 _WORD_BYTES = 4
+_ALIGNMENT = 16  # of a fragment's first column
 
 
 class _Unfit(Exception):
@@ -44,7 +45,7 @@ def _atom(m: int, n: int, warpgroups: int, a: ir.DType, b: ir.DType) -> Atom:
 
 def columns_for(tiling: Tiling, row_words: int) -> int:
     """Return the columns of tensor memory for a fragment of which each unit holds rows of that many words."""
-    return tiling.grid[0] * tiling.grid[1] * tiling.repeats[0] * row_words
+    return ir.ceildiv(tiling.grid[0] * tiling.grid[1] * tiling.repeats[0] * row_words, _ALIGNMENT) * _ALIGNMENT
 
 
 def operand_words(gemm: ir.Gemm) -> int:
@@ -70,6 +71,9 @@ def _tiling(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidat
         raise _Unfit(f"this one multiplies {a.dtype} by {b.dtype}", gemm.loc)
     if any(isinstance(each, ir.For | ir.While) and leaves_loop(each.body) for each in place.parents):
         raise _Unfit("an iteration of this one's loop may end early; shorten the loop's extent instead", gemm.loc)
+    tested = (buffer for each in place.parents if isinstance(each, ir.While) for buffer in each.condition.buffers)
+    if any(buffer.scope is ir.Scope.FRAGMENT for buffer in tested):
+        raise _Unfit("the condition of this one's loop reads a fragment; copy that element to a variable", gemm.loc)
     if gemm.c.buffer.scope is ir.Scope.FRAGMENT and gemm.c.buffer.root.layout is not None:
         raise _Unfit(f"`{gemm.c.buffer.name}` has a layout of its own", gemm.loc)
     if k % (depth := wgmma.DEPTH_BYTES // a.dtype.bytes):
@@ -103,7 +107,7 @@ def _most_columns(kernel: ir.Kernel, tilings: dict[ir.Gemm, Tiling]) -> int:
         is_direct = is_whole_fragment(gemm.c) and c.dtype == ir.FLOAT32
         is_new = not is_direct or seen[c, tiling.result] <= max(versions[c], 1)
         held = gemm.a.buffer.scope is ir.Scope.FRAGMENT
-        total += columns_for(tiling, tiling.share[1] * is_new + operand_words(gemm) * held)
+        total += columns_for(tiling, tiling.share[1]) * is_new + columns_for(tiling, operand_words(gemm)) * held
     return total
 
 

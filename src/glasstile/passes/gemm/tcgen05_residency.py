@@ -85,7 +85,7 @@ class Residency:
             elif isinstance(stmt, ir.If) and _has_products(stmt):
                 live = frozenset().union(*(self.live_before(arm, live, facts, zeros) for arm in ir.bodies(stmt)))
             elif isinstance(stmt, ir.For | ir.While) and _has_products(stmt):
-                live = live | _header(stmt) | self.live_before(stmt.body, frozenset(), facts, zeros)
+                live = live | self.live_before(stmt.body, frozenset(), facts, zeros)
                 if isinstance(stmt, ir.For) and facts.prove(stmt.extent > 0):
                     live = self.live_before(stmt.body, live, facts, {**zeros, stmt.var: ir.Const(0, stmt.var.dtype)})
             elif not isinstance(stmt, ir.WaitGemm):
@@ -126,7 +126,7 @@ class Residency:
     def _loop(self, stmt: ir.For | ir.While, state: State, live: Live, place: Place) -> tuple[ir.Body, State]:
         facts, loc, inside = place.facts, stmt.loc, list(ir.walk(stmt.body))
         at_entry, again = self.live_before((stmt,), live, facts, {}), self.live_before(stmt.body, live, facts, {})
-        carried, tested = (live | again | _header(stmt)) & self.fragments, _header(stmt) * 1 if False else None
+        carried = live | again
         operands = {each.a.buffer for each in inside if is_in_tensor_memory(each)}
         head = state.having(state.lacking(operands - writes(*stmt.body), Side.TENSOR_MEMORY), Side.BOTH)
         while True:
@@ -142,7 +142,9 @@ class Residency:
         result: list[ir.Stmt] = []
         for position, stmt in enumerate(body):
             is_plain = not _has_products(stmt)
-            loads, state = self._loaded(touches(stmt) - overwritten(stmt) if is_plain else _header(stmt), state, stmt.loc)
+            loads, state = self._loaded(
+                touches(stmt) - overwritten(stmt) if is_plain else _header(stmt), state, stmt.loc
+            )
             made: ir.Body = (stmt,)
             if is_plain:
                 state = state.having(writes(stmt) & self.fragments, Side.REGISTERS)

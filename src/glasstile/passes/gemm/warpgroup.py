@@ -27,12 +27,12 @@ def pinned(buffers: Iterable[ir.Buffer]) -> ir.Body:
     return tuple(calls)
 
 
-def _descriptor(operand: Operand, across: Any, k: Any, facts: Facts) -> ir.Expr:
+def descriptor(operand: Operand, across: Any, k: Any, facts: Facts, flags: int = 0) -> ir.Expr:
     """Only the low word varies, and within a product by constants, so that it stays in uniform registers."""
     buffer = operand.buffer
     layout = layout_through(buffer, buffer.root.layout)
     assert layout is not None
-    bits = wgmma.panel_descriptor(layout, not operand.k_major)
+    bits = wgmma.panel_descriptor(layout, not operand.k_major) | flags
     indices = checked(buffer, operand.at(across, k))
     chunks = facts.simplify(layout.plain_offset(indices) // (CHUNK_BYTES // buffer.dtype.bytes))
     # In a cluster, the high bits of a shared address say which block it is in.
@@ -72,9 +72,9 @@ def warpgroup_product(gemm: ir.Gemm, registers: Held, place: Place) -> ir.Body:
             if in_registers:
                 left: ir.Expr = atom.a.registers(words_of(held[1]), gemm.plan.a or gemm.plan.b, row, step)
             else:
-                left = _descriptor(a, (row * down + unit % down) * m, step * k, facts)
+                left = descriptor(a, (row * down + unit % down) * m, step * k, facts)
             for column in range(tiling.repeats[1]):
-                right = _descriptor(b, (unit // down % across * tiling.repeats[1] + column) * n, step * k, facts)
+                right = descriptor(b, (unit // down % across * tiling.repeats[1] + column) * n, step * k, facts)
                 sums = _sums(held[0], tiling, row, column)
                 calls.append(ir.Call(instruction, (left, right, keep), (sums,)))
         return tuple(calls)

@@ -20,6 +20,7 @@ from glasstile.isa.nvidia.sync import (
 )
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm import lower_gemm, lower_wait
+from glasstile.passes.gemm.tcgen05 import with_tensor_memory
 from glasstile.passes.lower.parallel import in_registers, lower_parallel
 from glasstile.passes.lower.tma import TensorMaps, copy_bytes, lower_tma
 from glasstile.passes.lower.vectors import vectorize_loops
@@ -163,7 +164,8 @@ class _Lowering:
 def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Turn fragments into arrays of registers, and tile operations and roles into the code that each thread runs."""
     lowering, place = _Lowering(kernel, context), Place.of(kernel)
-    body = vectorize_loops(lowering.body(kernel.body, place), lowering.changing, place.facts, context)
+    lowering.kernel = with_tensor_memory(kernel, lowering.registers, context.chip)
+    body = vectorize_loops(lowering.body(lowering.kernel.body, place), lowering.changing, place.facts, context)
     return replace(
         kernel,
         body=(*lowering.prologue(), *body),

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from glasstile import ir
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.groups import Group
+from glasstile.analysis.products import COMMITS_BYTES, is_in_tensor_memory
 from glasstile.diagnostics import CompileError
 from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
 from glasstile.layout import Swizzled
@@ -136,17 +137,20 @@ def _first_fit(lives: dict[ir.Buffer, Lifetime], share_small: bool) -> dict[ir.B
     return offsets
 
 
-def _total_bytes(offsets: dict[ir.Buffer, int]) -> int:
-    return max((offset + root.size_bytes for root, offset in offsets.items()), default=0)
+def _total_bytes(offsets: dict[ir.Buffer, int], commits: bool) -> int:
+    """The mbarriers for the `commits` of tcgen05 products come last."""
+    end = max((offset + root.size_bytes for root, offset in offsets.items()), default=0)
+    return ir.ceildiv(end, ir.UINT64.bytes) * ir.UINT64.bytes + COMMITS_BYTES if commits else end
 
 
 def plan_shared(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int], int]:
     """Return each shared root's offset, and the bytes that the block needs."""
     lives = lifetimes(kernel)
     offsets = _first_fit(lives, False)
-    if _total_bytes(offsets) > context.chip.shared_bytes_per_block:
+    commits = context.chip.has("tcgen05") and any(map(is_in_tensor_memory, ir.walk(kernel.body)))
+    if _total_bytes(offsets, commits) > context.chip.shared_bytes_per_block:
         offsets = _first_fit(lives, True)
-    return offsets, _total_bytes(offsets)
+    return offsets, _total_bytes(offsets, commits)
 
 
 @kernel_pass(needs={"expand_reductions"})

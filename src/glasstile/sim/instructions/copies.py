@@ -239,7 +239,7 @@ def read_shared(
     return data.take(indices), None if taint is None else taint.max(-1)
 
 
-def _each_thread(strand: Strand, values: list[Any]) -> list[tuple[int, list[int]]]:
+def each_thread(strand: Strand, values: list[Any]) -> list[tuple[int, list[int]]]:
     """Return each running thread with its operands, since each starts a copy of its own."""
     found = []
     for bits, numbers in strand.cases(*values):
@@ -276,7 +276,7 @@ def _tma_load(builder: Builder, stmt: ir.Call) -> None:
     def load(strand: Strand) -> bool:
         block = strand.block
         block.clocks.announce(strand.bits)
-        for bits, (address, number, at, *coordinates) in _each_thread(strand, [each(strand) for each in operands]):
+        for bits, (address, number, at, *coordinates) in each_thread(strand, [each(strand) for each in operands]):
             box, tile = _boxes(strand, number, coordinates, block.shared_place(root), address)
             targets = [block.cluster.peer(strand, rank) for rank in ranks] or [block]
             barriers = [Mbarriers.of(target).at(strand, at, bits) for target in targets]
@@ -299,7 +299,7 @@ def _tma_store(builder: Builder, stmt: ir.Call) -> None:
 
     def store(strand: Strand) -> None:
         place = strand.block.shared_place(root)
-        for bits, (number, address, *coordinates) in _each_thread(strand, [each(strand) for each in operands]):
+        for bits, (number, address, *coordinates) in each_thread(strand, [each(strand) for each in operands]):
             if min(coordinates) < 0:
                 message = f"a TMA store starts at the negative coordinates {coordinates[::-1]}"
                 raise strand.fault("out_of_bounds", message, fix="only a TMA load may start before the tensor")

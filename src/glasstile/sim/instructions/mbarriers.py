@@ -96,7 +96,8 @@ class Mbarrier:
                     fix="check the parity, or make the arriving threads wait for a signal from the waiting ones",
                 )
 
-    def arrive(self, strand: Strand, bits: int, after_copies: bool = False) -> None:
+    def arrive(self, strand: Strand, bits: int, after_copies: bool = False, completes: int | None = None) -> None:
+        """With `completes`, the arrival waits for all that has been issued on that channel."""
         arrivals, clocks = bits.bit_count(), self._clocks
         if arrivals > self.pending:
             raise strand.fault(
@@ -110,6 +111,8 @@ class Mbarrier:
         if after_copies:
             columns = Kind.COPY * clocks.threads + np.arange(clocks.threads)[threadsets.members(bits)]
             self._gathered = clocks.completed(columns, clocks.now, self._gathered)
+        if completes is not None:
+            self._gathered = clocks.completed(completes, clocks.now, self._gathered)
         if strand.block is not self._block:
             self._require_fence(strand)
             Mbarriers.of(self._block).visitors[threadsets.lowest(bits)] = clocks.now, strand.site

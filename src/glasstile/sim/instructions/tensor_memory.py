@@ -86,7 +86,9 @@ class TensorMemory(Unit):
         for first in range(tcgen05.COLUMNS - columns, -1, -columns):
             if all(first + columns <= start or end <= first for start, (end, _) in self._allocations.items()):
                 self._allocations[first] = first + columns, strand.site
-                self.access(strand, _Access("allocates", _Span(_ALL_LANES, first, first + columns), True, warp, strand.site))
+                self.access(
+                    strand, _Access("allocates", _Span(_ALL_LANES, first, first + columns), True, warp, strand.site)
+                )
                 return first
         raise strand.fault("deadlock", f"{columns} more columns of tensor memory never come free: the block holds them")
 
@@ -226,13 +228,20 @@ def _move(builder: Builder, stmt: ir.Call) -> None:
     def move(strand: Strand) -> None:
         unit, place = TensorMemory.of(strand.block), strand.block.place(registers.buffer)
         for warp, (at, slot) in _warps(strand, address(strand), base(strand)):
-            (lane, column), first = divmod(at, 1 << tcgen05.LANE_SHIFT), threadsets.lowest(warp) - strand.block.first_thread
+            (lane, column), first = (
+                divmod(at, 1 << tcgen05.LANE_SHIFT),
+                threadsets.lowest(warp) - strand.block.first_thread,
+            )
             if (own := first % tcgen05.LANES) != lane - lane % _WARP or lane % tcgen05.MOVED_LANES:
-                message = f"warp {first // _WARP} uses tensor memory from lane {lane} on, and reaches {own} to {own + 31}"
+                message = (
+                    f"warp {first // _WARP} uses tensor memory from lane {lane} on, and reaches {own} to {own + 31}"
+                )
                 raise strand.fault("out_of_bounds", message, fix="start at lane `32 * (warp % 4)`, or 16 after it")
             span = _Span((1 << tcgen05.MOVED_LANES) - 1 << lane, column, column + width)
             unit.access(strand, _Access("stores" if stores else "loads", span, stores, warp, strand.site, not stores))
-            held = np.arange(first, first + _WARP)[:, None] * (place.pitch_bytes // WORD_BYTES) + slot + registers.offsets
+            held = (
+                np.arange(first, first + _WARP)[:, None] * (place.pitch_bytes // WORD_BYTES) + slot + registers.offsets
+            )
             sides = (place, held), (unit.place, cells + (lane * tcgen05.COLUMNS + column))
             source, target = sides if stores else sides[::-1]
             _write(*target, *_read(strand, *source))

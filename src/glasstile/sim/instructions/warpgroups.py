@@ -125,7 +125,7 @@ class _RegisterOperand:
         return place, held
 
 
-def _from_shared(
+def from_shared(
     strand: Strand,
     agent: Agent,
     root: ir.Buffer | None,
@@ -136,7 +136,7 @@ def _from_shared(
 ) -> tuple[Array, Any]:
     place = strand.block.shared_place(root)
     indices, footprint = _described(descriptor, extent, dtype.bytes, transposed)
-    require_within(strand, place, footprint, "a wgmma operand")
+    require_within(strand, place, footprint, "the operand of a product")
     return read_shared(strand, place, agent, indices, footprint, dtype)
 
 
@@ -174,8 +174,8 @@ def _wgmma(builder: Builder, stmt: ir.Call) -> None:
         if a_registers:
             left = _from_registers(strand, a_registers, team, a, instruction.a_dtype)
         else:
-            left = _from_shared(strand, agent, a_root, a, wgmma.ROWS, instruction.a_dtype, instruction.transpose_a)
-        right, right_taint = _from_shared(
+            left = from_shared(strand, agent, a_root, a, wgmma.ROWS, instruction.a_dtype, instruction.transpose_a)
+        right, right_taint = from_shared(
             strand, agent, b_root, b, instruction.columns, instruction.b_dtype, instruction.transpose_b
         )
         product, taint, sources = multiplied(strand, left, (right.T, None if right_taint is None else right_taint.T))
