@@ -22,7 +22,7 @@ from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.kernel_info import KernelInfo
 from glasstile.sim.engine.launch import Launch
 from glasstile.sim.engine.watch import Edge
-from glasstile.sim.instructions import (
+from glasstile.sim.instructions import (  # noqa: F401 (as above)
     barriers,
     cluster,
     machine,
@@ -31,7 +31,7 @@ from glasstile.sim.instructions import (
     statements,
     tensor_memory,
     warpgroups,
-)  # noqa: F401 (as above)
+)
 from glasstile.sim.state.host_memory import HostMemory
 from glasstile.sim.state.settings import Settings
 from glasstile.sim.state.storage import BoundBuffer, bind_tensor, with_sizes

@@ -157,7 +157,7 @@ class Move(Asm):
 
 @dataclass(frozen=True)
 class Load(Move):
-    """`(address) -> registers`. It holds its own wait, since the C compiler could move their uses before a later one."""
+    """`(address) -> registers`. It holds its own wait: the C compiler could move their uses before a later one."""
 
     name = "tcgen05.ld"
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
-from glasstile.analysis.groups import Group, Place
+from glasstile.analysis.groups import Group, Place, rewrite_kernel
 from glasstile.analysis.products import COMMITS_BYTES, MOST_COMMITS, is_in_tensor_memory
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, Location
@@ -206,20 +206,19 @@ def _has_product(stmt: ir.Stmt) -> bool:
 
 
 def with_tensor_memory(kernel: ir.Kernel, registers: Held, chip: Chip) -> ir.Kernel:
-    """Replace the `tcgen05` products and their waits by the code of each thread. `registers` has the fragments' slots."""
+    """Replace the `tcgen05` products and their waits by each thread's code. `registers` has the fragments' slots."""
     if not any(map(_has_product, kernel.body)):
         return kernel
     emitter = _Emitter(kernel, registers, chip)
     residency = Residency(emitter.homes, emitter)
 
     def lowered(body: ir.Body, place: Place) -> ir.Body:
-        if place.group == emitter.group:
-            return *emitter.start(), *residency.body(body, residency.start, frozenset(), place)[0], *emitter.finish()
-        result = []
-        for stmt in body:  # the consumers of a producer warp are a role
-            is_theirs = isinstance(stmt, ir.Role) and _has_product(stmt)
-            result.append(ir.map_bodies(stmt, lambda inner: lowered(inner, place.inside(stmt))) if is_theirs else stmt)
-            place = place.after(stmt)
-        return tuple(result)
+        return *emitter.start(), *residency.body(body, residency.start, frozenset(), place)[0], *emitter.finish()
 
-    return replace(kernel, body=lowered(kernel.body, Place.of(kernel)))
+    def in_consumers(stmt: ir.Stmt, place: Place) -> ir.Stmt:
+        is_theirs = isinstance(stmt, ir.Role) and _has_product(stmt)
+        return ir.with_bodies(stmt, [lowered(ir.bodies(stmt)[0], place.inside(stmt))]) if is_theirs else stmt
+
+    if kernel.threads == emitter.group.count:
+        return replace(kernel, body=lowered(kernel.body, Place.of(kernel)))
+    return rewrite_kernel(kernel, in_consumers)  # there is a producer warp

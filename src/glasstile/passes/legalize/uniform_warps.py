@@ -11,6 +11,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.isa.nvidia.copies import TmaLoad, TmaStore
 from glasstile.isa.nvidia.ptx import Ptx
+from glasstile.isa.nvidia.tcgen05 import Mma
 from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.passes.context import Context, kernel_pass
 
@@ -24,9 +25,12 @@ def _has(body: ir.Body, *instructions: type[ir.Instruction]) -> bool:
 
 @kernel_pass(needs={"clean_up"})
 def mark_uniform_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """In a kernel with TMA or wgmma, broadcast the warp's index, and elect the thread that starts a TMA load."""
+    """In a kernel with TMA or wgmma, broadcast the warp's index, and elect the thread that starts a TMA load.
+
+    Likewise with `tcgen05` products, which every thread reaches. A warp elects the same thread each time.
+    """
     size = context.chip.warp_size
-    if not _has(kernel.body, Wgmma, TmaLoad, TmaStore) or kernel.threads % size:
+    if not _has(kernel.body, Wgmma, Mma, TmaLoad, TmaStore) or kernel.threads % size:
         return kernel
     warp = ir.Var("warp")
 
@@ -44,12 +48,14 @@ def mark_uniform_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         result: list[ir.Stmt] = []
         for stmt in body:
             match stmt:
-                case ir.If(ir.Op("eq", (ir.THREAD, ir.Const(first))), then, ()) if (
-                    whole_warps and first % size == 0 and _has(then, TmaLoad)
+                case ir.If(ir.Op("eq", (ir.THREAD, ir.Const(first))), then, ()) if first % size == 0 and (
+                    (whole_warps and _has(then, TmaLoad)) or _has(then, Mma)
                 ):
                     chosen = ir.Var("elected")
                     election = ir.Call(_ELECT, (), (chosen,), loc=stmt.loc), ir.If(ir.ne(chosen, 0), then, loc=stmt.loc)
                     stmt = ir.If(ir.eq(warp, first // size), election, loc=stmt.loc)
+                case ir.While():
+                    stmt = ir.map_bodies(stmt, lambda nested: elected(nested, False))
                 case ir.If(condition) | ir.For(extent=condition):
                     inside = whole_warps and condition.vars <= {warp, *ir.BLOCK} and not condition.buffers
                     stmt = ir.map_bodies(stmt, lambda nested, inside=inside: elected(nested, inside))  # type: ignore[misc]

@@ -244,7 +244,8 @@ def _move(builder: Builder, stmt: ir.Call) -> None:
             )
             sides = (place, held), (unit.place, cells + (lane * tcgen05.COLUMNS + column))
             source, target = sides if stores else sides[::-1]
-            _write(*target, *_read(strand, *source))
+            values, taint = _read(strand, *source)
+            _write(*target, values, taint)
 
     builder.gather_teams(_WARP)
     builder.emit(move)
