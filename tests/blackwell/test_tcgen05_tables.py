@@ -1,0 +1,43 @@
+"""The lowering and the simulator share these tables, so they are pinned to what CUTLASS's headers print for SM100."""
+
+import pytest
+
+from glasstile import ir
+from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.layout import Swizzled
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "bits"),
+    [
+        (ir.FLOAT16, ir.FLOAT16, 0x8410010),
+        (ir.BFLOAT16, ir.BFLOAT16, 0x8410490),
+        (ir.FLOAT32, ir.FLOAT32, 0x8410910),
+        (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2, 0x8410410),
+        (ir.FLOAT8_E5M2, ir.FLOAT8_E4M3, 0x8410090),
+    ],
+)
+def test_instruction_descriptors(a, b, bits):
+    product = tcgen05.Product(128, 256, a, b, transpose_b=True)
+    assert product.bits == bits and tcgen05.Product.decode(tcgen05.FORMATS[a][0], bits) == product
+
+
+@pytest.mark.parametrize(
+    ("width_bytes", "k_major", "transposed"),
+    [
+        (16, 0x400800800000, 0x402000080000),
+        (32, 0xC000401000010000, 0xC000401000400000),
+        (64, 0x8000402000010000, 0x8000402000800000),
+        (128, 0x4000404000010000, 0x4000404001000000),
+    ],
+)
+def test_shared_memory_descriptors(width_bytes, k_major, transposed):
+    for shape, flipped, bits in (((128, 128), False, k_major), ((32, 128), True, transposed)):
+        assert wgmma.panel_descriptor(Swizzled(shape, 2, width_bytes), flipped) | tcgen05.DESCRIPTOR_VERSION == bits
+
+
+def test_the_lanes_of_rows_and_the_cells_of_registers():
+    assert tcgen05.row_lanes(64)[[0, 15, 16, 63]].tolist() == [0, 15, 32, 111]
+    assert tcgen05.row_lanes(128).tolist() == list(range(128))
+    of_thread_5 = [[each[5].tolist() for each in tcgen05.moved_cells(words, 2)] for words in (1, 2)]
+    assert of_thread_5 == [[[1, 9, 1, 9], [1, 1, 5, 5]], [[1, 1, 9, 9] * 2, [2, 3, 2, 3, 10, 11, 10, 11]]]
