@@ -14,7 +14,7 @@ from glasstile import ir
 from glasstile.kernels.call import calls
 
 # Hopper has the most paths of its own, so it gets every other program.
-_OTHER_CHIPS = (*["sm_80"] * 5, *["gfx942"] * 3, "gfx90a", "sm_86", "sm_89", "sm_100", "sm_120")
+_OTHER_CHIPS = (*["sm_80"] * 5, *["gfx942"] * 3, "gfx90a", "sm_86", "sm_89", "sm_100a", "sm_120a")
 _FILE = "generated.py"
 _MARGIN = 64  # elements on either side of a tensor, which must stay as they are
 _POISON = 77

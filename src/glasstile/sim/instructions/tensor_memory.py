@@ -245,7 +245,7 @@ def _move(builder: Builder, stmt: ir.Call) -> None:
             sides = (place, held), (unit.place, cells + (lane * tcgen05.COLUMNS + column))
             source, target = sides if stores else sides[::-1]
             values, taint = _read(strand, *source)
-            _write(*target, values, taint)
+            _write(target[0], target[1], values, taint)
 
     builder.gather_teams(_WARP)
     builder.emit(move)
