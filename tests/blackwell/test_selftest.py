@@ -29,7 +29,7 @@ def launched_ptx(target="cuda"):
     trial = selftest.matmul((128, 128, 32), 128)
     kernel = gt.compile(trial.function, target=target)
     kernel(*trial.inputs, np.zeros_like(trial.expected))
-    ((build, _),) = kernel._launcher._loaded
+    ((build, _),) = kernel.launcher._loaded
     return build.binary.assembly
 
 

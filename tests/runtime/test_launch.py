@@ -407,7 +407,7 @@ def test_an_older_chips_lowering_is_assembled_for_the_gpu_at_hand(connect):
     x, y = torch.zeros(8), torch.zeros(8)
     kernel = gt.compile(axpy(), target="cuda:sm_80")
     kernel(x, y, 1)
-    ((build, _),) = kernel._launcher._loaded
+    ((build, _),) = kernel.launcher._loaded
     assert build.chip.name == "sm_80" and ".target sm_89" in build.binary.assembly
     with pytest.raises(gt.ArgumentError, match=r"compiled for sm_90a, which cuda:0 \(sm_89\) cannot run"):
         gt.compile(axpy(), target="cuda:sm_90a")(x, y, 1)

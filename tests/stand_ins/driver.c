@@ -197,6 +197,7 @@ int cuGetErrorName(int status, const char **name) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  if (attribute == 13) return *value = 1000000, OK;
   if (attribute == 97 || attribute == 81) return *value = (attribute == 97 ? 200 : 201) * 1024, OK;
   *value = attribute == 75 ? stand_in_capability / 10 : attribute == 76 ? stand_in_capability % 10 : SM_COUNT;
   return attribute == 16 || attribute == 75 || attribute == 76 ? OK : INVALID_VALUE;

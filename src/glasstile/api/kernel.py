@@ -14,6 +14,7 @@ from glasstile.language.tracer.absent import lacking
 
 if TYPE_CHECKING:
     from glasstile.tools.inspect.traffic import Traffic
+    from glasstile.tools.timeline.events import Timeline
 
 
 _Path = str | os.PathLike[str]
@@ -46,6 +47,19 @@ class JITKernel(CompiledKernel):
         from glasstile.tools.inspect import traffic
 
         return traffic.measure(calls.prepare(self.variants, args, named))
+
+    def timeline(
+        self, /, *args: Any, blocks: int = 4, events: int = 16384, each_line: bool = False, **named: Any
+    ) -> Timeline:
+        """What each role does when, by source line. On a GPU it is one measured call, and otherwise it is predicted.
+
+        blocks     How many blocks of each launch are measured.
+        events     The room for the events of each of their roles.
+        each_line  Measure adjacent lines of arithmetic apart, which keeps the assembler from interleaving them.
+        """
+        from glasstile.tools.timeline import sources
+
+        return sources.timeline(self, args, named, sources.sampling(blocks, events, each_line))
 
     def report(self, path: _Path, /, *args: Any, **named: Any) -> Path:
         """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros."""

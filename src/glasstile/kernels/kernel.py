@@ -70,9 +70,9 @@ class CompiledKernel:
             call = replace(call, stand_in=torch_stand_in())
         leader, recording = call.leader, autograd.Recording(call)
         if self.target.is_gpu or (self.target.kind == "auto" and leader and leader.place != HOST):
-            route = self._launcher.run(call, stream)
+            route = self.launcher.run(call, stream)
             if not named:
-                self._call = self._launcher.shortcut(call, args, route) or self._call
+                self._call = self.launcher.shortcut(call, args, route) or self._call
         else:
             self._simulate(call)
         recording.finish()
@@ -96,7 +96,7 @@ class CompiledKernel:
             notice(_UNSEEN_REWRITE.message)
 
     @cached_property
-    def _launcher(self) -> Launcher:
+    def launcher(self) -> Launcher:
         from glasstile.kernels.call.launcher import Launcher
 
         return Launcher(self.target, self.variants, self._checked_call)

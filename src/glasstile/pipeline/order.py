@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from glasstile import ir
 from glasstile.isa.chips import Chip
+from glasstile.isa.nvidia.stamps import Sampling
 from glasstile.passes import printing
 from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
@@ -61,6 +62,8 @@ from glasstile.passes.tile_opts.reductions import expand_reductions
 from glasstile.passes.tile_opts.scans import expand_scans
 from glasstile.passes.tile_opts.selection import expand_selections
 from glasstile.passes.tile_opts.tiles import demote_fragments, expand_tiles
+from glasstile.passes.timing.anchors import anchor_stamps
+from glasstile.passes.timing.stamps import stamp_time
 
 # What the program means on this chip.
 _MEANING = (
@@ -162,9 +165,10 @@ _LEGALIZING = (
 TILE_PASSES: tuple[Pass, ...] = (*_MEANING, printing.lower_prints_of_tiles((*_NORMAL_FORM, *_LAYOUTS)), lower_warp_ops)
 
 
-def passes_for(chip: Chip) -> tuple[Pass, ...]:
+def passes_for(chip: Chip, timed: Sampling | None = None) -> tuple[Pass, ...]:
     """From the traced program to per-thread code. Each pass asks the chip what it has, so all chips share one list."""
-    return (*_MEANING, *_NORMAL_FORM, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *_THREADS, *_LEGALIZING)
+    threads = _THREADS if timed is None else (stamp_time(timed), _THREADS[0], anchor_stamps, *_THREADS[1:])
+    return (*_MEANING, *_NORMAL_FORM, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *threads, *_LEGALIZING)
 
 
 def legalize(program: ir.Program, chip: Chip) -> ir.Program:

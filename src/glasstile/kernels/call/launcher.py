@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError
@@ -33,6 +33,16 @@ from glasstile.runtime.targets import Target
 from glasstile.runtime.tensors import HOST, Tensor, allocate, current_stream
 
 _HAVE_STREAMS = ("torch", "cupy")  # their allocators and their later work are ordered by the stream that we launch on
+
+
+class Timer(Protocol):
+    """Chooses a timed build, and reads what its launches leave in their scratch buffers."""
+
+    def build(self, variant: Variant, case: Case) -> Build:
+        """What to launch in place of the build for `case`."""
+
+    def around(self, device: Device, stream: int, scratch: Sequence[int]) -> AbstractContextManager[None]:
+        """The launches are made inside it. `scratch` has the address of each scratch buffer."""
 
 
 class Launcher:
@@ -61,7 +71,7 @@ class Launcher:
                 raise signature.error("device", buffer, problem, "move the tensors to one device")
         return devices.device(place)
 
-    def _route(self, call: Call, device: Device) -> Route:
+    def _route(self, call: Call, device: Device, timer: Timer | None = None) -> Route:
         chip = self._target.chip or device.chip
         if chip is None:
             fix = f"use sm_80 or newer, gfx90a or gfx942, {USE_SIMULATOR}"
@@ -70,7 +80,8 @@ class Launcher:
         variant = call.variant
 
         def load(unaligned: frozenset[int], sharing: Sharing) -> LoadedPlan:
-            return self._load(variant.build_for(replace(case, unaligned=unaligned, sharing=sharing)), device)
+            wanted = replace(case, unaligned=unaligned, sharing=sharing)
+            return self._load(timer.build(variant, wanted) if timer else variant.build_for(wanted), device)
 
         return Route(call, device, load)
 
@@ -86,10 +97,10 @@ class Launcher:
             self._loaded[build, device] = LoadedPlan(lowered.plan, lowered.entries, image, build.chip, device)
         return self._loaded[build, device]
 
-    def run(self, call: Call, stream: Any = None) -> Route:
+    def run(self, call: Call, stream: Any = None, timer: Timer | None = None) -> Route:
         """Launch, and leave the outputs in `call`. Whoever names a `stream` answers for the order of work on it."""
         device, leader, signature = self._device(call), call.leader, call.variant.signature
-        route = self._route(call, device)
+        route = self._route(call, device, timer)
         own_stream = current_stream(leader.library if leader else "numpy", device.place)
         named = None if stream is None else _stream_handle(stream)
         for position in signature.outputs:
@@ -118,6 +129,8 @@ class Launcher:
             scratch = [allocate("scratch", ir.UINT8, (size,), (1,), pool) for size in scratch_bytes if pool]
             owned = [temporaries.enter_context(device.memory(size)) for size in scratch_bytes if not pool]
             addresses += owned or [each.address for each in scratch]
+            if timer:
+                temporaries.enter_context(timer.around(device, stream, addresses[signature.parameter_count :]))
             if loaded.plan.log and not capturing:
                 _run_with_log(loaded, addresses, route, stream)
                 return route

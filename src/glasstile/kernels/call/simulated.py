@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from glasstile import ir
 from glasstile.diagnostics import KernelFault
 from glasstile.isa.chips import Chip
+from glasstile.isa.nvidia.stamps import Sampling
 from glasstile.isa.records import LogFormat
 from glasstile.kernels.call.as_written import look_first
 from glasstile.kernels.call.calls import Call
@@ -36,7 +37,9 @@ def _poison(array: NDArray[Any], dtype: ir.DType) -> None:
 
 
 @contextmanager
-def host_arguments(call: Call, chip: Chip | None) -> Iterator[tuple[Build, list[NDArray[Any]]]]:
+def host_arguments(
+    call: Call, chip: Chip | None, timed: Sampling | None = None
+) -> Iterator[tuple[Build, list[NDArray[Any]]]]:
     """The build that suits `call` (at tile level without a chip), and an array for each of its program's tensors."""
     variant, signature = call.variant, call.variant.signature
     leader, fresh = call.leader, [position for position, tensor in enumerate(call.tensors) if tensor is None]
@@ -47,7 +50,7 @@ def host_arguments(call: Call, chip: Chip | None) -> Iterator[tuple[Build, list[
         build = variant.build_for(Case(variant.chip, sharing=call.sharing, tile_level=True))
     else:
         unaligned = signature.unaligned(call.irregular, [tensor.address for tensor in tensors])
-        build = variant.build_for(Case(chip, unaligned, call.sharing))
+        build = variant.build_for(Case(chip, unaligned, call.sharing, timed=timed))
     on_gpu = {position: tensor for position, tensor in enumerate(tensors) if tensor.place != HOST}
     with staging.on_host(on_gpu, {*signature.written, *fresh}) as copies:
         arrays = [copies[position] if position in copies else each.array() for position, each in enumerate(tensors)]

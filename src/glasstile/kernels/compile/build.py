@@ -29,6 +29,7 @@ from glasstile.runtime.signature import UNSHARED, Sharing
 from glasstile.runtime.toolchains import Binary
 
 if TYPE_CHECKING:
+    from glasstile.isa.nvidia.stamps import Sampling
     from glasstile.pipeline import Observer
 
 
@@ -46,13 +47,17 @@ class Config:
 
 @dataclass(frozen=True)
 class Case:
-    """Which of a program's builds. `tile_level` stops at what `"sim"` runs. `assemble_for` names a newer GPU."""
+    """Which of a program's builds. `tile_level` stops at what `"sim"` runs. `assemble_for` names a newer GPU.
+
+    A `timed` build reads the clock as it goes, for `kernel.timeline`.
+    """
 
     chip: Chip
     unaligned: frozenset[int] = frozenset()
     sharing: Sharing = UNSHARED
     tile_level: bool = False
     assemble_for: str | None = None
+    timed: Sampling | None = None
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class Build:
         hooks = self.config.hooks
         if all(kernel.per_thread for kernel in self.traced.kernels):
             return ()
-        lowering = hooks.with_insertions(pipeline.passes_for(self.chip))
+        lowering = hooks.with_insertions(pipeline.passes_for(self.chip, self.case.timed))
         if not self.case.tile_level:
             return lowering
         pipeline.check_order(lowering)
@@ -153,7 +158,7 @@ class Build:
         calls = (stmt for kernel in self.traced.kernels for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
         instructions = [re.sub(r" at 0x[0-9a-fA-F]+>", ">", repr(call.instruction)) for call in calls]
         case = self.chip.name, sorted(self.chip.features), sorted(self.case.unaligned), self.case.sharing
-        return cache.key([text for text, _ in self._lines], instructions, self.config.options, case)
+        return cache.key([text for text, _ in self._lines], instructions, self.config.options, case, self.case.timed)
 
     @lazy
     def lowered(self) -> Lowered:

@@ -1,0 +1,85 @@
+"""Where a timeline comes from: one call of a timed build on a GPU, or the prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import c_size_t, c_void_p
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from glasstile.diagnostics import ArgumentError
+from glasstile.diagnostics.notices import notice
+from glasstile.isa.nvidia.stamps import Sampling, tracks_of
+from glasstile.kernels.call import autograd, calls
+from glasstile.kernels.compile.build import Build, Case
+from glasstile.kernels.compile.variant import Variant
+from glasstile.kernels.kernel import CompiledKernel
+from glasstile.runtime.devices import Device
+from glasstile.runtime.tensors import HOST, describe, is_tensor
+from glasstile.tools.timeline.builds import timed_build
+from glasstile.tools.timeline.decode import decode
+from glasstile.tools.timeline.events import Timeline
+
+_MOST_EVENTS = 1 << 22  # of one role, in all the timed blocks
+_CLOCK_KILOHERTZ = 13  # CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+
+
+def sampling(blocks: Any, events: Any, each_line: Any) -> Sampling:
+    for name, value in (("blocks", blocks), ("events", events)):
+        if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+            raise ArgumentError("range", f"a timeline's `{name}` must be a whole number of 1 or more, not {value!r}")
+    if int(blocks) * int(events) > _MOST_EVENTS:
+        message = f"a timeline holds at most {_MOST_EVENTS} events of a role, not {events} in each of {blocks} blocks"
+        raise ArgumentError("range", message, fix="lower `blocks` or `events`")
+    return Sampling(int(blocks), int(events), bool(each_line))
+
+
+class _Timer:
+    """Clears the buffers of a timed build before its launches, and decodes them afterwards."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+
+    def build(self, variant: Variant, case: Case) -> Build:
+        self.chosen, self.caveats = timed_build(variant, case, self.sampling)
+        return self.chosen
+
+    @contextmanager
+    def around(self, device: Device, stream: int, scratch: Sequence[int]) -> Iterator[None]:
+        if device.driver.is_capturing(stream):
+            raise ArgumentError("stream", "a timeline waits for its launches, so it cannot be captured in a graph")
+        buffers = [np.empty(tracks_of(kernel).words, np.uint32) for kernel in self.chosen.program.kernels]
+        addresses = scratch[-len(buffers) :]
+        for address, words in zip(addresses, buffers):
+            device.driver.call("MemsetD8Async", c_void_p(address), 0, c_size_t(words.nbytes), c_void_p(stream))
+        yield
+        device.wait(stream)
+        for address, words in zip(addresses, buffers):
+            device.download(words.ctypes.data, address, words.nbytes)
+        usual_gigahertz = device.driver.attribute(_CLOCK_KILOHERTZ, device.place.ordinal) / 1e6
+        self.launches = decode(self.chosen.program, buffers, usual_gigahertz)
+        self.device = device.driver.device_name(device.place.ordinal)
+
+
+def measured(kernel: CompiledKernel, call: calls.Call, sampling: Sampling) -> Timeline:
+    """Make `call` once, with all its effects."""
+    timer, recording = _Timer(sampling), autograd.Recording(call)
+    kernel.launcher.run(call, timer=timer)
+    recording.finish()
+    timeline = Timeline(True, timer.device, timer.launches, timer.caveats, call.result())
+    for note in timeline.notes:
+        notice(note)
+    return timeline
+
+
+def runs_on_gpu(kernel: CompiledKernel, arguments: Sequence[Any]) -> bool:
+    """Whether a call would. Under a GPU's target it is then an error if there is none, and no prediction."""
+    tensors = (describe(each) for each in arguments if is_tensor(each))
+    return kernel.target.is_gpu or (kernel.target.kind == "auto" and any(t and t.place != HOST for t in tensors))
+
+
+def timeline(kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, Any], sampling: Sampling) -> Timeline:
+    return measured(kernel, calls.prepare(kernel.variants, args, named), sampling)
