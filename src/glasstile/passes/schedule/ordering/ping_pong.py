@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
+from glasstile.analysis.cost import cycles
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia.sync import SchedulingBreak
@@ -48,6 +49,11 @@ class PingPongBarriers:
         return self.taken
 
 
+def _with_break(steps: list[Step], position: int, body: LoopBody) -> list[Step]:
+    pause = ir.Call(SchedulingBreak(), (ir.THREAD // WARPGROUP,), loc=body.loop.loc)
+    return [*steps[:position], Step(pause, phases=Phase.STEADY), *steps[position:]]
+
+
 def _with_late_wait(steps: list[Step], order: Order, body: LoopBody) -> list[Step]:
     """Left alone, ptxas lifts the wait for the late product above the arithmetic that was to run beside it."""
     burst = body.orders.first_burst(order)
@@ -55,8 +61,15 @@ def _with_late_wait(steps: list[Step], order: Order, body: LoopBody) -> list[Ste
         return steps
     after = range(order.sequence.index(burst[-1]) + 1, len(steps))
     position = next((at for at in after if body.orders.waits_for[order.sequence[at]] & order.late), len(steps))
-    pause = ir.Call(SchedulingBreak(), (ir.THREAD // WARPGROUP,), loc=body.loop.loc)
-    return [*steps[:position], Step(pause, phases=Phase.STEADY), *steps[position:]]
+    return _with_break(steps, position, body)
+
+
+def _with_wait_half_way(steps: list[Step], body: LoopBody) -> list[Step]:
+    """In a trip with a branch, such as a mask, ptxas lifts that wait above all of the arithmetic. Under ping-pong, the
+    best place for it is just before the special functions."""
+    special = [cycles(step.stmt, body.context.chip).special for step in steps]
+    branches = any(isinstance(step.stmt, ir.If) for step in steps)
+    return _with_break(steps, special.index(max(special)), body) if branches and max(special) else steps
 
 
 def _decline(why: str, loc: Location, slow: bool) -> None:
@@ -91,4 +104,4 @@ def with_ping_pong(steps: list[Step], order: Order, body: LoopBody, barriers: Pi
     remark("overlap", "ping-pong", "the warpgroups ping-pong: they take turns at the tensor cores", loc)
     start, end = order.sequence.index(burst[0]), order.sequence.index(burst[-1]) + 1
     take, give = (Step(each, phases=Phase.FIRST | Phase.STEADY) for each in (turns.take, turns.give))
-    return [*steps[:start], take, *steps[start:end], give, *steps[end:]]
+    return _with_wait_half_way([*steps[:start], take, *steps[start:end], give, *steps[end:]], body)
