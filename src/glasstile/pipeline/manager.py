@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from glasstile import ir
+from glasstile.arith import remembering
 from glasstile.diagnostics import CompileError, Error
 from glasstile.passes.context import Context, Pass
 
@@ -26,6 +27,7 @@ def check_order(passes: Sequence[Pass]) -> None:
         done.add(each.name)
 
 
+@remembering()
 def run_passes(
     program: ir.Program, context: Context, passes: Sequence[Pass], observers: Sequence[Observer] = ()
 ) -> ir.Program:
