@@ -52,7 +52,7 @@ MISTAKES = [
     ("dtype", "narrower", "T.reinterpret(I[0], T.int4) # here"),
     ("unsupported", "nearest even", "M[0, 0] = T.cast(A[0], 'float16', round='rs', rbits=tx) # here"),
     ("type", "64 bits", "T.make_tensor(I[0], 4) # here"),
-    ("unknown_name", "Blackwell", "T.alloc_tmem((128, 128), 'float32') # here"),
+    ("unknown_name", "Blackwell", "T.alloc_tcgen05_smem_desc() # here"),
     ("dtype", "one type", "T.gemm(s, T.alloc_shared((32, 32), 'bfloat16'), f) # here"),
     ("shape", "(64, 64)", "T.copy(M, s) # here"),
     ("shape", "same extents", "T.copy(M[0, 0:32], s) # here"),

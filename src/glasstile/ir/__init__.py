@@ -117,6 +117,7 @@ from glasstile.ir.tile import (
     Role,
     Scan,
     Sort,
+    TensorMemoryGemm,
     TileOp,
     WaitGemm,
     WarpPolicy,

@@ -55,6 +55,7 @@ class Buffer:
     loop          The run-time loop that it is allocated in. Each iteration finds its contents undefined.
     collects      Set on a shared root in which a parallel loop gathers its updates of a fragment: that one's name.
     stream        Set on a local root of `T.rng_init`, which may carry from one parallel iteration to another.
+    tensor_memory Set on a shared root that stands for Blackwell's tensor memory, until `lower_tensor_memory`.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Buffer:
     loop: Location | None = None
     collects: str = ""
     stream: bool = False
+    tensor_memory: bool = False
     loc: Location = NOWHERE
 
     def __repr__(self) -> str:

@@ -167,6 +167,16 @@ class Gemm(TileOp):
 
 
 @node
+class TensorMemoryGemm(Gemm):
+    """A product into a buffer in tensor memory, which the group's first thread starts.
+
+    It is in flight until a commit of that thread is waited for. With a `barrier`, one on that barrier follows it.
+    """
+
+    barrier: Address | None = None
+
+
+@node
 class WaitGemm(TileOp):
     """Wait until at most `pending` of the group's products are in flight.
 

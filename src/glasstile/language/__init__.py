@@ -8,6 +8,7 @@ from glasstile.language.frontend.eager import const, empty, match_buffer
 from glasstile.language.frontend.function import macro, prim_func
 from glasstile.language.frontend.program import PrimFunc
 from glasstile.language.library.bindings import launch_thread, thread_binding
+from glasstile.language.library.block_scaled import mma_gemm_blockscaled
 from glasstile.language.library.classes import BaseTileScheduler, PersistentTileScheduler, meta_class
 from glasstile.language.library.clusters import copy_cluster, tma_copy
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
@@ -26,6 +27,14 @@ from glasstile.language.library.rounding import (
 from glasstile.language.library.scalars import clamp_symmetric, hypot, ieee_frsqrt, ldexp, nextafter
 from glasstile.language.library.scalars import find_nth_set as __fns
 from glasstile.language.library.sparse import gemm_sp
+from glasstile.language.library.tensor_memory import (
+    alloc_tmem,
+    deallocate_tmem,
+    tcgen05_after_thread_sync,
+    tcgen05_before_thread_sync,
+    tcgen05_gemm,
+    tcgen05_mma_arrive,
+)
 from glasstile.language.library.tvm_intrinsics import (
     attr,
     comm_reducer,

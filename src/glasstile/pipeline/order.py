@@ -11,6 +11,7 @@ from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
+from glasstile.passes.gemm.tcgen05_by_hand import lower_tensor_memory
 from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
 from glasstile.passes.layouts.odd_tiles import stage_odd_tiles
@@ -80,6 +81,7 @@ _NORMAL_FORM = (
     mark_wrapping,
     use_sparse_tensor_cores,
     specialize,
+    lower_tensor_memory,
     assign_round_robin,
     simplify,
     check_fragment_indices,

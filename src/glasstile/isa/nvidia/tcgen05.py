@@ -6,6 +6,7 @@ reaches only the 32 lanes from `32 * (w % 4)` on. One thread issues a product fo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
-from glasstile.isa.machine import Asm
+from glasstile.isa.machine import Array, Asm, Immediate, Machine
 from glasstile.isa.nvidia.sync import Ordering
 from glasstile.layout import Digit, slot, thread
 
@@ -22,6 +23,8 @@ LANE_SHIFT = 16
 WARP_LANES = 32
 MOVED_LANES = 16  # by one of our loads or stores
 MOST_N = 256
+STEP_COLUMNS = 8  # of an A in tensor memory, for one instruction
+TILE_ROWS = (64, 128, 256)  # of the matrices that users may keep there
 DESCRIPTOR_VERSION = 1 << 46  # with this bit, a wgmma's descriptor of a shared operand is a tcgen05's
 FORMATS = {  # each operand type's kind of instruction, and its code in the instruction descriptor
     ir.FLOAT16: ("f16", 0),
@@ -37,6 +40,11 @@ _FLOAT32_SUMS = 1 << 4
 def n_step(m: int) -> int:
     """Return what n must be a multiple of ("Matrix Shape")."""
     return 8 if m == 64 else 16
+
+
+def aligned_columns(count: int) -> int:
+    """Return the columns to set aside for a matrix, so that the next starts at a multiple of 16."""
+    return ir.ceildiv(count, 16) * 16
 
 
 def row_lanes(m: int) -> NDArray[np.int64]:
@@ -119,10 +127,26 @@ class Mma(Ordering):
 
 
 @dataclass(frozen=True)
-class Commit(Ordering):
-    """`(barrier)`: arrive once, when all of this thread's earlier products have completed."""
+class Reads(Immediate, Asm):
+    """`(shared)`: nothing. Barriers and proxy fences are placed as if each thread's product read that tile here."""
 
-    name, needs = "tcgen05.commit", "tcgen05"
+    name, text, constraints = "tcgen05.reads", "", ("r",)
+
+    def modes(self, position: int) -> tuple[ir.Mode, ...]:
+        return (ir.Mode.READ,)
+
+    def execute(self, machine: Machine, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Commit(Ordering):
+    """`(barrier)`: arrive once, when all of this thread's earlier products have completed.
+
+    Users write it too, and "sim" runs it whatever its chip, so it is `lower_tensor_memory` that asks the chip.
+    """
+
+    name = "tcgen05.commit"
     text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
     constraints = ("r",)
 

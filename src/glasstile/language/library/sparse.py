@@ -27,7 +27,7 @@ def columns_per_word(a_dtype: Any, meta_dtype: Any) -> int:
     return as_dtype(meta_dtype).bits // _GROUP_BITS * group_of(a_dtype)[1]
 
 
-def _element(region: ir.Region, transposed: bool, row: Value, column: Value) -> Element:
+def element_of(region: ir.Region, transposed: bool, row: Value, column: Value) -> Element:
     offsets = (column, row) if transposed else (row, column)
     last = (start + offset.expr for start, offset in zip(region.origin[-2:], offsets))
     return Element(region.buffer, (*region.origin[:-2], *last))
@@ -61,11 +61,11 @@ def gemm_sp(
     dense = allocate(f"{kept.buffer.name}_dense", (rows, 2 * half), dtype, "local.fragment")
     loop = Parallel(rows, 2 * half)
     row, column = loop.open(["row", "column"])
-    word = _element(positions, transpose_E, row, column // per_word)
+    word = element_of(positions, transpose_E, row, column // per_word)
     value: Any = Value(ir.Const(0, dtype))
     for at in range(count):
         position = (word >> (column % per_word // group * _GROUP_BITS + 2 * at) & 3) // (4 // group)
-        candidate = _element(kept, transpose_A, row, column // group * count + at)
+        candidate = element_of(kept, transpose_A, row, column // group * count + at)
         value = select(position == column % group, candidate, value)
     dense[row, column] = value
     loop.close()

@@ -73,10 +73,22 @@ def _check_types(a: ir.DType, b: ir.DType, c: ir.DType) -> None:
         raise error("dtype", f"a product of {a} cannot accumulate in {c}", fix)
 
 
-def product_of(A: Any, B: Any, C: Any, transpose_A: bool, transpose_B: bool, policy: Any, clear_accum: Any) -> ir.Gemm:
+def product_of(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool,
+    transpose_B: bool,
+    policy: Any,
+    clear_accum: Any,
+    in_tensor_memory: bool = False,
+) -> ir.Gemm:
     a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
-    if c.buffer.scope is not ir.Scope.FRAGMENT:
-        raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
+    if in_tensor_memory and not c.buffer.tensor_memory:
+        raise error("type", f"the result `{c.buffer.name}` must be in tensor memory", "use `T.alloc_tmem`")
+    if not in_tensor_memory and c.buffer.scope is not ir.Scope.FRAGMENT:
+        fix = "use `T.alloc_fragment`" + ", or `T.tcgen05_gemm` and a wait on its barrier" * c.buffer.tensor_memory
+        raise error("type", f"the result `{c.buffer.name}` must be a fragment", fix)
     if c.buffer.root in (a.buffer.root, b.buffer.root):
         raise error("race", f"`{c.buffer.name}` is both an operand and the result", "copy it to another fragment")
     _check_types(a.buffer.dtype, b.buffer.dtype, c.buffer.dtype)

@@ -6,7 +6,8 @@ ring of mbarriers in turn, so "wait until one product is in flight" is a wait on
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,7 +28,6 @@ from glasstile.passes.gemm.tcgen05_residency import Residency
 from glasstile.passes.gemm.warpgroup import descriptor
 
 _MOST_MOVED_REGISTERS = 64  # by one instruction
-_STEP_COLUMNS = 8  # of an A in tensor memory, for one instruction
 
 
 class _Home(NamedTuple):
@@ -46,7 +46,7 @@ class _Home(NamedTuple):
 
 
 def _homes(products: list[ir.Gemm]) -> tuple[dict[ir.Buffer, _Home], int]:
-    """Return each fragment's place, and the columns to allocate."""
+    """Return each fragment's place, and the columns of them all."""
     homes: dict[ir.Buffer, _Home] = {}
     for gemm in products:
         homes[gemm.c.buffer] = _Home(gemm.plan.tiling, gemm.plan.tiling.share[1], 2)
@@ -60,7 +60,7 @@ def _homes(products: list[ir.Gemm]) -> tuple[dict[ir.Buffer, _Home], int]:
         message = f"the products need {used} columns of tensor memory, and there are {tcgen05.COLUMNS}"
         fix = 'use smaller tiles, or pass_configs={"gt.tcgen05": False}'
         raise CompileError("tensor_memory", message, *dict.fromkeys(each.loc for each in products), fix=fix)
-    return homes, max(1 << (used - 1).bit_length(), tcgen05.LEAST_COLUMNS)
+    return homes, used
 
 
 def _runs(count: int, most: int) -> Iterator[tuple[int, int]]:
@@ -72,86 +72,93 @@ def _runs(count: int, most: int) -> Iterator[tuple[int, int]]:
         start += length
 
 
+def moves(
+    kind: type[tcgen05.Move], slots: ir.Buffer, words: int, corners: Sequence[ir.Expr], m: int, warpgroups: int
+) -> list[ir.Call]:
+    """Return the loads or stores of a thread's `slots`, which hold its share of a matrix of `m` rows at each corner.
+
+    The rows are laid out as `row_digits` says. Each instruction moves 16 lanes, which are two rows of each thread.
+    """
+    held, constraint = (slots, "f") if slots.dtype == ir.FLOAT32 else (words_of(slots), "r")
+    halves = m // 4 // tcgen05.MOVED_LANES // warpgroups
+    pitch, own_half = held.dims[0] // (2 * halves * len(corners)), ir.THREAD // WARPGROUP % warpgroups
+    lane = ir.THREAD // tcgen05.WARP_LANES % 4 * tcgen05.WARP_LANES + own_half * tcgen05.MOVED_LANES
+    calls = []
+    for pair, (corner, half) in enumerate(itertools.product(corners, range(halves))):
+        for start, repeats in _runs(pitch // words, _MOST_MOVED_REGISTERS // (2 * words)):
+            cells = itertools.product(range(start, start + repeats), range(2), range(words))
+            offsets = [(2 * pair + lower) * pitch + repeat * words + word for repeat, lower, word in cells]
+            address = corner + (lane + half * tcgen05.MOVED_LANES) * (1 << tcgen05.LANE_SHIFT) + 4 * words * start
+            move, registers = kind(words, repeats, constraint), ir.Registers(held, 0, offsets)
+            calls.append(
+                ir.Call(move, (address,), (registers,)) if kind is tcgen05.Load else ir.Call(move, (address, registers))
+            )
+    return calls
+
+
+def fenced(calls: list[ir.Call], loc: Location) -> ir.Body:
+    """Return moves that follow what the threads have waited for, and are complete at their next barrier or arrival."""
+    wait = [ir.Call(tcgen05.WaitForStores())] * any(ir.is_call(each, tcgen05.Store) for each in calls)
+    body = ir.Call(tcgen05.FenceAfterSync()), *calls, *wait, ir.Call(tcgen05.FenceBeforeSync())
+    return tuple(replace(each, loc=loc) for each in body) if calls else ()
+
+
+class Allocation:
+    """All of a block's tensor memory, which its first warp allocates and frees. `base` is the address."""
+
+    def __init__(self, used_columns: int, loc: Location, offset_bytes: int | None = None) -> None:
+        self.columns, self.loc = ir.Const(max(1 << (used_columns - 1).bit_length(), tcgen05.LEAST_COLUMNS)), loc
+        self.cell = ir.Buffer("tensor_memory_at", ir.INT32, (1,), ir.Scope.SHARED, offset_bytes=offset_bytes, loc=loc)
+        self.base = ir.Var("tensor_memory", ir.INT32)
+
+    def _by_first_warp(self, *calls: ir.Call) -> ir.Stmt:
+        body = tuple(replace(each, loc=self.loc) for each in calls)
+        return ir.If(ir.THREAD < tcgen05.WARP_LANES, body, loc=self.loc)
+
+    def start(self, ids: BarrierIds, group: Group) -> ir.Body:
+        allocate = ir.Call(tcgen05.Allocate(), (ir.Address(self.cell, (ir.ZERO,)), self.columns))
+        return (
+            self._by_first_warp(allocate, ir.Call(tcgen05.RelinquishPermit()), ir.Call(tcgen05.FenceBeforeSync())),
+            *ids.barrier(group, "tensor memory is allocated", self.loc, self.loc),
+            ir.Let(self.base, ir.Load(self.cell, (ir.ZERO,)), loc=self.loc),
+        )
+
+    def finish(self, ids: BarrierIds, group: Group) -> ir.Body:
+        free = ir.Call(tcgen05.FenceAfterSync()), ir.Call(tcgen05.Deallocate(), (self.base, self.columns))
+        return *ids.barrier(group, "tensor memory is freed", self.loc, self.loc), self._by_first_warp(*free)
+
+
 class _Emitter:
     def __init__(self, kernel: ir.Kernel, registers: Held, chip: Chip) -> None:
         products = [each for each in ir.walk(kernel.body) if is_in_tensor_memory(each)]
-        self.homes, self.columns = _homes(products)
+        (self.homes, columns), loc = _homes(products), products[0].loc
         self.group: Group = products[0].plan.tiling.group
-        self.registers, self.ids, self.chip, self.loc = registers, BarrierIds(kernel, chip), chip, products[0].loc
+        self.registers, self.ids = registers, BarrierIds(kernel, chip)
         assert kernel.shared_bytes is not None
         offset = kernel.shared_bytes - COMMITS_BYTES  # which `plan_shared` has left free
-        done = ir.Buffer("products_done", ir.UINT64, (MOST_COMMITS,), ir.Scope.SHARED, loc=self.loc)
+        done = ir.Buffer("products_done", ir.UINT64, (MOST_COMMITS,), ir.Scope.SHARED, loc=loc)
         self.done = replace(done, arrivals=(1,) * MOST_COMMITS, offset_bytes=offset)
-        self.allocation = ir.Buffer(
-            "tensor_memory_address",
-            ir.INT32,
-            (1,),
-            ir.Scope.SHARED,
-            offset_bytes=offset + done.size_bytes,
-            loc=self.loc,
-        )
-        self.base = ir.Var("tensor_memory", ir.INT32)
-        self.commits = ir.Buffer("commits", ir.INT32, (), ir.Scope.LOCAL, loc=self.loc)  # modulo two turns of the ring
+        self.allocation = Allocation(columns, loc, offset + done.size_bytes)
+        self.base = self.allocation.base
+        self.commits = ir.Buffer("commits", ir.INT32, (), ir.Scope.LOCAL, loc=loc)  # modulo two turns of the ring
 
-    def _barrier(self, reason: str, loc: Location) -> ir.Body:
-        return self.ids.barrier(self.group, reason, loc, loc)
+    def around(self, body: ir.Body) -> ir.Body:
+        start, finish = self.allocation.start(self.ids, self.group), self.allocation.finish(self.ids, self.group)
+        return ir.Store(self.commits, (), ir.ZERO, loc=self.commits.loc), *start, *body, *finish
 
-    def _by_first_warp(self, *calls: tuple[ir.Instruction, tuple[ir.Expr, ...]]) -> ir.Stmt:
-        body = tuple(ir.Call(*each, loc=self.loc) for each in calls)
-        return ir.If(self.chip.warp_size > ir.THREAD, body, loc=self.loc)
-
-    def start(self) -> ir.Body:
-        allocate = tcgen05.Allocate(), (ir.Address(self.allocation, (ir.ZERO,)), ir.Const(self.columns))
-        return (
-            ir.Store(self.commits, (), ir.ZERO, loc=self.loc),
-            self._by_first_warp(allocate, (tcgen05.RelinquishPermit(), ()), (tcgen05.FenceBeforeSync(), ())),
-            *self._barrier("tensor memory is allocated", self.loc),
-            ir.Let(self.base, ir.Load(self.allocation, (ir.ZERO,)), loc=self.loc),
-        )
-
-    def finish(self) -> ir.Body:
-        free = tcgen05.Deallocate(), (self.base, ir.Const(self.columns))
-        return *self._barrier("tensor memory is freed", self.loc), self._by_first_warp(
-            (tcgen05.FenceAfterSync(), ()), free
-        )
-
-    def _moves(
-        self, fragment: ir.Buffer, kind: type[tcgen05.Move]
-    ) -> Iterator[tuple[ir.Instruction, ir.Expr, ir.Registers]]:
-        """Each moves 16 lanes, which are two of a thread's rows."""
-        home, slots = self.homes[fragment], self.registers[fragment]
-        atom, words = home.tiling.atom, home.words
-        held, constraint = (slots, "f") if words == 2 else (words_of(slots), "r")
-        halves, pitch = atom.c.layout.slot_shape[0] // 2, home.row_words // 4
-        own_half = ir.THREAD // WARPGROUP % (atom.threads // WARPGROUP)
-        lane = ir.THREAD // self.chip.warp_size % 4 * tcgen05.WARP_LANES + own_half * tcgen05.MOVED_LANES
-        for pair in range(home.tiling.repeats[0] * halves):
-            row, half = divmod(pair, halves)
-            lanes = (lane + half * tcgen05.MOVED_LANES) * (1 << tcgen05.LANE_SHIFT)
-            corner = self.base + lanes + home.column(ir.THREAD // atom.threads, row)
-            for start, repeats in _runs(pitch // words, _MOST_MOVED_REGISTERS // (2 * words)):
-                offsets = [
-                    (2 * pair + lower) * pitch + (start + repeat) * words + word
-                    for repeat in range(repeats)
-                    for lower in range(2)
-                    for word in range(words)
-                ]
-                yield kind(words, repeats, constraint), corner + 4 * words * start, ir.Registers(held, 0, offsets)
-
-    @staticmethod
-    def _fenced(calls: list[ir.Call], loc: Location) -> ir.Body:
-        fenced = ir.Call(tcgen05.FenceAfterSync()), *calls, ir.Call(tcgen05.FenceBeforeSync())
-        return tuple(replace(each, loc=loc) for each in fenced)
+    def _moved(self, kind: type[tcgen05.Move], fragments: list[ir.Buffer], loc: Location) -> ir.Body:
+        calls = []
+        for fragment in fragments:
+            home, atom = self.homes[fragment], self.homes[fragment].tiling.atom
+            corners = [self.base + home.column(ir.THREAD // atom.threads, row) for row in range(home.tiling.repeats[0])]
+            calls += moves(kind, self.registers[fragment], home.words, corners, atom.mnk[0], atom.threads // WARPGROUP)
+        return fenced(calls, loc)
 
     def load(self, fragments: list[ir.Buffer], loc: Location) -> ir.Body:
-        moves = (move for each in fragments for move in self._moves(each, tcgen05.Load))
-        calls = [ir.Call(load, (address,), (held,)) for load, address, held in moves]
-        return self._fenced(calls, loc) if calls else ()
+        return self._moved(tcgen05.Load, fragments, loc)
 
     def store(self, fragments: list[ir.Buffer], loc: Location) -> ir.Body:
-        moves = (move for each in fragments for move in self._moves(each, tcgen05.Store))
-        calls = [ir.Call(store, (address, held)) for store, address, held in moves]
-        return self._fenced([*calls, ir.Call(tcgen05.WaitForStores())], loc) if calls else ()
+        return self._moved(tcgen05.Store, fragments, loc)
 
     def issue(self, gemm: ir.Gemm, facts: Facts) -> ir.Body:
         tiling: Tiling = gemm.plan.tiling
@@ -167,7 +174,7 @@ class _Emitter:
             for unit in range(down * across):
                 for row in range(tiling.repeats[0]):
                     if held is not None:
-                        left = self.base + held.column(unit, row) + step * _STEP_COLUMNS
+                        left = self.base + held.column(unit, row) + step * tcgen05.STEP_COLUMNS
                     else:
                         left = descriptor(
                             a, (row * down + unit % down) * m, step * k, known, tcgen05.DESCRIPTOR_VERSION
@@ -186,7 +193,7 @@ class _Emitter:
             ir.Call(tcgen05.Commit(), (ir.Address(self.done, (count & MOST_COMMITS - 1,)),)),
         )
         return (
-            *self._barrier("one thread issues the product for all", loc),
+            *self.ids.barrier(self.group, "one thread issues the product for all", loc, loc),
             ir.If(ir.eq(ir.THREAD, 0), ir.rewrite(issued, lambda stmt: replace(stmt, loc=loc)), loc=loc),
             ir.Store(self.commits, (), count + 1 & 2 * MOST_COMMITS - 1, loc=loc),
         )
@@ -213,7 +220,7 @@ def with_tensor_memory(kernel: ir.Kernel, registers: Held, chip: Chip) -> ir.Ker
     residency = Residency(emitter.homes, emitter)
 
     def lowered(body: ir.Body, place: Place) -> ir.Body:
-        return *emitter.start(), *residency.body(body, residency.start, frozenset(), place)[0], *emitter.finish()
+        return emitter.around(residency.body(body, residency.start, frozenset(), place)[0])
 
     def in_consumers(stmt: ir.Stmt, place: Place) -> ir.Stmt:
         is_theirs = isinstance(stmt, ir.Role) and _has_product(stmt)

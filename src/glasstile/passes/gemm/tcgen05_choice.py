@@ -26,7 +26,6 @@ from glasstile.passes.layouts.swizzle import Candidates
 
 _SHAPES = ((128, 1), (128, 2), (64, 1))  # an instruction's m, and the warpgroups that hold its result
 _WORD_BYTES = 4
-_ALIGNMENT = 16  # of a fragment's first column
 
 
 class _Unfit(Exception):
@@ -45,7 +44,7 @@ def _atom(m: int, n: int, warpgroups: int, a: ir.DType, b: ir.DType) -> Atom:
 
 def columns_for(tiling: Tiling, row_words: int) -> int:
     """Return the columns of tensor memory for a fragment of which each unit holds rows of that many words."""
-    return ir.ceildiv(tiling.grid[0] * tiling.grid[1] * tiling.repeats[0] * row_words, _ALIGNMENT) * _ALIGNMENT
+    return tcgen05.aligned_columns(tiling.grid[0] * tiling.grid[1] * tiling.repeats[0] * row_words)
 
 
 def operand_words(gemm: ir.Gemm) -> int:
@@ -121,6 +120,8 @@ def _chosen(kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> dict[ir.Ge
     if kernel.cluster > 1 or depends_on_block_order(kernel):
         raise _Unfit("blocks that wait for each other could hang while one waits for tensor memory", loc)
     for stmt in ir.walk(kernel.body):
+        if ir.is_call(stmt, tcgen05.Allocate):
+            raise _Unfit("the kernel uses tensor memory by hand", stmt.loc)
         if isinstance(stmt, ir.Role | ir.Return):
             raise _Unfit("the kernel has roles of its own, or some threads may return early", stmt.loc)
     tilings = {

@@ -11,7 +11,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.isa.nvidia.copies import TmaLoad, TmaStore
 from glasstile.isa.nvidia.ptx import Ptx
-from glasstile.isa.nvidia.tcgen05 import Mma
+from glasstile.isa.nvidia.tcgen05 import Commit, Mma
 from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.passes.context import Context, kernel_pass
 
@@ -33,6 +33,9 @@ def mark_uniform_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not _has(kernel.body, Wgmma, Mma, TmaLoad, TmaStore) or kernel.threads % size:
         return kernel
     warp = ir.Var("warp")
+    # A commit follows only its own thread's products, so one that stands apart from them must find the same thread.
+    branches = (stmt.then for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.If))
+    elects_issuer = all(_has(body, Mma) for body in branches if any(ir.is_call(each, Commit) for each in body))
 
     def by_warp(expr: ir.Expr) -> ir.Expr:
         match expr:
@@ -49,7 +52,7 @@ def mark_uniform_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         for stmt in body:
             match stmt:
                 case ir.If(ir.Op("eq", (ir.THREAD, ir.Const(first))), then, ()) if first % size == 0 and (
-                    (whole_warps and _has(then, TmaLoad)) or _has(then, Mma)
+                    (whole_warps and _has(then, TmaLoad)) or (elects_issuer and _has(then, Mma))
                 ):
                     chosen = ir.Var("elected")
                     election = ir.Call(_ELECT, (), (chosen,), loc=stmt.loc), ir.If(ir.ne(chosen, 0), then, loc=stmt.loc)

@@ -39,7 +39,11 @@ def least_shared_bytes(kernel: ir.Kernel) -> int:
     spans: dict[ir.Buffer, list[range]] = {}  # from each overwrite, or the first use, to the last use of those values
     statements = operations(kernel.body)
     for position, stmt in enumerate(statements):
-        for root in {each.root for each in ir.buffers_in((stmt,)) if each.scope is ir.Scope.SHARED}:
+        for root in {
+            each.root
+            for each in ir.buffers_in((stmt,))
+            if each.scope is ir.Scope.SHARED and not each.root.tensor_memory
+        }:
             own = spans.setdefault(root, [])
             start = own.pop().start if own and root not in overwritten(stmt) else position
             own.append(range(start, position + 1))

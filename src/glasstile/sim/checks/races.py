@@ -102,7 +102,8 @@ class Shadow:
         view, proxy = clocks.view(event.agent.bits), event.agent.proxy
 
         def settled(old: Event) -> bool:
-            return old.known(clocks, view, proxy)
+            queued = old.agent.engine == reports.PRODUCT and old.agent.column == event.agent.column
+            return (queued and old.cluster == event.cluster) or old.known(clocks, view, proxy)
 
         rivals, cells = _RIVALS[event.use], new.cells(self._granule)
         last = self._tables[Use.WRITE][cells] if Use.WRITE in self._tables else None

@@ -12,7 +12,7 @@ _WAITS = {
     CP_ASYNC: "wait for the copy's group, and then synchronise the threads,",
     TMA_LOAD: "wait on the copy's barrier, with the right parity,",
     TMA_STORE: "call `T.tma_store_wait({})` in the thread that started the store, and then synchronise,",
-    PRODUCT: "call `T.wait_wgmma(0)`, and after it signal or synchronise,",
+    PRODUCT: "call `T.wait_wgmma(0)`, or wait on a tcgen05 commit, and after it signal or synchronise,",
 }
 
 

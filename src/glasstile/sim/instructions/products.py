@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from glasstile.sim.engine import watch
 from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.regions import Box, box, uniform
-from glasstile.sim.engine.strand import Strand
+from glasstile.sim.engine.strand import Step, Strand
 from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.arrays import either, greatest
@@ -198,6 +199,12 @@ def multiplied(strand: Strand, a: tuple[Array, Any], b: tuple[Array, Any]) -> tu
 
 @compiles(ir.Gemm)
 def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
+    with once_per_group(builder):
+        builder.emit(product_step(builder, stmt))
+
+
+def product_step(builder: Builder, stmt: ir.Gemm, issuer: Callable[[Strand], Agent] | None = None) -> Step:
+    """Return what computes a product. One with an `issuer` stays in flight as that agent's, and joins no queue."""
     regions, clear = (
         [box(builder, each) for each in (stmt.a, stmt.b, stmt.c)],
         builder.clean(stmt.clear, "decides a branch"),
@@ -233,7 +240,7 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
         a, b, c = (region(strand) for region in regions)
         if stmt.wait:
             products.wait(group, 0)
-        agent = strand.group_agent() if stmt.wait else products.queue(group).agent
+        agent = issuer(strand) if issuer else strand.group_agent() if stmt.wait else products.queue(group).agent
         left, right = matrix(a, agent, stmt.transpose_a), matrix(b, agent, stmt.transpose_b)
         total, taint, sources = multiplied(strand, left, right)
         accumulator = agent if c.place.buffer.scope is not ir.Scope.FRAGMENT else None
@@ -248,14 +255,13 @@ def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
             finish(strand, c, accumulator, accumulates, total, taint, sources)
         if jitter:
             c.write(None, jitter.product(c.read(None)[0].reshape(total.shape), left[0], right[0], old), None)
-        if not stmt.wait:
+        if not stmt.wait and not issuer:
             for operand in (a, b, c):
                 if operands_of(operand.place) is not None:
                     products.hold(strand, group, operand.place, words(operand), accumulates=operand is c)
             products.commit(group)
 
-    with once_per_group(builder):
-        builder.emit(gemm)
+    return gemm
 
 
 @compiles(ir.WaitGemm)

@@ -14,7 +14,7 @@ import numpy as np
 from glasstile import ir
 from glasstile.diagnostics import KernelFault
 from glasstile.isa.machine import Array
-from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.isa.nvidia import tcgen05
 from glasstile.sim.checks import reports
 from glasstile.sim.engine import memory, watch
 from glasstile.sim.engine.block import Block, Unit
@@ -23,7 +23,8 @@ from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.instructions.copies import each_thread
 from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
-from glasstile.sim.instructions.products import WORD_BYTES, multiplied
+from glasstile.sim.instructions.products import WORD_BYTES, multiplied, product_step
+from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.instructions.warpgroups import from_shared
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.arrays import either
@@ -279,7 +280,7 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
             raise strand.fault("tensor_memory", f"a descriptor of this `{instruction}` is not valid")
         agent, now = Agent(channel, thread, engine=reports.PRODUCT, proxy=True), strand.block.clocks.tick()
         if instruction.a_in_tensor_memory:
-            span, cells = _matrix(strand, a, shape.m, wgmma.DEPTH_BYTES // WORD_BYTES)
+            span, cells = _matrix(strand, a, shape.m, tcgen05.STEP_COLUMNS)
             unit.access(strand, _Access("multiplies", span, False, thread, strand.site, True, now, channel))
             words, taint = _read(strand, unit.place, cells)
             left = words.view(shape.a_dtype.numpy), None if taint is None else taint.max(-1)
@@ -307,13 +308,36 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
     builder.emit(step)
 
 
+def _arrive(strand: Strand, thread: int, address: int) -> None:
+    Mbarriers.of(strand.block).at(strand, address, thread).arrive(strand, thread, completes=_channel(strand, thread))
+
+
 @compiles(tcgen05.Commit)
 def _commit(builder: Builder, stmt: ir.Call) -> None:
     address = barrier_address(builder, stmt.inputs[0])
 
     def commit(strand: Strand) -> bool:
         for thread, (at,) in each_thread(strand, [address(strand)]):
-            Mbarriers.of(strand.block).at(strand, at, thread).arrive(strand, thread, completes=_channel(strand, thread))
+            _arrive(strand, thread, at)
         return len(strand.window) > 1
 
     builder.emit(commit)
+
+
+@compiles(ir.TensorMemoryGemm)
+def _as_written(builder: Builder, stmt: ir.TensorMemoryGemm) -> None:
+    """Here the buffer is still shared memory, so the usual check for races covers it."""
+    address = None if stmt.barrier is None else barrier_address(builder, stmt.barrier)
+
+    def issuer(strand: Strand) -> Agent:
+        return Agent(_channel(strand, strand.group & -strand.group), strand.group, engine=reports.PRODUCT)
+
+    multiply = product_step(builder, stmt, issuer)
+
+    def step(strand: Strand) -> None:
+        multiply(strand)
+        if address is not None:
+            _arrive(strand, strand.group & -strand.group, int(strand.first_lane(address(strand))))
+
+    with once_per_group(builder):
+        builder.emit(step)

@@ -18,6 +18,7 @@ from glasstile.isa.nvidia.sync import (
     MbarrierArriveRemote,
     MbarrierWait,
 )
+from glasstile.isa.nvidia.tcgen05 import Reads
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.memory.barriers.accesses import share_bytes
 
@@ -25,7 +26,8 @@ from glasstile.passes.memory.barriers.accesses import share_bytes
 def _read_asynchronously(stmt: ir.Stmt) -> set[ir.Buffer]:
     if isinstance(stmt, ir.Copy):
         return {storage(stmt.src.buffer)}
-    return {root for root in ir.roots_read(stmt) if root.scope is ir.Scope.SHARED} if is_async_mma(stmt) else set()
+    multiplies = is_async_mma(stmt) or ir.is_call(stmt, Reads)
+    return {root for root in ir.roots_read(stmt) if root.scope is ir.Scope.SHARED} if multiplies else set()
 
 
 def _refilled(kernel: ir.Kernel) -> set[ir.Buffer]:

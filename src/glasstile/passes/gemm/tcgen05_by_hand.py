@@ -1,0 +1,241 @@
+"""`T.alloc_tmem`, `T.tcgen05_gemm` and their copies, as instructions.
+
+Until this pass such a buffer is shared memory with a mark, which gives the program its meaning in the simulator. The
+user places the commits and their waits. The allocation, the fences and the barriers within a group are added here.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from glasstile import ir
+from glasstile.analysis.barrier_ids import BarrierIds
+from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
+from glasstile.diagnostics import CompileError, Location
+from glasstile.isa.chips import WARPGROUP, Chip
+from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.layout import Layout, slot, thread
+from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.gemm.operands import Operand
+from glasstile.passes.gemm.plan import has_tensor_core_form
+from glasstile.passes.gemm.registers import loop
+from glasstile.passes.gemm.tcgen05 import Allocation, fenced, moves
+from glasstile.passes.gemm.warpgroup import descriptor
+from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts
+from glasstile.passes.normalize.target import split_promises
+from glasstile.passes.tile_opts.tiles import parallel
+
+_WORD_BYTES = 4
+
+
+def _refusal(message: str, *locations: Location, fix: str = "") -> CompileError:
+    return CompileError("tensor_memory", message, *locations, fix=fix)
+
+
+class _Tile(NamedTuple):
+    """A buffer's columns. Its matrices lie side by side, in bands of up to 128 rows. Sums are kept as float32."""
+
+    buffer: ir.Buffer
+    dtype: ir.DType
+    first: int = 0
+
+    @property
+    def m(self) -> int:
+        return min(self.buffer.dims[-2], tcgen05.LANES)
+
+    @property
+    def bands(self) -> int:
+        return self.buffer.dims[-2] // self.m
+
+    @property
+    def packed(self) -> int:
+        return _WORD_BYTES // self.dtype.bytes
+
+    @property
+    def band_columns(self) -> int:
+        return tcgen05.aligned_columns(ir.ceildiv(self.buffer.dims[-1], self.packed))
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.buffer.dims[:-2]) * self.bands * self.band_columns
+
+    def column(self, region: ir.Region, band: int) -> ir.Expr:
+        *leading, _, left = (ir.cast(each, ir.INT32) for each in region.origin)
+        matrix = sum(index * step for index, step in zip(leading, ir.row_major(self.buffer.dims[:-2])))
+        return left // self.packed + (matrix * self.bands + band) * self.band_columns + self.first
+
+    def check(self, region: ir.Region, unit: int, place: Place, loc: Location) -> None:
+        """A region is whole rows of one matrix, in steps of `unit` columns."""
+        *leading, rows, width = region.extents
+        if any(each != 1 for each in leading) or rows != self.buffer.shape[-2] or ir.as_int(region.origin[-2]) != 0:
+            raise _refusal(f"this must use all {self.buffer.shape[-2]} rows of one matrix of `{self.buffer.name}`", loc)
+        if not isinstance(width, int) or width % unit or place.facts.alignment(region.origin[-1]) % unit:
+            raise _refusal(f"this must start and end at multiples of {unit} columns of `{self.buffer.name}`", loc)
+
+
+def _tiles(kernel: ir.Kernel, buffers: list[ir.Buffer]) -> dict[ir.Buffer, _Tile]:
+    products = [each for each in ir.walk(kernel.body) if isinstance(each, ir.TensorMemoryGemm)]
+    sums, tiles, used = {each.c.buffer for each in products}, {}, 0
+    for buffer in buffers:
+        tiles[buffer] = _Tile(buffer, ir.FLOAT32 if buffer in sums else buffer.dtype, used)
+        used += tiles[buffer].columns
+    if used > tcgen05.COLUMNS:
+        error = _refusal(
+            f"these need {used} columns of tensor memory, and there are {tcgen05.COLUMNS}",
+            *(each.loc for each in buffers),
+            fix="use smaller tiles, or fewer of them",
+        )
+        error.labels = [f"`{each.buffer.name}`: {each.columns} columns" for each in tiles.values()]
+        raise error
+    return tiles
+
+
+def _width(gemm: ir.Gemm) -> int:
+    """Return the n of each instruction."""
+    (m, n, k), (a, b) = gemm.mnk, (each.dtype for each in Operand.both(gemm))
+    if not has_tensor_core_form(a, b) or a not in tcgen05.FORMATS:
+        fix = "use float16, bfloat16, float32 or fp8, or `T.gemm` into a fragment"
+        raise _refusal(f"`T.tcgen05_gemm` does not multiply {a} by {b}", gemm.loc, fix=fix)
+    step, depth = tcgen05.n_step(m), wgmma.DEPTH_BYTES // a.bytes
+    if n % step or k % depth:
+        raise _refusal(f"N must be a multiple of {step} and K of {depth}, and they are {n} and {k}", gemm.loc)
+    return max(each for each in range(step, tcgen05.MOST_N + 1, step) if n % each == 0)
+
+
+def _with_operand_layouts(kernel: ir.Kernel) -> ir.Kernel:
+    candidates, allowed = Candidates(kernel), dict[ir.Buffer, list[object]]()
+    for gemm, place in walk_places(kernel.body, Place.of(kernel)):
+        if not isinstance(gemm, ir.TensorMemoryGemm):
+            continue
+        for operand, span in zip(Operand.both(gemm), (min(gemm.mnk[0], tcgen05.LANES), _width(gemm))):
+            if not (root := operand.buffer.root).tensor_memory:
+                allowed[root] = [
+                    each
+                    for each in allowed.get(root, candidates.of(root))
+                    if operand.fits_descriptor(layout_through(operand.buffer, each), span, place.facts)
+                ]
+                if not allowed[root]:
+                    fix = "give it a tile of its own, with k as its last dimension unless it has 16-bit elements"
+                    raise _refusal(f"tcgen05 cannot read {operand.name} (`{root.name}`) where it is", gemm.loc, fix=fix)
+    return with_layouts(kernel, {root: candidates.best(root, layouts) for root, layouts in allowed.items()})
+
+
+class _Lowering:
+    def __init__(self, kernel: ir.Kernel, buffers: list[ir.Buffer], chip: Chip) -> None:
+        self.tiles, self.ids = _tiles(kernel, buffers), BarrierIds(kernel, chip)
+        self.allocation = Allocation(sum(each.columns for each in self.tiles.values()), buffers[0].loc)
+
+    def _barrier(self, place: Place, loc: Location) -> ir.Body:
+        return self.ids.barrier(place.group, "the threads share tensor memory", loc, loc)
+
+    def product(self, gemm: ir.TensorMemoryGemm, place: Place) -> ir.Body:
+        (a, b), n, loc, base = Operand.both(gemm), _width(gemm), gemm.loc, self.allocation.base
+        sums, held, k = self.tiles[gemm.c.buffer], self.tiles.get(a.buffer), wgmma.DEPTH_BYTES // a.dtype.bytes
+        if place.group.first % tcgen05.WARP_LANES or place.group.count % tcgen05.WARP_LANES:
+            raise _refusal("the threads that start a product must be whole warps", loc)
+        sums.check(gemm.c, 8, place, loc)
+        if held is not None:
+            held.check(gemm.a, k, place, loc)
+            if held.dtype != a.dtype:
+                raise _refusal(f"`{a.buffer.name}` holds sums too, so it must be float32", loc)
+        instruction, steps = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None), gemm.mnk[2] // k
+        shape = ir.Const(tcgen05.Product(sums.m, n, a.dtype, b.dtype, not a.k_major, not b.k_major).bits, ir.UINT32)
+
+        def products(step: ir.Expr) -> ir.Body:
+            facts = place.facts.ranging((step, steps)) if isinstance(step, ir.Var) else place.facts
+            keep, calls = ir.select(ir.eq(step, 0), ir.cast(~gemm.clear, ir.INT32), 1), []
+            for band in range(sums.bands):
+                if held is not None:
+                    left = base + held.column(gemm.a, band) + step * tcgen05.STEP_COLUMNS
+                else:
+                    left = descriptor(a, band * sums.m, step * k, facts, tcgen05.DESCRIPTOR_VERSION)
+                for first in range(0, gemm.mnk[1], n):
+                    right = descriptor(b, first, step * k, facts, tcgen05.DESCRIPTOR_VERSION)
+                    result = base + sums.column(gemm.c, band) + first
+                    calls.append(ir.Call(instruction, (result, left, right, shape, keep)))
+            return tuple(calls)
+
+        commit = () if gemm.barrier is None else (ir.Call(tcgen05.Commit(), (gemm.barrier,)),)
+        issued = ir.Call(tcgen05.FenceAfterSync()), *loop("k", steps, products, ir.LoopKind.UNROLLED), *commit
+        read = (each.buffer for each in (a, b) if each.buffer not in self.tiles)
+        marks = (ir.Call(tcgen05.Reads(), (ir.Address(each, (ir.ZERO,) * len(each.shape)),)) for each in read)
+        return *self._barrier(place, loc), *marks, ir.If(ir.eq(ir.THREAD, place.group.first), issued)
+
+    def copy(self, copy: ir.Copy, place: Place) -> ir.Body:
+        """It goes through registers, in the layout of `tcgen05.ld`. Further warpgroups split lanes, then columns."""
+        loads, loc, (first, threads) = copy.src.buffer in self.tiles, copy.loc, place.group
+        region, other = (copy.src, copy.dst) if loads else (copy.dst, copy.src)
+        if other.buffer in self.tiles or other.buffer.scope is ir.Scope.LOCAL or copy.engine is not ir.Engine.THREADS:
+            raise _refusal("tensor memory cannot be copied in this way", loc, fix="`T.copy` it through a fragment")
+        if first % WARPGROUP or threads % WARPGROUP:
+            message = f"threads {first} to {first + threads - 1} cannot reach all the lanes of tensor memory"
+            raise _refusal(message, loc, fix=f"copy it in whole warpgroups of {WARPGROUP} threads")
+        tile = self.tiles[region.buffer]
+        sharing = 2 if tile.m == tcgen05.LANES and threads // WARPGROUP % 2 == 0 else 1
+        across, words = threads // WARPGROUP // sharing, 2 if tile.packed == 1 else 1
+        run = words * tile.packed
+        tile.check(region, 4 * run * across, place, loc)
+        rows, width = region.shape
+        assert isinstance(rows, int) and isinstance(width, int)
+        along = [thread(across, sharing * WARPGROUP), slot(width // across // (4 * run)), thread(4, 1), slot(run)]
+        layout = Layout(
+            (rows, width), [[slot(tile.bands), *tcgen05.row_digits(tile.m, sharing)], along], threads, first
+        )
+        held = ir.Buffer(f"{tile.buffer.name}_held", tile.dtype, (layout.slots,), ir.Scope.LOCAL, loc=loc)
+        row_words = width // across // tile.packed
+        own = self.allocation.base + (ir.THREAD - first) // (sharing * WARPGROUP) * row_words
+        corners = [own + tile.column(region, band) for band in range(tile.bands)]
+        moved = fenced(moves(tcgen05.Load if loads else tcgen05.Store, held, words, corners, tile.m, sharing), loc)
+
+        def element(at: tuple[ir.Var, ...]) -> ir.Stmt:
+            index = (ir.as_expr(layout.slot_of(at)),)
+            value = ir.cast(ir.Load(held, index) if loads else ir.Load(other.buffer, other.at(at)), tile.buffer.dtype)
+            target, where = (other.buffer, other.at(at)) if loads else (held, index)
+            return ir.Store(target, where, ir.cast(value, target.dtype))
+
+        elements = parallel((rows, width), element, loc, layout)
+        body = *self._barrier(place, loc), *moved, *self._barrier(place, loc)
+        return (*body, elements) if loads else (elements, *body)
+
+    def statement(self, stmt: ir.Stmt, place: Place) -> ir.Body | None:
+        if isinstance(stmt, ir.Return):
+            fix = "put the rest of the kernel under an `if`"
+            raise _refusal("a block that returns early would not free its tensor memory", stmt.loc, fix=fix)
+        used = [
+            each
+            for each in ir.buffers_in((ir.with_bodies(stmt, [()] * len(ir.bodies(stmt))),))
+            if each.root in self.tiles
+        ]
+        if not used:
+            return None
+        is_plain = all(each.base is None for each in used) and not any(
+            buffer.root in self.tiles for expr in ir.expressions(stmt) for buffer in expr.buffers
+        )
+        if is_plain and isinstance(stmt, ir.TensorMemoryGemm):
+            body = self.product(stmt, place)
+        elif is_plain and isinstance(stmt, ir.Copy) and not stmt.adds:
+            body = self.copy(stmt, place)
+        else:
+            message = f"`{used[0].name}` is in tensor memory, which only `T.tcgen05_gemm` and `T.copy` can use"
+            raise _refusal(message, stmt.loc, fix="copy it to a fragment first")
+        return ir.rewrite(body, lambda each: replace(each, loc=stmt.loc))
+
+
+@kernel_pass(needs={"find_roles", "specialize"}, before={"simplify"})
+def lower_tensor_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Give the user's buffers in tensor memory their columns, and turn their products and copies into instructions."""
+    buffers = [each for each in kernel.buffers if each.tensor_memory and each.base is None]
+    commits = [each for each in ir.walk(kernel.body) if ir.is_call(each, tcgen05.Commit)]
+    if (buffers or commits) and not context.chip.has("tcgen05"):
+        fix = "use `T.gemm` into a `T.alloc_fragment`, which runs on every chip, or compile for sm_100a"
+        raise CompileError("unsupported", f"{context.chip} has no tensor memory", (*buffers, *commits)[0].loc, fix=fix)
+    if not buffers:
+        return kernel
+    kernel = _with_operand_layouts(kernel)
+    lowering = _Lowering(kernel, buffers, context.chip)
+    promises, body = split_promises(rewrite_kernel(kernel, lowering.statement).body)
+    everyone, allocation = Place.of(kernel).group, lowering.allocation
+    start, finish = allocation.start(lowering.ids, everyone), allocation.finish(lowering.ids, everyone)
+    return replace(kernel, body=(*promises, *start, *body, *finish))
