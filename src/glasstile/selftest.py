@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     expected: Any
 
 
-def _integers(dtype: str, *shapes: tuple[int, ...]) -> list[Any]:
+def integers(dtype: str, *shapes: tuple[int, ...]) -> list[Any]:
     rng = np.random.default_rng(0)
     return [rng.integers(-2, 3, shape).astype(np.float32).astype(_TYPES[dtype]) for shape in shapes]
 
@@ -68,7 +68,7 @@ def matmul(
                 T.gemm(a, b, total, transpose_A=flip_a, transpose_B=flip_b)
             T.copy(total, C[row * tm, col * tn])
 
-    a, b = _integers(dtype, a_shape, b_shape)
+    a, b = integers(dtype, a_shape, b_shape)
     expected = (a.T if flip_a else a).astype(np.float32) @ (b.T if flip_b else b).astype(np.float32)
     return Trial(f"a {dtype} matmul in tiles of {tm} x {tn} x {tk}", product, (a, b), expected)
 
@@ -97,7 +97,7 @@ def chain(rows: int, threads: int, dtype: str = "float16") -> Trial:
                 T.gemm(weight, k, mix, transpose_B=True)
             T.copy(mix, Y)
 
-    q, k = _integers(dtype, (rows, width), (length, width))
+    q, k = integers(dtype, (rows, width), (length, width))
     expected = np.zeros((rows, width), np.float32)
     for keys in k.astype(np.float32).reshape(-1, width, width):
         expected = 2 * expected + (q.astype(np.float32) @ keys.T).clip(-4, 4) @ keys.T
@@ -120,8 +120,29 @@ def _relay(cluster: int) -> Trial:
             T.tma_copy(tile, Y[row * 32, 0])
             T.tma_store_wait()
 
-    (x,) = _integers("float32", (120, 64))
+    (x,) = integers("float32", (120, 64))
     return Trial(f"a copy in clusters of {cluster}", relay, (x,), x)
+
+
+def _exchange() -> Trial:
+    """The two blocks of a cluster get one tile by multicast, and write a tile into each other's shared memory."""
+
+    @T.prim_func
+    def exchange(X: T.Tensor((4, 8, 64), "float32"), Y: T.Tensor((4, 8, 64), "float32")):
+        with T.Kernel(4, threads=64, cluster_dims=2) as block:
+            common, mine, theirs = (T.alloc_shared((8, 64), "float32") for _ in range(3))
+            landed = T.alloc_barrier(64)
+            T.tma_copy(X[block, :, :], common, barrier=landed, cluster_mask=0b11)
+            T.mbarrier_arrive(landed)
+            T.mbarrier_wait_parity(landed, 0)
+            T.copy(X[block, :, :], mine)
+            T.copy_cluster(mine, theirs, dst_block=1 - block % 2)
+            T.cluster_sync()
+            for i, j in T.Parallel(8, 64):
+                Y[block, i, j] = 8 * common[i, j] + theirs[i, j]
+
+    (x,) = integers("float32", (4, 8, 64))
+    return Trial("multicast and remote stores", exchange, (x,), 8 * x[[0, 0, 2, 2]] + x[[1, 0, 3, 2]])
 
 
 def _pipelines(tiles: int) -> Iterator[Trial]:
@@ -147,7 +168,7 @@ def _tensor_memory(tiles: int) -> Iterator[Trial]:
 _TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "mma": ("mma.sync", _pipelines),
     "tma": ("cp.async.bulk.tensor", lambda _: [_relay(1)]),
-    "cluster": ("mapa", lambda _: [_relay(2)]),
+    "cluster": ("mapa", lambda _: [_relay(2), _exchange()]),
     "setmaxnreg": ("setmaxnreg", _pipelines),
     "tcgen05": ("tcgen05.mma", _tensor_memory),
 }

@@ -90,7 +90,7 @@ def test_a_fragment_follows_branches_and_loops_of_any_length():
                     products(a, total)
             T.copy(total, C)
 
-    (a,) = selftest._integers("float16", (64, 16))
+    (a,) = selftest.integers("float16", (64, 16))
     kernel, product = gt.compile(main, out_idx=-1, target=B200), a.astype("f") @ a.astype("f").T
     assert "no-tcgen05" not in codes(kernel)
     for trips, mode in [(0, 0), (0, 5), *((4, mode) for mode in range(16))]:
@@ -131,7 +131,7 @@ def twice(A: T.Tensor((128, 32), "float16"), C: T.Tensor((128, 128), "float32"))
         T.copy(total, C)
 
 
-(_A,) = selftest._integers("float16", (128, 32))
+(_A,) = selftest.integers("float16", (128, 32))
 TWICE = selftest.Trial("twice", twice, (_A,), 2 * _A.astype("f") @ _A.astype("f").T)
 
 

@@ -56,7 +56,7 @@ def tcgen05_gemm(
         raise error("type", "this product reads no fragment", "copy A to a `T.alloc_tmem`, or B to a `T.alloc_shared`")
     if product.b.buffer.tensor_memory or (product.a.buffer.tensor_memory and transpose_A):
         raise error("type", "only A can be in tensor memory, and it cannot be transposed there")
-    given = {each.name: getattr(product, each.name) for each in fields(product)} | {"wait": False}
+    given: dict[str, Any] = {each.name: getattr(product, each.name) for each in fields(product)} | {"wait": False}
     emit(ir.TensorMemoryGemm(**given, barrier=None if mbar is None else to_barrier(mbar)))
 
 

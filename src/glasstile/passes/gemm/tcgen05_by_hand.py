@@ -230,7 +230,8 @@ def lower_tensor_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     commits = [each for each in ir.walk(kernel.body) if ir.is_call(each, tcgen05.Commit)]
     if (buffers or commits) and not context.chip.has("tcgen05"):
         fix = "use `T.gemm` into a `T.alloc_fragment`, which runs on every chip, or compile for sm_100a"
-        raise CompileError("unsupported", f"{context.chip} has no tensor memory", (*buffers, *commits)[0].loc, fix=fix)
+        loc = buffers[0].loc if buffers else commits[0].loc
+        raise CompileError("unsupported", f"{context.chip} has no tensor memory", loc, fix=fix)
     if not buffers:
         return kernel
     kernel = _with_operand_layouts(kernel)

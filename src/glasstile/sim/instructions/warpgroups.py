@@ -39,6 +39,8 @@ def _warpgroups(strand: Strand) -> list[int]:
 @compiles(wgmma.WgmmaFence, wgmma.WgmmaCommit, wgmma.WgmmaWait, sync.SetMaxRegisters)
 def _bookkeeping(builder: Builder, stmt: ir.Call) -> None:
     instruction = stmt.instruction
+    if isinstance(instruction, sync.SetMaxRegisters) and builder.info.checks_source:
+        return  # as written it is a hint, which a chip drops where it could not be granted
     registers = [root for root in builder.info.product_roots if root.scope is ir.Scope.LOCAL]
 
     def step(strand: Strand) -> None:

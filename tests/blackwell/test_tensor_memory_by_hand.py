@@ -1,0 +1,154 @@
+"""TileLang's names for tensor memory, with the commits and waits that the user places."""
+
+import numpy as np
+import pytest
+
+import glasstile as gt
+import glasstile.language as T
+from glasstile.selftest import integers
+
+TARGETS = pytest.mark.parametrize("where", ["sim", "sim:sm_100a"])
+
+
+def specialised(rows=128, mistake=None):
+    """A warp loads, a warp multiplies, and a warpgroup drains one of two sums while the other is formed."""
+    n, k, tiles, trips = 32, 32, 3, 3
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((tiles * rows, trips * k), "float16"),
+        B: T.Tensor((trips * k, n), "float16"),
+        C: T.Tensor((tiles * rows, n), "float32"),
+    ):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((2, rows, k), "float16"), T.alloc_shared((2, k, n), "float16")
+            sums, half = T.alloc_tmem((2, rows, n), "float32"), T.alloc_fragment((rows, n // 2), "float32")
+            landed, used = T.alloc_barrier([32, 32]), T.alloc_barrier([1, 1])
+            summed, drained = T.alloc_barrier([1, 1]), T.alloc_barrier([128, 128])
+            thread = T.get_thread_binding()
+            if thread < 32:
+                T.set_max_nreg(40, 0)
+                for at in T.serial(tiles * trips):
+                    if mistake != "reloads early":
+                        T.barrier_wait(used[at % 2], at // 2 % 2 ^ 1)
+                    T.tma_copy(A[at // trips * rows, at % trips * k], a[at % 2, :, :], barrier=landed[at % 2])  # load
+                    T.tma_copy(B[at % trips * k, 0], b[at % 2, :, :], barrier=landed[at % 2])
+                    T.barrier_arrive(landed[at % 2])
+            elif thread < 64:
+                for tile in T.serial(tiles):
+                    T.barrier_wait(drained[tile % 2], tile // 2 % 2 ^ 1)
+                    for step in T.serial(trips):
+                        slot, total = (tile * trips + step) % 2, sums[tile % 2, :, :]
+                        T.barrier_wait(landed[slot], (tile * trips + step) // 2 % 2)
+                        T.tcgen05_gemm(a[slot, :, :], b[slot, :, :], total, mbar=used[slot], clear_accum=step == 0)
+                    if mistake != "arrives without a commit":
+                        T.tcgen05_mma_arrive(summed[tile % 2])
+                    elif thread == 32:
+                        T.barrier_arrive(summed[tile % 2])
+            elif thread >= 128:
+                for tile in T.serial(tiles):
+                    T.barrier_wait(summed[tile % 2], tile // 2 % 2)
+                    for part in T.serial(2):
+                        T.copy(sums[tile % 2, :, part * 16 : part * 16 + 16], half)  # drain
+                        T.copy(half, C[tile * rows, part * 16])
+                    T.barrier_arrive(drained[tile % 2])
+
+    return main, integers("float16", (tiles * rows, trips * k), (trips * k, n))
+
+
+@TARGETS
+@pytest.mark.parametrize("rows", [64, 128, 256])
+def test_roles_of_the_users_own(where, rows):
+    main, (a, b) = specialised(rows)
+    np.testing.assert_array_equal(gt.compile(main, 2, where)(a, b), a.astype("f") @ b.astype("f"))
+
+
+@TARGETS
+@pytest.mark.parametrize(("mistake", "line"), [("arrives without a commit", "# drain"), ("reloads early", "# load")])
+def test_a_missing_wait_is_a_race_at_its_line(where, mistake, line):
+    main, inputs = specialised(mistake=mistake)
+    with pytest.raises(gt.KernelFault) as caught:
+        gt.compile(main, 2, where)(*inputs)
+    assert caught.value.kind == "race" and any(each.text.endswith(line) for each in caught.value.locations)
+
+
+def from_tensor_memory(rows, threads, dtype, sums="float32"):
+    """The whole block fills the operands, and one warp multiplies: the barriers between them are the compiler's."""
+
+    @T.prim_func
+    def main(A: T.Tensor((rows, 64), dtype), B: T.Tensor((64, 64), dtype), C: T.Tensor((rows, 64), "float32")):
+        with T.Kernel(1, threads=threads):
+            a, total = T.alloc_tmem((rows, 64), dtype), T.alloc_tmem((rows, 64), sums)
+            b, held, done = T.alloc_shared((64, 64), dtype), T.alloc_fragment((rows, 64), sums), T.alloc_barrier(1)
+            for i, j in T.Parallel(rows, 64):
+                held[i, j] = i - j
+            T.copy(held, total)
+            T.copy(A, a)
+            T.copy(B, b)
+            if T.get_thread_binding() // 32 == 1:
+                T.tcgen05_gemm(a, b, total, transpose_B=True, mbar=done)
+            T.barrier_wait(done, 0)
+            T.copy(total, C)
+            T.deallocate_tmem(total)
+
+    return main
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    "case",
+    [(128, 256, "bfloat16"), (64, 256, "float8_e4m3fn", "float16"), (256, 128, "float32"), (128, 512, "float16")],
+)
+def test_an_operand_and_a_first_value_in_tensor_memory(where, case):
+    a, b = integers(case[2], (case[0], 64), (64, 64))
+    expected = a.astype("f") @ b.astype("f").T + np.subtract.outer(range(case[0]), range(64))
+    np.testing.assert_array_equal(gt.compile(from_tensor_memory(*case), 2, where)(a, b), expected)
+
+
+def test_both_assemble_without_spills():
+    for main in (specialised()[0], from_tensor_memory(128, 256, "bfloat16")):
+        kernel = gt.compile(main, target="cuda:sm_100a")
+        assert "UTCHMMA" in kernel.stages["sass"] and not kernel.resources[0].local_bytes
+
+
+def wrong(mistake):
+    @T.prim_func
+    def main(C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1, threads=64 if mistake == "warps" else 128):
+            dtype = "int8" if mistake == "type" else "float8_e5m2"
+            a, f = T.alloc_shared((128, 64), dtype), T.alloc_fragment((128, 64), "float32")
+            t = T.alloc_tmem((9 if mistake == "columns" else 1, 96 if mistake == "rows" else 128, 64), "float32")
+            if mistake == "element":
+                C[0, 0] = t[0, 0, 0]
+            elif mistake == "part":
+                T.copy(t[0, 0:64, :], f[0:64, :])
+            elif mistake in ("type", "transposed", "pairs"):
+                flags = {"transpose_B": mistake != "transposed", "use_2cta": mistake == "pairs"}
+                T.tcgen05_gemm(a, a[0:64, :], t[0, :, :], mbar=None, **flags)
+            elif mistake == "plain":
+                T.gemm(a, a[0:64, :], t[0, :, :])
+            T.copy(t[0, :, :], f)
+            T.copy(f, C)
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words", "line"),
+    [
+        ("chip", "sm_120a has no tensor memory", "T.alloc_tmem"),
+        ("columns", "576 columns of tensor memory, and there are 512", "T.alloc_tmem"),
+        ("rows", "64, 128 or 256 rows", "T.alloc_tmem"),
+        ("element", "only `T.tcgen05_gemm` and `T.copy`", "t[0, 0, 0]"),
+        ("part", "all 128 rows", "t[0, 0:64, :]"),
+        ("warps", "whole warpgroups", "T.copy(t[0, :, :], f)"),
+        ("type", "does not multiply int8", "T.tcgen05_gemm"),
+        ("transposed", "k as its last dimension", "T.tcgen05_gemm"),
+        ("pairs", "pairs of blocks", "T.tcgen05_gemm"),
+        ("plain", "or `T.tcgen05_gemm`", "T.gemm"),
+    ],
+)
+def test_a_mistake_is_refused_at_its_line(mistake, words, line):
+    with pytest.raises(gt.CompileError) as caught:
+        gt.compile(wrong(mistake), target="sim:sm_120a" if mistake == "chip" else "sim:sm_100a")
+    assert words in str(caught.value) and line in caught.value.locations[0].text
