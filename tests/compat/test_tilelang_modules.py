@@ -99,7 +99,7 @@ def test_the_chosen_target_replaces_the_one_that_a_kernel_names():
         ("tilelang.language.Tensor(4, tilelang.language.float6_e2m3fn)", "uint8", gt.Error),
         ("tilelang.autotun", "autotune", AttributeError),
         ("from tilelang.profiler import do_benchmark", "do_bench", ImportError),
-        ("from tilelang.language import alloc_tmem; alloc_tmem()", "T.alloc_fragment", gt.Error),
+        ("from tilelang.language import tma_load_2sm; tma_load_2sm()", "T.tcgen05_gemm", gt.Error),
         ("import tilelang.autotuners", "autotuner", ModuleNotFoundError),
         ("from tilelang.carver.template import MatmulTemplate as M; M()", "autotune", gt.Error),
         ("from tvm.tirx.stmt_functor import substitute; substitute(1, 2)", "kernel.stages", gt.Error),
