@@ -1,4 +1,4 @@
-"""Writes the results of `race.py` into docs/performance.md, as a table for each suite and a chart.
+"""Writes the results of `race.py` into docs/performance.md, as tables and a chart, and their ranges into README.md.
 
 python benchmarks/table.py RESULTS.jsonl ...
 """
@@ -17,6 +17,20 @@ CONTENDERS = {
     "triton": ("Triton", "#8b949e"),
 }
 HEADINGS = {"examples": "Workload", "everyday": "Everyday kernel", "specialists": "Specialised kernel"}  # of the tables
+README_ROWS = {  # the suite that each sums up, and how the names of its rows begin
+    "Matmul, six shapes in fp16 and fp8": ("examples", "matmul"),
+    "Attention, forward": ("examples", "attention 4096"),
+    "Attention, backward": ("examples", "attention backward"),
+    "Convolution": ("examples", "convolution"),
+    "Attention, four shapes": ("everyday", "attention"),
+    "Matmul, ten shapes and layouts": ("everyday", "product"),
+    "Seven that memory bounds": ("everyday", "stream"),
+    "Plain attention": ("specialists", "plain attention"),
+    "MLA decoding": ("specialists", "MLA"),
+    "Matmul in fp8 with block scales": ("specialists", "fp8"),
+    "Matmul with int4 weights": ("specialists", "int4"),
+}
+LONGEST_BAR = 3  # a row with a larger ratio would squeeze the chart, and is only in the table
 AVERAGED = ("matmul", "attention 4096", "decode")
 LEFT, UNIT, BAR, GAP = 230, 190, 9, 8  # pixels; UNIT is a ratio of 1
 
@@ -35,24 +49,65 @@ def ratios(row):
     return {name: each["ratio"] for name, each in row["contenders"].items() if name in CONTENDERS and "ratio" in each}
 
 
-def table(suite, rows):
-    columns = [each for each in CONTENDERS if any(each in ratios(row) for row in rows.values())]
-    lines = [[HEADINGS[suite], "Peer", "Peer, µs", *(CONTENDERS[each][0] for each in columns)]]
+def cells(line):
+    return [each.strip() for each in line.strip().strip("|").split("|")]
+
+
+def as_lines(rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def find_table(suite, text):
+    found = re.search(rf"(?m)^\| {HEADINGS[suite]} \|.*\n(?:\|.*\n)*", text)
+    return found[0] if found else sys.exit(f"the manual has no table whose first column is {HEADINGS[suite]}")
+
+
+def columns_of(table):
+    """For each contender in a table of the manual, its column's heading and its ratios by row."""
+    header, _, *rows = map(cells, table.splitlines())
+    return {
+        key: (heading, {row[0]: float(row[at]) for row in rows if row[at] and not row[0].startswith("**")})
+        for at, heading in enumerate(header)
+        for key, (name, _) in CONTENDERS.items()
+        if heading.startswith(name)
+    }
+
+
+def table(suite, rows, old=None):
+    """A contender that did not race keeps its column of the `old` table."""
+    columns = columns_of(old) if old else {}
+    for key, (heading, _) in CONTENDERS.items():
+        if raced := {name: ratios(row)[key] for name, row in rows.items() if key in ratios(row)}:
+            columns[key] = heading, raced
+    lines = [[HEADINGS[suite], "Peer", "Peer, µs", *(heading for heading, _ in columns.values())]]
     lines.append(["---"] * len(lines[0]))
     for name, row in rows.items():
         time, peer = min((time, peer) for peer, time in row["peers_us"].items())
-        cells = (f"{ratios(row)[each]:.2f}" if each in ratios(row) else "" for each in columns)
-        lines.append([name, peer, f"{time:.4g}", *cells])
-    averaged = [ratios(row) for name, row in rows.items() if name.startswith(AVERAGED)]
+        lines.append(
+            [name, peer, f"{time:.4g}", *(f"{by[name]:.2f}" if name in by else "" for _, by in columns.values())]
+        )
+    averaged = [name for name in rows if name.startswith(AVERAGED)]
     if suite == "examples" and averaged:
         means = (
-            f"**{statistics.geometric_mean(row[each] for row in averaged):.2f}**"
-            if all(each in row for row in averaged)
-            else ""
-            for each in columns
+            f"**{statistics.geometric_mean(map(by.get, averaged)):.2f}**" if by.keys() >= set(averaged) else ""
+            for _, by in columns.values()
         )
         lines.append(["**Geometric mean of matmul, forward attention and decode**", "", "", *means])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return as_lines(lines)
+
+
+def with_ranges(readme, manual):
+    """The README, with each row of its table of speed as the range of its rows in the manual."""
+
+    def span(columns, key, prefix):
+        found = sorted(ratio for name, ratio in columns.get(key, ("", {}))[1].items() if name.startswith(prefix))
+        return " to ".join(dict.fromkeys(f"{each:.2f}" for each in found[:1] + found[-1:]))
+
+    for label, (suite, prefix) in README_ROWS.items():
+        line, columns = re.search(rf"(?m)^\| {label} \|.*\n", readme)[0], columns_of(find_table(suite, manual))
+        spans = (span(columns, key, prefix) for key in ("glasstile", "tilelang"))
+        readme = readme.replace(line, as_lines([[*cells(line)[:2], *spans]]))
+    return readme
 
 
 def chart(rows):
@@ -74,17 +129,17 @@ def chart(rows):
 
 
 def main(*paths):
-    page = DOCS / "performance.md"
+    page, readme = DOCS / "performance.md", DOCS.parent / "README.md"
     text = page.read_text("utf-8")
     for suite, rows in read(paths).items():
-        old = re.search(rf"(?m)^\| {HEADINGS[suite]} \|.*\n(?:\|.*\n)*", text)
-        if not old:
-            sys.exit(f"{page} has no table whose first column is {HEADINGS[suite]}")
-        text = text.replace(old[0], table(suite, rows))
-        if suite == "examples":
-            svg = chart({name: ratios(row) for name, row in rows.items()})
-            (DOCS / "images" / "performance.svg").write_text(svg, "utf-8")
+        old = find_table(suite, text)
+        text = text.replace(old, table(suite, rows, old))
+    columns = columns_of(find_table("examples", text))
+    drawn = (name for name, ratio in columns["glasstile"][1].items() if ratio <= LONGEST_BAR)
+    bars = {name: {key: by[name] for key, (_, by) in columns.items() if name in by} for name in drawn}
+    (DOCS / "images" / "performance.svg").write_text(chart(bars), "utf-8")
     page.write_text(text, "utf-8")
+    readme.write_text(with_ranges(readme.read_text("utf-8"), text), "utf-8")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,11 @@ def test_a_race_checks_each_tiling_and_times_the_best(tmp_path):
     assert text.splitlines()[2:] == ["| toy right | PyTorch | 6 | 1.50 |"]
 
 
+def test_the_readme_gives_the_ranges_of_the_manual():
+    readme, manual = ((ROOT / each).read_text("utf-8") for each in ("README.md", "docs/performance.md"))
+    assert runpy.run_path(str(ROOT / "benchmarks" / "table.py"))["with_ranges"](readme, manual) == readme
+
+
 def test_every_workload_traces():
     script = (
         "from contender import Contender\n"

@@ -125,6 +125,14 @@ FORMS = {
     "weights through shared memory": Form(ATTENTION, {"weight = T.alloc_fragment": "weight = T.alloc_shared"}),
     "int4 scaled in float32": Form(INT4, {'8, "float16")': '8, "float32")'}, True),
     "int4 in groups of 32": Form(INT4, {"512, 128\n": "512, 32\n"}, True),
+    "int4 as the second operand": Form(
+        INT4,
+        {
+            "((64, m), ": "((m, 64), ",
+            "T.gemm(w, a": "T.gemm(a, w",
+            "= total[i, j]": "= total[j, i]",
+        },
+    ),
     "int4 as a type": Form(
         INT4,
         {
@@ -135,4 +143,13 @@ FORMS = {
             '(T.cast(packed[i, j // 2], "int32") >> (j % 2 * 4)) & 15': 'T.cast(packed[i, j], "int32")',
         },
     ),
+    **{
+        f"{rows} rows": Form(
+            MATMUL,
+            {"128, 256, 256": f"{rows}, 128, 128", '"m": 136': f'"m": {rows}', '"m": 20000': '"m": 2000'},
+            True,
+            (*TMA_STORES, *GRID, "setmaxnreg"),
+        )
+        for rows in (16, 32)
+    },
 }
