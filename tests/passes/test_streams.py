@@ -264,5 +264,16 @@ def test_only_a_large_tensor_that_is_read_once_is_evicted_first():
     def hinted(func):
         return "ld.global.cs" in gt.compile(func, target="cuda:sm_90a").stages["ptx"]
 
-    assert hinted(streams.doubled(16384, 4096)) and not hinted(streams.doubled(1024, 4096))
-    assert not hinted(streams.laplacian(8192, 8192))
+    def row_sums(rows, repeats):
+        @T.prim_func
+        def main(X: T.Tensor((rows, 4096), "float16"), Y: T.Tensor((repeats, rows), "float32")):
+            with T.Kernel(rows, repeats, threads=128) as (row, repeat):
+                x, total = T.alloc_fragment(4096, "float32"), T.alloc_fragment(1, "float32")
+                T.copy(X[row, 0], x)
+                T.reduce_sum(x, total, dim=0)
+                Y[repeat, row] = total[0]
+
+        return main
+
+    assert hinted(row_sums(16384, 1))
+    assert not any(map(hinted, (row_sums(1024, 1), row_sums(16384, 2), streams.doubled(16384, 4096))))

@@ -45,3 +45,7 @@ def drains_products(stmt: ir.Stmt) -> bool:
     loops = not isinstance(stmt, ir.Parallel) and any(isinstance(each, ir.For | ir.While) for each in inside)
     nests_products = any(isinstance(each, ir.Gemm) for each in inside[1:])
     return loops or nests_products or (is_pinned(stmt) and not isinstance(stmt, ir.Assume))
+
+
+def has_products(kernel: ir.Kernel) -> bool:
+    return any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body))

@@ -174,7 +174,8 @@ class Cuda(Dialect):
 
     def attributes(self, kernel: ir.Kernel) -> str:
         cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else ""
-        return f"__launch_bounds__({kernel.threads}, {kernel.min_blocks}){cluster}"
+        blocks = "" if kernel.lean_registers and kernel.min_blocks == 1 else f", {kernel.min_blocks}"
+        return f"__launch_bounds__({kernel.threads}{blocks}){cluster}"
 
     def function(self, operator: str, dtype: ir.DType) -> str | None:
         if dtype in SMALL_FLOATS:

@@ -89,7 +89,7 @@ class KernelPrinter(ExpressionPrinter):
         for var, text in (*indices.items(), *zip(ir.BLOCK, self.dialect.block_indices)):
             if var in self.kernel.free_vars:
                 self.line(f"const {TYPES[var.dtype]} {self.bind(var)} = {text};")
-        if ir.THREAD in self.kernel.free_vars:  # NVRTC does not take this from the launch bounds
+        if self.kernel.bounds_thread and ir.THREAD in self.kernel.free_vars:  # NVRTC ignores the launch bounds here
             self.line(f"__builtin_assume((unsigned){self.variables[ir.THREAD]} < {self.kernel.threads}u);")
 
     def _body(self, body: ir.Body) -> None:

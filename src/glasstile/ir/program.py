@@ -46,6 +46,8 @@ class Kernel:
     shared_bytes       The size of the block's one dynamic shared array, 1024-byte aligned, once allocated.
     min_blocks         The blocks per multiprocessor that registers must leave room for.
     read_only          The tensors that nothing writes during the launch, under any name.
+    lean_registers     Where `min_blocks` is 1, the device compiler is left to trade registers for resident blocks.
+    bounds_thread      The device compiler is told the range of the thread index, and drops the guards of padding.
     prelude            C source that goes before the kernel.
     schedule           What the scheduler chose for each pipelined loop. No pass reads it.
     """
@@ -62,6 +64,8 @@ class Kernel:
     tensor_maps: tuple[TensorMap, ...] = ()
     shared_bytes: int | None = None
     min_blocks: int = 1
+    lean_registers: bool = False
+    bounds_thread: bool = False
     read_only: tuple[Buffer, ...] = ()
     prelude: str = ""
     schedule: tuple[ScheduledLoop, ...] = ()

@@ -93,4 +93,6 @@ def stage_odd_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 remark("vectorize", "staged-rows", message, loop.loc)
         return (*before, changed, *after)
 
-    return rewrite_kernel(kernel, rule)
+    staged = rewrite_kernel(kernel, rule)
+    is_changed = len(staged.buffers) > len(kernel.buffers)  # other blocks must then fill the waits at its barriers
+    return replace(staged, lean_registers=kernel.lean_registers or is_changed)

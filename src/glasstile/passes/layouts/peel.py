@@ -20,6 +20,7 @@ from glasstile.passes.layouts.alignment import aligned_elements, offset_of, rema
 from glasstile.passes.layouts.coalesce import dense_streams, misaligned_streams, row_start, widest_run
 
 _MIN_ROW_BYTES = 512  # of a tile that is written; at each end of a row it shares a sector with another block
+_MIN_REMARKED = 8  # vectors in a row that is worth a remark
 _MIN_VECTORS = 16  # in a row; in a shorter one, the edges are too much of the work
 
 
@@ -96,7 +97,7 @@ def peeled(loop: ir.Parallel, axis: int, facts: Facts) -> tuple[ir.Parallel, ir.
 def remark_misaligned(loop: ir.Parallel, is_peeled: bool, facts: Facts, context: Context) -> None:
     """Say which tensors a loop goes through slowly for want of alignment."""
     run = widest_run((loop,), context)
-    if run is None or loop.asynchronous or (extent := facts.bounds(loop.extents[run[0]])[1]) < _MIN_VECTORS * run[1]:
+    if run is None or loop.asynchronous or (extent := facts.bounds(loop.extents[run[0]])[1]) < _MIN_REMARKED * run[1]:
         return
     for effect, width in misaligned_streams(loop, run[0], facts.inside(loop)):
         item_bytes = effect.buffer.dtype.bytes

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, leaves_loop
+from glasstile.analysis.products import has_products
 from glasstile.analysis.uniformity import is_static
 from glasstile.arith import Facts, Poly
 from glasstile.arith.normal import SIGNED
@@ -294,4 +295,6 @@ def fuse_taps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """
     if not context.options.vectorize:
         return kernel
-    return replace(kernel, body=tuple(_fuse_body(tuple(new for each in kernel.body for new in _in_groups(each, None)))))
+    body = tuple(_fuse_body(tuple(new for each in kernel.body for new in _in_groups(each, None))))
+    is_stencil = not has_products(kernel) and any(halo_axes(each) for each in _loops_in(body) if is_static(each))
+    return replace(kernel, body=body, lean_registers=kernel.lean_registers or is_stencil)

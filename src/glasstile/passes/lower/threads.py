@@ -7,6 +7,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.dependence import writes
 from glasstile.analysis.groups import Group, Place
+from glasstile.analysis.products import has_products
 from glasstile.isa.nvidia.copies import BulkCommit, PrefetchTensorMap
 from glasstile.isa.nvidia.sync import (
     ClusterBarrier,
@@ -172,5 +173,6 @@ def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         tensor_maps=lowering.maps.maps,
         implicit_barriers=False,
         per_thread=True,
+        bounds_thread=not has_products(kernel),  # it changes how ptxas orders a product's loads, and not for the better
         layout_hints=(),
     )

@@ -14,6 +14,10 @@ from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
 _READS = 0.9, 1.1  # of each element, on average, that count as once: tiles have ragged edges
 
 
+def _has_static_shape(tensor: ir.Buffer) -> bool:
+    return all(isinstance(extent, int) for extent in tensor.shape)
+
+
 def _count_loads(body: ir.Body, times: float, facts: Facts, loaded: Counter[ir.Buffer]) -> None:
     """Add to `loaded` an upper bound on the bytes of each tensor that wide loads bring, if `body` runs so often."""
     for stmt in body:
@@ -31,13 +35,16 @@ def _count_loads(body: ir.Body, times: float, facts: Facts, loaded: Counter[ir.B
 def evict_streams_first(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Mark the loads of each tensor that is larger than L2, and that the grid reads once, as first to be evicted.
 
-    No later kernel could find that tensor in the cache, so it should push nothing else out.
+    No later kernel could find that tensor in the cache, so it should push nothing else out. That pays where little is
+    written: a kernel that also stores a stream of its own gets a little slower, and is left alone.
     """
     blocks = [extent for each in kernel.grid if (extent := ir.as_int(each)) is not None]
     if not context.options.evict_first or context.chip.vendor != "nvidia" or len(blocks) < len(kernel.grid):
         return kernel
-    static = (each for each in kernel.read_only if all(isinstance(extent, int) for extent in each.shape))
-    large = [each for each in static if each.size_bytes > context.chip.l2_bytes]
+    stored = [each for each in ir.roots_written(*kernel.body) if each.scope is ir.Scope.GLOBAL]
+    if not all(map(_has_static_shape, stored)) or sum(each.size_bytes for each in stored) > context.chip.l2_bytes // 4:
+        return kernel
+    large = [each for each in kernel.read_only if _has_static_shape(each) and each.size_bytes > context.chip.l2_bytes]
     loaded: Counter[ir.Buffer] = Counter()
     _count_loads(kernel.body if large else (), math.prod(blocks) * kernel.threads, Facts.of(kernel), loaded)
     streams = {each for each in large if _READS[0] <= loaded[each] / each.size_bytes <= _READS[1]}

@@ -50,12 +50,13 @@ class Share:
 
     blocks: int
     length: int
+    slack: int  # the positions by which the stretches may be moved, to where a misaligned row has a boundary
     rank: ir.Var
 
     @staticmethod
-    def of(blocks: int, positions: int) -> Share:
-        """Leave a vector over, so that the stretches may be moved to where a misaligned row has a boundary."""
-        return Share(blocks, (positions - VECTOR_BYTES) // (blocks * VECTOR_BYTES) * VECTOR_BYTES, ir.Var("rank"))
+    def of(blocks: int, positions: int, is_misaligned: bool) -> Share:
+        slack = VECTOR_BYTES * is_misaligned
+        return Share(blocks, (positions - slack) // (blocks * VECTOR_BYTES) * VECTOR_BYTES, slack, ir.Var("rank"))
 
     @property
     def start(self) -> ir.Expr:

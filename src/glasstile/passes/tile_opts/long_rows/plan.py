@@ -20,6 +20,7 @@ from glasstile.analysis.private_state import starts_by_setting
 from glasstile.analysis.uniformity import Uniformity
 from glasstile.arith import Facts
 from glasstile.passes.context import VECTOR_BYTES, Context
+from glasstile.passes.layouts.coalesce import misaligned_streams
 from glasstile.passes.tile_opts.long_rows.cache import RowCache, from_caches
 from glasstile.passes.tile_opts.long_rows.cluster import Share, in_order
 from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Cut
@@ -168,6 +169,11 @@ class SweepPlan:
                 if is_wanted and RowCache.can_hold(loop, var, load) and storage(load.buffer) not in writes(loop):
                     yield loop, var, load
 
+    def is_misaligned(self, facts: Facts) -> bool:
+        """Whether a row that several sweeps read may start off a 16-byte boundary."""
+        rows = self._rows_to_cache()
+        return any(misaligned_streams(loop, loop.vars.index(var), facts.inside(loop)) for loop, var, _ in rows)
+
     def cached_positions(self, cache_bytes: int) -> int:
         """Return how many positions `cache_bytes` hold of the rows that several sweeps read; all, without any."""
         position_bytes = sum(RowCache.bytes_per_position(*each) for each in self._rows_to_cache())
@@ -185,7 +191,7 @@ class SweepPlan:
         start: ir.Expr = ir.ZERO
         if share is not None:
             facts, start = facts.ranging((share.rank, share.blocks)), share.start
-            cached = min(cached, share.length + VECTOR_BYTES)
+            cached = min(cached, share.length + share.slack)
         caches = [RowCache.of(*each, start, cached, facts) for each in self._rows_to_cache() if cached]
         steps: list[ir.Body] = []
         for position, stmt in enumerate(self.body):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.dependence import overwritten
 from glasstile.analysis.groups import Place
+from glasstile.analysis.products import has_products
 from glasstile.analysis.resources import fragment_budget_bytes, free_shared_bytes
 from glasstile.diagnostics import remark
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
@@ -69,8 +70,9 @@ class _Streamer:
         self.sweeps, self.summary, self.is_read_again = 0, "", False
         self.share: Share | None = None
 
-    def chunk_size(self) -> int:
-        vectors = 2 if fragment_budget_bytes(self.kernel, self.context.chip) > _AMPLE_BYTES else 1
+    def chunk_size(self, is_lean: bool = False) -> int:
+        """Return the positions in a chunk: two vectors for each thread, or one where registers are scarce."""
+        vectors = 2 if not is_lean and fragment_budget_bytes(self.kernel, self.context.chip) > _AMPLE_BYTES else 1
         size = max(self.kernel.threads * vectors * VECTOR_BYTES // 2 // self.cut.breadth, 1)
         is_contiguous = any(axis == len(each.shape) - 1 > 0 for each, axis in self.cut.axes.items())
         return ir.ceildiv(size, VECTOR_BYTES) * VECTOR_BYTES if is_contiguous or size > VECTOR_BYTES else size
@@ -109,19 +111,19 @@ class _Streamer:
     def spread(self, plan: SweepPlan, place: Place) -> tuple[ir.Body, list[RowCache]] | None:
         """Write the plan for the smallest cluster whose blocks leave shared memory for a second on the multiprocessor.
 
-        Returns `None` if one block does that alone, or if the plan cannot be shared out.
+        Returns `None` if one block holds the whole row, or if the plan cannot be shared out.
         """
         cached = plan.cached_positions(self.cache_bytes(2))
-        if not 0 < cached < self.cut.length:
+        if not cached or plan.cached_positions(self.cache_bytes(1)) == self.cut.length:
             return None
-        shares = [Share.of(blocks, self.cut.length) for blocks in CLUSTER_SIZES]
-        share = next((each for each in shares if each.length + VECTOR_BYTES <= cached), None)
+        shares = [Share.of(blocks, self.cut.length, plan.is_misaligned(place.facts)) for blocks in CLUSTER_SIZES]
+        share = next((each for each in shares if each.length + each.slack <= cached), None)
         if share is None:
             share, cached = shares[-1], plan.cached_positions(self.cache_bytes(1))
         if not share.length:
             return None
         try:
-            written = plan.write(self.chunk_size(), cached, share, place.facts, self.context)
+            written = plan.write(self.chunk_size(is_lean=True), cached, share, place.facts, self.context)
         except CannotStream:
             return None
         self.share = share
@@ -189,19 +191,22 @@ def stream_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             streams = True
         except CannotStream as refusal:
             kernel = _without_streaming(kernel, fragment, refusal, context) if would_spill else kernel
-    return _with_second_block(kernel, context) if streams else kernel
+    return _with_more_blocks(kernel, context) if streams else kernel
 
 
-def _with_second_block(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Leave registers for a second block if its cache fits too, so that one block loads while the other computes."""
-    both = replace(kernel, min_blocks=max(kernel.min_blocks, 2))
-    fits = (
-        2 * kernel.threads <= context.chip.threads_per_sm and free_shared_bytes(both, context.chip) >= _RESERVED_BYTES
-    )
-    fragments = (each for each in kernel.buffers if each.scope is ir.Scope.FRAGMENT)
+def _with_more_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Leave registers for a second block if its cache fits too, so that one block loads while the other computes.
+
+    The blocks of a cluster also wait for each other, so they get a third.
+    """
+    chip, fragments = context.chip, (each for each in kernel.buffers if each.scope is ir.Scope.FRAGMENT)
     largest = max((_bytes_per_thread(each, kernel) for each in fragments), default=0)
-    has_products = any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body))
-    return both if fits and not has_products and 2 * largest <= fragment_budget_bytes(both, context.chip) else kernel
+    for blocks in () if has_products(kernel) else range(3 if kernel.cluster > 1 else 2, kernel.min_blocks, -1):
+        more = replace(kernel, min_blocks=blocks)
+        fits = blocks * kernel.threads <= chip.threads_per_sm and free_shared_bytes(more, chip) >= 0
+        if fits and 2 * largest <= fragment_budget_bytes(more, chip):
+            return more
+    return kernel
 
 
 def _without_streaming(kernel: ir.Kernel, fragment: ir.Buffer, refusal: CannotStream, context: Context) -> ir.Kernel:

@@ -116,7 +116,7 @@ class SweepWriter:
             raise CannotStream("it is scanned in both directions", self.scans[-1].loc)
         self.peeling = None if self.scans else self._peeling()
         if share is not None:
-            aligned = self.peeling or Peeling(ir.ZERO, cut.length, 1)
+            aligned = self.peeling if self.peeling and share.slack else Peeling(ir.ZERO, cut.length, 1)
             self.peeling = replace(aligned, length=share.blocks * share.length)
         self.length = share.length if share else self.peeling.length if self.peeling else cut.length
         self.size = min(size, self.length)
