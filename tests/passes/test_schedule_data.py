@@ -400,3 +400,28 @@ def test_the_producer_gathers_rows(target, steps, threads):
     kernel = expect(paged, target, [np.float16(q), np.float16(cache[:90]), table], sum(terms, np.zeros_like(q)))
     role = "producer" if threads == 256 and target != "sim:sm_80" else "consumer"  # small blocks share a multiprocessor
     assert [step.role for step in kernel.schedule[0].steps[:2]] == [role, role]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_tile_that_is_read_from_a_tensor_is_loaded_ahead(target, copied):
+    @T.prim_func
+    def biased(
+        A: T.Tensor((3, 64, 64), "float16"), Bias: T.Tensor((60, 184), "float16"), C: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 64), "float16")
+            part, total, bias = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            T.clear(total)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[k, :, :], a)
+                T.gemm(a, a, part, clear_accum=True)
+                if copied:
+                    T.copy(Bias[0, k * 64], bias)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += T.max(part[i, j], bias[i, j] if copied else Bias[i, k * 64 + j])
+            T.copy(total, C)
+
+    a, bias = integers(3, 64, 64), integers(60, 184, most=50)
+    parts = np.stack(np.split(np.pad(bias, ((0, 4), (0, 8))), 3, axis=1))
+    kernel = expect(biased, target, [np.float16(a), np.float16(bias)], np.maximum(a @ a, parts).sum(0))
+    assert target == "sim:sm_80" or [step.role for step in kernel.schedule[0].steps].count("producer") == 2

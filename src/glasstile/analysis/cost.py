@@ -28,6 +28,13 @@ def _sum(parts: list[Cycles], times: float = 1) -> Cycles:
     return Cycles(*(times * sum(each) for each in zip(*parts)))
 
 
+def _share(expr: ir.Expr, loop: ir.Parallel) -> float:
+    """The share of a thread's iterations that compute `expr`: one that follows only the row is computed once for it."""
+    if loop.layout is None or any(stmt.defines() for stmt in ir.walk(loop.body)):
+        return 1
+    return 1 / math.prod(slots for var, slots in zip(loop.vars, loop.layout.slot_shape) if var not in expr.vars)
+
+
 def _of_elements(loop: ir.Parallel, chip: Chip) -> Cycles:
     """Arithmetic, special functions and memory accesses run side by side, so the slowest of them sets the time."""
     inside, rates = list(ir.walk(loop.body)), chip.rates
@@ -36,7 +43,7 @@ def _of_elements(loop: ir.Parallel, chip: Chip) -> Cycles:
         for expr in ir.subexpressions(*(expr for stmt in inside for expr in ir.expressions(stmt)))
         if isinstance(expr, ir.Op) and expr.dtype.is_float
     ]
-    functions = sum(each.name.removeprefix("fast_") in _SPECIAL_FUNCTIONS for each in operations)
+    functions = sum(_share(each, loop) for each in operations if each.name.removeprefix("fast_") in _SPECIAL_FUNCTIONS)
     calls = sum(isinstance(stmt, ir.Call) for stmt in inside)
     moved_bytes = sum(
         each.buffer.dtype.bytes

@@ -51,6 +51,7 @@ from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.normalize.unroll import unroll_inner_loops
+from glasstile.passes.schedule.loads.through_shared import load_through_shared
 from glasstile.passes.schedule.ordering.pins import check_pinned_schedules
 from glasstile.passes.schedule.planner import schedule_loops
 from glasstile.passes.schedule.roles.user_budgets import check_register_budgets
@@ -102,6 +103,7 @@ _LAYOUTS = (
     add_threads,
     stream_fragments,
     choose_pipelined_loops,
+    load_through_shared,
     expand_scans,
     plan_products,
     swizzle_shared,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from glasstile import ir
+from glasstile.analysis.products import is_async_mma
 from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
 from glasstile.passes.schedule.model.steps import Guard, LoopSchedule, Phase, Step
@@ -72,9 +73,21 @@ def _pinned_order(body: LoopBody) -> Order | None:
     return None
 
 
+def _explain_hidden_products(body: LoopBody) -> None:
+    """Products in a branch of the loop are waited for at its end."""
+    for branch in (stmt for stmt in body.steps if isinstance(stmt, ir.If)):
+        inside = list(ir.walk((branch,)))
+        if any(map(is_async_mma, inside)) and not any(isinstance(each, ir.For) and each.stages for each in inside):
+            fix = "put all of the iteration's tile operations under one `if` with no `else`, and load them by TMA"
+            message = f"no product runs on into the next iteration, since they end with their branch; {fix}"
+            remark("overlap", "no-products-in-flight", message, branch.loc, slow=True)
+
+
 def plan_loop(body: LoopBody, barriers: PingPongBarriers, reorders: bool, overlaps: bool) -> LoopSchedule:
     """Without `reorders` the steps keep their order. With `overlaps`, the compiler places the waits for products."""
     order = _pinned_order(body) if body.loop.pins and reorders else None
+    if overlaps and not body.products:
+        _explain_hidden_products(body)
     pinned, overlaps = order is not None, overlaps and bool(body.products)
     if order is None and overlaps and body.cycles.threads:
         order = best_order(body)
