@@ -145,6 +145,24 @@ def _exchange() -> Trial:
     return Trial("multicast and remote stores", exchange, (x,), 8 * x[[0, 0, 2, 2]] + x[[1, 0, 3, 2]])
 
 
+def _by_hand() -> Trial:
+    """Tensor memory as users write it, where each thread moves a row of its own."""
+
+    @T.prim_func
+    def by_hand(A: T.Tensor((128, 64), "float16"), C: T.Tensor((128, 128), "float32")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_tmem((128, 64), "float16"), T.alloc_shared((128, 64), "float16")
+            total, done = T.alloc_tmem((128, 128), "float32"), T.alloc_barrier(1)
+            T.copy(A, a)
+            T.copy(A, b)
+            T.tcgen05_gemm(a, b, total, transpose_B=True, clear_accum=True, mbar=done)
+            T.mbarrier_wait_parity(done, 0)
+            T.copy(total, C)
+
+    (a,) = integers("float16", (128, 64))
+    return Trial("a product by hand", by_hand, (a,), a.astype(np.float32) @ a.astype(np.float32).T)
+
+
 def _pipelines(tiles: int) -> Iterator[Trial]:
     yield matmul((128, 128, 32), 128, "bfloat16", "")
     yield matmul((128, 256, 32), 256, tiles=tiles)
@@ -162,6 +180,7 @@ def _tensor_memory(tiles: int) -> Iterator[Trial]:
     yield matmul((256, 16, 32), 256, transposed="")
     yield chain(64, 128, "float8_e5m2")
     yield chain(128, 128, "float32")
+    yield _by_hand()
 
 
 # For each feature: an instruction that some of its trials must hold, and the trials for a number of tiles.

@@ -68,6 +68,26 @@ def test_the_machine_code_has_the_native_instructions_and_no_spills(trial):
     assert not kernel.resources[0].spill_bytes and not kernel.builds[0].binary.notes
 
 
+@pytest.mark.parametrize("spare_bytes", [0, 128])
+def test_a_kernel_that_fills_shared_memory_still_compiles(spare_bytes):
+    size = 227 * 1024 - 64 * 16 * 2 - spare_bytes
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 16), "float16"), X: T.Tensor((size,), "int8"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, ballast = T.alloc_shared((64, 16), "float16"), T.alloc_shared((size,), "int8")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(X, ballast)
+            T.copy(A, a)
+            T.gemm(a, a, total, transpose_B=True, clear_accum=True)
+            T.copy(total, C)
+            T.copy(ballast, X)
+
+    (a,), kernel = selftest.integers("float16", (64, 16)), gt.compile(main, 2, B200)
+    np.testing.assert_array_equal(kernel(a, np.zeros(size, np.int8)), a.astype("f") @ a.astype("f").T)
+    assert ("no-tcgen05" in codes(kernel)) == (not spare_bytes)
+
+
 def test_a_fragment_follows_branches_and_loops_of_any_length():
     """Its last writer is a product on some paths and the threads on others. Twelve products are in flight at once."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TypeGuard
 
 from glasstile import ir
@@ -19,6 +19,16 @@ def is_async_mma(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
 
 def is_in_tensor_memory(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
     return isinstance(stmt, ir.Gemm) and stmt.plan is not None and stmt.plan.kind == "tcgen05"
+
+
+def commits_offset_bytes(offsets: Mapping[ir.Buffer, int]) -> int:
+    """Return the first place for `COMMITS_BYTES` that none of the shared roots at these offsets ever uses."""
+    free = 0
+    for root, offset in sorted(offsets.items(), key=lambda each: each[1]):
+        if free + COMMITS_BYTES <= offset:
+            break
+        free = max(free, ir.ceildiv(offset + root.size_bytes, ir.UINT64.bytes) * ir.UINT64.bytes)
+    return free
 
 
 def wait_for(products: list[ir.Gemm], pending: int, at: ir.Stmt) -> ir.WaitGemm:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
+from glasstile.analysis.products import COMMITS_BYTES
 from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
 from glasstile.isa.chips import WARPGROUP, Chip
 
@@ -146,4 +147,6 @@ def free_shared_bytes(kernel: ir.Kernel, chip: Chip, during: ir.Stmt | None = No
         position = kernel.body.index(during)
         live = set(ir.buffers_in(kernel.body[: position + 1])).intersection(ir.buffers_in(kernel.body[position:]))
     stages, roots = stages_asked(kernel), (each for each in live if each.scope is ir.Scope.SHARED and each.base is None)
-    return chip.shared_limit_bytes(kernel.min_blocks) - sum(each.size_bytes * stages.get(each, 1) for each in roots)
+    commits = chip.has("tcgen05") and any(isinstance(each, ir.Gemm) for each in ir.walk(kernel.body))
+    taken_bytes = sum(each.size_bytes * stages.get(each, 1) for each in roots) + COMMITS_BYTES * commits
+    return chip.shared_limit_bytes(kernel.min_blocks) - taken_bytes

@@ -21,7 +21,8 @@ from glasstile.layout import Digit, slot, thread
 LANES, COLUMNS, LEAST_COLUMNS = 128, 512, 32
 LANE_SHIFT = 16
 WARP_LANES = 32
-MOVED_LANES = 16  # by one of our loads or stores
+HALF_LANES = 16
+WHOLE_ROWS = 0
 MOST_N = 256
 STEP_COLUMNS = 8  # of an A in tensor memory, for one instruction
 TILE_ROWS = (64, 128, 256)  # of the matrices that users may keep there
@@ -58,15 +59,19 @@ def row_lanes(m: int) -> NDArray[np.int64]:
 
 def row_digits(m: int, warpgroups: int) -> list[Digit]:
     """Return which thread gets each row, where `warpgroups` share the groups of 16 lanes in each quarter."""
-    halves = m // 4 // MOVED_LANES
+    halves = m // 4 // HALF_LANES
     return [thread(4, 32), thread(warpgroups, 128), slot(halves // warpgroups), slot(2), thread(8, 4)]
 
 
 def moved_cells(words: int, repeats: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return the lane and the column of each `[thread, register]` of a move ("Matrix Fragments for Shape 16x256b").
 
-    Four threads cover a row with `words` neighbours each: 2 for the shape 16x256b, and 1 for 16x128b.
+    Four threads cover a row with `words` neighbours each: 2 for the shape 16x256b, and 1 for 16x128b. With
+    `words` of `WHOLE_ROWS`, the shape is 32x32b, and each thread has a lane of its own.
     """
+    if words == WHOLE_ROWS:
+        lanes, columns = np.indices((WARP_LANES, repeats))
+        return lanes, columns
     threads, registers = np.indices((32, 2 * words * repeats))
     repeat, lower, word = registers // (2 * words), registers // words % 2, registers % words
     return threads // 4 + 8 * lower, (4 * repeat + threads % 4) * words + word
@@ -153,7 +158,7 @@ class Commit(Ordering):
 
 @dataclass(frozen=True)
 class Move(Asm):
-    """A warp's load or store of 16 lanes, with the registers laid out as `moved_cells` says."""
+    """A warp's load or store, with the registers laid out as `moved_cells` says."""
 
     words: int
     repeats: int
@@ -163,11 +168,15 @@ class Move(Asm):
 
     @property
     def count(self) -> int:
-        return 2 * self.words * self.repeats
+        return (2 * self.words or 1) * self.repeats
+
+    @property
+    def lanes(self) -> int:
+        return WARP_LANES if self.words == WHOLE_ROWS else HALF_LANES
 
     @property
     def shape(self) -> str:
-        return f"{MOVED_LANES}x{128 * self.words}b.x{self.repeats}"
+        return f"{self.lanes}x{128 * self.words or 32}b.x{self.repeats}"
 
     def _registers(self, first: int) -> str:
         return ", ".join(f"%{first + each}" for each in range(self.count))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.groups import Group, Place, rewrite_kernel
-from glasstile.analysis.products import COMMITS_BYTES, MOST_COMMITS, is_in_tensor_memory
+from glasstile.analysis.products import MOST_COMMITS, commits_offset_bytes, is_in_tensor_memory
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, Location
 from glasstile.isa.chips import WARPGROUP, Chip
@@ -72,6 +72,17 @@ def _runs(count: int, most: int) -> Iterator[tuple[int, int]]:
         start += length
 
 
+def _move(kind: type[tcgen05.Move], words: int, repeats: int, address: ir.Expr, registers: ir.Registers) -> ir.Call:
+    """`address` lacks the warp's quarter of the lanes."""
+    move = kind(words, repeats, "f" if registers.dtype == ir.FLOAT32 else "r")
+    address += ir.THREAD // tcgen05.WARP_LANES % 4 * (tcgen05.WARP_LANES << tcgen05.LANE_SHIFT)
+    return ir.Call(move, (address,), (registers,)) if kind is tcgen05.Load else ir.Call(move, (address, registers))
+
+
+def _as_words(slots: ir.Buffer) -> ir.Buffer:
+    return slots if slots.dtype == ir.FLOAT32 else words_of(slots)
+
+
 def moves(
     kind: type[tcgen05.Move], slots: ir.Buffer, words: int, corners: Sequence[ir.Expr], m: int, warpgroups: int
 ) -> list[ir.Call]:
@@ -79,20 +90,25 @@ def moves(
 
     The rows are laid out as `row_digits` says. Each instruction moves 16 lanes, which are two rows of each thread.
     """
-    held, constraint = (slots, "f") if slots.dtype == ir.FLOAT32 else (words_of(slots), "r")
-    halves = m // 4 // tcgen05.MOVED_LANES // warpgroups
+    held, halves, calls = _as_words(slots), m // 4 // tcgen05.HALF_LANES // warpgroups, []
     pitch, own_half = held.dims[0] // (2 * halves * len(corners)), ir.THREAD // WARPGROUP % warpgroups
-    lane = ir.THREAD // tcgen05.WARP_LANES % 4 * tcgen05.WARP_LANES + own_half * tcgen05.MOVED_LANES
-    calls = []
     for pair, (corner, half) in enumerate(itertools.product(corners, range(halves))):
         for start, repeats in _runs(pitch // words, _MOST_MOVED_REGISTERS // (2 * words)):
             cells = itertools.product(range(start, start + repeats), range(2), range(words))
             offsets = [(2 * pair + lower) * pitch + repeat * words + word for repeat, lower, word in cells]
-            address = corner + (lane + half * tcgen05.MOVED_LANES) * (1 << tcgen05.LANE_SHIFT) + 4 * words * start
-            move, registers = kind(words, repeats, constraint), ir.Registers(held, 0, offsets)
-            calls.append(
-                ir.Call(move, (address,), (registers,)) if kind is tcgen05.Load else ir.Call(move, (address, registers))
-            )
+            address = corner + (own_half + half) * (tcgen05.HALF_LANES << tcgen05.LANE_SHIFT) + 4 * words * start
+            calls.append(_move(kind, words, repeats, address, ir.Registers(held, 0, offsets)))
+    return calls
+
+
+def row_moves(kind: type[tcgen05.Move], slots: ir.Buffer, corners: Sequence[ir.Expr]) -> list[ir.Call]:
+    """As `moves`, where each thread holds a run of its own lane at each corner."""
+    held, calls = _as_words(slots), []
+    pitch = held.dims[0] // len(corners)
+    for band, corner in enumerate(corners):
+        for start, count in _runs(pitch, _MOST_MOVED_REGISTERS):
+            registers = ir.Registers(held, 0, range(band * pitch + start, band * pitch + start + count))
+            calls.append(_move(kind, tcgen05.WHOLE_ROWS, count, corner + start, registers))
     return calls
 
 
@@ -134,8 +150,10 @@ class _Emitter:
         (self.homes, columns), loc = _homes(products), products[0].loc
         self.group: Group = products[0].plan.tiling.group
         self.registers, self.ids = registers, BarrierIds(kernel, chip)
-        assert kernel.shared_bytes is not None
-        offset = kernel.shared_bytes - COMMITS_BYTES  # which `plan_shared` has left free
+        placed = {
+            each: each.offset_bytes for each in kernel.buffers if each.base is None and each.offset_bytes is not None
+        }
+        offset = commits_offset_bytes(placed)
         done = ir.Buffer("products_done", ir.UINT64, (MOST_COMMITS,), ir.Scope.SHARED, loc=loc)
         self.done = replace(done, arrivals=(1,) * MOST_COMMITS, offset_bytes=offset)
         self.allocation = Allocation(columns, loc, offset + done.size_bytes)

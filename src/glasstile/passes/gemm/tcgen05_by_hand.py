@@ -21,7 +21,7 @@ from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import has_tensor_core_form
 from glasstile.passes.gemm.registers import loop
-from glasstile.passes.gemm.tcgen05 import Allocation, fenced, moves
+from glasstile.passes.gemm.tcgen05 import Allocation, fenced, moves, row_moves
 from glasstile.passes.gemm.warpgroup import descriptor
 from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts
 from glasstile.passes.normalize.target import split_promises
@@ -164,7 +164,7 @@ class _Lowering:
         return *self._barrier(place, loc), *marks, ir.If(ir.eq(ir.THREAD, place.group.first), issued)
 
     def copy(self, copy: ir.Copy, place: Place) -> ir.Body:
-        """It goes through registers, in the layout of `tcgen05.ld`. Further warpgroups split lanes, then columns."""
+        """It goes through registers. With 128 rows each thread gets one, and several warpgroups split the columns."""
         loads, loc, (first, threads) = copy.src.buffer in self.tiles, copy.loc, place.group
         region, other = (copy.src, copy.dst) if loads else (copy.dst, copy.src)
         if other.buffer in self.tiles or other.buffer.scope is ir.Scope.LOCAL or copy.engine is not ir.Engine.THREADS:
@@ -173,21 +173,21 @@ class _Lowering:
             message = f"threads {first} to {first + threads - 1} cannot reach all the lanes of tensor memory"
             raise _refusal(message, loc, fix=f"copy it in whole warpgroups of {WARPGROUP} threads")
         tile = self.tiles[region.buffer]
-        sharing = 2 if tile.m == tcgen05.LANES and threads // WARPGROUP % 2 == 0 else 1
-        across, words = threads // WARPGROUP // sharing, 2 if tile.packed == 1 else 1
+        across, words = threads // WARPGROUP, 2 if tile.packed == 1 else 1
         run = words * tile.packed
         tile.check(region, 4 * run * across, place, loc)
         rows, width = region.shape
         assert isinstance(rows, int) and isinstance(width, int)
-        along = [thread(across, sharing * WARPGROUP), slot(width // across // (4 * run)), thread(4, 1), slot(run)]
-        layout = Layout(
-            (rows, width), [[slot(tile.bands), *tcgen05.row_digits(tile.m, sharing)], along], threads, first
-        )
-        held = ir.Buffer(f"{tile.buffer.name}_held", tile.dtype, (layout.slots,), ir.Scope.LOCAL, loc=loc)
-        row_words = width // across // tile.packed
-        own = self.allocation.base + (ir.THREAD - first) // (sharing * WARPGROUP) * row_words
+        share, kind = width // across, tcgen05.Load if loads else tcgen05.Store
+        held = ir.Buffer(f"{tile.buffer.name}_held", tile.dtype, (rows * width // threads,), ir.Scope.LOCAL, loc=loc)
+        own = self.allocation.base + (ir.THREAD - first) // WARPGROUP * (share // tile.packed)
         corners = [own + tile.column(region, band) for band in range(tile.bands)]
-        moved = fenced(moves(tcgen05.Load if loads else tcgen05.Store, held, words, corners, tile.m, sharing), loc)
+        if tile.m == tcgen05.LANES:
+            down, along, calls = [slot(tile.bands), thread(WARPGROUP, 1)], [slot(share)], row_moves(kind, held, corners)
+        else:
+            down, along = tcgen05.row_digits(tile.m, 1), [slot(share // (4 * run)), thread(4, 1), slot(run)]
+            calls = moves(kind, held, words, corners, tile.m, 1)
+        layout = Layout((rows, width), [down, [thread(across, WARPGROUP), *along]], threads, first)
 
         def element(at: tuple[ir.Var, ...]) -> ir.Stmt:
             index = (ir.as_expr(layout.slot_of(at)),)
@@ -196,7 +196,7 @@ class _Lowering:
             return ir.Store(target, where, ir.cast(value, target.dtype))
 
         elements = parallel((rows, width), element, loc, layout)
-        body = *self._barrier(place, loc), *moved, *self._barrier(place, loc)
+        body = *self._barrier(place, loc), *fenced(calls, loc), *self._barrier(place, loc)
         return (*body, elements) if loads else (elements, *body)
 
     def statement(self, stmt: ir.Stmt, place: Place) -> ir.Body | None:

@@ -13,6 +13,7 @@ from glasstile import ir
 from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.groups import Group, Place, walk_places
+from glasstile.analysis.products import COMMITS_BYTES
 from glasstile.analysis.resources import free_shared_bytes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
@@ -119,6 +120,9 @@ def _chosen(kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> dict[ir.Ge
         raise _Unfit(f"the block's {kernel.threads} threads are not whole warpgroups of {WARPGROUP}", loc)
     if kernel.cluster > 1 or depends_on_block_order(kernel):
         raise _Unfit("blocks that wait for each other could hang while one waits for tensor memory", loc)
+    tiles = (each for each in kernel.buffers if each.scope is ir.Scope.SHARED and each.base is None)
+    if 0 <= chip.shared_bytes_per_block - sum(each.size_bytes for each in tiles) < COMMITS_BYTES:
+        raise _Unfit(f"shared memory has no room for their mbarriers, which take {COMMITS_BYTES} bytes", loc)
     for stmt in ir.walk(kernel.body):
         if ir.is_call(stmt, tcgen05.Allocate):
             raise _Unfit("the kernel uses tensor memory by hand", stmt.loc)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from glasstile import ir
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.groups import Group
-from glasstile.analysis.products import COMMITS_BYTES, is_in_tensor_memory
+from glasstile.analysis.products import COMMITS_BYTES, commits_offset_bytes, is_in_tensor_memory
 from glasstile.diagnostics import CompileError
 from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
 from glasstile.layout import Swizzled
@@ -138,9 +138,9 @@ def _first_fit(lives: dict[ir.Buffer, Lifetime], share_small: bool) -> dict[ir.B
 
 
 def _total_bytes(offsets: dict[ir.Buffer, int], commits: bool) -> int:
-    """The mbarriers for the `commits` of tcgen05 products come last."""
+    """The mbarriers for the `commits` of tcgen05 products take a gap, or come last."""
     end = max((offset + root.size_bytes for root, offset in offsets.items()), default=0)
-    return ir.ceildiv(end, ir.UINT64.bytes) * ir.UINT64.bytes + COMMITS_BYTES if commits else end
+    return max(end, commits_offset_bytes(offsets) + COMMITS_BYTES) if commits else end
 
 
 def plan_shared(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int], int]:

@@ -233,12 +233,12 @@ def _move(builder: Builder, stmt: ir.Call) -> None:
                 divmod(at, 1 << tcgen05.LANE_SHIFT),
                 threadsets.lowest(warp) - strand.block.first_thread,
             )
-            if (own := first % tcgen05.LANES) != lane - lane % _WARP or lane % tcgen05.MOVED_LANES:
+            if (own := first % tcgen05.LANES) != lane - lane % _WARP or lane % instruction.lanes:
                 message = (
                     f"warp {first // _WARP} uses tensor memory from lane {lane} on, and reaches {own} to {own + 31}"
                 )
                 raise strand.fault("out_of_bounds", message, fix="start at lane `32 * (warp % 4)`, or 16 after it")
-            span = _Span((1 << tcgen05.MOVED_LANES) - 1 << lane, column, column + width)
+            span = _Span((1 << instruction.lanes) - 1 << lane, column, column + width)
             unit.access(strand, _Access("stores" if stores else "loads", span, stores, warp, strand.site, not stores))
             held = (
                 np.arange(first, first + _WARP)[:, None] * (place.pitch_bytes // WORD_BYTES) + slot + registers.offsets
