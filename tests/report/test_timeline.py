@@ -85,7 +85,7 @@ def test_each_role_of_attention_has_its_own_lines(attended):
     assert loads == {keys: 4, values: 4, line_of(attention, "(Q["): 1}
     consumer = tracks(attended)[0, 1, "consumer 1"]
     assert Counter(each.line for each in consumer if each.kind == "product") == {first: 4, second: 4}
-    softmaxes = [each for each in consumer if each.line == line_of(attention, "score[i, j] = T.exp2") - 1]
+    softmaxes = [each for each in consumer if each.line == line_of(attention, "score[i, j] = T.exp2")]
     assert len(softmaxes) == 4 and all(line_of(attention, "reduce_max") in each.lines for each in softmaxes)
     assert {each.kind for each in attended.events} == {"load", "store", "product", "math", "wait"}
 
@@ -151,8 +151,10 @@ def test_the_timed_blocks_are_spread_over_a_grid_of_any_size():
 def test_lines_of_arithmetic_can_be_timed_apart():
     kernel = gt.compile(softmax(1, 256, threads=32), target="sim:sm_90a")
     joined, apart = (simulate(kernel, [*halves((1, 256)), poisoned(1, 256)], each_line=on) for on in (False, True))
-    assert any(len(each.lines) > 1 for each in joined.events) and all(len(each.lines) == 1 for each in apart.events)
-    assert {line for each in joined.events for line in each.lines} == {each.line for each in apart.events}
+    lines = [line_of(softmax, each) for each in ("T.reduce_max", "T.exp2", "T.reduce_sum")]
+    (together,) = (each for each in joined.events if each.kind == "math")
+    assert set(lines) < set(together.lines)
+    assert [each.line for each in apart.events if each.kind == "math"] == lines
 
 
 def test_without_a_producer_the_wait_is_for_the_threads_own_copies():

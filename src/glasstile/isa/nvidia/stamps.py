@@ -2,7 +2,8 @@
 
 One thread of each role writes a *track*. Each launch has a buffer of 32-bit words, which the host clears:
 
-    stamps  for each stamp, and in it for each track: clock, the number of the `Span` that begins
+    stamps  for each stamp, and in it for each track: clock, and 1 + the number of the `Span` that begins,
+            or 0 for the span after the last
     starts  for each track: clock, block + 1, 64-bit time
     stops   for each track: clock, cursor, 64-bit time
     ends    `ENDS` 64-bit times, of which the largest is when the last block ended
@@ -28,6 +29,7 @@ ENDS = 128  # several, so that many short blocks do not queue at one address
 # write one in a timed block, and else at `IDLE`. So a thread needs no second register to know what to do as it ends.
 UNSAMPLED, IDLE = 1 << 30, 1 << 31
 MARK_WORDS, STAMP_WORDS = 4, 2
+LONGEST_RUN = 16  # of stamps that share one move of the cursor
 STAND_IN_CYCLES = 100
 _STAND_IN_START = (1 << 32) - 5 * STAND_IN_CYCLES  # so that it soon wraps
 
@@ -82,7 +84,8 @@ class Tracks:
 
     @property
     def starts(self) -> int:
-        return ir.ceildiv(STAMP_WORDS * self.room, MARK_WORDS) * MARK_WORDS
+        """A run that begins in the last place goes on past it."""
+        return ir.ceildiv(STAMP_WORDS * (self.room + LONGEST_RUN * self.count), MARK_WORDS) * MARK_WORDS
 
     @property
     def stops(self) -> int:
@@ -102,6 +105,11 @@ class Tracks:
         return self.ends + 2 * ENDS
 
 
+def role_names(jobs: Sequence[str]) -> list[str]:
+    """Number the roles that have the same job, as in `consumer 0`, `consumer 1`, `producer`."""
+    return [f"{job} {jobs[:at].count(job)}" if jobs.count(job) > 1 else job for at, job in enumerate(jobs)]
+
+
 def _stand_in(cursor: Array, tracks: int) -> Array:
     return (cursor.astype(np.uint64) % UNSAMPLED // tracks + 1) * STAND_IN_CYCLES + _STAND_IN_START
 
@@ -118,15 +126,20 @@ class _Timing(Immediate, Asm):
 
 @dataclass(frozen=True)
 class Stamp(_Timing):
-    """`(stamps, [value]) -> [cursor]`: write the clock and `span` at the cursor if there is room, and move it on.
+    """`(stamps, [value]) -> [cursor]`: if the cursor is below `room`, write the clock `place` stamps beyond it.
 
-    It has no branch and keeps one register. The cursor moves on past the end, and so counts what found no room.
+    Stamps in straight-line code form a run. Only the first writes its `span`, and only the last moves the cursor on, so
+    the assembler computes one test and one address for them all, and each takes two instructions. The cursor moves on
+    past the end too, and so counts what found no room.
+
     One that `awaits` reads the clock only once the load of `value` has arrived, by a test whose result never differs.
     """
 
     span: int
     tracks: int
     room: int
+    place: int = 0
+    is_last: bool = True
     awaits: bool = False
     name = "stamp"
 
@@ -135,22 +148,31 @@ class Stamp(_Timing):
         return "+r", "l", *("r",) * self.awaits
 
     @property
+    def _offset_bytes(self) -> int:
+        return 4 * STAMP_WORDS * self.tracks * self.place
+
+    @property
+    def _advance(self) -> int:
+        return self.tracks * (self.place + 1) * self.is_last
+
+    @property
     def text(self) -> str:
         read = f"mov.u32 now, %%clock; setp.lt.u32 p, %0, {self.room};"
         if self.awaits:
             mixed = f"shr.u32 now, %0, {IDLE.bit_length() - 1}; and.b32 now, now, %2; or.b32 now, now, %0;"
             read = f"{mixed} setp.lt.u32 p, now, {self.room}; @p mov.u32 now, %%clock;"
-        return (
-            f"{{ .reg .pred p; .reg .b32 now; .reg .b64 at; {read} mad.wide.u32 at, %0, {4 * STAMP_WORDS}, %1; "
-            f"@p st.global.v2.u32 [at], {{now, {self.span}}}; add.u32 %0, %0, {self.tracks}; }}"
-        )
+        store = f"u32 [at + {self._offset_bytes}], now" if self.place else f"v2.u32 [at], {{now, {self.span + 1}}}"
+        write = f"mad.wide.u32 at, %0, {4 * STAMP_WORDS}, %1; @p st.global.{store};"
+        move = f" add.u32 %0, %0, {self._advance};" * self.is_last
+        return f"{{ .reg .pred p; .reg .b32 now; .reg .b64 at; {read} {write}{move} }}"
 
     def execute(self, machine: Machine, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
         cursor = outputs[0]
-        address = inputs[0] + cursor.astype(np.uint64) * np.uint64(4 * STAMP_WORDS)
+        address = inputs[0] + cursor.astype(np.uint64) * np.uint64(4 * STAMP_WORDS) + np.uint64(self._offset_bytes)
         if (mask := machine.active & (cursor < self.room)).any():
-            _store_words(machine, address, (_stand_in(cursor, self.tracks), np.array(self.span)), mask)
-        return (cursor + np.uint32(self.tracks),)
+            now = _stand_in(cursor + np.uint32(self.place * self.tracks), self.tracks)
+            _store_words(machine, address, (now,) if self.place else (now, np.array(self.span + 1)), mask)
+        return (cursor + np.uint32(self._advance),)
 
     def __str__(self) -> str:
         return f"{self.name}[{self.span}]"

@@ -21,9 +21,21 @@ from glasstile import ir
 from glasstile.analysis.cost import cycles
 from glasstile.analysis.groups import Place, walk_places
 from glasstile.analysis.products import is_async_mma
-from glasstile.diagnostics import CompileError
+from glasstile.diagnostics import CompileError, Location
 from glasstile.isa.chips import REGISTER_STEP, WARPGROUP, Chip
-from glasstile.isa.nvidia.stamps import IDLE, MARK_WORDS, UNSAMPLED, Mark, MarkEnd, Sampling, Span, Stamp, Tracks
+from glasstile.isa.nvidia.stamps import (
+    IDLE,
+    LONGEST_RUN,
+    MARK_WORDS,
+    UNSAMPLED,
+    Mark,
+    MarkEnd,
+    Sampling,
+    Span,
+    Stamp,
+    Tracks,
+    role_names,
+)
 from glasstile.isa.nvidia.sync import SetMaxRegisters
 from glasstile.passes.context import Context, Pass
 from glasstile.passes.timing.spans import Waits, is_slight, is_wait, kind_of, starts_copy
@@ -47,12 +59,7 @@ def _recorders(kernel: ir.Kernel) -> dict[int, str]:
         return "producer" if own and not all_multiply and all(map(_loads_for_others, own)) else "consumer"
 
     jobs = [job(thread) for thread in threads]
-    if "consumer" not in jobs:
-        jobs = ["consumer"] * len(jobs)
-    return {
-        thread: f"{name} {jobs[:at].count(name)}" if jobs.count(name) > 1 else name
-        for at, (thread, name) in enumerate(zip(threads, jobs))
-    }
+    return dict(zip(threads, role_names(jobs if "consumer" in jobs else ["consumer"] * len(jobs))))
 
 
 def _is_divided(stmt: ir.Stmt) -> bool:
@@ -66,20 +73,44 @@ def _is_divided(stmt: ir.Stmt) -> bool:
     return not is_unrolled and len({kind_of(each) for each in inside if isinstance(each, ir.TileOp)}) > 1
 
 
+def _main_line(stmt: ir.Stmt) -> Location:
+    """For a loop, the line of its largest statement."""
+    leaves = [each for each in ir.walk((stmt,)) if not ir.bodies(each) and each.loc.line] or [stmt]
+    return max(leaves, key=lambda each: len(list(ir.subexpressions(*ir.expressions(each))))).loc
+
+
+def _in_runs(body: list[ir.Stmt]) -> ir.Body:
+    """Join stamps into runs. One ends before a statement that has stamps of its own, or that may jump."""
+    runs: list[list[ir.Call]] = [[]]
+    for stmt in body:
+        if ir.is_call(stmt, Stamp):
+            runs += [[]] * (len(runs[-1]) == LONGEST_RUN)
+            runs[-1].append(stmt)
+        elif any(isinstance(s, ir.Break | ir.Continue | ir.Return) or ir.is_call(s, Stamp) for s in ir.walk((stmt,))):
+            runs.append([])
+    joined: dict[ir.Stmt, ir.Stmt] = {
+        call: replace(call, instruction=replace(call.instruction, place=place, is_last=call is run[-1]))
+        for run in runs
+        for place, call in enumerate(run)
+        if isinstance(call.instruction, Stamp)
+    }
+    return tuple(joined.get(stmt, stmt) for stmt in body)
+
+
 class _Stamping:
     def __init__(self, kernel: ir.Kernel, number: int, sampling: Sampling, chip: Chip) -> None:
         self.kernel, self.chip, self.waits, self.recorders = kernel, chip, Waits(kernel), _recorders(kernel)
         self.tracks = Tracks(tuple(self.recorders.values()), sampling)
         self.buffer = ir.Buffer(f"timeline_{number}", ir.UINT32, (self.tracks.words,), ir.Scope.GLOBAL, loc=kernel.loc)
         self.cursor = ir.Buffer("timeline_cursor", ir.UINT32, (1,), ir.Scope.LOCAL, loc=kernel.loc)
-        self.runs: list[list[ir.Stmt]] = []  # the statements of each span
+        self.contents: list[list[ir.Stmt]] = []  # the statements of each span
 
     def at(self, word: ir.Expr | int) -> ir.Address:
         return ir.Address(self.buffer, (ir.cast(ir.as_expr(word), ir.INT32),))
 
     def stamp(self, stmt: ir.Stmt) -> ir.Stmt:
-        self.runs.append([stmt])
-        stamp = Stamp(len(self.runs) - 1, self.tracks.count, self.tracks.room)
+        self.contents.append([stmt])
+        stamp = Stamp(len(self.contents) - 1, self.tracks.count, self.tracks.room)
         return ir.Call(stamp, (self.at(0),), (ir.Registers(self.cursor, 0, (0,)),), loc=stmt.loc)
 
     def joins(self, stmt: ir.Stmt, last: ir.Stmt) -> bool:
@@ -91,26 +122,27 @@ class _Stamping:
 
     def body(self, body: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []
-        run: list[ir.Stmt] | None = None  # that of the open span, where it is known
+        span: list[ir.Stmt] | None = None  # the statements of the open span, where it is known
         for stmt in body:
             if _is_divided(stmt):
-                stmt, run = ir.map_bodies(stmt, self.body), None
-            elif is_wait(stmt) or (kind_of(stmt) and not (run and is_slight(stmt))):
-                if run and not is_wait(stmt) and self.joins(stmt, run[-1]):
-                    run.append(stmt)
+                stmt, span = ir.map_bodies(stmt, self.body), None
+            elif is_wait(stmt) or (kind_of(stmt) and not (span and is_slight(stmt))):
+                if span and not is_wait(stmt) and self.joins(stmt, span[-1]):
+                    span.append(stmt)
                 else:
                     result.append(self.stamp(stmt))
-                    run = self.runs[-1]
+                    span = self.contents[-1]
             result.append(stmt)
-        return tuple(result)
+        return _in_runs(result)
 
-    def span(self, run: list[ir.Stmt]) -> Span:
-        if is_wait(first := run[0]):
+    def span(self, statements: list[ir.Stmt]) -> Span:
+        if is_wait(first := statements[0]):
             return self.waits.span(first)
-        costs: Counter[ir.Stmt] = Counter()
-        for stmt in run:
-            costs[next(each for each in run if each.loc == stmt.loc)] += math.ceil(cycles(stmt, self.chip).threads)
-        span = Span(kind_of(first) or "math", tuple(stmt.loc for stmt, _ in costs.most_common()))
+        costs: Counter[Location] = Counter()
+        for stmt in statements:
+            costs[_main_line(stmt)] += math.ceil(cycles(stmt, self.chip).threads)
+        others = (each.loc for each in ir.walk(statements) if each.loc.line)
+        span = Span(kind_of(first) or "math", tuple(dict.fromkeys((*(loc for loc, _ in costs.most_common()), *others))))
         if not is_async_mma(first):
             return span
         return replace(span, pending=0) if first.wait else replace(span, in_flight=True)
@@ -143,7 +175,7 @@ class _Stamping:
 
     def stamped(self) -> ir.Kernel:
         body = self.body(self.kernel.body)
-        self.tracks = replace(self.tracks, spans=tuple(map(self.span, self.runs)))
+        self.tracks = replace(self.tracks, spans=tuple(map(self.span, self.contents)))
         body = ir.rewrite(body, lambda stmt: (*self.stop(), stmt) if isinstance(stmt, ir.Return) else stmt)
         return replace(self.kernel, body=(*self.start(), *body, *self.stop()))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,13 @@ def _tracks(words: Array, layout: Tracks) -> list[_Track]:
     starts, stops = words[layout.starts : layout.ends].reshape(2, -1, MARK_WORDS).tolist()
     stamps, found = words[: STAMP_WORDS * layout.room].reshape(-1, layout.count, STAMP_WORDS), []
     for number, ((first, block, *start), (last, cursor, *stop)) in enumerate(zip(starts, stops)):
-        if block:
+        if block and any(stop):  # a thread that ends by inline PTX never stops its track
             count, role = cursor // layout.count, layout.roles[number % len(layout.roles)]
-            clocks, spans = stamps[:count, number].T
+            clocks, tags = stamps[:count, number].T
+            spans = [each - 1 for each in accumulate(tags.tolist(), lambda last, tag: tag or last + 1)]
             times = (low + high * _WRAP for low, high in (start, stop))
             clocks = np.concatenate(([first], clocks, [last])).astype(np.uint32)
-            found.append(_Track(block - 1, role, next(times), next(times), clocks, spans.tolist(), count))
+            found.append(_Track(block - 1, role, next(times), next(times), clocks, spans, count))
     return found
 
 
