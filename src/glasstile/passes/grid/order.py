@@ -26,7 +26,7 @@ from glasstile.passes.normalize.target import split_promises
 
 
 @dataclass(frozen=True)
-class Order:
+class TileOrder:
     """The axis `fast` changes fastest. With `panel`, it wraps after that many, and the other of x and y moves on.
 
     Along a `folded` axis, consecutive numbers pair the last block with the first, the last but one with the second,
@@ -59,7 +59,7 @@ class Order:
         return {ir.BLOCK[axis]: value for axis, value in zip(axes, (along, across, plane))}
 
 
-def renumbered(kernel: ir.Kernel, body: ir.Body, number: ir.Expr, order: Order) -> ir.Body:
+def renumbered(kernel: ir.Kernel, body: ir.Body, number: ir.Expr, order: TileOrder) -> ir.Body:
     """`body` as the block with that running number."""
     names = {var: ir.Var(f"tile_{var.name[-1]}") for var in ir.BLOCK}
     named: list[ir.Stmt] = []
@@ -89,16 +89,16 @@ def load_bytes(kernel: ir.Kernel) -> dict[int, dict[ir.Copy, int]]:
     }
 
 
-def cache_order(kernel: ir.Kernel, chip: Chip, fast: int | None = None) -> Order:
+def cache_order(kernel: ir.Kernel, chip: Chip, fast: int | None = None) -> TileOrder:
     """Panels of the shape for which one wave of blocks loads the fewest distinct bytes."""
     common = {axis: sum(loads.values()) for axis, loads in load_bytes(kernel).items()}
     if all(common.values()):
         fast = 1 if fast is None else fast
         ideal = math.sqrt(chip.sm_count * common[fast] / common[1 - fast])
-        return Order(fast, 1 << max(round(math.log2(ideal)), 1))
+        return TileOrder(fast, 1 << max(round(math.log2(ideal)), 1))
     if fast is None and kernel.block_order is not None:
-        return Order(int(kernel.block_order[1] == "row"), kernel.block_order[0])
-    return Order(fast or 0)
+        return TileOrder(int(kernel.block_order[1] == "row"), kernel.block_order[0])
+    return TileOrder(fast or 0)
 
 
 @kernel_pass(needs={"schedule_loops"}, before={"lower_to_threads"})
@@ -108,9 +108,9 @@ def order_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     if context.options.balance_tiles and (slope := sloping_axis(kernel)) is not None:
         remark("order", "heavy-blocks-first", "the blocks with the most work start first", kernel.loc)
-        order = Order(slope.axis, backwards=slope.grows)
+        order = TileOrder(slope.axis, backwards=slope.grows)
     elif kernel.block_order is not None and ir.as_int(kernel.grid[0]) != 1 and ir.as_int(kernel.grid[1]) != 1:
-        order = Order(int(kernel.block_order[1] == "row"), kernel.block_order[0])
+        order = TileOrder(int(kernel.block_order[1] == "row"), kernel.block_order[0])
     else:
         return kernel
     if Facts().bounds(block_count(kernel))[1] >= 1 << 31:

@@ -9,7 +9,7 @@ from glasstile import ir
 from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
 from glasstile.diagnostics import Location, remark
 from glasstile.passes.context import Context
-from glasstile.passes.grid.order import Order, cache_order, load_bytes, renumbered
+from glasstile.passes.grid.order import TileOrder, cache_order, load_bytes, renumbered
 from glasstile.passes.lower.tma import CLUSTER, can_multicast
 
 _EVEN_ENOUGH = (
@@ -19,14 +19,14 @@ _EVEN_ENOUGH = (
 
 @dataclass(frozen=True)
 class Persistence:
-    """How the tiles of `kernel`'s grid are dealt to `blocks` blocks on each multiprocessor.
+    """How the tiles of `kernel`'s grid are shared out among `blocks` blocks on each multiprocessor.
 
     `shared` holds the tiles that the two blocks of a cluster load for each other. Along an axis of odd or unknown
     length, two tiles with consecutive numbers may not be neighbours, so `shares` and `paired` are then variables.
     """
 
     kernel: ir.Kernel
-    order: Order
+    order: TileOrder
     blocks: int = 1
     shared: frozenset[ir.Buffer] = frozenset()
     _shares: ir.Var = field(default_factory=lambda: ir.Var("shares", ir.BOOL))
@@ -120,7 +120,7 @@ def plan_persistence(
         slope = sloping_axis(kernel) if options.balance_tiles else None
         rounds = (total or 0) / 2 / chip.sm_count
         if slope is not None and (total is None or rounds >= _EVEN_ENOUGH * -(-rounds // 1)):
-            return Persistence(kernel, Order(slope.axis, folded=True))
+            return Persistence(kernel, TileOrder(slope.axis, folded=True))
         _refuse("they differ in their amount of work, which the hardware balances better", loc, False)
     return None
 

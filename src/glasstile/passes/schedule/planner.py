@@ -151,8 +151,10 @@ def _scheduled(source: ir.Kernel, gathers: bool, context: Context) -> ir.Kernel:
         kernel, loads = source, find_producer_loads(source, gathers, context)
         if (private := with_private_tiles(kernel, set(loads.roots))).body != kernel.body:
             kernel, loads = private, find_producer_loads(private, gathers, context)
-        for loc, obstacle in loads.refused:
-            remark("producer", "no-producer", f"no producer warp makes this load: {obstacle}", loc, slow=True)
+        for load, obstacle in loads.refused:
+            # A gather is `cp.async` either way. If the products lose by who issues it, their own remark says so.
+            message = f"no producer warp makes this load: {obstacle}"
+            remark("producer", "no-producer", message, load.loc, slow=isinstance(load, ir.Copy))
         kernel = with_free_stages(kernel, loads.roots, context)
         expanded, size_bytes = _fitted(kernel, loads, context)
     result, depths = expanded.kernel, dict[Channel, int]()

@@ -17,7 +17,6 @@ from glasstile.analysis.groups import Place, walk_places
 from glasstile.analysis.products import is_async_mma
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.analysis.resources import PRODUCER_THREADS
-from glasstile.diagnostics import Location
 from glasstile.passes.context import Context
 from glasstile.passes.layouts.coalesce import misaligned_streams, widest_run
 from glasstile.passes.lower.tma import why_not_tma
@@ -34,7 +33,7 @@ class ProducerLoads:
 
     roots: list[ir.Buffer] = field(default_factory=list)
     gathered: set[ir.Buffer] = field(default_factory=set)  # those of the roots that TMA cannot load
-    refused: list[tuple[Location, str]] = field(default_factory=list)
+    refused: list[tuple[ir.Stmt, str]] = field(default_factory=list)
 
 
 def is_scheduled_by_hand(kernel: ir.Kernel) -> bool:
@@ -118,7 +117,7 @@ def find_producer_loads(kernel: ir.Kernel, gathers: bool, context: Context) -> P
         return ProducerLoads()
     repeatable, kernel_obstacle = Repeatable(kernel), _kernel_obstacle(kernel, context)
     obstacles: dict[ir.Buffer, str | None] = {}
-    pipelined: list[tuple[Location, ir.Buffer]] = []
+    pipelined: list[tuple[ir.Stmt, ir.Buffer]] = []
     modified: set[ir.Buffer] = set()
     gathered: set[ir.Buffer] = set()
     for stmt, place in walk_places(kernel.body, Place.of(kernel)):
@@ -130,7 +129,7 @@ def find_producer_loads(kernel: ir.Kernel, gathers: bool, context: Context) -> P
                     obstacle = None
                     gathered.add(root)
             obstacles[root], loop = obstacle, governing_loop(place.parents)
-            pipelined += [(stmt.loc, root)] if loop is not None and loop.stages else []
+            pipelined += [(stmt, root)] if loop is not None and loop.stages else []
         elif place.parallel is None and (isinstance(stmt, ir.Parallel) or not ir.bodies(stmt)):
             modified |= ir.roots_written(stmt)
     for root in _stray_accesses(kernel.body, frozenset(), set(obstacles)):
@@ -143,7 +142,7 @@ def find_producer_loads(kernel: ir.Kernel, gathers: bool, context: Context) -> P
             obstacles[root] = f"other lines write `{root.name}` too"
         elif not can_be_ring(root, kernel):
             obstacles[root] = NO_RING
-    refused = [(loc, obstacle) for loc, root in pipelined if (obstacle := obstacles[root]) is not None]
+    refused = [(load, obstacle) for load, root in pipelined if (obstacle := obstacles[root]) is not None]
     roots = [root for root, obstacle in obstacles.items() if obstacle is None]
     roots = roots if len(refused) < len(pipelined) else []
     return ProducerLoads(roots, gathered.intersection(roots), refused)

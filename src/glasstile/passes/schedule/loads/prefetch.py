@@ -18,7 +18,7 @@ from glasstile.passes.context import Context
 from glasstile.passes.layouts.coalesce import coalesced
 from glasstile.passes.schedule.model.rings import NO_RING, Ring, can_be_ring
 from glasstile.passes.schedule.model.steps import EarlyLoad
-from glasstile.passes.schedule.model.uses import Use, as_gather, is_plain, loaded_root, uses
+from glasstile.passes.schedule.model.uses import TileUse, as_gather, is_plain, loaded_root, uses
 from glasstile.passes.tile_opts.tiles import temporary
 
 MOST_WAITING_REGISTERS = 64
@@ -62,7 +62,9 @@ def _reads_what_changes(load: _Load, dependences: LoopDependences) -> bool:
     return False
 
 
-def _obstacle(root: ir.Buffer, use: Use, body: ir.Body, loads: list[_Load], dependences: LoopDependences) -> str | None:
+def _obstacle(
+    root: ir.Buffer, use: TileUse, body: ir.Body, loads: list[_Load], dependences: LoopDependences
+) -> str | None:
     if not use.whole:
         return f"it fills only part of `{root.name}`; give each part a tile of its own"
     if any(_reads_what_changes(load, dependences) for load in loads):

@@ -107,7 +107,7 @@ class EarlyLoad:
 
 
 @dataclass(frozen=True)
-class Guard:
+class LoopGuard:
     """A branch around all of an iteration's tile operations, with the scalar statements before and after it."""
 
     head: ir.Body
@@ -128,7 +128,7 @@ class LoopSchedule:
 
     dependences: LoopDependences
     steps: tuple[Step, ...]
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[LoopGuard, ...] = ()
     before: ir.Body = ()
     in_flight: bool = False
     pinned: bool = False

@@ -59,7 +59,7 @@ def _loaded_part(stmt: ir.Stmt) -> ir.Region | None:
 
 
 @dataclass
-class Use:
+class TileUse:
     """Positions in one body: the loads that bring one version of a tile, and the statements that then access it."""
 
     loads: list[int] = field(default_factory=list)
@@ -67,16 +67,16 @@ class Use:
     whole: bool = False  # the loads fill the tile
 
 
-def uses(body: ir.Body, root: ir.Buffer) -> list[Use]:
+def uses(body: ir.Body, root: ir.Buffer) -> list[TileUse]:
     """A use ends at the next load of the tile, even one nested in a later statement."""
-    found: list[Use] = []
-    current: Use | None = None
+    found: list[TileUse] = []
+    current: TileUse | None = None
     for position, stmt in enumerate(body):
         if root not in touches(stmt):
             continue
         if loaded_root(stmt) is root:
             if current is None or current.whole or current.users:
-                found.append(current := Use())
+                found.append(current := TileUse())
             current.loads.append(position)
             current.whole = fill_tile([_loaded_part(body[each]) for each in current.loads])
         elif any(loaded_root(each) is root for each in ir.walk((stmt,))):

@@ -8,21 +8,21 @@ from glasstile import ir
 from glasstile.analysis.products import is_async_mma
 from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
-from glasstile.passes.schedule.model.steps import Guard, LoopSchedule, Phase, Step
+from glasstile.passes.schedule.model.steps import LoopGuard, LoopSchedule, Phase, Step
 from glasstile.passes.schedule.ordering.orders import Order
 from glasstile.passes.schedule.ordering.overlap import LoopBody, best_order, stays_in_flight
 from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers, with_ping_pong
 from glasstile.passes.schedule.ordering.pins import pinned_order, pins_of
 
 
-def split_guards(body: ir.Body) -> tuple[tuple[Guard, ...], ir.Body]:
+def split_guards(body: ir.Body) -> tuple[tuple[LoopGuard, ...], ir.Body]:
     """Return the branches that hold all of an iteration's tile operations, and what is inside the innermost."""
-    guards: list[Guard] = []
+    guards: list[LoopGuard] = []
     while True:
         heavy = [at for at, stmt in enumerate(body) if any(isinstance(each, ir.TileOp) for each in ir.walk((stmt,)))]
         if len(heavy) != 1 or not isinstance(branch := body[heavy[0]], ir.If) or branch.otherwise:
             return tuple(guards), body
-        guards.append(Guard(body[: heavy[0]], branch, body[heavy[0] + 1 :]))
+        guards.append(LoopGuard(body[: heavy[0]], branch, body[heavy[0] + 1 :]))
         body = branch.then
 
 

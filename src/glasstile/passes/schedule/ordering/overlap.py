@@ -17,7 +17,7 @@ from glasstile.diagnostics import remark
 from glasstile.passes.context import Context
 from glasstile.passes.schedule.expansion.loop import expand
 from glasstile.passes.schedule.expansion.waits import Waits, must_wait
-from glasstile.passes.schedule.model.steps import Acquire, EarlyLoad, Guard, LoopSchedule, Step
+from glasstile.passes.schedule.model.steps import Acquire, EarlyLoad, LoopGuard, LoopSchedule, Step
 from glasstile.passes.schedule.ordering.orders import Order, Orders
 
 _WORTHWHILE = 0.95  # of another order's time by the cost model, which one with more code must beat
@@ -34,7 +34,7 @@ class LoopBody:
     """
 
     dependences: LoopDependences
-    guards: tuple[Guard, ...]
+    guards: tuple[LoopGuard, ...]
     steps: ir.Body
     early: tuple[EarlyLoad, ...]
     before: ir.Body
