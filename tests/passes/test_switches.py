@@ -25,6 +25,11 @@ def example(name):
         sys.path.pop(0)
 
 
+def long_product():
+    a, b = integers(64, 8192, most=1), integers(64, 8192, most=1)
+    return example("matmul")(64, 64, 8192, (64, 64, 64), 3, 128), np.float16(a), np.float16(b), a @ b.T
+
+
 def matmul(rows=300, tile=(128, 256, 64), threads=256):
     a, b = integers(rows, 1024, most=1), integers(256, 1024, most=1)
     return example("matmul")(T.dynamic("m"), 256, 1024, tile, 3, threads), np.float16(a), np.float16(b), a @ b.T
@@ -69,6 +74,7 @@ def long_row():
 KERNELS = {
     **dict.fromkeys(("vectorize", "async_copy", "read_ahead", "pack_pairs"), gathered_and_scaled),
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
+    "split_k": long_product,
     "stream_fragments": long_row,
     "swap_operands": lambda: matmul(40, (16, 128, 64), 128),
     "add_threads": lambda: matmul(threads=128),

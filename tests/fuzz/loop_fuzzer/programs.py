@@ -19,6 +19,7 @@ _LEAST_SHARED_BYTES = 60 * 1024  # what every chip has, with some left for the c
 _HOPPER_SHARED_BYTES = 227 * 1024
 _CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
 _SWITCHES = ("tma", "wgmma", "warp_specialize", "async_copy", "multicast", "deepen_rings", "stage_results")
+_SPLITS = (0, 0, 0, 0, 2, 4)  # for any family, since a loop that cannot be split must be left alone
 _PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
 
 
@@ -176,11 +177,12 @@ def _draft(rng, family):
         crowded = {"m": sizes["m"] + _CROWD // heads * band}
     launch = _launch(writer, body, dynamic)
     switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.08) else {}
+    split = {"gt.split_k_blocks": blocks} if (blocks := random.Random("".join(launch)).choice(_SPLITS)) else {}
     settings = {
         "SIZES": {name: sizes[name] for name in dynamic},
         "SIZES_ON_GPU": crowded if writer.chance(0.5) else {},
         "RANGES": writer.ranges,
-        "OPTIONS": {"gt.fast_math": writer.chance(0.5), **switched_off},
+        "OPTIONS": {"gt.fast_math": writer.chance(0.5), **switched_off, **split},
         "SIMULATOR": {"sm_count": writer.pick(1, 2, 2), "seed": writer.pick(None, rng.randrange(100))},
         "TOLERANCE": writer.tolerance,
         "HAS_PTX": True,

@@ -1,4 +1,4 @@
-"""Stores to the shared memory of another block of the cluster (PTX ISA, "mapa" and "st")."""
+"""Accesses to the shared memory of other blocks of the cluster (PTX ISA, "mapa", "ld" and "st")."""
 
 from __future__ import annotations
 
@@ -29,6 +29,41 @@ class StoreRemote(Asm):
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         """The rank may be this block's own."""
         return (ir.Mode.WRITE,)
+
+
+@dataclass(frozen=True)
+class SumAcrossCluster(Asm):
+    """`(shared)`: add up four words at that address over all `blocks`, in order of rank, and store them in the first.
+
+    It does so `count` times, at addresses `stride_bytes` apart, with all loads in flight together.
+    """
+
+    blocks: int
+    dtype: ir.DType
+    count: int
+    stride_bytes: int
+    name, needs = "sum.cluster", "cluster"
+    orders = synchronizes = True
+    constraints = ("r",)
+
+    @property
+    def text(self) -> str:
+        ranks, rounds, add = range(self.blocks), range(self.count), "add.rn.f32" if self.dtype.is_float else "add.s32"
+
+        def words(at: int, rank: int) -> list[str]:
+            return [f"word{(at * self.blocks + rank) * 4 + each}" for each in range(4)]
+
+        lines = [f".reg .b32 base<{self.blocks}>, word<{self.count * self.blocks * 4}>;"]
+        lines += [f"mapa.shared::cluster.u32 base{rank}, %0, {rank};" for rank in ranks]
+        for at in rounds:
+            lines += [
+                f"ld.shared::cluster.v4.b32 {{{', '.join(words(at, rank))}}}, [base{rank}+{at * self.stride_bytes}];"
+                for rank in ranks
+            ]
+        for at in rounds:
+            lines += [f"{add} {a}, {a}, {b};" for rank in ranks[1:] for a, b in zip(words(at, 0), words(at, rank))]
+            lines += [f"st.shared::cluster.v4.b32 [base0+{at * self.stride_bytes}], {{{', '.join(words(at, 0))}}};"]
+        return f"{{ {' '.join(lines)} }}"
 
 
 @dataclass(frozen=True)

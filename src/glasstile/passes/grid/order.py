@@ -106,6 +106,8 @@ def order_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """For a kernel that is not persistent: the longest blocks first, or the panels that `T.use_swizzle` asks for."""
     if ir.SM_COUNT in kernel.grid[0].vars or depends_on_block_order(kernel) or observes_blocks(kernel):
         return kernel
+    if kernel.cluster > 1:  # its blocks must keep their neighbours
+        return kernel
     if context.options.balance_tiles and (slope := sloping_axis(kernel)) is not None:
         remark("order", "heavy-blocks-first", "the blocks with the most work start first", kernel.loc)
         order = TileOrder(slope.axis, backwards=slope.grows)

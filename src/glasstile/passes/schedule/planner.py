@@ -13,6 +13,7 @@ from glasstile.analysis.resources import register_ceiling
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.copies import CpAsyncWait
 from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.grid.split_k import with_split_k
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.expansion.check import ScheduleError, check_expansion, check_schedule
@@ -190,7 +191,7 @@ def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     ):
         return kernel
     try:
-        return _scheduled(kernel, True, context)
+        return with_split_k(kernel, lambda each, under: _scheduled(each, True, under), context)
     except ScheduleError as error:
         return as_written(kernel, error)
 

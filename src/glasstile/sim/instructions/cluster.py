@@ -1,16 +1,19 @@
-"""Stores to the shared memory of another block of the cluster."""
+"""Accesses to the shared memory of other blocks of the cluster."""
 
 from __future__ import annotations
+
+from functools import reduce
 
 import numpy as np
 
 from glasstile import ir
-from glasstile.isa.nvidia.cluster import FenceCluster, StoreRemote
+from glasstile.isa.nvidia.cluster import FenceCluster, StoreRemote, SumAcrossCluster
 from glasstile.sim.engine import memory
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.strand import Strand
-from glasstile.sim.state.storage import raw
+from glasstile.sim.state.arrays import either
+from glasstile.sim.state.storage import bytes_of, raw
 
 
 @compiles(StoreRemote)
@@ -35,6 +38,27 @@ def _store_remote(builder: Builder, stmt: ir.Call) -> None:
                 )
 
     builder.emit(store)
+
+
+@compiles(SumAcrossCluster)
+def _sum_across_cluster(builder: Builder, stmt: ir.Call) -> None:
+    instruction, root, width = stmt.instruction, builder.info.shared_root(stmt.inputs[0]), 16
+    assert isinstance(instruction, SumAcrossCluster)
+    address = builder.clean(stmt.inputs[0], USED_AS_ADDRESS)
+
+    def add_up(strand: Strand) -> None:
+        start = np.asarray(address(strand)).astype(np.int64) - strand.block.shared_place(root).storage.address
+        peers = [strand.block.cluster.peer(strand, rank) for rank in range(instruction.blocks)]
+        if any(peer.has_ended for peer in peers):
+            raise strand.fault("race", "a block of the cluster has ended before its shared memory is read")
+        places = [peer.shared_place(root) for peer in peers]
+        for at in range(instruction.count):
+            index = memory.checked_index(strand, places[0], start + at * instruction.stride_bytes, width, strand.mask)
+            values, taints = zip(*(memory.load(strand, place, index, raw(width), strand.mask) for place in places))
+            total = reduce(np.add, (bytes_of(each).view(instruction.dtype.numpy) for each in values))
+            memory.store(strand, places[0], index, total.view(raw(width))[..., 0], reduce(either, taints), strand.mask)
+
+    builder.emit(add_up)
 
 
 @compiles(FenceCluster)
