@@ -105,6 +105,26 @@ def test_an_operand_and_a_first_value_in_tensor_memory(where, case):
     np.testing.assert_array_equal(gt.compile(from_tensor_memory(*case), 2, where)(a, b), expected)
 
 
+def test_a_plain_product_leaves_tensor_memory_to_the_user():
+    """A second allocation would come after the block has given up its permit."""
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            first, done = T.alloc_tmem((64, 64), "float32"), T.alloc_barrier(1)
+            T.copy(A, a)
+            T.tcgen05_gemm(a, a, first, clear_accum=True, mbar=done)
+            T.barrier_wait(done, 0)
+            T.copy(first, total)
+            T.gemm(a, a, total)
+            T.copy(total, C)
+
+    (a,), kernel = integers("float16", (64, 64)), gt.compile(main, 1, "sim:sm_100a")
+    np.testing.assert_array_equal(kernel(a), 2 * a.astype("f") @ a.astype("f"))
+    assert "no-tcgen05" in {each.code for each in kernel.remarks}
+
+
 def test_both_assemble_without_spills():
     for main in (specialised()[0], from_tensor_memory(128, 256, "bfloat16")):
         kernel = gt.compile(main, target="cuda:sm_100a")

@@ -17,6 +17,7 @@ from glasstile.analysis.products import COMMITS_BYTES
 from glasstile.analysis.resources import free_shared_bytes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
+from glasstile.isa.machine import Asm
 from glasstile.isa.nvidia import tcgen05, wgmma
 from glasstile.layout import Layout
 from glasstile.passes.context import Context
@@ -124,7 +125,7 @@ def _chosen(kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> dict[ir.Ge
     if 0 <= chip.shared_bytes_per_block - sum(each.size_bytes for each in tiles) < COMMITS_BYTES:
         raise _Unfit(f"shared memory has no room for their mbarriers, which take {COMMITS_BYTES} bytes", loc)
     for stmt in ir.walk(kernel.body):
-        if ir.is_call(stmt, tcgen05.Allocate):
+        if isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Asm) and "tcgen05." in stmt.instruction.text:
             raise _Unfit("the kernel uses tensor memory by hand", stmt.loc)
         if isinstance(stmt, ir.Role | ir.Return):
             raise _Unfit("the kernel has roles of its own, or some threads may return early", stmt.loc)

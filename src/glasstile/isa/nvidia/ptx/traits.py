@@ -9,7 +9,7 @@ from glasstile import ir
 from glasstile.isa.nvidia.ptx.table import forms_of, memory_order
 
 _BRANCHES = ("bra", "bra.uni")
-_PROTOCOLS = ("bar", "barrier", "mbarrier", "cp", "wgmma", "setmaxnreg", "griddepcontrol")
+_PROTOCOLS = ("bar", "barrier", "mbarrier", "cp", "wgmma", "tcgen05", "setmaxnreg", "griddepcontrol")
 _FENCES = ("membar", "fence")
 _MATRIX_MOVES = ("ldmatrix", "stmatrix")
 _PRODUCTS = ("mma", "wmma", "wgmma")
