@@ -1,0 +1,159 @@
+// The microbenchmarks of measure_card.py. A kernel that takes `cycles` writes there what its block 0 took.
+
+typedef unsigned long long u64;
+extern __shared__ __align__(1024) unsigned char pool[];
+#define KERNEL extern "C" __global__ void
+#define TIMED(...) { long long began = clock64(); __VA_ARGS__; \
+    if (blockIdx.x == 0 && threadIdx.x == 0) *cycles = clock64() - began; }
+
+__device__ unsigned shared(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+
+__device__ void wait(u64 *barrier, int parity) {
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 :: "r"(shared(barrier)), "r"(parity) : "memory");
+}
+
+__device__ void initialise(u64 *barriers, int count) {
+    for (int i = 0; i < count; i++) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared(barriers + i)));
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async;" ::: "memory");
+}
+
+__device__ void fetch(void *into, const char *from, int size, u64 *barrier) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(shared(barrier)), "r"(size));
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(shared(into)), "l"(from), "r"(size), "r"(shared(barrier)) : "memory");
+}
+
+KERNEL nothing() {}
+
+// Each block stays for `length` cycles. The rest of the time goes between one block's end and the next one's start.
+KERNEL linger(int length) { for (long long began = clock64(); clock64() - began < length;) {} }
+
+// ---- Latencies: chains in which each step needs the last one's result.
+
+KERNEL chase(const unsigned *next, int steps, int rounds, unsigned *sink, u64 *cycles) {
+    unsigned at = 0;
+    for (int round = 0; round < rounds; round++) {
+        at &= 1;
+        TIMED(for (int i = 0; i < steps; i++) at = __ldcg(next + at); *sink = at);
+    }
+}
+
+#define CHAIN(name, step) KERNEL chain_##name(unsigned *sink, u64 *cycles) { \
+    volatile unsigned *words = (unsigned *)pool; unsigned x = words[threadIdx.x] = *sink; __syncthreads(); \
+    TIMED(_Pragma("unroll 16") for (int i = 0; i < 1024; i++) { step; } *sink = x); }
+CHAIN(shared, x = words[x])
+CHAIN(shuffle, x = __shfl_xor_sync(~0u, x + threadIdx.x, 1))
+CHAIN(barrier, __syncthreads())
+CHAIN(arithmetic, x = __float_as_uint(fmaf(__uint_as_float(x), 1.5f, 0.5f)))
+
+// ---- Throughputs of arithmetic: eight independent chains in each thread.
+
+#define RATE(name, type, step) KERNEL rate_##name(type *data, u64 *cycles) { \
+    type v[8], y = data[8]; for (int j = 0; j < 8; j++) v[j] = data[j] + threadIdx.x % 2; __syncthreads(); \
+    TIMED(_Pragma("unroll 4") for (int i = 0; i < 256; i++) _Pragma("unroll") for (int j = 0; j < 8; j++) \
+          { type x = v[j]; v[j] = step; } __syncthreads()); \
+    for (int j = 0; j < 8; j++) data[16 + threadIdx.x * 8 + j] = v[j]; }
+__device__ float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+RATE(fma, float, fmaf(x, y, y))
+RATE(fast_exp2, float, fast_exp2(-x))
+RATE(div, float, y / x)
+RATE(sqrt, float, sqrtf(x))
+RATE(exp, float, expf(-x))
+RATE(exp2, float, exp2f(-x))
+RATE(log, float, logf(x + 2))
+RATE(tanh, float, tanhf(x))
+RATE(erf, float, erff(x))
+RATE(sin, float, sinf(x))
+RATE(pow, float, powf(x, y))
+RATE(float64, double, fma(x, y, y))
+RATE(integer_division, int, (x + 1000 * i) / y)
+
+// ---- Global memory. `mask` wraps the index, so that a small range stays in L2.
+
+KERNEL stream(const uint4 *from, uint4 *into, u64 mask, int reads, int writes) {
+    uint4 v[4] = {};
+    u64 first = blockIdx.x * 1024ull + threadIdx.x;
+    for (int j = 0; j < 4; j++) v[j] = reads ? __ldcg(from + (first + 256 * j & mask)) : make_uint4(first, j, mask, 1);
+    for (int j = 0; j < 4; j++)
+        if (writes || (v[j].x ^ v[j].y ^ v[j].z ^ v[j].w) == 0x12345678 && v[j].x == 7) into[first + 256 * j & mask] = v[j];
+}
+
+// One word in every `stride`. The modes are load, store and atomic sum.
+KERNEL scatter(float *data, u64 mask, int stride, int mode) {
+    float total = 0;
+    for (int j = 0; j < 8; j++) {
+        float *at = data + ((blockIdx.x * 2048ull + 256 * j + threadIdx.x) * stride & mask);
+        if (mode == 0) total += __ldcg(at); else if (mode == 1) *at = j; else atomicAdd(at, 1.f + threadIdx.x);
+    }
+    if (total == 0.12345f) *data = total;
+}
+
+// The copy engine keeps `slots` loads of `size` bytes in flight.
+KERNEL ring(const char *from, u64 mask, int size, int slots, int trips, u64 *cycles) {
+    __shared__ u64 full[16];
+    initialise(full, slots);
+    TIMED(for (int trip = 0, slot = 0, phase = 1; trip < trips + slots; trip++) {
+        wait(full + slot, phase);
+        if (trip < trips)
+            fetch(pool + slot * size, from + (((u64)trip * gridDim.x + blockIdx.x) * size & mask), size, full + slot);
+        if (++slot == slots) slot = 0, phase ^= 1;
+    });
+}
+
+// ---- Tensor cores, on random operands: zeros draw less power, and so run at a higher clock.
+
+__device__ void fill(const uint4 *random, int size) {
+    for (int i = threadIdx.x; i < size / 16; i += blockDim.x) ((uint4 *)pool)[i] = random[i];
+    asm volatile("fence.proxy.async;" ::: "memory");
+    __syncthreads();
+}
+
+KERNEL warp_products(const uint4 *random, int trips, float *sink, u64 *cycles) {
+    uint4 a = random[threadIdx.x], b = random[1024 + threadIdx.x];
+    float d[8][4] = {};
+    TIMED(for (int trip = 0; trip < trips; trip++) _Pragma("unroll") for (int j = 0; j < 8; j++)
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                     : "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(j & 1 ? b.x : b.z), "r"(j & 1 ? b.y : b.w));
+          __syncthreads());
+    for (int j = 0; j < 8; j++) sink[threadIdx.x] += d[j][0] + d[j][1] + d[j][2] + d[j][3];
+}
+
+// In each trip a warpgroup issues four products of 64 x N x 16, and then either leaves them in flight or waits and
+// pauses. Meanwhile the copy engine loads `size` bytes from L2. measure_card.py defines `wgmma` for each N.
+template <int N, bool InRegisters> __device__ void wgmma(float (&d)[N / 2], uint4 a, u64 a_tile, u64 b_tile);
+
+template <int N, bool InRegisters>
+__device__ void products(const uint4 *random, int trips, int drains, int pause, int size, float *sink, u64 *cycles) {
+    __shared__ u64 full[4];
+    if (threadIdx.x == 0) initialise(full, 4);
+    fill(random, 96 * 1024);
+    const u64 swizzled = 1ull << 62 | 64ull << 32 | 1ull << 16;
+    uint4 a = random[threadIdx.x];
+    float d[N / 2];
+    _Pragma("unroll") for (int j = 0; j < N / 2; j++) d[j] = 0;
+    __builtin_assume(trips > 0);
+    _Pragma("unroll") for (int j = 0; j < N / 2; j++) asm volatile("" : "+f"(d[j]) :: "memory");
+    TIMED(_Pragma("unroll 1") for (int trip = 0; trip < trips; trip++) {
+        unsigned base = (shared(pool) + 1023 & ~1023) + trip % 2 * 40 * 1024;
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        _Pragma("unroll") for (int k = 0; k < 4; k++)
+            wgmma<N, InRegisters>(d, a, swizzled | (base + threadIdx.x / 128 * 8192 + 32 * k) >> 4,
+                                  swizzled | (base + 16384 + 32 * k) >> 4);
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        if (size && threadIdx.x == 0) {
+            wait(full + trip % 4, trip / 4 % 2 ^ 1);
+            u64 offset = ((u64)trip * gridDim.x + blockIdx.x) * size & (16 << 20) - 1;
+            fetch(pool + 96 * 1024 + trip % 4 * size, (const char *)random + offset, size, full + trip % 4);
+        }
+        __syncwarp();
+        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (drains) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        if (pause) for (long long paused = clock64(); clock64() - paused < pause;) {}
+    } asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); __syncthreads());
+    if (size && threadIdx.x == 0) for (int trip = trips; trip < trips + 4; trip++) wait(full + trip % 4, trip / 4 % 2 ^ 1);
+    float total = 0;
+    _Pragma("unroll") for (int j = 0; j < N / 2; j++) { asm volatile("" : "+f"(d[j]) :: "memory"); total += d[j]; }
+    sink[threadIdx.x] = total;
+}
