@@ -15,6 +15,8 @@ from glasstile.language.tracer.absent import lacking
 if TYPE_CHECKING:
     from glasstile.tools.inspect.traffic import Traffic
     from glasstile.tools.timeline.events import Timeline
+    from glasstile.tools.predict.findings import Explanation
+    from glasstile.tools.predict.prediction import Prediction
 
 
 _Path = str | os.PathLike[str]
@@ -60,6 +62,17 @@ class JITKernel(CompiledKernel):
         from glasstile.tools.timeline import sources
 
         return sources.timeline(self, args, named, sources.sampling(blocks, events, each_line))
+    def predict(self, /, *args: Any, device: str | None = None, **named: Any) -> Prediction:
+        """The time on a card, its bound and its share of the peak, by a model. Give arguments, or only sizes by name."""
+        from glasstile.tools.predict import prediction
+
+        return prediction.predict(self, args, named, device)
+
+    def explain(self, /, *args: Any, device: str | None = None, **named: Any) -> Explanation:
+        """What slows the kernel, the dearest first, each with its lines and a fix. It takes what `predict` takes."""
+        from glasstile.tools.predict import findings
+
+        return findings.explain(self, args, named, device)
 
     def report(self, path: _Path, /, *args: Any, **named: Any) -> Path:
         """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros."""
