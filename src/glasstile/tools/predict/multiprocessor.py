@@ -310,7 +310,7 @@ class Multiprocessor:
     def _mbarrier(self, actor: _Actor, operand: ir.Expr) -> tuple[_Barrier, int]:
         """Return it with the arrivals of each phase."""
         address = operand if isinstance(operand, ir.Address) else None
-        root, index = (address.buffer.root, actor.values.offset(address)[0]) if address else (None, 0)
+        root, index = (address.buffer.root, actor.values.offset(address)[0]) if address is not None else (None, 0)
         counts = (root.arrivals if root else None) or (1,)
         barriers, key = actor.block.barriers, (root, index)
         return barriers.get(key) or barriers.setdefault(key, _Barrier()), counts[index % len(counts)]

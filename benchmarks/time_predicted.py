@@ -1,0 +1,64 @@
+"""Time the kernels in workloads/predicted on a GPU, and print a line of JSON for each. `predictions.py` reads those.
+
+python benchmarks/time_predicted.py > times.jsonl
+"""
+
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent / "workloads" / "predicted"))
+
+from planted import PLANTED
+from unseen import UNSEEN
+
+import glasstile as gt
+
+ROWS = {**PLANTED, **UNSEEN}
+
+
+def compiled(row, tiling, target="cuda:sm_90a"):
+    options = {"tl.enable_fast_math": row in UNSEEN}
+    return gt.compile(ROWS[row][tiling](), target=target, pass_configs=options)
+
+
+def fill_cache(row, tiling):
+    compiled(row, tiling)
+
+
+def arguments(kernel):
+    """Random, and the same for a slow kernel and its fix. The last is the result."""
+    import torch
+
+    torch.manual_seed(0)
+    made = []
+    for param in kernel.program.params:
+        dtype = getattr(torch, param.dtype.name)
+        values = torch.randn(param.dims, device="cuda") * (1 if dtype.is_floating_point else 40)
+        made.append(torch.empty_strided(param.dims, param.steps, dtype=dtype, device="cuda").copy_(values))
+    made[-1].zero_()
+    return made
+
+
+def main():
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        jobs = {row: [pool.submit(fill_cache, row, at) for at in range(len(ROWS[row]))] for row in ROWS}
+        import harness
+
+        for row, tilings in jobs.items():
+            times, results = [], []
+            for at, job in enumerate(tilings):
+                job.result()
+                kernel = compiled(row, at)
+                args = arguments(kernel)
+                kernel(*args)
+                results.append(args[-1].float().clone())
+                times.append(round(harness.microseconds(lambda kernel=kernel, args=args: kernel(*args), 20), 2))
+            spread = max(((each - results[0]).norm() / results[0].norm()).item() for each in results)
+            print(json.dumps({"row": row, "card": harness.card(), "us": times, "spread": spread}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
