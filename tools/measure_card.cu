@@ -90,11 +90,11 @@ KERNEL scatter(float *data, u64 mask, int stride, int mode) {
 }
 
 // Loads that hit in L1. The lanes are in groups of `together`, `stride` words apart, and each group has its own lines.
-KERNEL hits(const unsigned *data, int stride, int together, unsigned *sink, u64 *cycles) {
+KERNEL hits(const unsigned *data, int stride, int together, int zero, unsigned *sink, u64 *cycles) {
     unsigned total = 0, lane = threadIdx.x % 32;
     const unsigned *own = data + lane % together * stride + lane / together * 1057;
     TIMED(for (int i = 0; i < 256; i++) _Pragma("unroll") for (int j = 0; j < 8; j++) {
-        unsigned x; asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(x) : "l"(own + 32 * j + i % 2 * 256)); total += x;
+        unsigned x; asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(x) : "l"(own + 32 * j + i * zero)); total += x;
     } __syncthreads());
     sink[threadIdx.x] = total;
 }

@@ -114,7 +114,7 @@ def memory(bench, sms):
                 label = f"{name} 8 Mi words {stride} apart in {where}"
                 bench.run(label, "scatter", 4096, 256, bench.spare, np.uint64(words - 1), stride, mode, runs=3)
     for stride, together in ((1, 32), (2, 32), (4, 32), (8, 32), (32, 32), (33, 32), (4, 8), (1, 4), (1, 1)):
-        args = (bench.random, stride, together, bench.sink, bench.cycles)
+        args = (bench.random, stride, together, 0, bench.sink, bench.cycles)
         bench.run(f"hits {stride} apart in groups of {together}", "hits", sms, 512, *args, runs=3)
     bench.run("atomic 128 Ki times on one word", "scatter", 64, 256, bench.spare, np.uint64(0), 1, 2, runs=3)
     for where, span in (("L2", 16 * MIB), ("memory", 1024 * MIB)):

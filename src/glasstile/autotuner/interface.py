@@ -127,6 +127,7 @@ def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
     ref_prog  Takes the kernel's arguments and gives its results. A candidate that differs is dropped.
               Without it, the candidates are compared with each other.
     sizes     Representative values of dynamic sizes, as in `{"m": [16, 256]}`. Each is tuned, giving a family.
+    keep      Time only this many, which are predicted fastest. With 1, take the predicted winner without timing it.
     executor  A `concurrent.futures` executor to run the candidates with.
 
     docs/tuning.md has the other options.

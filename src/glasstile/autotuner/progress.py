@@ -27,15 +27,21 @@ def bars(titles: Sequence[str], total: int) -> Iterator[list[Callable[[], None]]
 
 
 def dropped_lines(trials: Sequence[Trial]) -> list[str]:
-    dropped = [f"dropped {trial}" for trial in trials if trial.status != "ok"]
+    dropped = [f"dropped {trial}" for trial in trials if trial.status not in ("ok", "pruned")]
     more = len(dropped) - _MOST_LISTED
     return dropped[:_MOST_LISTED] + [f"and {more} more"] * (more > 0)
 
 
-def summarise(subject: str, best: Trial, trials: Sequence[Trial]) -> None:
-    if best.latency is None:
-        headline = f"there is no GPU to tune {subject} on, so it takes the first that compiles: {best}"
+def summarise(subject: str, best: Trial, trials: Sequence[Trial], unpredicted: str) -> None:
+    """`unpredicted` says why the winner has no prediction, if one was asked for."""
+    searched, pruned = f"{subject} over {len(trials)} configurations", sum(each.status == "pruned" for each in trials)
+    if best.latency is not None and best.latency.clock == "gpu":
+        headline = f"tuned {searched}{f', of which {pruned} were pruned by their predictions' * bool(pruned)}: {best}"
+    elif best.prediction:
+        headline = f"took the predicted winner of {searched}, which was not timed on a GPU: {best}"
+    elif best.latency is None:
+        headline = f"took the first that compiles of {searched}: {best}"
     else:
-        headline = f"tuned {subject} over {len(trials)} configurations: {best}"
-        headline += ", which says nothing about a GPU" * (best.latency.clock == "simulator")
-    notice("\n  ".join([headline, *dropped_lines(trials)]))
+        headline = f"tuned {searched}: {best}, which says nothing about a GPU"
+    notes = best.prediction.caveats if best.prediction else [f"no time was predicted: {unpredicted}"] * bool(unpredicted)
+    notice("\n  ".join([headline, *notes, *dropped_lines(trials)]))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glasstile.api.kernel import JITKernel
 from glasstile.kernels.compile.dispatch import Family, Limits
 from glasstile.profiler.timing import Milliseconds
+
+if TYPE_CHECKING:
+    from glasstile.tools.predict.prediction import Prediction
 
 Config = dict[str, Any]
 
@@ -17,12 +20,15 @@ Config = dict[str, Any]
 class Trial:
     """How one configuration fared at one set of `sizes`. Unless `status` is `"ok"`, it was dropped for `reason`.
 
+    pruned   Others were predicted to be faster, and `keep` had no room for it.
     unfit    It does not compile, or does not take the inputs.
     wrong    Its results differ from the reference's, or without one from the other configurations'.
     fault    The simulator or the GPU stopped it.
     crashed  It took its process down.
     timeout  It had not finished in time.
     lost     The executor failed to run it on the search's model of GPU. Such a search is not stored.
+
+    `prediction` is the model's, where the search asked for one. It is never in `latency`.
     """
 
     config: Config
@@ -30,11 +36,13 @@ class Trial:
     reason: str = ""
     latency: Milliseconds | None = None
     sizes: dict[str, int] = field(default_factory=dict)
+    prediction: Prediction | None = None
 
     def __str__(self) -> str:
         if self.status != "ok":
             return f"{show(self.config)}: {self.status}: {self.reason.strip().splitlines()[0]}"
-        return f"{show(self.config)}: {'not timed' if self.latency is None else self.latency.labelled()}"
+        times = ["not timed" if self.latency is None else self.latency.labelled()]
+        return f"{show(self.config)}: {', '.join(times + [self.prediction.labelled()] if self.prediction else times)}"
 
 
 def show(values: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from glasstile import ir
 from glasstile.api import compiler
 from glasstile.autotuner import first_keys, progress, runners, store, transport
 from glasstile.autotuner.agreement import Agreement
@@ -62,6 +64,25 @@ class _Case:
 def _shown(args: Sequence[Any]) -> str:
     pairs = zip(args, map(describe, args))
     return ", ".join(repr(value) if each is None else f"{each.dtype}{list(each.shape)}" for value, each in pairs)
+
+
+def _shapes(signature: Signature) -> str:
+    """Equal for candidates that can share their inputs."""
+    return repr([(each.dtype, getattr(each, "steps", ()), getattr(each, "shape", ())) for each in signature.inputs])
+
+
+def _unfit(error: Exception) -> Outcome:
+    return Outcome("unfit", str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
+
+
+def _pruned(outcome: Outcome) -> Outcome:
+    return replace(outcome, status="pruned", reason=outcome.prediction.labelled() if outcome.prediction else "not tried")
+
+
+def _fastest_first(indices: Sequence[int], outcomes: Mapping[int, Outcome]) -> list[int]:
+    """By their predictions. Those without one come last, in the order that they have."""
+    times = {index: each.prediction.microseconds for index, each in outcomes.items() if each.prediction}
+    return sorted(indices, key=lambda index: times.get(index, math.inf))
 
 
 class Search:
@@ -127,6 +148,8 @@ class Search:
     def _conditions(self, sizes: dict[str, int]) -> tuple[Any, ...]:
         """All that decides the winner, but for the kernel and the check."""
         options = {name: value for name, value in self._options.items() if name != "target"}
+        if self._settings.keep:
+            options["keep"] = self._settings.keep
         if (first := self._first.portable).pass_configs or first.compile_flags:
             options["annotated"] = first.pass_configs, first.compile_flags
         tensors = [each for each in map(describe, self._given or ()) if each]
@@ -243,20 +266,20 @@ class Search:
     ) -> tuple[int, Trial, Milliseconds | None]:
         subject = f"`{self._name}`" + f" at {show(sizes)}" * bool(sizes)
         where = self._first.signature.program.loc
-        outcomes, cases, agreement = self._try(range(len(self._configs)), subject, sizes, runner, self._effort)
-        outcomes |= {index: Outcome("wrong", reason) for index, reason in agreement.dropped(subject, where).items()}
+        outcomes, cases = self._outcomes(subject, sizes, runner)
         trials = [
-            Trial(self._configs[index], each.status, each.reason, self._time(each.latency_ms), sizes)
-            for index, each in sorted(outcomes.items())
+            Trial(self._configs[at], each.status, each.reason, self._time(each.latency_ms), sizes, each.prediction)
+            for at, each in sorted(outcomes.items())
         ]
         log += trials
         sound = [index for index, trial in enumerate(trials) if trial.status == "ok"]
         if not sound:
             notes = [*progress.dropped_lines(trials), "the first in full:", *trials[0].reason.splitlines()]
             raise CompileError("tuning", f"every configuration of {subject} was dropped", where, notes=notes)
-        index = min(sound, key=lambda index: trials[index].latency or 0)
-        best = trials[index]
-        progress.summarise(subject, best, trials)
+        by_time = sorted(sound, key=lambda index: trials[index].latency or 0)
+        index = _fastest_first(by_time, outcomes)[0] if self._site.is_simulator or not self._site.name else by_time[0]
+        best = replace(trials[index], reason="")
+        progress.summarise(subject, best, trials, outcomes[index].reason)
         if best.latency is None:
             return index, best, None
         ref_ms = self._time_reference(cases[index].args)
@@ -265,6 +288,67 @@ class Search:
             entry = store.Entry(*texts, index, self._programs(index), best.latency, ref_ms)
             store.write(path, self._stored_key(sizes), entry)
         return index, best, ref_ms
+
+    def _outcomes(
+        self, subject: str, sizes: dict[str, int], runner: runners.LocalRunner
+    ) -> tuple[dict[int, Outcome], dict[int, _Case]]:
+        """Run every candidate, or the `keep` that are predicted fastest. If all of those fail, the next ones follow."""
+        keep, site, everyone = self._settings.keep, self._site, range(len(self._configs))
+        predicted = self._predict(everyone, subject, sizes, runner) if keep or not site.name else {}
+        if not site.name or (keep == 1 and not self._settings.reference):
+            kept = _fastest_first([index for index, each in predicted.items() if each.status == "ok"], predicted)
+            return predicted | {index: _pruned(predicted[index]) for index in kept[keep or len(kept) :]}, {}
+        waiting = _fastest_first([at for at in everyone if not predicted or predicted[at].status == "ok"], predicted)
+        outcomes, cases, sound = dict(predicted), dict[int, _Case](), list[int]()
+        effort = timing.Effort(0, 0) if keep == 1 else self._effort
+        while waiting and not sound:
+            is_ranked = keep and all(predicted[index].prediction for index in waiting)
+            count = keep if keep and is_ranked else len(waiting)
+            batch, waiting = sorted(waiting[:count]), waiting[count:]
+            tried, cases, agreement = self._try(batch, subject, sizes, runner, effort if is_ranked else self._effort)
+            dropped = agreement.dropped(subject, self._first.signature.program.loc)
+            tried |= {index: Outcome("wrong", reason) for index, reason in dropped.items()}
+            for index, each in tried.items():
+                each = replace(each, latency_ms=None) if keep == 1 and is_ranked else each
+                outcomes[index] = replace(each, prediction=predicted[index].prediction) if predicted else each
+            sound = [index for index in batch if tried[index].status == "ok"]
+        if site.is_simulator and not keep and len(sound) > 1:
+            for index, each in self._predict(sound, subject, sizes, runner).items():
+                outcomes[index] = replace(outcomes[index], reason=each.reason, prediction=each.prediction)
+        return outcomes | {index: _pruned(predicted[index]) for index in waiting}, cases
+
+    def _predict_for(self, signature: Signature, sizes: dict[str, int]) -> tuple[Snapshot | None, dict[str, Any]]:
+        """The user's tensors go along only if some hold integers, which may decide the work."""
+        if self._given is None and not self._settings.supply_prog:
+            return None, {each.name: 1 for each in signature.inputs if isinstance(each, ir.Var)} | sizes
+        args, by_name = self._arguments(signature, sizes)
+        values = signature.bind(args, by_name).values
+        if any(isinstance(each, ir.Buffer) and not each.dtype.is_float for each in signature.inputs):
+            return Snapshot(args), by_name
+        return None, {var.name: value for var, value in values.items()}
+
+    def _predict(
+        self, indices: Sequence[int], subject: str, sizes: dict[str, int], runner: runners.LocalRunner
+    ) -> dict[int, Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        work: dict[int, tuple[Job, Bench | None]] = {}
+        by_signature: dict[str, Any] = {}
+        for index in indices:
+            candidate = self._candidate(index)
+            if isinstance(candidate, Exception):
+                outcomes[index] = _unfit(candidate)
+                continue
+            try:
+                if (shapes := _shapes(candidate.signature)) not in by_signature:
+                    by_signature[shapes] = self._predict_for(candidate.signature, sizes)
+                work[index] = replace(self._job(candidate, self._effort), predict_for=by_signature[shapes]), None
+            except ArgumentError as error:
+                outcomes[index] = _unfit(error)
+        with progress.bars([f"predicting {subject}"], len(work)) as (predicted,):
+            return dict(sorted((outcomes | dict(self._run(work, runner, predicted))).items()))
+
+    def _job(self, candidate: Candidate, effort: timing.Effort) -> Job:
+        return Job((candidate.portable, candidate.options, replace(active_hooks(), observers=())), self._site, effort)
 
     def _try(
         self,
@@ -282,8 +366,7 @@ class Search:
         for index in indices:
             candidate = self._candidate(index)
             if isinstance(candidate, Exception):
-                reason = str(candidate) if isinstance(candidate, Error) else f"{type(candidate).__name__}: {candidate}"
-                outcomes[index] = Outcome("unfit", reason)
+                outcomes[index] = _unfit(candidate)
                 continue
             signature = candidate.signature
             if self._site.name:
@@ -291,14 +374,11 @@ class Search:
                     if self._given is not None:
                         signature.bind(self._given, {})
                 except ArgumentError as error:
-                    outcomes[index] = Outcome("unfit", str(error))
+                    outcomes[index] = _unfit(error)
                     continue
-                shapes = repr(
-                    [(each.dtype, getattr(each, "steps", ()), getattr(each, "shape", ())) for each in signature.inputs]
-                )
+                shapes = _shapes(signature)
                 cases[index] = by_signature[shapes] = by_signature.get(shapes) or self._case(signature, sizes)
-            recipe = candidate.portable, candidate.options, replace(active_hooks(), observers=())
-            work[index] = Job(recipe, self._site, effort), cases[index].bench if index in cases else None
+            work[index] = self._job(candidate, effort), cases[index].bench if index in cases else None
         with progress.bars([f"compiling {subject}", "measuring"], len(work)) as (compiled, finished):
             for index, outcome in self._run(work, runner, compiled):
                 if outcome.results and cases[index].expected:

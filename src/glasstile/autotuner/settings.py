@@ -44,6 +44,7 @@ class Settings:
     early_stop_factor: float = 2.0
     do_not_specialize: Sequence[str] | None = None
     sizes: Mapping[Any, Any] | None = None
+    keep: int | None = None
     workers: int | None = None
     executor: Executor | None = None
     file: str | os.PathLike[str] | None = None
@@ -65,7 +66,9 @@ class Settings:
         for name in ("supply_prog", "ref_prog", "manual_check_prog"):
             self._require(name, getattr(self, name) is None or callable(getattr(self, name)), "a function")
         self._require("timeout", self.timeout > 0, "more than zero")
-        self._require("workers", self.workers is None or (type(self.workers) is int and self.workers > 0), "1 or more")
+        for name in ("keep", "workers"):
+            count = getattr(self, name)
+            self._require(name, count is None or (type(count) is int and count > 0), "1 or more")
         self._require("executor", isinstance(self.executor, Executor | None), "an executor of `concurrent.futures`")
         self._require("supply_type", isinstance(self.supply_type, TensorSupplyType), "a `TensorSupplyType`")
         self._require("file", isinstance(self.file, str | os.PathLike | None), "a path")

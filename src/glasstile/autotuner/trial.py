@@ -24,6 +24,7 @@ from glasstile.runtime import devices
 from glasstile.runtime.launches import check_fits
 from glasstile.runtime.targets import Target, parse_target
 from glasstile.runtime.tensors import Place
+from glasstile.tools.predict.prediction import Prediction, predict
 
 POISON_BYTE = 0xFF  # NaN in every floating-point type
 
@@ -88,11 +89,15 @@ class Bench:
 
 @dataclass(frozen=True)
 class Job:
-    """`recipe` is a function, `gt.compile`'s options and the hooks, pickled unless the job stays in this process."""
+    """`recipe` is a function, `gt.compile`'s options and the hooks, pickled unless the job stays in this process.
+
+    With `predict_for`, the candidate is not run: its time is predicted for those arguments, or only for those sizes.
+    """
 
     recipe: Any
     site: Site
     effort: timing.Effort
+    predict_for: tuple[Snapshot | None, dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,7 @@ class Outcome:
     reason: str = ""
     latency_ms: float | None = None
     results: dict[str, NDArray[Any]] | None = None
+    prediction: Prediction | None = None
 
 
 def attempt(job: Job, bench: Bench | None) -> Outcome:
@@ -114,6 +120,8 @@ def attempt(job: Job, bench: Bench | None) -> Outcome:
     try:
         with hooks.only(active):
             kernel = compiler.compile(func, **{**options, "target": _target(job.site)})
+        if job.predict_for:
+            return _predicted(kernel, *job.predict_for)
         return Outcome() if bench is None else _run(kernel, job, bench)
     except (CompileError, ArgumentError) as error:
         return Outcome("unfit", str(error))
@@ -121,6 +129,15 @@ def attempt(job: Job, bench: Bench | None) -> Outcome:
         return Outcome("fault", str(error))
     except Exception as error:
         return Outcome("crashed", f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
+
+
+def _predicted(kernel: JITKernel, inputs: Snapshot | None, sizes: dict[str, Any]) -> Outcome:
+    """A candidate that only the simulator can run, or whose sizes are not known, is kept without a prediction."""
+    try:
+        prediction = predict(kernel, inputs.arguments() if inputs else (), sizes)
+    except Error as error:
+        return Outcome(reason=error.message)
+    return Outcome(prediction=replace(prediction, launches=tuple(replace(x, events=[]) for x in prediction.launches)))
 
 
 def _run(kernel: JITKernel, job: Job, bench: Bench) -> Outcome:

@@ -13,7 +13,7 @@ import typer
 from glasstile import compat
 from glasstile.cli import loading
 from glasstile.cli.info import describe_installation
-from glasstile.diagnostics import Error, Location
+from glasstile.diagnostics import ArgumentError, Error, Location
 from glasstile.diagnostics.notices import notice
 from glasstile.diagnostics.version import __version__
 
@@ -129,6 +129,28 @@ def report(
         kernel = subject.compile(target)
         counts = page.sampled(kernel, subject.sizes) if traffic else {}
         print(page.write(kernel, path, counts))
+
+
+@app.command()
+def explain(
+    reference: Reference,
+    values: Values = None,
+    target: Target = None,
+    device: Annotated[
+        str | None, typer.Option("--device", "-d", metavar="CARD", help="Such as H100. By default the chip's own.")
+    ] = None,
+    sizes: Annotated[
+        list[str] | None, typer.Option("--size", "-s", metavar="name=value", help="A dynamic size or a scalar.")
+    ] = None,
+) -> None:
+    """Predict a kernel's time without a GPU, and say what slows it."""
+    from glasstile.tools.predict import findings
+
+    with _loaded(reference, values, sizes) as subject:
+        try:
+            print(findings.explain(subject.compile(target), (), subject.sizes, device))
+        except ArgumentError as problem:
+            raise Error(loading.USAGE, problem.message, *problem.locations, notes=problem.notes, fix=problem.fix) from None
 
 
 @app.command()

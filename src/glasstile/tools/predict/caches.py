@@ -24,11 +24,12 @@ class Traffic(NamedTuple):
 
     memory_bytes: float
     l2_bytes: float
+    unique_bytes: float
     memory_us: float
     l2_us: float
 
     @staticmethod
-    def of(requests: Mapping[Access, float], card: Card) -> Traffic:
+    def of(requests: Mapping[Access, float], sizes: Mapping[ir.Buffer, int], card: Card) -> Traffic:
         l2, memory = [0.0, 0.0], [0.0, 0.0]  # read, and written
         for access, count in requests.items():
             is_written = access.mode is not ir.Mode.READ
@@ -37,7 +38,7 @@ class Traffic(NamedTuple):
         mixed = 2 * min(memory)
         memory_us = (mixed / card.terabytes + (sum(memory) - mixed) / card.read_terabytes) / 1e6
         l2_us = max(l2[0] / card.l2_terabytes, l2[1] / card.l2_write_terabytes) / 1e6
-        return Traffic(sum(memory), sum(l2), memory_us, l2_us)
+        return Traffic(sum(memory), sum(l2), min(sum(memory), sum(sizes.values())), memory_us, l2_us)
 
 
 def _missing(distance_bytes: float, card: Card) -> float:

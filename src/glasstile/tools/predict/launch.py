@@ -45,6 +45,7 @@ class Relief:
     cheap     Statements whose operations take one instruction each.
     local     Local memory is free.
     hidden    Lines whose loads take half as long to come.
+    shared    Loads of which half as many bytes are needed, as with tiles of twice the size.
     balanced  The work is spread evenly over all the multiprocessors.
     """
 
@@ -52,6 +53,7 @@ class Relief:
     cheap: Collection[ir.Stmt] = ()
     local: bool = False
     hidden: Collection[Location] = ()
+    shared: Collection[Access] = ()
     balanced: bool = False
 
 
@@ -59,7 +61,8 @@ class Relief:
 class LaunchPrediction:
     """`shares` has the share of the card's peak that each of its resources reaches, and `rates` what that amounts to.
 
-    waves   The blocks, over those that the card holds at once.
+    tiles   The blocks of the grid as it was written, which persistent `blocks` work through in turn.
+    waves   Those over the blocks that the card holds at once.
     busy    The multiprocessors that have work, on average.
     events  What the first blocks of one multiprocessor do, in cycles.
     lines   The share of the time for which each line keeps its busiest pipe, and `waits` that spent waiting for it.
@@ -72,10 +75,12 @@ class LaunchPrediction:
     gigahertz: float
     blocks: int
     blocks_per_sm: int
+    tiles: float
     waves: float
     busy: float
     memory_bytes: float
     l2_bytes: float
+    unique_bytes: float
     tensor_flops: float
     shares: dict[str, float]
     caveats: tuple[str, ...] = ()
@@ -163,6 +168,8 @@ class Launch:
 
     def _relieved(self, relief: Relief) -> steps.Code:
         def copy(access: Access) -> Access:
+            if access in relief.shared:
+                return replace(access, l2_bytes=access.l2_bytes / 2, wave_share=min(2 * access.wave_share, 1))
             if access not in relief.ideal:
                 return replace(access)
             least_bytes = min(access.l2_bytes, access.ideal_sectors * SECTOR_BYTES)
@@ -254,17 +261,18 @@ class Launch:
             for access, count in transfer.requests.items():
                 requests[access] += times * count
         sizes = {each.root: self._setting.sizes[each.root.name] for each in requests}
-        waves = self.blocks / (self.resident * card.sm_count)
-        tiles = [float(each.mean()) for arm, each in self._of_blocks.runs.items() if arm and getattr(arm[0], "over_blocks", 0)]
+        turns = (each.mean() for arm, each in self._of_blocks.runs.items() if arm and getattr(arm[0], "over_blocks", 0))
+        tiles = self.blocks * float(max(turns, default=1))
+        waves = tiles / (self.resident * card.sm_count)
         caches.keep_small_tensors_in_l1(requests, sizes, card.sm_count)
-        caches.set_memory_shares(requests, sizes, max(waves, 1) * max([1, *tiles]), self._setting.warm, card)
+        caches.set_memory_shares(requests, sizes, max(waves, 1), self._setting.warm, card)
         efforts = {step: self._effort(step) for step in runs}
         work = sum((efforts[step] * each for step, each in runs.items()), np.full(len(self._sample), 1e-9))
         blocks, most = self._busiest(work, relief.balanced)
         busy = min(float(work.mean()) * self.blocks / most, card.sm_count)
 
         cycles = {pipe: sum(n * getattr(s, pipe) for s, n in totals.items() if isinstance(s, Work)) for pipe in _PIPES}
-        traffic = caches.Traffic.of(requests, card)
+        traffic = caches.Traffic.of(requests, sizes, card)
         floor_us = max(traffic.memory_us, traffic.l2_us, self._contention_us(requests, sizes))
         tensor_us = cycles["tensor"] / card.sm_count / card.gigahertz / 1000
         at_first = self._clock(tensor_us / max(floor_us, max(cycles.values()) / busy / card.gigahertz / 1000, 1e-9))
@@ -303,8 +311,8 @@ class Launch:
                 lines[loc] += times * amount / busy / max(running_us * 1000 * gigahertz, 1)
         actors = len(groups) * min(self.resident, -(-self.blocks // card.sm_count))
         return LaunchPrediction(
-            *(self.kernel.name, microseconds, bound, shares[fullest], gigahertz, self.blocks, self.resident, waves, busy),
-            *(traffic.memory_bytes, traffic.l2_bytes, 2 * products * card.chip.rates.multiplies, shares),
+            *(self.kernel.name, microseconds, bound, shares[fullest], gigahertz, self.blocks, self.resident, tiles, waves, busy),
+            *(traffic.memory_bytes, traffic.l2_bytes, traffic.unique_bytes, 2 * products * card.chip.rates.multiplies, shares),
             self._caveats(outcome.is_stuck),
             outcome.events,
             dict(lines),

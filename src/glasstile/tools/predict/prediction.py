@@ -60,11 +60,14 @@ class Prediction:
     def calibrated(self) -> bool:
         return self.card.calibrated
 
+    def labelled(self) -> str:
+        return f"{shown(self.microseconds)} predicted for the {self.card}"
+
     def __str__(self) -> str:
         lines = [f"predicted for the {self.card}, not measured: {shown(self.microseconds)}, bound by {self.bound}"]
         for each in self.launches:
             seconds, shares = each.microseconds * 1e-6, each.shares
-            waves = f"{each.blocks:,} blocks, {each.blocks_per_sm} on each multiprocessor, {each.waves:.3g} waves"
+            waves = f"{each.tiles:,.0f} blocks, {each.blocks_per_sm} on each multiprocessor, {each.waves:.3g} waves"
             lines.append(f"  {each.name}: {shown(each.microseconds)}, {waves}" if self.launches[1:] else f"  {waves}")
             rates = {
                 "memory": f"{each.memory_bytes / seconds / 1e12:.2f} TB/s, {each.memory_bytes / 1e6:,.1f} MB",
