@@ -16,9 +16,9 @@ _SPECIAL_FUNCTIONS = ("exp", "exp2", "exp10", "log", "log2", "log10", "tanh", "r
 _BRANCH_TAKEN = 0.5  # the share of the time that either arm of a branch is taken to run
 
 # The instructions of an accurate float32 function, from tools/measure_card.py. The other functions take `_OF_OTHERS`.
-_ROUTINES = {"div": 10, "sqrt": 10, "rsqrt": 5, "exp": 9, "exp2": 5, "log": 22, "tanh": 17, "erf": 26, "pow": 60}
+_ROUTINES = {"div": 17, "sqrt": 11.5, "rsqrt": 5, "exp": 9.5, "exp2": 5, "tanh": 18, "pow": 82}
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
-_OF_OTHERS, _OF_INTEGER_DIVISION, _OF_FLOAT64 = 25, 20, 2
+_OF_OTHERS, _OF_INTEGER_DIVISION, _OF_FLOAT64 = 26, 17, 2
 _FREE = ("bitcast", "wrapped", "neg", "abs", "not")  # the next instruction applies them to its operand
 
 

@@ -11,54 +11,62 @@ from glasstile.isa.chips import CHIPS, MIB, Chip
 
 @dataclass(frozen=True)
 class Card:
-    """tools/measure_card.py measures these. Latencies are in cycles, and bytes are those read plus those written.
+    """tools/measure_card.py measures these, and the defaults are an H100's. Latencies and intervals are in cycles.
 
-    gigahertz, loaded_gigahertz  The clock with idle tensor cores, and with busy ones, whose power lowers it.
-    peak_terabytes               The data sheet's bandwidth each second. A copy reaches `terabytes`, and reading alone
-                                 `read_terabytes`.
-    l2_terabytes                 What all multiprocessors together can read from L2, and `port_bytes` what one can in a
-                                 cycle; `l2_write_terabytes` and `port_write_bytes` are for stores.
-    launch_microseconds          The time of an empty kernel between two events, and `next_launch_microseconds`
-                                 what a second one adds.
-    turnaround                   From the end of a block until the next one runs in its place.
-    block_interval               The fewest cycles between the starts of two blocks on one multiprocessor.
-    atomic_interval              The same between two atomic updates of one word in L2.
+    gigahertz            The clock. Busy tensor cores lower it to `loaded_gigahertz`, and in long kernels, as the power
+                         limit takes hold, to `sustained_gigahertz`.
+    peak_terabytes       The data sheet's bandwidth each second. Reading or writing reaches `one_way_terabytes`, and a
+                         copy `terabytes`, counting both ways. One multiprocessor gets `memory_port_bytes` in a cycle.
+    l2_terabytes         What all multiprocessors together can read from L2; then the same for stores and for atomics.
+    dirty_bytes          What the timer's overwriting leaves in L2. Each byte read pushes `eviction_share` of one out.
+    launch_microseconds  The time of an empty kernel between two events, and then what a second one adds.
+    turnaround           From the end of a block until the next one runs in its place.
+    block_interval       The least between the starts of two blocks on one multiprocessor.
+    atomic_interval      The least between two atomic updates of one word.
+    memory_latency       That of one sector. The last of several KiB comes after `bulk_latency`, and later again by
+                         `queueing` times what their transfer takes. TMA adds `tma_latency`.
+    warp_product_share   The share of the tensor cores' peak that `mma.sync` reaches.
     """
 
     name: str
     chip: Chip
     sm_count: int
-    gigahertz: float
-    loaded_gigahertz: float
-    peak_terabytes: float
-    terabytes: float
-    read_terabytes: float
-    l2_bytes: int
-    l2_terabytes: float
-    l2_write_terabytes: float
     calibrated: bool = False
-    port_bytes: float = 60
-    port_write_bytes: float = 32
-    launch_microseconds: float = 4.5
+    gigahertz: float = 1.98
+    loaded_gigahertz: float = 1.72
+    sustained_gigahertz: float = 1.55
+    peak_terabytes: float = 3.35
+    one_way_terabytes: float = 3.25
+    terabytes: float = 3.03
+    memory_port_bytes: float = 36
+    l2_bytes: int = 50 * MIB
+    l2_terabytes: float = 7.8
+    l2_write_terabytes: float = 4.1
+    l2_atomic_terabytes: float = 2.2
+    dirty_bytes: float = 32e6
+    eviction_share: float = 0.45
+    launch_microseconds: float = 3.54
     next_launch_microseconds: float = 1.5
-    turnaround: float = 1000
-    block_interval: float = 150
-    atomic_interval: float = 2
-    l2_latency: float = 280
-    memory_latency: float = 650
-    tma_latency: float = 300  # beyond those
+    turnaround: float = 330
+    block_interval: float = 157
+    atomic_interval: float = 3.5
+    l2_latency: float = 283
+    memory_latency: float = 680
+    bulk_latency: float = 980
+    queueing: float = 0.25
+    tma_latency: float = 40
     shared_latency: float = 29
-    shuffle_latency: float = 26
-    barrier_latency: float = 30
-    arithmetic_latency: float = 4
-    product_latency: float = 90
-    warp_product_share: float = 0.62  # of the tensor cores' peak that `mma.sync` reaches
+    shuffle_latency: float = 25
+    barrier_latency: float = 29
+    arithmetic_latency: float = 4.6
+    product_latency: float = 130
+    warp_product_share: float = 0.665
 
     def __str__(self) -> str:
         return self.name
 
 
-_H100 = Card("H100", CHIPS["sm_90a"], 132, 1.98, 1.7, 3.35, 3.0, 3.1, 50 * MIB, 5.5, 3.5, calibrated=False)
+_H100 = Card("H100", CHIPS["sm_90a"], 132, calibrated=True)
 
 
 def _from_data_sheet(name: str, chip: str, gigahertz: float, terabytes: float, l2_mib: int, sm_count: int = 0) -> Card:
@@ -74,12 +82,15 @@ def _from_data_sheet(name: str, chip: str, gigahertz: float, terabytes: float, l
         calibrated=False,
         gigahertz=gigahertz,
         loaded_gigahertz=_H100.loaded_gigahertz * clock if is_hopper else gigahertz,
+        sustained_gigahertz=_H100.sustained_gigahertz * clock if is_hopper else gigahertz,
         peak_terabytes=terabytes,
         terabytes=_H100.terabytes * memory,
-        read_terabytes=_H100.read_terabytes * memory,
+        one_way_terabytes=_H100.one_way_terabytes * memory,
         l2_bytes=l2_mib * MIB,
         l2_terabytes=max(_H100.l2_terabytes * cache, terabytes),
         l2_write_terabytes=max(_H100.l2_write_terabytes * cache, terabytes),
+        l2_atomic_terabytes=_H100.l2_atomic_terabytes * cache,
+        dirty_bytes=_H100.dirty_bytes * l2_mib * MIB / _H100.l2_bytes,
         warp_product_share=_H100.warp_product_share if is_hopper else 1,
     )
 
@@ -92,8 +103,8 @@ CARDS = {  # the first of each chip is its usual card
         _from_data_sheet("A100", "sm_80", 1.41, 2.04, 40),
         _from_data_sheet("RTX 3090", "sm_86", 1.7, 0.936, 6),
         _from_data_sheet("RTX 4090", "sm_89", 2.52, 1.008, 72),
-        _from_data_sheet("B200", "sm_100", 1.965, 8.0, 126),
-        _from_data_sheet("RTX 5090", "sm_120", 2.41, 1.792, 96),
+        _from_data_sheet("B200", "sm_100a", 1.965, 8.0, 126),
+        _from_data_sheet("RTX 5090", "sm_120a", 2.41, 1.792, 96),
         _from_data_sheet("MI250X", "gfx90a", 1.7, 1.638, 8),
         _from_data_sheet("MI300X", "gfx942", 2.1, 5.3, 256),
     )

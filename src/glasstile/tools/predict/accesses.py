@@ -30,7 +30,7 @@ class Access:
 
     passes        Cycles of the L1 and shared memory's data path, against `ideal_passes` without bank conflicts.
     sectors       Those that its lanes touch, against `ideal_sectors` if their bytes were adjacent.
-    l2_bytes      What goes to or from L2. Loads share the sectors that L1 holds.
+    l2_bytes      What goes to or from L2. Loads share the sectors that L1 holds. The share `fresh` is new to the block.
     lanes         Those that are active; `distinct` is their share that has an address of its own, in a whole block.
     wave_share    The share of its requests, by the blocks of a wave, that has an address of its own.
     memory_share  The share of `l2_bytes` that goes on to the card's memory.
@@ -48,6 +48,7 @@ class Access:
     sectors: float = 0
     ideal_sectors: float = 0
     l2_bytes: float = 0
+    fresh: float = 1
     lanes: float = 0
     distinct: float = 1
     wave_share: float = 1
@@ -139,6 +140,11 @@ def _lines(addresses: Array, active: Array) -> Array:
     return (np.diff(lines, axis=-1, prepend=-1) > 0).sum(-1)
 
 
+def _fetched_bytes(sectors: float, lines: float) -> float:
+    """A lone sector of a line costs as much as two, in L2 and in memory."""
+    return max(sectors, 2 * lines) * banks.SECTOR_BYTES
+
+
 class Counter:
     """Sums the costs of accesses over a survey of one block's threads. `finish` turns them into averages."""
 
@@ -184,12 +190,16 @@ class Counter:
         for access, parts in self._touched.items():
             addresses = np.unique(np.concatenate(parts))
             access.distinct = len(addresses) / access.lanes
-            access.l2_bytes = access.sectors * banks.SECTOR_BYTES
-            bypasses = ir.is_call(access.stmt, CpAsync) and access.width_bytes == 16
-            if access.is_global and access.mode is ir.Mode.READ and not bypasses:
-                own, held = np.unique(addresses // banks.SECTOR_BYTES), in_l1.get(access.root, addresses[:0])
-                access.l2_bytes = len(np.setdiff1d(own, held, assume_unique=True)) * banks.SECTOR_BYTES
-                in_l1[access.root] = own
+            if access.is_global:
+                own = np.unique(addresses // banks.SECTOR_BYTES)
+                access.l2_bytes = _fetched_bytes(access.sectors, access.passes)
+                if access.mode is ir.Mode.READ and not (ir.is_call(access.stmt, CpAsync) and access.width_bytes == 16):
+                    held = in_l1.get(access.root, own[:0])
+                    own, in_l1[access.root] = np.setdiff1d(own, held, assume_unique=True), np.union1d(own, held)
+                    access.l2_bytes = 0
+                new_bytes = _fetched_bytes(len(own), len(np.unique(own * banks.SECTOR_BYTES // LINE_BYTES)))
+                access.l2_bytes = max(access.l2_bytes, new_bytes)
+                access.fresh = new_bytes / access.l2_bytes if new_bytes else 1
             for name in ("passes", "ideal_passes", "sectors", "ideal_sectors", "l2_bytes", "lanes"):
                 setattr(access, name, getattr(access, name) / self._requests[access])
 
@@ -209,4 +219,4 @@ def note_sharing(access: Access, values: Values, weight: Array) -> None:
     place = np.broadcast_to(place, np.broadcast_shapes(np.shape(place), weight.shape))
     rows = np.sort(np.where(active, place, np.iinfo(np.int64).min).reshape(-1, weight.shape[-1]), axis=-1)
     own = (rows[:, 1:] != rows[:, :-1]).sum() + (rows[:, 0] != np.iinfo(np.int64).min).sum()
-    access.wave_share = own / np.broadcast_to(active, place.shape).sum()
+    access.wave_share = float(own / np.broadcast_to(active, place.shape).sum())

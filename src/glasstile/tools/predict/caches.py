@@ -30,15 +30,22 @@ class Traffic(NamedTuple):
 
     @staticmethod
     def of(requests: Mapping[Access, float], sizes: Mapping[ir.Buffer, int], card: Card) -> Traffic:
-        l2, memory = [0.0, 0.0], [0.0, 0.0]  # read, and written
+        l2_bytes, l2_us, memory = 0.0, [0.0, 0.0], [0.0, 0.0]  # read, and written
         for access, count in requests.items():
-            is_written = access.mode is not ir.Mode.READ
-            l2[is_written] += count * access.l2_bytes
-            memory[is_written] += count * access.l2_bytes * access.memory_share
-        mixed = 2 * min(memory)
-        memory_us = (mixed / card.terabytes + (sum(memory) - mixed) / card.read_terabytes) / 1e6
-        l2_us = max(l2[0] / card.l2_terabytes, l2[1] / card.l2_write_terabytes) / 1e6
-        return Traffic(sum(memory), sum(l2), min(sum(memory), sum(sizes.values())), memory_us, l2_us)
+            is_written, moved = access.mode is not ir.Mode.READ, count * access.l2_bytes
+            l2_bytes += moved
+            l2_us[is_written] += moved / l2_terabytes(access.mode, card) / 1e6
+            memory[is_written] += moved * access.memory_share
+            memory[0] += moved * access.memory_share * (access.mode is ir.Mode.ATOMIC)
+        (read, written), total, mixed = memory, sum(memory), 2 * min(memory)
+        evicted = min(card.eviction_share * read, card.dirty_bytes) * max(read - written, 0) / max(total, 1)
+        memory_us = (mixed / card.terabytes + (total - mixed + evicted) / card.one_way_terabytes) / 1e6
+        return Traffic(total, l2_bytes, min(total, sum(sizes.values())), memory_us, max(l2_us))
+
+
+def l2_terabytes(mode: ir.Mode, card: Card) -> float:
+    rates = {ir.Mode.READ: card.l2_terabytes, ir.Mode.WRITE: card.l2_write_terabytes}
+    return rates.get(mode, card.l2_atomic_terabytes)
 
 
 def _missing(distance_bytes: float, card: Card) -> float:
@@ -59,7 +66,7 @@ def set_memory_shares(
     """`requests` counts those of the whole launch, and `warm` names the tensors that an earlier one left in L2."""
     groups: dict[tuple[ir.Buffer, bool], dict[Access, float]] = {}  # the bytes that each wave wants, summed
     for access, count in requests.items():
-        wanted = count * access.l2_bytes * access.wave_share
+        wanted = count * access.l2_bytes * access.fresh * access.wave_share
         groups.setdefault((access.root, access.mode is ir.Mode.READ), {})[access] = wanted
     of_a_wave = 0.0
     for (root, _), wanted_by in groups.items():
@@ -72,4 +79,4 @@ def set_memory_shares(
         fetched = min(wanted, size) * (not is_read or root.name not in warm)
         fetched += max(wanted - size, 0) * _missing(distance, card)
         for access in wanted_by:
-            access.memory_share = access.wave_share * fetched / wanted if wanted else 0
+            access.memory_share = access.fresh * access.wave_share * fetched / wanted if wanted else 0

@@ -98,8 +98,7 @@ class Counts(dict[ir.Stmt, Count]):
                     count.special += share * special
                     count.excess += share * (issued - 1) * (issued > 3 or node.dtype == ir.FLOAT64)
             seen = seen | {node for node in nodes if not node.buffers}
-            for effect in ir.own_effects(stmt) if self.in_memory else ():
-                count.local += (effect.buffer.root in self.in_memory) * (ir.as_int(ir.as_expr((effect.extents or (1,))[-1])) or 1)
+            count.local = sum(each.buffer.root in self.in_memory for each in ir.own_effects(stmt))
             count.issued += count.local
             inner = (*loops, (stmt, {stmt.var, *ir.roots_written(stmt)})) if isinstance(stmt, ir.For) else loops
             for nested in ir.bodies(stmt):

@@ -34,6 +34,8 @@ _OF_BLOCKS = Sampling(lambda loop: 64 if loop.over_blocks else 32, True, 2**17)
 _OF_A_WAVE = Sampling(lambda loop: 1 if loop.over_blocks else 4, False, 2**14)
 _BINDS = 0.6  # the share of the time for which a resource must be busy to be called the bound
 _L1_AND_SHARED_BYTES = 256 * KIB
+_BULK_BYTES = 8 * KIB
+_BRIEF_US, _LONG_US = 170, 700  # the kernels whose clocks are `loaded_gigahertz` and `sustained_gigahertz`
 _PIPES = ("issue", "special", "passes", "tensor")
 
 
@@ -204,7 +206,7 @@ class Launch:
         code_size = sum(work.code_size for work in works)
         for work in works if usage.stack_bytes and code_size else ():
             spills = warps * usage.spill_bytes / 2 * work.code_size / code_size  # a store and a load for each word
-            beyond = (spills + work.local) * missing * 4 * chip.warp_size / self.card.port_write_bytes
+            beyond = (spills + work.local) * missing * 4 * chip.warp_size / chip.rates.load_bytes
             work.issue += spills * chip.warp_size / chip.rates.operations
             work.passes += spills + beyond
             work.alone += spills + beyond
@@ -227,19 +229,21 @@ class Launch:
         l2_bytes = sum(count * each.l2_bytes for each, count in requests.items())
         memory_bytes = sum(count * each.l2_bytes * each.memory_share for each, count in requests.items())
         per_cycle = 1000 / gigahertz / busy  # bytes for this multiprocessor, for each terabyte a second
-        own, shared = (card.port_bytes, card.l2_terabytes) if is_load else (card.port_write_bytes, card.l2_write_terabytes)
         first = next(iter(requests))
         fanout = max(getattr(getattr(first.stmt, "instruction", None), "multicast", 0).bit_count(), 1)
-        port = l2_bytes * max(fanout / own, 1 / (shared * per_cycle))
+        own = fanout / card.chip.rates.load_bytes
+        port = l2_bytes * max(own, 1 / (caches.l2_terabytes(transfer.mode, card) * per_cycle))
+        memory = memory_bytes / min(bandwidth * per_cycle, card.memory_port_bytes)
         if not is_load:
-            return Flow(port, memory_bytes / (bandwidth * per_cycle), 0)
+            return Flow(port, memory, 0)
         touched = sum(count * each.sectors * SECTOR_BYTES for each, count in requests.items()) or l2_bytes or 1
         beyond_l1 = min(l2_bytes / touched * max(sum(requests.values()) / steps.SCHEDULERS, 1), 1)
-        beyond_l2 = max(each.memory_share / each.wave_share for each in requests if each.l2_bytes or not l2_bytes)
-        latency = card.l2_latency + beyond_l2 * (card.memory_latency - card.l2_latency)
+        beyond_l2 = max(x.memory_share / x.fresh / x.wave_share for x in requests if x.l2_bytes or not l2_bytes)
+        far = card.memory_latency + min(l2_bytes / _BULK_BYTES, 1) * (card.bulk_latency - card.memory_latency)
+        latency = card.l2_latency + beyond_l2 * (far - card.l2_latency)
         latency = card.shared_latency + beyond_l1 * (latency - card.shared_latency)
-        latency = (latency + card.tma_latency * (first.tensor_map is not None)) * transfer.rounds
-        return Flow(port, memory_bytes / (bandwidth * per_cycle), latency / (2 if transfer.loc in relief.hidden else 1))
+        latency = (latency + card.tma_latency * (first.tensor_map is not None)) * transfer.rounds + card.queueing * memory
+        return Flow(port, memory, latency / (2 if transfer.loc in relief.hidden else 1))
 
     def _effort(self, step: Step) -> float:
         """Return a step's share of the work, in cycles of whatever it uses."""
@@ -248,7 +252,7 @@ class Launch:
         transfer = step if isinstance(step, Transfer) else getattr(step, "transfer", None)
         requests = transfer.requests.items() if transfer else ()
         is_timed = isinstance(step, Transfer) or getattr(step, "lanes", 0) > 0
-        return is_timed + sum(count * each.l2_bytes for each, count in requests) / self.card.port_bytes
+        return is_timed + sum(count * each.l2_bytes for each, count in requests) / self.card.chip.rates.load_bytes
 
     def predict(self, relief: Relief = Relief()) -> LaunchPrediction:  # noqa: B008
         card, code = self.card, self._relieved(relief)
@@ -274,8 +278,7 @@ class Launch:
         cycles = {pipe: sum(n * getattr(s, pipe) for s, n in totals.items() if isinstance(s, Work)) for pipe in _PIPES}
         traffic = caches.Traffic.of(requests, sizes, card)
         floor_us = max(traffic.memory_us, traffic.l2_us, self._contention_us(requests, sizes))
-        tensor_us = cycles["tensor"] / card.sm_count / card.gigahertz / 1000
-        at_first = self._clock(tensor_us / max(floor_us, max(cycles.values()) / busy / card.gigahertz / 1000, 1e-9))
+        at_first = self._clock(cycles["tensor"], max(floor_us * 1000 * card.gigahertz, max(cycles.values()) / busy))
         bandwidth = traffic.memory_bytes / max(traffic.memory_us, 1e-9) / 1e6 or card.terabytes
         flows = {each: self._flow(each, busy, bandwidth, at_first, relief) for each in transfers}
 
@@ -286,8 +289,8 @@ class Launch:
         spent = outcome.cycles
         if outcome.is_cut or relief.balanced or self.blocks > _MOST_BLOCKS:
             spent += (most - outcome.work) * outcome.pace
-        gigahertz = self._clock(cycles["tensor"] / card.sm_count / max(spent, 1))
-        running_us = max(spent / gigahertz / 1000, floor_us)
+        gigahertz = self._clock(cycles["tensor"], spent)
+        running_us = float(max(spent / gigahertz / 1000, floor_us))
         microseconds = running_us + card.launch_microseconds
 
         all_cycles = microseconds * 1000 * card.gigahertz * card.sm_count
@@ -319,8 +322,12 @@ class Launch:
             {loc: waited / max(outcome.cycles * actors, 1) for loc, waited in outcome.waits.items()},
         )
 
-    def _clock(self, tensor_share: float) -> float:
-        return self.card.gigahertz - min(tensor_share, 1) * (self.card.gigahertz - self.card.loaded_gigahertz)
+    def _clock(self, tensor_cycles: float, cycles: float) -> float:
+        """Return the clock of a launch of `cycles`, given those of the tensor cores of all the multiprocessors."""
+        card, share = self.card, min(tensor_cycles / self.card.sm_count / max(cycles, 1), 1)
+        ends = card.loaded_gigahertz, card.sustained_gigahertz
+        loaded = float(np.interp(cycles / card.loaded_gigahertz / 1000, (_BRIEF_US, _LONG_US), ends))
+        return card.gigahertz - share * (card.gigahertz - loaded)
 
     def _contention_us(self, requests: Mapping[Access, float], sizes: Mapping[ir.Buffer, int]) -> float:
         """Return the time that L2 takes over the atomics on the most contended word."""
