@@ -74,7 +74,12 @@ RATE(integer_division, int, (x + 1000 * i) / y)
 KERNEL stream(const uint4 *from, uint4 *into, u64 mask, int reads, int writes) {
     uint4 v[4] = {};
     u64 first = blockIdx.x * 1024ull + threadIdx.x;
-    for (int j = 0; j < 4; j++) v[j] = reads ? __ldcg(from + (first + 256 * j & mask)) : make_uint4(first, j, mask, 1);
+    for (int j = 0; j < 4; j++) {
+        const uint4 *at = from + (first + 256 * j & mask);
+        v[j] = make_uint4(first, j, mask, 1);
+        if (reads == 1) v[j] = __ldcg(at);
+    }
+    if (reads == 2) for (int j = 0; j < 4; j++) v[j] = __ldcs(from + (first + 256 * j & mask));  // evict-first
     for (int j = 0; j < 4; j++)
         if (writes || (v[j].x ^ v[j].y ^ v[j].z ^ v[j].w) == 0x12345678 && v[j].x == 7) into[first + 256 * j & mask] = v[j];
 }
@@ -99,14 +104,15 @@ KERNEL hits(const unsigned *data, int stride, int together, int zero, unsigned *
     sink[threadIdx.x] = total;
 }
 
-// The copy engine keeps `slots` loads of `size` bytes in flight.
-KERNEL ring(const char *from, u64 mask, int size, int slots, int trips, u64 *cycles) {
+// The copy engine keeps `slots` loads of `size` bytes in flight. Each group of `sharing` blocks reads the same.
+KERNEL ring(const char *from, u64 mask, int size, int slots, int trips, int sharing, u64 *cycles) {
     __shared__ u64 full[16];
+    int own = blockIdx.x % (gridDim.x / sharing);
     initialise(full, slots);
     TIMED(for (int trip = 0, slot = 0, phase = 1; trip < trips + slots; trip++) {
         wait(full + slot, phase);
         if (trip < trips)
-            fetch(pool + slot * size, from + (((u64)trip * gridDim.x + blockIdx.x) * size & mask), size, full + slot);
+            fetch(pool + slot * size, from + (((u64)trip * gridDim.x + own) * size & mask), size, full + slot);
         if (++slot == slots) slot = 0, phase ^= 1;
     });
 }
@@ -131,7 +137,7 @@ KERNEL warp_products(const uint4 *random, int trips, float *sink, u64 *cycles) {
 }
 
 // In each trip a warpgroup issues four products of 64 x N x 16, and then either leaves them in flight or waits and
-// pauses. Meanwhile the copy engine loads `size` bytes from L2. measure_card.py defines `wgmma` for each N.
+// pauses. Meanwhile the copy engine loads `size` bytes from L2 over the operands. measure_card.py defines `wgmma` for each N.
 template <int N, bool InRegisters> __device__ void wgmma(float (&d)[N / 2], uint4 a, u64 a_tile, u64 b_tile);
 
 template <int N, bool InRegisters>
@@ -146,7 +152,7 @@ __device__ void products(const uint4 *random, int trips, int drains, int pause, 
     __builtin_assume(trips > 0);
     _Pragma("unroll") for (int j = 0; j < N / 2; j++) asm volatile("" : "+f"(d[j]) :: "memory");
     TIMED(_Pragma("unroll 1") for (int trip = 0; trip < trips; trip++) {
-        unsigned base = (shared(pool) + 1023 & ~1023) + trip % 2 * 40 * 1024;
+        unsigned base = (shared(pool) + 1023 & ~1023) + (size ? 48 + trip % 4 * 32 : trip % 2 * 40) * 1024;
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         _Pragma("unroll") for (int k = 0; k < 4; k++)
             wgmma<N, InRegisters>(d, a, swizzled | (base + threadIdx.x / 128 * 8192 + 32 * k) >> 4,

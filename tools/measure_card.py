@@ -63,20 +63,26 @@ class Bench:
         self.random = (normal.view(np.uint32) >> 16).astype(np.uint16)  # 1 GiB of bfloat16
         self.spare = cupy.zeros_like(self.random)
 
-    def run(self, name, kernel, blocks, threads, *args, shared=0, runs=7):
+    def run(self, name, kernel, blocks, threads, *args, shared=0, runs=7, launches=1):
         function = self.module.get_function(kernel)
         driver = self.device.driver
         driver.call("FuncSetAttribute", c_void_p(function.ptr), driver.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
         args = tuple(np.int32(each) if isinstance(each, int) else each for each in args)
         self.cycles.fill(0)
         effort = Effort(warmup_runs=max(runs // 4, 1), measure_runs=runs)
-        times = device_times(lambda: function((blocks,), (threads,), args, shared), self.device, 0, effort)
+
+        def launch():
+            for _ in range(launches):
+                function((blocks,), (threads,), args, shared)
+
+        times = device_times(launch, self.device, 0, effort)
         self.readings[name] = (round(1e3 * statistics.median(times), 3), int(self.cycles.get()[0]))
         print(f"{name:44} {self.readings[name][0]:10.2f} us {self.readings[name][1]:10} cycles", flush=True)
 
 
 def launches(bench, sms):
     bench.run("launch", "nothing", sms, 128, runs=50)
+    bench.run("three launches", "nothing", sms, 128, runs=50, launches=3)
     bench.run("launch with shared memory", "nothing", sms, 384, shared=MOST_SHARED, runs=50)
     for threads in (32, 128, 1024):
         bench.run(f"1000 empty blocks of {threads}", "nothing", 1000 * sms, threads)
@@ -96,7 +102,11 @@ def latencies(bench, _):
 
 
 def arithmetic(bench, sms):
-    for name, dtype in (*((each, np.float32) for each in FUNCTIONS), ("float64", float), ("integer_division", np.int32)):
+    for name, dtype in (
+        *((each, np.float32) for each in FUNCTIONS),
+        ("float64", float),
+        ("integer_division", np.int32),
+    ):
         data = bench.cupy.full(16 * KIB, 7 if dtype is np.int32 else 0.75, dtype)
         bench.run(f"rate {name}", f"rate_{name}", sms, 1024, data, bench.cycles, runs=3)
     bench.run("rate fma alone", "rate_fma", sms, 128, bench.cupy.ones(16 * KIB, np.float32), bench.cycles, runs=3)
@@ -107,6 +117,10 @@ def memory(bench, sms):
     for name, modes in (("read", (1, 0)), ("write", (0, 1)), ("copy", (1, 1))):
         for mib in (1, 4, 16, 32, 64, 128, 256, 1024):
             bench.run(f"{name} {mib} MiB", "stream", mib * 64, 256, bench.random, bench.spare, everything, *modes)
+            if name == "read":
+                bench.run(
+                    f"evict-first {mib} MiB", "stream", mib * 64, 256, bench.random, bench.spare, everything, 2, 0
+                )
         bench.run(f"{name} 1024 MiB in L2", "stream", 1024 * 64, 256, bench.random, bench.spare, cached, *modes)
     for mode, name in enumerate(("load", "store", "atomic")):
         for stride in (1, 8, 32):
@@ -121,9 +135,12 @@ def memory(bench, sms):
         for blocks in (sms // 4, sms // 2, sms):
             for size, slots in ((1, 1), (8, 1), (16, 1), (32, 1), (16, 2), (16, 3), (16, 4), (16, 8)):
                 trips = 4096 if size == 1 and where == "L2" else 1024 if where == "L2" else 192
-                args = (bench.random, np.uint64(span - 1), size * KIB, slots, trips, bench.cycles)
+                args = (bench.random, np.uint64(span - 1), size * KIB, slots, trips, 1, bench.cycles)
                 name = f"ring {slots} x {size} KiB from {where} on {blocks}"
                 bench.run(name, "ring", blocks, 1, *args, shared=128 * KIB, runs=3)
+    for blocks, sharing in ((sms // 4, 1), (sms, 1), (sms, 2), (sms, 4), (sms, 12), (sms, 33), (sms, sms)):
+        args = (bench.random, np.uint64(16 * MIB - 1), 64 * KIB, 3, 256, sharing, bench.cycles)
+        bench.run(f"shared by {sharing} of {blocks}", "ring", blocks, 1, *args, shared=192 * KIB, runs=3)
 
 
 def products(bench, sms):
@@ -135,14 +152,9 @@ def products(bench, sms):
     for n, in_registers in PRODUCTS:
         for groups, drains in ((1, 0), (2, 0), (1, 1)):
             run(n, in_registers, groups, 512, drains)
-    for trips in (4, 64, 256, 1024):
-        for size in (0, 32):
-            run(256, False, 2, trips, size=size, runs=60)
-    for pause in (700, 1500, 3500):
-        run(256, False, 2, 256, 1, pause, 32, runs=60)
-    run(256, False, 2, 256, size=32, blocks=sms // 2, runs=60)
-    run(128, False, 2, 512, size=16, runs=60)
-    run(128, False, 2, 512, size=32, runs=60)
+    for trips in (4, 64, 256, 1024):  # each for a quarter of a second, in which the power settles
+        run(256, False, 2, trips, size=32, runs=min(250_000 // (trips * 2 // 3 + 100), 1000))
+    run(256, False, 2, 256, 1, 1500, 32, runs=500)
     for threads in (128, 512):
         bench.run(f"mma {threads}", "warp_products", sms, threads, bench.random, 2048, bench.sink, bench.cycles)
 

@@ -1,4 +1,4 @@
-"""Kernels with one slowness each. `PLANTED` maps the code that `explain` should give first to the slow and the fixed one."""
+"""Kernels with one slowness each. `PLANTED` maps the code of its finding to the slow kernel and the fixed one."""
 
 import glasstile.language as T
 
@@ -142,14 +142,23 @@ PLANTED = {
     "bank-conflicts": (lambda: scored(32), lambda: scored(33)),
     "spills": (lambda: smoothed(6), lambda: smoothed(2)),
     "local-memory": (lambda: looked_up(True), lambda: looked_up(False)),
-    "ragged-wave": (lambda: matmul(2176, 2048, 4096, 128, 256, 3, 256), lambda: matmul(2176, 2048, 4096, 128, 128, 3, 256)),
+    "ragged-wave": (
+        lambda: matmul(2176, 2048, 4096, 128, 256, 3, 256),
+        lambda: matmul(2176, 2048, 4096, 128, 128, 3, 256),
+    ),
     "too-few-blocks": (lambda: added(16), lambda: added(8192)),
-    "too-few-stages": (lambda: matmul(4096, 4096, 2048, 128, 256, 1, 256, tk=256), lambda: matmul(4096, 4096, 2048, 128, 256, 3, 256)),
+    "too-few-stages": (
+        lambda: matmul(4096, 4096, 2048, 128, 256, 1, 256, tk=256),
+        lambda: matmul(4096, 4096, 2048, 128, 256, 3, 256),
+    ),
     "narrow-access": (
         lambda: matmul(2048, 2048, 2047, 128, 128, 3, 256),
         lambda: matmul(2048, 2048, 2047, 128, 128, 3, 256, row=2048),
     ),
-    "small-tiles": (lambda: matmul(4096, 4096, 4096, 64, 32, 4, 128), lambda: matmul(4096, 4096, 4096, 128, 256, 4, 256)),
+    "small-tiles": (
+        lambda: matmul(4096, 4096, 4096, 64, 32, 4, 128),
+        lambda: matmul(4096, 4096, 4096, 128, 256, 4, 256),
+    ),
     "contended-atomics": (lambda: summed(True), lambda: summed(False)),
     "slow-math": (lambda: curved(True), lambda: curved(False)),
 }

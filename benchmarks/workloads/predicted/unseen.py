@@ -54,7 +54,10 @@ def sigmoid_attention(tq, tk, threads, heads=48, length=2048, width=64):
 
     @T.prim_func
     def main(
-        Q: T.Tensor(shape, "float16"), K: T.Tensor(shape, "float16"), V: T.Tensor(shape, "float16"), Y: T.Tensor(shape, "float16")
+        Q: T.Tensor(shape, "float16"),
+        K: T.Tensor(shape, "float16"),
+        V: T.Tensor(shape, "float16"),
+        Y: T.Tensor(shape, "float16"),
     ):
         with T.Kernel(length // tq, heads, threads=threads) as (band, head):
             q = T.alloc_shared((tq, width), "float16")
@@ -125,7 +128,9 @@ def blurred(tm, tn, threads, side=6144):
 def distances(tm, tn, threads, points=4096, width=64):
     @T.prim_func
     def main(
-        A: T.Tensor((width, points), "float32"), B: T.Tensor((width, points), "float32"), D: T.Tensor((points, points), "float32")
+        A: T.Tensor((width, points), "float32"),
+        B: T.Tensor((width, points), "float32"),
+        D: T.Tensor((points, points), "float32"),
     ):
         with T.Kernel(points // tn, points // tm, threads=threads) as (x, y):
             a, b = T.alloc_shared((width, tm), "float32"), T.alloc_shared((width, tn), "float32")
@@ -160,9 +165,18 @@ def _each(kernel, *tilings):
 
 UNSEEN = {
     "gated product": _each(gated, (128, 128, 3, 256), (128, 64, 4, 128), (64, 64, 2, 128)),
-    "int8 product": _each(partial(product, 4096, 3072, 8192, "int8"), (128, 256, 128, 3, 256), (128, 128, 128, 4, 128), (64, 64, 64, 3, 128)),
-    "small product": _each(partial(product, 768, 768, 3072, "float16"), (128, 128, 64, 3, 128), (64, 64, 64, 4, 128), (32, 32, 64, 2, 64)),
-    "thin product": _each(partial(product, 65536, 64, 512, "float16"), (128, 64, 64, 3, 128), (256, 64, 32, 2, 256), (32, 64, 32, 2, 128)),
+    "int8 product": _each(
+        partial(product, 4096, 3072, 8192, "int8"),
+        (128, 256, 128, 3, 256),
+        (128, 128, 128, 4, 128),
+        (64, 64, 64, 3, 128),
+    ),
+    "small product": _each(
+        partial(product, 768, 768, 3072, "float16"), (128, 128, 64, 3, 128), (64, 64, 64, 4, 128), (32, 32, 64, 2, 64)
+    ),
+    "thin product": _each(
+        partial(product, 65536, 64, 512, "float16"), (128, 64, 64, 3, 128), (256, 64, 32, 2, 256), (32, 64, 32, 2, 128)
+    ),
     "sigmoid attention": _each(sigmoid_attention, (128, 128, 256), (64, 64, 128), (128, 32, 128)),
     "residual norm": _each(normalised, (1, 128), (4, 256), (8, 128)),
     "column sums": _each(column_sums, (64, 32, 256), (16, 64, 128), (8, 256, 256)),

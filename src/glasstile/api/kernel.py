@@ -14,9 +14,9 @@ from glasstile.language.tracer.absent import lacking
 
 if TYPE_CHECKING:
     from glasstile.tools.inspect.traffic import Traffic
-    from glasstile.tools.timeline.events import Timeline
     from glasstile.tools.predict.findings import Explanation
     from glasstile.tools.predict.prediction import Prediction
+    from glasstile.tools.timeline.events import Timeline
 
 
 _Path = str | os.PathLike[str]
@@ -62,8 +62,9 @@ class JITKernel(CompiledKernel):
         from glasstile.tools.timeline import sources
 
         return sources.timeline(self, args, named, sources.sampling(blocks, events, each_line))
+
     def predict(self, /, *args: Any, device: str | None = None, **named: Any) -> Prediction:
-        """The time on a card, its bound and its share of the peak, by a model. Give arguments, or only sizes by name."""
+        """The time on a card, its bound and its share of the peak, by a model. Give arguments, or sizes by name."""
         from glasstile.tools.predict import prediction
 
         return prediction.predict(self, args, named, device)

@@ -43,5 +43,7 @@ def summarise(subject: str, best: Trial, trials: Sequence[Trial], unpredicted: s
         headline = f"took the first that compiles of {searched}: {best}"
     else:
         headline = f"tuned {searched}: {best}, which says nothing about a GPU"
-    notes = best.prediction.caveats if best.prediction else [f"no time was predicted: {unpredicted}"] * bool(unpredicted)
+    notes = (
+        best.prediction.caveats if best.prediction else [f"no time was predicted: {unpredicted}"] * bool(unpredicted)
+    )
     notice("\n  ".join([headline, *notes, *dropped_lines(trials)]))

@@ -41,8 +41,8 @@ class Trial:
     def __str__(self) -> str:
         if self.status != "ok":
             return f"{show(self.config)}: {self.status}: {self.reason.strip().splitlines()[0]}"
-        times = ["not timed" if self.latency is None else self.latency.labelled()]
-        return f"{show(self.config)}: {', '.join(times + [self.prediction.labelled()] if self.prediction else times)}"
+        timed = "not timed" if self.latency is None else self.latency.labelled()
+        return f"{show(self.config)}: {timed}" + (f", {self.prediction.labelled()}" if self.prediction else "")
 
 
 def show(values: dict[str, Any]) -> str:

@@ -76,7 +76,9 @@ def _unfit(error: Exception) -> Outcome:
 
 
 def _pruned(outcome: Outcome) -> Outcome:
-    return replace(outcome, status="pruned", reason=outcome.prediction.labelled() if outcome.prediction else "not tried")
+    return replace(
+        outcome, status="pruned", reason=outcome.prediction.labelled() if outcome.prediction else "not tried"
+    )
 
 
 def _fastest_first(indices: Sequence[int], outcomes: Mapping[int, Outcome]) -> list[int]:

@@ -150,7 +150,9 @@ def explain(
         try:
             print(findings.explain(subject.compile(target), (), subject.sizes, device))
         except ArgumentError as problem:
-            raise Error(loading.USAGE, problem.message, *problem.locations, notes=problem.notes, fix=problem.fix) from None
+            raise Error(
+                loading.USAGE, problem.message, *problem.locations, notes=problem.notes, fix=problem.fix
+            ) from None
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The cards whose speed can be predicted. A chip says what a multiprocessor does in a cycle, and a card says the rest."""
+"""The cards whose speed can be predicted. A chip has a multiprocessor's rates, and a card has all the rest."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Card:
     atomic_interval      The least between two atomic updates of one word.
     memory_latency       That of one sector. The last of several KiB comes after `bulk_latency`, and later again by
                          `queueing` times what their transfer takes. TMA adds `tma_latency`.
+    lone_issue           The cycles for each instruction of a warp that has its scheduler to itself.
     warp_product_share   The share of the tensor cores' peak that `mma.sync` reaches.
     """
 
@@ -59,6 +60,7 @@ class Card:
     shuffle_latency: float = 25
     barrier_latency: float = 29
     arithmetic_latency: float = 4.6
+    lone_issue: float = 1.4
     product_latency: float = 130
     warp_product_share: float = 0.665
 
@@ -131,7 +133,9 @@ def usual_card(chip: Chip) -> Card:
     """A chip that has no card here borrows the rates of the nearest earlier one."""
     if found := next((card for card in CARDS.values() if is_chip_of(card, chip)), None):
         return found
-    earlier = (each for each in CARDS.values() if each.chip.vendor == "nvidia" and each.chip.capability < chip.capability)
+    earlier = (
+        each for each in CARDS.values() if each.chip.vendor == "nvidia" and each.chip.capability < chip.capability
+    )
     nearest = max(earlier, key=lambda card: card.chip.capability)
     return replace(nearest, name=f"card with {chip}", chip=chip, sm_count=chip.sm_count, calibrated=False)
 

@@ -214,7 +214,9 @@ def note_sharing(access: Access, values: Values, weight: Array) -> None:
         for index, extent, side in zip(access.element.indices, tensor_map.extents, tensor_map.box):
             (start, is_guess), (end, _) = values(index), values(extent)
             place = place * 1_000_003 + start
-            inside = inside * (1 if is_guess else np.clip(np.minimum(start + side, end) - np.maximum(start, 0), 0, side) / side)
+            inside = inside * (
+                1 if is_guess else np.clip(np.minimum(start + side, end) - np.maximum(start, 0), 0, side) / side
+            )
         access.l2_bytes = access.width_bytes * float(np.average(np.broadcast_to(inside, weight.shape), weights=active))
     place = np.broadcast_to(place, np.broadcast_shapes(np.shape(place), weight.shape))
     rows = np.sort(np.where(active, place, np.iinfo(np.int64).min).reshape(-1, weight.shape[-1]), axis=-1)

@@ -1,4 +1,4 @@
-"""`kernel.explain`: what slows a kernel. Each suspect is taken out of the model in turn, and ranked by the time saved."""
+"""`kernel.explain`: what slows a kernel. Each suspect is taken out of the model in turn, to see what it costs."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _FIXES = {  # for the remarks whose message may hold none
 
 @dataclass(frozen=True)
 class Finding:
-    """`microseconds` is what the model predicts to be saved without it. `launch` counts the launches that run, from 0."""
+    """`microseconds` is what the model predicts to be saved without it. `launch` counts from 0."""
 
     code: str
     message: str
@@ -82,14 +82,16 @@ def _of_accesses(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspe
     accesses = _dearest(launch.accesses, predicted)
     if wasting := [each for each in accesses if each.sectors > _WASTEFUL * each.ideal_sectors]:
         worst = max(wasting, key=lambda each: each.sectors / each.ideal_sectors)
-        counts = f"{worst.sectors:.3g} sectors of {_names(wasting)} where {worst.ideal_sectors:.3g} would hold its bytes"
-        fix = "let neighbouring threads take neighbouring elements, as `T.Parallel` and `T.copy` do, in rows that start on 16 bytes"
+        counts = (
+            f"{worst.sectors:.3g} sectors of {_names(wasting)} where {worst.ideal_sectors:.3g} would hold its bytes"
+        )
+        fix = "give neighbouring threads neighbouring elements, as `T.Parallel` does, in rows that start on 16 bytes"
         places = _places(each.stmt.loc for each in wasting)
         yield _Suspect(Finding("wasted-sectors", f"a warp touches {counts}", places, fix), Relief(ideal=wasting))
     if clashing := [each for each in accesses if not each.is_global and each.passes > _WASTEFUL * each.ideal_passes]:
         ways = max(each.passes / each.ideal_passes for each in clashing)
         message = f"accesses to {_names(clashing)} have {ways:.3g}-way bank conflicts"
-        fix = "pad the rows so that a warp's lanes fall in different banks, or index the tile by row and column so that it is swizzled"
+        fix = "pad the rows, so that a warp's lanes fall in different banks, or let the lanes run along a row"
         places = _places(each.stmt.loc for each in clashing)
         yield _Suspect(Finding("bank-conflicts", message, places, fix), Relief(ideal=clashing))
     if atomics := [each for each in accesses if each.is_global and each.mode is ir.Mode.ATOMIC and each not in wasting]:
@@ -114,19 +116,23 @@ def _of_threads(launch: Launch, predicted: LaunchPrediction, build: Build) -> It
     usage, kernel = launch.usage, launch.kernel
     if arrays := launch.counts.in_memory:
         names = " and ".join(f"`{root.name}`" for root in arrays)
-        message = f"{names} is indexed at run time, so it lies in local memory: {usage.stack_bytes} bytes for each thread"
+        message = f"{names} is indexed at run time, so {usage.stack_bytes} bytes of each thread are in local memory"
         fix = "index it by constants, in a `T.unroll` loop, or keep it in shared memory"
         places = _places(stmt.loc for stmt in arrays.values())
         yield _Suspect(Finding("local-memory", message, places, fix), Relief(local=True))
     elif usage.spill_bytes or usage.stack_bytes:
         message = f"{max(usage.spill_bytes, usage.stack_bytes)} bytes of each thread do not fit its {usage.registers} registers"
-        fix = "use smaller tiles or more threads" + ", or ask for fewer blocks on a multiprocessor" * (kernel.min_blocks > 1)
+        fix = "use smaller tiles or more threads" + ", or ask for fewer blocks on a multiprocessor" * (
+            kernel.min_blocks > 1
+        )
         places = _spill_lines(build, launch) or (kernel.loc,)
         yield _Suspect(Finding("spills", message, places, fix), Relief(local=True))
     if dear := [stmt for stmt, count in launch.counts.items() if count.excess >= 2]:
         dear.sort(key=lambda stmt: -predicted.lines.get(stmt.loc, 0))
         message = "accurate functions, divisions or float64 take many instructions each"
-        fix = 'compute in float32 with "tl.enable_fast_math" or `T.__exp` and its like, and divide integers by constants'
+        fix = (
+            'compute in float32 with "tl.enable_fast_math" or `T.__exp` and its like, and divide integers by constants'
+        )
         yield _Suspect(Finding("slow-math", message, _places(stmt.loc for stmt in dear), fix), Relief(cheap=set(dear)))
 
 
@@ -138,7 +144,7 @@ def _of_grid(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspect]:
         fix = "give each block less: use smaller tiles, or split the longest loop over the grid and add the parts"
         yield _Suspect(Finding("too-few-blocks", message, where, fix), Relief(balanced=True))
     elif predicted.busy < (1 - _WORTH_SAYING) * sms:
-        message = f"{tiles:,} blocks make {tiles / slots:.2f} waves, and only {predicted.busy:.0f} of {sms} multiprocessors are busy on average"
+        message = f"{tiles:,} blocks make {tiles / slots:.2f} waves, which keep {predicted.busy:.0f} of {sms} SMs busy"
         fix = f"use smaller tiles, or ones that make the number of blocks just under a multiple of {sms}"
         yield _Suspect(Finding("ragged-wave", message, where, fix), Relief(balanced=True))
 
@@ -157,15 +163,19 @@ def _of_loads(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspect]
         loads = [each for each in loads if each.stmt.loc not in staged]
     if loads:
         message = f"the threads wait for {_names(loads)}, with too few bytes in flight to hide the latency"
-        fix = "load more at once in each thread, load ahead in a `T.Pipelined` loop, or let more blocks share a multiprocessor"
+        fix = "load more at once in each thread, load ahead in a `T.Pipelined` loop, or make more blocks resident"
         finding = Finding("exposed-latency", message, _places(each.stmt.loc for each in loads), fix)
         yield _Suspect(finding, Relief(hidden={each.stmt.loc for each in loads}))
     if (times := predicted.l2_bytes / max(predicted.unique_bytes, 1)) > 2:
         again = [each for each in launch.accesses if each.is_global and each.mode is ir.Mode.READ]
         again = [each for each in again if each.wave_share < 1] or again
-        message = f"the blocks fetch {_names(again)} again and again: {times:.0f} bytes from L2 for each byte of the tensors"
+        message = (
+            f"the blocks fetch {_names(again)} again and again: {times:.0f} bytes from L2 for each byte of the tensors"
+        )
         fix = "use larger tiles, so that each load serves more of the result"
-        yield _Suspect(Finding("small-tiles", message, _places(each.stmt.loc for each in again), fix), Relief(shared=again))
+        yield _Suspect(
+            Finding("small-tiles", message, _places(each.stmt.loc for each in again), fix), Relief(shared=again)
+        )
 
 
 def _lost(remark: Remark) -> Finding:
@@ -186,9 +196,13 @@ def _of_remarks(
             continue
         places = {where for each in alike for where in each.locations}
         for loop in ir.walk(launch.kernel.body) if code in _LATE_LOADS else ():
-            places |= {each.loc for each in ir.walk((loop,))} if isinstance(loop, ir.For) and loop.loc in places else set()
+            places |= (
+                {each.loc for each in ir.walk((loop,))} if isinstance(loop, ir.For) and loop.loc in places else set()
+            )
         if code in _LATE_LOADS + _NARROW:
-            narrow = [each for each in launch.accesses if each.stmt.loc in places and each.is_global and code in _NARROW]
+            narrow = [
+                each for each in launch.accesses if each.stmt.loc in places and each.is_global and code in _NARROW
+            ]
             cost = saving(Relief(ideal=narrow, hidden=places if code in _LATE_LOADS else ()))
         elif alike[0].topic in ("producer", "overlap", "persistent", "assembler"):
             cost = 0.0

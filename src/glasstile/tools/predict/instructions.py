@@ -57,11 +57,12 @@ def _is_in_registers(node: ir.Expr) -> bool:
     return isinstance(node, ir.Element | ir.Registers) and node.buffer.scope is ir.Scope.LOCAL
 
 
-def _operands(stmt: ir.Stmt) -> list[ir.Expr]:
-    """A store's place is given as an address, so that its indices are seen for what they are."""
+def _computed(stmt: ir.Stmt, seen: set[ir.Expr]) -> list[ir.Expr]:
+    """Return the nodes that a statement computes. The indices of registers are not among them."""
+    roots = [] if isinstance(stmt, ir.Assume) else ir.expressions(stmt)
     if isinstance(stmt, ir.Store):
-        return [ir.Address(stmt.buffer, stmt.indices), stmt.value]
-    return [] if isinstance(stmt, ir.Assume) else ir.expressions(stmt)
+        roots = [ir.Address(stmt.buffer, stmt.indices), stmt.value]
+    return ir.subexpressions(*roots, within=lambda node: node not in seen and not _is_in_registers(node))
 
 
 class Counts(dict[ir.Stmt, Count]):
@@ -87,8 +88,7 @@ class Counts(dict[ir.Stmt, Count]):
     def _count(self, body: ir.Body, loops: tuple[tuple[ir.For, set[Name]], ...], seen: set[ir.Expr]) -> None:
         for stmt in body:
             count = self[stmt] = _of_call(stmt.instruction) if isinstance(stmt, ir.Call) else Count()
-            roots = _operands(stmt)
-            nodes = ir.subexpressions(*roots, within=lambda node: node not in seen and not _is_in_registers(node))
+            nodes = _computed(stmt, seen)
             factors = {arg for node in nodes if getattr(node, "name", "") in ("add", "sub") for arg in node.args[:2]}
             for node in nodes:
                 if isinstance(node, ir.Op) and not (node.name == "mul" and node in factors):
@@ -100,7 +100,9 @@ class Counts(dict[ir.Stmt, Count]):
             seen = seen | {node for node in nodes if not node.buffers}
             count.local = sum(each.buffer.root in self.in_memory for each in ir.own_effects(stmt))
             count.issued += count.local
-            inner = (*loops, (stmt, {stmt.var, *ir.roots_written(stmt)})) if isinstance(stmt, ir.For) else loops
+            inner = loops
+            if isinstance(stmt, ir.For):
+                inner += ((stmt, {stmt.var, *ir.roots_written(stmt)}),)
             for nested in ir.bodies(stmt):
                 self._count(nested, inner, seen)
 

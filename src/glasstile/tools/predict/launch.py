@@ -28,10 +28,19 @@ from glasstile.tools.predict.steps import Signal, Step, Transfer, Work
 from glasstile.tools.predict.survey import ASSUMED_TRIPS, Sampling, Survey
 from glasstile.tools.predict.values import Dependences, Evaluator, Values
 
+
+def _is_over_blocks(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and stmt.over_blocks
+
+
+def _is_folded(loop: ir.For) -> bool:
+    return bool(loop.unroll) and not any(map(steps.is_signal, ir.walk(loop.body)))
+
+
 _MOST_BLOCKS = 2048  # that are surveyed
 _OF_THREADS = Sampling(lambda loop: 2 if loop.over_blocks else 64 if loop.unroll else 16, False, 2**16)
-_OF_BLOCKS = Sampling(lambda loop: 64 if loop.over_blocks else 32, True, 2**17)
-_OF_A_WAVE = Sampling(lambda loop: 1 if loop.over_blocks else 4, False, 2**14)
+_OF_BLOCKS = Sampling(lambda loop: 256 if loop.over_blocks else 1 if _is_folded(loop) else 16, True, 2**17)
+_OF_A_WAVE = Sampling(lambda loop: 1 if loop.over_blocks or loop.unroll else 4, False, 2**14)
 _BINDS = 0.6  # the share of the time for which a resource must be busy to be called the bound
 _L1_AND_SHARED_BYTES = 256 * KIB
 _BULK_BYTES = 8 * KIB
@@ -182,14 +191,18 @@ class Launch:
             return replace(each, issued=each.issued - spared, local=each.local * (not relief.local))
 
         copies = {stmt: [*map(copy, each)] for stmt, each in self._code.accesses.items()}
-        return replace(self._code, accesses=copies, counts={stmt: count(stmt, each) for stmt, each in self.counts.items()})
+        return replace(
+            self._code, accesses=copies, counts={stmt: count(stmt, each) for stmt, each in self.counts.items()}
+        )
 
     def _groups(self, code: steps.Code, relief: Relief) -> list[Group]:
         size, groups = self.card.chip.warp_size, []
         for warps in steps.warp_groups(code):
             built = steps.Builder(code, warps).steps
             inside = [step for step, _ in steps.walk(built)]
-            only_loads = any(isinstance(s, Signal) and s.transfer or isinstance(s, Transfer) and s.is_async for s in inside)
+            only_loads = any(
+                (isinstance(s, Signal) and s.transfer) or (isinstance(s, Transfer) and s.is_async) for s in inside
+            )
             only_loads &= bool(self.kernel.schedule) and not any(isinstance(s, Work) and s.tensor for s in inside)
             is_producer = only_loads and any(s.role == "producer" for loop in self.kernel.schedule for s in loop.steps)
             role = "producer" if is_producer else f"warps {warps[0]}-{warps[-1]}"
@@ -242,7 +255,9 @@ class Launch:
         far = card.memory_latency + min(l2_bytes / _BULK_BYTES, 1) * (card.bulk_latency - card.memory_latency)
         latency = card.l2_latency + beyond_l2 * (far - card.l2_latency)
         latency = card.shared_latency + beyond_l1 * (latency - card.shared_latency)
-        latency = (latency + card.tma_latency * (first.tensor_map is not None)) * transfer.rounds + card.queueing * memory
+        latency = (
+            latency + card.tma_latency * (first.tensor_map is not None)
+        ) * transfer.rounds + card.queueing * memory
         return Flow(port, memory, latency / (2 if transfer.loc in relief.hidden else 1))
 
     def _effort(self, step: Step) -> float:
@@ -254,7 +269,7 @@ class Launch:
         is_timed = isinstance(step, Transfer) or getattr(step, "lanes", 0) > 0
         return is_timed + sum(count * each.l2_bytes for each, count in requests) / self.card.chip.rates.load_bytes
 
-    def predict(self, relief: Relief = Relief()) -> LaunchPrediction:  # noqa: B008
+    def predict(self, relief: Relief = Relief()) -> LaunchPrediction:
         card, code = self.card, self._relieved(relief)
         groups = self._groups(code, relief)
         runs = {step: self._of_blocks.runs[arm] for group in groups for step, arm in steps.walk(group.steps)}
@@ -265,7 +280,7 @@ class Launch:
             for access, count in transfer.requests.items():
                 requests[access] += times * count
         sizes = {each.root: self._setting.sizes[each.root.name] for each in requests}
-        turns = (each.mean() for arm, each in self._of_blocks.runs.items() if arm and getattr(arm[0], "over_blocks", 0))
+        turns = (each.mean() for arm, each in self._of_blocks.runs.items() if arm and _is_over_blocks(arm[0]))
         tiles = self.blocks * float(max(turns, default=1))
         waves = tiles / (self.resident * card.sm_count)
         caches.keep_small_tensors_in_l1(requests, sizes, card.sm_count)
@@ -314,8 +329,25 @@ class Launch:
                 lines[loc] += times * amount / busy / max(running_us * 1000 * gigahertz, 1)
         actors = len(groups) * min(self.resident, -(-self.blocks // card.sm_count))
         return LaunchPrediction(
-            *(self.kernel.name, microseconds, bound, shares[fullest], gigahertz, self.blocks, self.resident, tiles, waves, busy),
-            *(traffic.memory_bytes, traffic.l2_bytes, traffic.unique_bytes, 2 * products * card.chip.rates.multiplies, shares),
+            *(
+                self.kernel.name,
+                microseconds,
+                bound,
+                shares[fullest],
+                gigahertz,
+                self.blocks,
+                self.resident,
+                tiles,
+                waves,
+                busy,
+            ),
+            *(
+                traffic.memory_bytes,
+                traffic.l2_bytes,
+                traffic.unique_bytes,
+                2 * products * card.chip.rates.multiplies,
+                shares,
+            ),
             self._caveats(outcome.is_stuck),
             outcome.events,
             dict(lines),
@@ -345,7 +377,9 @@ class Launch:
             if isinstance(stmt, ir.For | ir.While):
                 taken = 1 if isinstance(stmt, ir.While) else ASSUMED_TRIPS
                 said.append(f"the trip count at {stmt.loc} depends on data that is not given, and is taken as {taken}")
-            elif any(isinstance(each, ir.For) and not each.unroll or steps.is_signal(each) for each in ir.walk((stmt,))):
+            elif any(
+                (isinstance(each, ir.For) and not each.unroll) or steps.is_signal(each) for each in ir.walk((stmt,))
+            ):
                 said.append(f"the branch at {stmt.loc} depends on data that is not given, so its longer arm is assumed")
         said += ["the kernel synchronises in a way that the model cannot follow, so some waits are left out"] * is_stuck
         return tuple(dict.fromkeys(said))

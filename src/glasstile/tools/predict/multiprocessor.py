@@ -218,13 +218,16 @@ class Multiprocessor:
                     self._outcome.work += self._work[step]
                     yield from self._signal(actor, step)
                 continue
-            if actor.loading and (loads := [actor.loading.pop(name) for name in step.needs & actor.loading.keys()]):
-                if self._wait(actor, max(loads), step.loc):
-                    yield True
+            loads = actor.loading and [actor.loading.pop(name) for name in step.needs & actor.loading.keys()]
+            if loads and self._wait(actor, max(loads), step.loc):
+                yield True
             self._steps += 1
             self._outcome.work += self._work[step]
-            (self._compute if isinstance(step, Work) else self._transfer)(actor, step)  # type: ignore[operator]
-            if self._ready and self._ready[0][0] < actor.now or self._steps % 64 == 0:
+            if isinstance(step, Work):
+                self._compute(actor, step)
+            else:
+                self._transfer(actor, step)
+            if (self._ready and self._ready[0][0] < actor.now) or self._steps % 64 == 0:
                 yield True
         return None
 
@@ -276,7 +279,9 @@ class Multiprocessor:
         flow, now, is_load = self._flows[transfer], actor.now, transfer.mode is ir.Mode.READ
         end = self._take("in" if is_load else "out", now, flow.port)
         if flow.memory:
-            end = max(end, self._take("memory", max(now - _BURST_CYCLES, 0), flow.memory) - _BURST_CYCLES * (not is_load))
+            end = max(
+                end, self._take("memory", max(now - _BURST_CYCLES, 0), flow.memory) - _BURST_CYCLES * (not is_load)
+            )
         self._record(actor, transfer.loc, "load" if is_load else "store", now, end + flow.latency)
         return end + flow.latency, transfer.loc
 

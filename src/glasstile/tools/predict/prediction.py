@@ -74,7 +74,9 @@ class Prediction:
                 "L2": f"{each.l2_bytes / seconds / 1e12:.2f} TB/s, {each.l2_bytes / 1e6:,.1f} MB",
                 "tensor": f"{each.tensor_flops / seconds / 1e12:,.0f} TFLOP/s at 16 bits",
             }
-            lines += [f"    {name:7}{share:5.0%} of peak  {rates.get(name, '')}".rstrip() for name, share in shares.items()]
+            lines += [
+                f"    {name:7}{share:5.0%} of peak  {rates.get(name, '')}".rstrip() for name, share in shares.items()
+            ]
         return "\n".join([*lines, *(f"  note: {each}" for each in self.caveats)])
 
 
@@ -103,7 +105,10 @@ def _by_sizes(kernel: CompiledKernel, named: Mapping[str, Any]) -> calls.Call:
     for var, value in values.items():
         is_number = isinstance(value, numbers.Real if var.dtype.is_float else numbers.Integral)
         if not is_number or (var in extents and not 0 <= value <= ir.finite_range(var.dtype)[1]):
-            raise ArgumentError("size", f"`{var.name}` cannot be {value!r}: it is a {'size' if var in extents else 'scalar'} of {var.dtype}")
+            raise ArgumentError(
+                "size",
+                f"`{var.name}` cannot be {value!r}: it is a {'size' if var in extents else 'scalar'} of {var.dtype}",
+            )
         values[var] = value if var.dtype.is_float else int(value)
     wanted = extents | {var for each in program.kernels for extent in each.grid for var in extent.vars}
     if missing := [var.name for var in program.scalars if var in wanted and var not in values]:
@@ -144,7 +149,9 @@ class Model:
         has_tensors = args or tensors & named.keys()
         call = calls.prepare(kernel.variants, args, named) if has_tensors else _by_sizes(kernel, named)
         chip = kernel.chip if cards.is_chip_of(card, kernel.chip) else card.chip
-        unaligned = call.variant.signature.unaligned(call.irregular, [each.address if each else 0 for each in call.tensors])
+        unaligned = call.variant.signature.unaligned(
+            call.irregular, [each.address if each else 0 for each in call.tensors]
+        )
         self.build: Build = call.variant.build_for(Case(chip, unaligned, call.sharing))
         program, values = self.build.program, {**call.values, ir.SM_COUNT: card.sm_count}
         geometry = Signature(program).geometry

@@ -134,7 +134,7 @@ class _Stretch:
     def __init__(self) -> None:
         self.loads: dict[tuple[int, bool], Transfer] = {}
         self.stores: dict[ir.Mode, Transfer] = {}
-        self.work, self.latency = Work(), 0.0
+        self.work, self.alone = Work(), 0.0
         self.depths: dict[Name | Access, int] = {}
 
 
@@ -160,7 +160,9 @@ class Builder:
     def _steers(self, stmt: ir.Stmt) -> bool:
         """Whether something in a loop or a branch must be executed, and not only counted."""
         return any(
-            is_signal(each) or (isinstance(each, ir.Store) and assigns(each, self._code.steering)) or self._is_long(each)
+            is_signal(each)
+            or (isinstance(each, ir.Store) and assigns(each, self._code.steering))
+            or self._is_long(each)
             for each in ir.walk((stmt,))
         )
 
@@ -190,9 +192,10 @@ class Builder:
                     self._control(stmt)
                     continue
                 for at, nested in enumerate(ir.bodies(stmt)):
-                    is_rolled = isinstance(stmt, ir.For) and not stmt.unroll
-                    trips = self._runs((stmt, at)).max() / self._runs(arm).max() if is_rolled else 1
-                    trips /= _UNROLLED_BY_DEFAULT if is_rolled and stmt.unroll is None else 1
+                    trips = 1.0
+                    if isinstance(stmt, ir.For) and not stmt.unroll:
+                        trips = self._runs((stmt, at)).max() / self._runs(arm).max()
+                        trips /= _UNROLLED_BY_DEFAULT if stmt.unroll is None else 1
                     self._body((stmt, at), nested, unit, in_turn * max(trips, 1), True)
             elif not is_folded and assigns(stmt, self._code.steering):
                 self._steps.append(Signal(stmt))
@@ -202,10 +205,14 @@ class Builder:
         outer = self._rounds
         if isinstance(stmt, ir.For):
             stores = any(root.scope is ir.Scope.GLOBAL for root in ir.roots_written(stmt))
-            hoists = not stores or all(r in self._code.kernel.read_only for r in ir.roots_read(stmt) if r.scope is ir.Scope.GLOBAL)
+            hoists = not stores or all(
+                r in self._code.kernel.read_only for r in ir.roots_read(stmt) if r.scope is ir.Scope.GLOBAL
+            )
             is_inner = not any(map(self._is_long, ir.walk(stmt.body)))
             together = ir.as_int(stmt.extent) or 1 if stmt.unroll else _UNROLLED_BY_DEFAULT
-            is_batched = stmt.unroll is not False and hoists and is_inner and not any(map(is_signal, ir.walk(stmt.body)))
+            is_batched = (
+                stmt.unroll is not False and hoists and is_inner and not any(map(is_signal, ir.walk(stmt.body)))
+            )
             self._rounds = 1 / together if is_batched else 1
         self._steps.append(Control(stmt, [self._nested((stmt, at), each) for at, each in enumerate(ir.bodies(stmt))]))
         self._rounds = outer
@@ -223,7 +230,9 @@ class Builder:
         if isinstance(stmt, ir.Assume) or ir.is_call(stmt, wgmma.PinRegisters):
             return
         written: set[Name | Access] = {*stmt.defines()}
-        written |= {e.buffer.root for e in stmt.effects() if e.mode is ir.Mode.WRITE and e.buffer.scope is ir.Scope.LOCAL}
+        written |= {
+            e.buffer.root for e in stmt.effects() if e.mode is ir.Mode.WRITE and e.buffer.scope is ir.Scope.LOCAL
+        }
         read: set[Name | Access] = {name for expr in ir.expressions(stmt) for name in names_in(expr)}
         if isinstance(stmt, ir.Move):
             read -= written
@@ -261,7 +270,10 @@ class Builder:
         work.lines[stmt.loc] += max(issue, special, passes, tensor)  # type: ignore[assignment]
         from_l1 = count.local or any(not each.is_global and each.mode is not ir.Mode.WRITE for each in accesses)
         latency = card.shuffle_latency if _is_shuffle(stmt) else card.shared_latency if from_l1 else 0
-        stretch.latency += min(float(times.max()), in_turn) * (latency + card.arithmetic_latency * (issued >= 1))
+        own_pipes = max(issue * card.lone_issue, special, tensor * (not is_async)) * SCHEDULERS / len(self._warps)
+        stretch.alone += own_pipes + min(float(times.max()), in_turn) * (
+            latency + card.arithmetic_latency * (issued >= 1)
+        )
 
     def _transfer(
         self, access: Access, warps: float, depth: int, read: set[Name | Access], into: set[Name | Access]
@@ -279,15 +291,14 @@ class Builder:
 
     def _flush(self) -> None:
         stretch, self._stretch = self._stretch, _Stretch()
-        work, width = stretch.work, SCHEDULERS / len(self._warps)
+        work = stretch.work
         for _, load in sorted(stretch.loads.items()):
             if not load.is_async:
                 load.rounds *= max(sum(load.requests.values()) / len(self._warps) / _LOADS_IN_FLIGHT, 1)
             self._steps.append(load)
         if work.lines:
             work.loc = work.lines.most_common(1)[0][0]
-            own_pipes = max(work.issue, work.special, work.tensor * (not work.is_async)) * width
-            work.alone = max(own_pipes, work.passes * (not work.is_async)) + stretch.latency
+            work.alone = max(stretch.alone, work.passes * (not work.is_async))
             self._steps.append(work)
         self._steps += stretch.stores.values()
 

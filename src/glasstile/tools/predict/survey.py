@@ -24,6 +24,7 @@ Arm: TypeAlias = "tuple[ir.Stmt, int] | None"  # one of a statement's bodies, or
 ASSUMED_TRIPS = 16  # of a `for` loop whose count depends on data that was not given; a `while` loop makes one trip
 UNREACHED = 1e-30  # the weight of code that a whole block skips, which is surveyed all the same
 _REACHED = 1e-9
+_GOLDEN = 0.618034
 _MOST_IN_TURN = 1500  # statements that are executed in loops whose iterations cannot be sampled
 EXITS = (ir.Break, ir.Continue, ir.Return)
 
@@ -146,7 +147,8 @@ class Survey:
         index = np.arange(count).reshape(-1, *[1] * weight.ndim)
         share = np.where(index < trips, np.maximum(trips / count, 1), UNREACHED * (index == 0))
         if self._sampling.spread:
-            index = np.where(trips > count, (2 * index + 1) * trips // (2 * count), index)
+            within = (0.5 + index * _GOLDEN) % 1  # so that no period of the loop falls in step with the samples
+            index = np.where(trips > count, ((index + within) * trips / count).astype(np.int64), index)
         self._values.set(loop.var, index)
         self._continued = 0
         self._body((loop, 0), loop.body, weight * share)

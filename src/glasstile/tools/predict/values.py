@@ -198,7 +198,9 @@ class Values:
             self.set(stmt.var, *self(stmt.value))
         elif isinstance(stmt, ir.Call) and "elect.sync" in _opcode(stmt):
             self.set(stmt.defines()[0], (self.known[ir.THREAD] % 32 == 0) * 1, False)
-        elif isinstance(stmt, ir.Call) and _opcode(stmt).startswith("shfl.sync.idx") and stmt.inputs[0].dtype.is_integer:
+        elif (
+            isinstance(stmt, ir.Call) and _opcode(stmt).startswith("shfl.sync.idx") and stmt.inputs[0].dtype.is_integer
+        ):
             self.set(stmt.defines()[0], *self(stmt.inputs[0]))  # a broadcast of what all the lanes have
         else:
             for var in stmt.defines():
