@@ -71,18 +71,19 @@ RATE(integer_division, int, (x + 1000 * i) / y)
 
 // ---- Global memory. `mask` wraps the index, so that a small range stays in L2.
 
-KERNEL stream(const uint4 *from, uint4 *into, u64 mask, int reads, int writes) {
+template <bool EvictFirst> __device__ void move(const uint4 *from, uint4 *into, u64 mask, int reads, int writes) {
     uint4 v[4] = {};
     u64 first = blockIdx.x * 1024ull + threadIdx.x;
     for (int j = 0; j < 4; j++) {
         const uint4 *at = from + (first + 256 * j & mask);
-        v[j] = make_uint4(first, j, mask, 1);
-        if (reads == 1) v[j] = __ldcg(at);
+        v[j] = !reads ? make_uint4(first, j, mask, 1) : EvictFirst ? __ldcs(at) : __ldcg(at);
     }
-    if (reads == 2) for (int j = 0; j < 4; j++) v[j] = __ldcs(from + (first + 256 * j & mask));  // evict-first
     for (int j = 0; j < 4; j++)
         if (writes || (v[j].x ^ v[j].y ^ v[j].z ^ v[j].w) == 0x12345678 && v[j].x == 7) into[first + 256 * j & mask] = v[j];
 }
+
+KERNEL stream(const uint4 *from, uint4 *into, u64 mask, int reads, int writes) { move<false>(from, into, mask, reads, writes); }
+KERNEL evict_first(const uint4 *from, uint4 *into, u64 mask) { move<true>(from, into, mask, 1, 0); }
 
 // One word in every `stride`. The modes are load, store and atomic sum.
 KERNEL scatter(float *data, u64 mask, int stride, int mode) {

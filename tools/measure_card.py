@@ -118,9 +118,7 @@ def memory(bench, sms):
         for mib in (1, 4, 16, 32, 64, 128, 256, 1024):
             bench.run(f"{name} {mib} MiB", "stream", mib * 64, 256, bench.random, bench.spare, everything, *modes)
             if name == "read":
-                bench.run(
-                    f"evict-first {mib} MiB", "stream", mib * 64, 256, bench.random, bench.spare, everything, 2, 0
-                )
+                bench.run(f"evict-first {mib} MiB", "evict_first", mib * 64, 256, bench.random, bench.spare, everything)
         bench.run(f"{name} 1024 MiB in L2", "stream", 1024 * 64, 256, bench.random, bench.spare, cached, *modes)
     for mode, name in enumerate(("load", "store", "atomic")):
         for stride in (1, 8, 32):

@@ -315,17 +315,22 @@ class Search:
                 outcomes[index] = replace(each, prediction=predicted[index].prediction) if predicted else each
             sound = [index for index in batch if tried[index].status == "ok"]
         if site.is_simulator and not keep and len(sound) > 1:
-            for index, each in self._predict(sound, subject, sizes, runner).items():
-                outcomes[index] = replace(outcomes[index], reason=each.reason, prediction=each.prediction)
+            predicted = self._predict(sound, subject, sizes, runner)
+            launches = (launch for x in predicted.values() if x.prediction for launch in x.prediction.launches)
+            guess = next((caveat for launch in launches for caveat in launch.caveats), "")
+            for index, each in predicted.items():  # the simulator has seen the work that the model had to guess
+                prediction = None if guess else each.prediction
+                outcomes[index] = replace(outcomes[index], reason=guess or each.reason, prediction=prediction)
         return outcomes | {index: _pruned(predicted[index]) for index in waiting}, cases
 
     def _predict_for(self, signature: Signature, sizes: dict[str, int]) -> tuple[Snapshot | None, dict[str, Any]]:
-        """The user's tensors go along only if some hold integers, which may decide the work."""
-        if self._given is None and not self._settings.supply_prog:
+        """The tensors go along only if some hold integers, which may decide the work."""
+        has_integers = any(isinstance(each, ir.Buffer) and not each.dtype.is_float for each in signature.inputs)
+        if self._given is None and not self._settings.supply_prog and not (has_integers and self._site.is_simulator):
             return None, {each.name: 1 for each in signature.inputs if isinstance(each, ir.Var)} | sizes
         args, by_name = self._arguments(signature, sizes)
         values = signature.bind(args, by_name).values
-        if any(isinstance(each, ir.Buffer) and not each.dtype.is_float for each in signature.inputs):
+        if has_integers:
             return Snapshot(args), by_name
         return None, {var.name: value for var, value in values.items()}
 

@@ -120,19 +120,15 @@ def _of_threads(launch: Launch, predicted: LaunchPrediction, build: Build) -> It
         fix = "index it by constants, in a `T.unroll` loop, or keep it in shared memory"
         places = _places(stmt.loc for stmt in arrays.values())
         yield _Suspect(Finding("local-memory", message, places, fix), Relief(local=True))
-    elif usage.spill_bytes or usage.stack_bytes:
-        message = f"{max(usage.spill_bytes, usage.stack_bytes)} bytes of each thread do not fit its {usage.registers} registers"
-        fix = "use smaller tiles or more threads" + ", or ask for fewer blocks on a multiprocessor" * (
-            kernel.min_blocks > 1
-        )
+    elif usage.stack_bytes:
+        message = f"the registers are too few, so {usage.stack_bytes} bytes of each thread are in local memory"
+        fix = "use smaller tiles or more threads" + ", or ask for fewer resident blocks" * (kernel.min_blocks > 1)
         places = _spill_lines(build, launch) or (kernel.loc,)
         yield _Suspect(Finding("spills", message, places, fix), Relief(local=True))
     if dear := [stmt for stmt, count in launch.counts.items() if count.excess >= 2]:
         dear.sort(key=lambda stmt: -predicted.lines.get(stmt.loc, 0))
         message = "accurate functions, divisions or float64 take many instructions each"
-        fix = (
-            'compute in float32 with "tl.enable_fast_math" or `T.__exp` and its like, and divide integers by constants'
-        )
+        fix = 'compute in float32 with "tl.enable_fast_math" or `T.__exp` and such, and divide integers by constants'
         yield _Suspect(Finding("slow-math", message, _places(stmt.loc for stmt in dear), fix), Relief(cheap=set(dear)))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from glasstile import ir
 from glasstile.diagnostics import Location
 from glasstile.isa.machine import Array
-from glasstile.tools.predict.values import Dependences, Values
+from glasstile.tools.predict.values import Dependences, Name, Values
 
 Arm: TypeAlias = "tuple[ir.Stmt, int] | None"  # one of a statement's bodies, or the kernel's own
 
@@ -26,6 +26,7 @@ UNREACHED = 1e-30  # the weight of code that a whole block skips, which is surve
 _REACHED = 1e-9
 _GOLDEN = 0.618034
 _MOST_IN_TURN = 1500  # statements that are executed in loops whose iterations cannot be sampled
+_MOST_TRIP_BITS = 31
 EXITS = (ir.Break, ir.Continue, ir.Return)
 
 
@@ -159,6 +160,7 @@ class Survey:
     def _in_turn(self, loop: ir.For | ir.While, trips: Any, weight: Array) -> None:
         """Run a loop whose iterations depend on each other. When time is up, the last one stands for the rest."""
         size, trip, is_last = len(list(ir.walk(loop.body))), 0, False
+        before = self._values.known
         while not is_last:
             self._left -= size
             is_last = self._left < 0 and trip > 0
@@ -167,8 +169,8 @@ class Survey:
                 share = np.maximum(trips - trip, 0) if is_last else trip < trips
             else:
                 share, is_guess = self._values(loop.condition)
-                if is_guess or is_last:
-                    self.guesses[loop] = loop.loc
+                share = share * self._trips_left(loop, before) if is_last else share
+                before = dict(self._values.known)
                 if is_guess or not self.guesses.keys().isdisjoint(self._exit_tests(loop)):
                     share, self.guesses[loop] = trip == 0, loop.loc
             weight = weight * np.where(share, share, UNREACHED * (trip == 0))
@@ -177,6 +179,23 @@ class Survey:
             self._continued = 0
             weight = self._body((loop, 0), loop.body, weight) + self._continued
             trip += 1
+
+    def _trips_left(self, loop: ir.While, before: dict[Name, Any]) -> Any:
+        """Bisect for the end of a loop, taking each of its counters to go on changing as it did since `before`."""
+        known, trips = self._values.known, np.int64(0)
+        now = {name: known[name] for name in before if isinstance(name, ir.Buffer)}
+        for bit in reversed(range(_MOST_TRIP_BITS)):
+            known.update(
+                {
+                    name: each + (trips + 2**bit) * np.subtract(each, before[name], dtype=np.int64)
+                    for name, each in now.items()
+                }
+            )
+            trips = trips + 2**bit * np.asarray(self._values(loop.condition)[0], np.int64)
+        known.update(now)
+        if is_endless := np.max(trips) == 2**_MOST_TRIP_BITS - 1:
+            self.guesses[loop] = loop.loc
+        return 1 if is_endless else trips + 1
 
     @staticmethod
     def _exit_tests(loop: ir.While) -> list[ir.Stmt]:
