@@ -183,7 +183,7 @@ class Survey:
     def _trips_left(self, loop: ir.While, before: dict[Name, Any]) -> Any:
         """Bisect for the end of a loop, taking each of its counters to go on changing as it did since `before`."""
         known, trips = self._values.known, np.int64(0)
-        now = {name: known[name] for name in before if isinstance(name, ir.Buffer)}
+        now: dict[Name, Any] = {name: known[name] for name in before if isinstance(name, ir.Buffer)}
         for bit in reversed(range(_MOST_TRIP_BITS)):
             known.update(
                 {
