@@ -66,6 +66,17 @@ def gathered_and_scaled():
     return main, np.float16(a), rows, np.float16(scale), (scale[:, None, None] * a[rows] @ a[rows]).sum(0)
 
 
+def gelu():
+    @T.prim_func
+    def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((512,), "float16")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(512):
+                Y[i] = 0.5 * X[i] * (1 + T.tanh(0.8 * (X[i] + 0.045 * X[i] * X[i] * X[i])))
+
+    x = np.linspace(-4, 4, 512, dtype=np.float32)
+    return main, x, 0.5 * x * (1 + np.tanh(0.8 * (x + 0.045 * x**3)))
+
+
 def long_row():
     x = np.random.default_rng(0).standard_normal((1, 40960)).astype(np.float16)
     return example("softmax")(1, 40960, 1, 128), x, np.exp(np.float32(x)) / np.exp(np.float32(x)).sum()
@@ -74,6 +85,7 @@ def long_row():
 KERNELS = {
     **dict.fromkeys(("vectorize", "async_copy", "read_ahead", "pack_pairs"), gathered_and_scaled),
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
+    "fold_factors": gelu,
     "split_k": long_product,
     "stream_fragments": long_row,
     "swap_operands": lambda: matmul(40, (16, 128, 64), 128),

@@ -37,6 +37,7 @@ class Options:
     overlap_products: bool = True  # products stay in flight past independent work and into the next iteration
     take_turns: bool = True  # consumer warpgroups alternate at the tensor cores
     fold_clear: bool = True  # a zero fill becomes the product's own overwrite, where a mask is off too
+    fold_factors: bool = True  # under fast math, a constant factor of a sum joins the sum's own constants
     defer_reductions: bool = True  # a running sum crosses lanes once, after its loop
     balance_tiles: bool = True  # long tiles run first, or paired with short ones
     add_threads: bool = True  # a second warpgroup, where the products of one would spill

@@ -57,6 +57,7 @@ from glasstile.passes.schedule.planner import schedule_loops
 from glasstile.passes.schedule.roles.user_budgets import check_register_budgets
 from glasstile.passes.schedule.stages import choose_pipelined_loops
 from glasstile.passes.tile_opts.deferred_sums import defer_sums
+from glasstile.passes.tile_opts.factoring import fold_factors
 from glasstile.passes.tile_opts.fold_clear import fold_clear
 from glasstile.passes.tile_opts.long_rows import stream_fragments
 from glasstile.passes.tile_opts.packed import keep_tiles_packed
@@ -121,6 +122,7 @@ _ON_LAYOUTS = (
     printing.lower_prints,
     fuse_exponentials,
     elide_masks,
+    fold_factors,
     fold_clear,
     defer_sums,
     expand_reductions,
