@@ -51,17 +51,25 @@ class JITKernel(CompiledKernel):
         return traffic.measure(calls.prepare(self.variants, args, named))
 
     def timeline(
-        self, /, *args: Any, blocks: int = 4, events: int = 16384, each_line: bool = False, **named: Any
+        self,
+        /,
+        *args: Any,
+        blocks: int = 4,
+        events: int = 16384,
+        each_line: bool = False,
+        device: str | None = None,
+        **named: Any,
     ) -> Timeline:
         """What each role does when, by source line. On a GPU it is one measured call, and otherwise it is predicted.
 
         blocks     How many blocks of each launch are measured.
         events     The room for the events of each of their roles.
         each_line  Measure adjacent lines of arithmetic apart, which keeps the assembler from interleaving them.
+        device     A card to predict for, whatever the target.
         """
         from glasstile.tools.timeline import sources
 
-        return sources.timeline(self, args, named, sources.sampling(blocks, events, each_line))
+        return sources.timeline(self, args, named, device, sources.sampling(blocks, events, each_line))
 
     def predict(self, /, *args: Any, device: str | None = None, **named: Any) -> Prediction:
         """The time on a card, its bound and its share of the peak, by a model. Give arguments, or sizes by name."""
@@ -75,11 +83,14 @@ class JITKernel(CompiledKernel):
 
         return findings.explain(self, args, named, device)
 
-    def report(self, path: _Path, /, *args: Any, **named: Any) -> Path:
-        """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros."""
+    def report(self, path: _Path, /, *args: Any, timeline: Timeline | None = None, **named: Any) -> Path:
+        """Write one self-contained HTML page. Its traffic is that of `args`, or else of block 0 on zeros.
+
+        It shows `timeline`, or else a predicted one.
+        """
         from glasstile.tools.inspect import report
 
-        return report.write(self, path, report.measured(self, args, named))
+        return report.write(self, path, report.measured(self, args, named), report.timing(self, args, named, timeline))
 
     def _repr_html_(self) -> str:
         from glasstile.tools.inspect import report

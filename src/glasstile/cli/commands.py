@@ -115,7 +115,7 @@ def report(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default NAME.html.")] = None,
     sizes: Annotated[
         list[str] | None,
-        typer.Option("--size", "-s", metavar="name=value", help="A dynamic size or a scalar, for the traffic."),
+        typer.Option("--size", "-s", metavar="name=value", help="A dynamic size or a scalar, for traffic and time."),
     ] = None,
     traffic: Annotated[bool, typer.Option(help="Simulate block 0 on zeros, and show its memory traffic.")] = True,
 ) -> None:
@@ -128,7 +128,7 @@ def report(
     with _loaded(reference, values, sizes) as subject:
         kernel = subject.compile(target)
         counts = page.sampled(kernel, subject.sizes) if traffic else {}
-        print(page.write(kernel, path, counts))
+        print(page.write(kernel, path, counts, page.timing(kernel, (), subject.sizes)))
 
 
 @app.command()

@@ -12,7 +12,8 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia.stamps import MARK_WORDS, STAMP_WORDS, Span, Tracks, tracks_of
-from glasstile.tools.timeline.events import Dropped, Event, LaunchTimeline
+from glasstile.tools.timeline.events import Dropped, LaunchTimeline
+from glasstile.tools.timeline.lanes import Event
 
 _WRAP = 1 << 32
 _LEAST_NANOSECONDS = 5000  # the time moves in ticks of up to 1000, so a shorter block says little of the clock's rate

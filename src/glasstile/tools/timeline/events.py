@@ -10,44 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glasstile.diagnostics import Location
+from glasstile.tools.timeline.lanes import Event, shares
 from glasstile.tools.timeline.perfetto import trace_events
-
-_LEAST_SHARE = 0.005  # of a role's time, for a row of the summary
-
-
-class Event(NamedTuple):
-    """What one role of one block did from `start` to `end`, in cycles since the start of its launch.
-
-    block      The block's place in the order of its launch, in which x runs fastest.
-    kind       `"load"`, `"store"`, `"product"`, `"math"` or `"wait"`.
-    locations  The lines of the work, the dearest first.
-    cause      For a wait, the place of the work that it waited for. `reason` has that in words.
-    retired    For a product that stayed in flight after `end`, when the wait for it ended.
-    """
-
-    block: int
-    role: str
-    kind: str
-    start: int
-    end: int
-    locations: tuple[Location, ...]
-    cause: Location | None = None
-    reason: str = ""
-    retired: int | None = None
-    launch: int = 0
-
-    @property
-    def line(self) -> int:
-        return self.locations[0].line
-
-    @property
-    def lines(self) -> tuple[int, ...]:
-        return tuple(each.line for each in self.locations)
-
-    @property
-    def waits_for(self) -> int | None:
-        return None if self.cause is None else self.cause.line
 
 
 class Dropped(NamedTuple):
@@ -74,12 +38,17 @@ class LaunchTimeline:
 
 @dataclass(frozen=True)
 class Timeline:
-    """`device` is the card that it was measured on or predicted for. `result` is what a measured call returned."""
+    """`device` is the card that it was measured on or predicted for.
+
+    sizes   The call's dynamic sizes and scalars, by name.
+    result  What a measured call returned.
+    """
 
     measured: bool
     device: str
     launches: tuple[LaunchTimeline, ...]
     caveats: tuple[str, ...] = ()
+    sizes: dict[str, Any] = field(default_factory=dict, repr=False)
     result: Any = field(default=None, repr=False, compare=False)
 
     @property
@@ -98,7 +67,7 @@ class Timeline:
 
     @property
     def title(self) -> str:
-        return f"{self.microseconds:.1f} us, {'measured on' if self.measured else 'predicted for'} {self.device}"
+        return f"{self.microseconds:,.1f} us, {'measured on' if self.measured else 'predicted for'} the {self.device}"
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -117,9 +86,9 @@ class Timeline:
         """For each role, the share of its time that each line takes."""
         rows = [self.title]
         for launch in self.launches:
-            rows.append(f"{launch.name}: {launch.microseconds:.1f} us at {launch.gigahertz:.2f} GHz")
-            for role in dict.fromkeys(event.role for event in launch.events):
-                rows += [f"  {role}", *_shares([event for event in launch.events if event.role == role])]
+            rows.append(f"{launch.name}: {launch.microseconds:,.1f} us at {launch.gigahertz:.2f} GHz")
+            for role, parts in shares(launch.events).items():
+                rows += [f"  {role}", *(f"    {share:6.1%}  {_in_words(event)}" for event, share in parts)]
         return "\n".join((*rows, *(f"note: {each}" for each in self.notes)))
 
 
@@ -134,13 +103,8 @@ def _what_was_dropped(launch: LaunchTimeline) -> str:
     return f"`{launch.name}` dropped its last events: {'; '.join(parts[:3])}{more}. `events={needed}` keeps them all"
 
 
-def _shares(events: list[Event]) -> list[str]:
-    cycles: Counter[tuple[str, Location, bool, Location | None, str]] = Counter()
-    for each in events:
-        cycles[each.kind, each.locations[0], len(each.locations) > 1, each.cause, each.reason] += each.end - each.start
-    total, rows = sum(cycles.values()) or 1, []
-    for (kind, where, has_more, cause, reason), spent in cycles.most_common():
-        what = where.text if cause is None else f"for line {cause.line}{f', {reason}' * bool(reason)}"
-        if spent >= _LEAST_SHARE * total:
-            rows.append(f"    {spent / total:6.1%}  {kind:7}  line {where.line}{'+' if has_more else ' '} {what}")
-    return rows
+def _in_words(event: Event) -> str:
+    where = f"line {event.line}{'+' if len(event.locations) > 1 else ' '}"
+    if event.cause is None:
+        return f"{event.kind:7}  {where} {event.locations[0].text}"
+    return f"{event.kind:7}  {where} for line {event.cause.line}: {event.reason or event.cause.text}"

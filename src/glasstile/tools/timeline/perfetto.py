@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from glasstile.tools.timeline.lanes import Event, lanes
+
 if TYPE_CHECKING:
-    from glasstile.tools.timeline.events import Event, LaunchTimeline, Timeline
+    from glasstile.tools.timeline.events import LaunchTimeline, Timeline
 
 _NANOSECONDS = 1000  # in a microsecond, which is the format's unit
 
@@ -15,12 +17,13 @@ class _Threads:
     """Numbers the processes and threads, and keeps the records that name them."""
 
     def __init__(self) -> None:
-        self.numbers: dict[tuple[str, ...], int] = {}
+        self.numbers: dict[tuple[Any, ...], int] = {}
         self.names: list[dict[str, Any]] = []
 
-    def of(self, process: str, thread: str) -> dict[str, int]:
-        is_new = [key not in self.numbers for key in ((process,), (process, thread))]
-        pid, tid = (self.numbers.setdefault(key, len(self.numbers) + 1) for key in ((process,), (process, thread)))
+    def of(self, process: str, thread: str, lane: int = 0) -> dict[str, int]:
+        keys = (process,), (process, thread, lane)
+        is_new = [key not in self.numbers for key in keys]
+        pid, tid = (self.numbers.setdefault(key, len(self.numbers) + 1) for key in keys)
         for new, what, name in zip(is_new, ("process_name", "thread_name"), (process, thread)):
             if new:
                 self.names.append({"ph": "M", "name": what, "pid": pid, "tid": tid, "args": {"name": name}})
@@ -48,16 +51,13 @@ def trace_events(timeline: Timeline) -> Iterator[dict[str, Any]]:
         whole = _slice(launch, launch.name, "launch", 0, round(launch.microseconds * _NANOSECONDS * launch.gigahertz))
         yield whole | threads.of(timeline.title, f"launch {number}")
         prefix = f"{label}: {launch.name}{f' (launch {number})' * (len(timeline.launches) > 1)}, block"
-        busy_until: dict[tuple[int, str], int] = {}
-        for event in launch.events:
-            (name, details), process = _described(event), f"{prefix} {event.block}"
-            own = _slice(launch, name, event.kind, event.start, event.end)
-            yield own | threads.of(process, event.role) | {"args": details}
-            if event.retired is not None:  # products complete in order, so each starts where the last one ended
-                start = max(event.start, busy_until.get((event.block, event.role), 0))
-                busy_until[event.block, event.role] = event.retired
-                flying = _slice(launch, name, "in flight", start, event.retired)
-                yield flying | threads.of(process, f"{event.role}, products in flight")
+        for row, lane in enumerate(lanes(launch.events)):
+            thread = f"{lane.role}, {lane.engine} in flight" if lane.engine else lane.role
+            where = threads.of(f"{prefix} {lane.block}", thread, row if lane.engine else 0)
+            for event in lane.events:
+                name, details = _described(event)
+                kind = f"{event.kind} in flight" if lane.engine else event.kind
+                yield _slice(launch, name, kind, event.start, event.end) | where | {"args": details}
         for lost in launch.dropped:
             gap = _slice(launch, f"{lost.events} events dropped", "dropped", lost.start, lost.end)
             yield gap | threads.of(f"{prefix} {lost.block}", lost.role)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from glasstile.diagnostics import ArgumentError
+from glasstile.diagnostics import NOWHERE, ArgumentError
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.nvidia.stamps import Sampling, tracks_of
 from glasstile.kernels.call import autograd, calls
@@ -19,12 +19,15 @@ from glasstile.kernels.compile.variant import Variant
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.runtime.devices import Device
 from glasstile.runtime.tensors import HOST, describe, is_tensor
+from glasstile.tools.predict.prediction import Prediction, predict
 from glasstile.tools.timeline.builds import timed_build
 from glasstile.tools.timeline.decode import decode
-from glasstile.tools.timeline.events import Timeline
+from glasstile.tools.timeline.events import LaunchTimeline, Timeline
+from glasstile.tools.timeline.lanes import Event
 
 _MOST_EVENTS = 1 << 22  # of one role, in all the timed blocks
 _CLOCK_KILOHERTZ = 13  # CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+_FIRST_BLOCKS = "these events are predicted, and cover only the first work of one multiprocessor"
 
 
 def sampling(blocks: Any, events: Any, each_line: Any) -> Sampling:
@@ -69,17 +72,42 @@ def measured(kernel: CompiledKernel, call: calls.Call, sampling: Sampling) -> Ti
     timer, recording = _Timer(sampling), autograd.Recording(call)
     kernel.launcher.run(call, timer=timer)
     recording.finish()
-    timeline = Timeline(True, timer.device, timer.launches, timer.caveats, call.result())
+    timeline = Timeline(True, timer.device, timer.launches, timer.caveats, sizes_of(call), call.result())
     for note in timeline.notes:
         notice(note)
     return timeline
 
 
-def runs_on_gpu(kernel: CompiledKernel, arguments: Sequence[Any]) -> bool:
-    """Whether a call would. Under a GPU's target it is then an error if there is none, and no prediction."""
-    tensors = (describe(each) for each in arguments if is_tensor(each))
-    return kernel.target.is_gpu or (kernel.target.kind == "auto" and any(t and t.place != HOST for t in tensors))
+def predicted(prediction: Prediction, sizes: Mapping[str, Any]) -> Timeline:
+    """The model follows the first blocks of one multiprocessor, so its events may end before the launch does."""
+    launches: list[LaunchTimeline] = []
+    overlap = sum(each.microseconds for each in prediction.launches) - prediction.microseconds
+    for number, launch in enumerate(prediction.launches):
+        events = (
+            Event(each.block, each.role, each.kind, round(each.start), round(each.end), (each.location,))._replace(
+                cause=None if each.kind != "wait" else each.location if each.waits_for == NOWHERE else each.waits_for,
+                launch=number,
+                beside=each.kind not in ("math", "wait"),
+            )
+            for each in sorted(launch.events, key=lambda each: each.start)
+        )
+        start = sum(each.microseconds for each in launches)
+        microseconds = launch.microseconds - (overlap / (len(prediction.launches) - 1) if number else 0)
+        launches.append(LaunchTimeline(launch.name, start, microseconds, launch.gigahertz, (*events,)))
+    return Timeline(False, str(prediction.card), (*launches,), (_FIRST_BLOCKS, *prediction.caveats), dict(sizes))
 
 
-def timeline(kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, Any], sampling: Sampling) -> Timeline:
-    return measured(kernel, calls.prepare(kernel.variants, args, named), sampling)
+def sizes_of(call: calls.Call) -> dict[str, Any]:
+    return {var.name: value for var, value in call.values.items()}
+
+
+def timeline(
+    kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, Any], device: Any, sampling: Sampling
+) -> Timeline:
+    """Measure wherever a call would run on a GPU, unless a `device` is named to predict for."""
+    tensors = [describe(each) for each in (*args, *named.values()) if is_tensor(each)]
+    on_gpu = kernel.target.is_gpu or (kernel.target.kind == "auto" and any(t and t.place != HOST for t in tensors))
+    if on_gpu and device is None:
+        return measured(kernel, calls.prepare(kernel.variants, args, named), sampling)
+    prediction = predict(kernel, args, named, device)
+    return predicted(prediction, sizes_of(calls.prepare(kernel.variants, args, named)) if args or tensors else named)

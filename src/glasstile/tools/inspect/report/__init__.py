@@ -2,5 +2,6 @@
 
 from glasstile.tools.inspect.report.document import embedded, is_report, write
 from glasstile.tools.inspect.report.facts import measured, sampled
+from glasstile.tools.inspect.report.times import timing
 
-__all__ = ["embedded", "is_report", "measured", "sampled", "write"]
+__all__ = ["embedded", "is_report", "measured", "sampled", "timing", "write"]

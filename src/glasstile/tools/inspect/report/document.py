@@ -12,15 +12,16 @@ from string import Template
 from glasstile.diagnostics import ArgumentError, Error
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.tools.inspect.report.facts import Counts, facts_of
+from glasstile.tools.inspect.report.times import Timings
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("elements", "listing", "python", "code", "passes", "layouts", "memory", "tables", "main")
+_SCRIPTS = ("elements", "listing", "python", "code", "passes", "layouts", "memory", "tables", "timeline", "time", "main")
 _FRAME_STYLE = "width:100%;height:640px;border:1px solid #8884;border-radius:8px;resize:vertical"
 
 
-def render(kernel: CompiledKernel, counts: Counts) -> str:
+def render(kernel: CompiledKernel, counts: Counts, timings: Timings) -> str:
     # Without a `<`, nothing in the user's text can end the script element that holds it.
-    facts = json.dumps(facts_of(kernel, counts), separators=(",", ":")).replace("<", "\\u003c")
+    facts = json.dumps(facts_of(kernel, counts, timings), separators=(",", ":")).replace("<", "\\u003c")
     return Template((_PAGE / "page.html").read_text("utf-8")).substitute(
         title=escape(f"{kernel.program.name} for {kernel.target}"),
         style=(_PAGE / "page.css").read_text("utf-8"),
@@ -37,11 +38,11 @@ def is_report(path: Path) -> bool:
     return False
 
 
-def write(kernel: CompiledKernel, path: str | os.PathLike[str], counts: Counts) -> Path:
+def write(kernel: CompiledKernel, path: str | os.PathLike[str], counts: Counts, timings: Timings) -> Path:
     if not isinstance(path, str | os.PathLike):
         message = f"a report needs a path, not {type(path).__name__}"
         raise ArgumentError("type", message, fix='call `kernel.report("kernel.html", *args)`')
-    text, path = render(kernel, counts), Path(path)
+    text, path = render(kernel, counts, timings), Path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8", "backslashreplace")
@@ -55,6 +56,7 @@ def embedded(kernel: CompiledKernel) -> str:
 
     The frame keeps the page and the notebook apart, and the line above it outlives a sanitiser.
     """
-    frame = f'<iframe sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{escape(render(kernel, {}))}"></iframe>'
+    page = escape(render(kernel, {}, {}))
+    frame = f'<iframe sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{page}"></iframe>'
     markup = f"<div><code>{escape(repr(kernel))}</code>{frame}</div>"
     return markup.encode("ascii", "xmlcharrefreplace").decode()  # the frame has the encoding of whatever holds it

@@ -22,6 +22,7 @@ from glasstile.tools.inspect.report.device_code import device_listings
 from glasstile.tools.inspect.report.places import Places
 from glasstile.tools.inspect.report.shared_map import shared_map
 from glasstile.tools.inspect.report.tiles import pictures
+from glasstile.tools.inspect.report.times import Timings, schedule_facts, time_facts
 
 Counts = Mapping[int, traffic.Counted]  # by variant
 
@@ -121,7 +122,7 @@ def _stop(problem: BaseException, places: Places) -> dict[str, Any]:
     return {"message": problem.message, "text": str(problem), "places": places.numbers(problem.locations)}
 
 
-def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, Any]:
+def _variant(kernel: CompiledKernel, index: int, counts: Counts, timings: Timings) -> dict[str, Any]:
     (limits, variant), places = kernel.variants[index], Places()
     build = variant.build()
     snapshots, problem = _snapshots(build)
@@ -148,15 +149,17 @@ def _variant(kernel: CompiledKernel, index: int, counts: Counts) -> dict[str, An
         "trafficBasis": counted.basis or None,
         "trafficIsPartial": counted.is_partial,
         "stopped": counted.stopped and _stop(counted.stopped, places),
+        "schedule": [] if problem else schedule_facts(build, places),
+        "time": time_facts(timings[index], places) if index in timings else None,
         **places.facts(),
     }
 
 
-def facts_of(kernel: CompiledKernel, counts: Counts) -> dict[str, Any]:
+def facts_of(kernel: CompiledKernel, counts: Counts, timings: Timings) -> dict[str, Any]:
     chip = kernel.chip
     return {
         "version": __version__,
         "target": str(kernel.target),
         "chip": {name: value for name, value in asdict(chip).items() if name != "features"},
-        "variants": [_variant(kernel, index, counts) for index in range(len(kernel.variants))],
+        "variants": [_variant(kernel, index, counts, timings) for index in range(len(kernel.variants))],
     }

@@ -6,6 +6,7 @@ const sumOverLaunches = (kernel, field) => kernel.launches.reduce((total, launch
 // Each is built when first shown.
 const VIEWS = {
   code: { title: "Code", build: codeView },
+  time: { title: "Time", build: timeView },
   passes: { title: "Passes", build: passesView, tally: (kernel) => kernel.stages.length - 1 },
   layouts: { title: "Layouts", build: layoutsView, tally: (kernel) => sumOverLaunches(kernel, "tiles") },
   memory: { title: "Shared memory", build: memoryView },
@@ -102,7 +103,7 @@ function onKey(event) {
 
 function followAddress() {
   const [{ variants }, wanted] = [FACTS, new URLSearchParams(location.hash.slice(1))];
-  const simulated = Math.max(variants.findIndex((each) => each.trafficBasis), 0);
+  const simulated = Math.max(variants.findIndex((each) => each.time?.title), variants.findIndex((each) => each.trafficBasis), 0);
   state.view = Object.hasOwn(VIEWS, wanted.get("view")) ? wanted.get("view") : "code";
   showVariant(variants[wanted.get("variant")] ? +wanted.get("variant") : simulated, wanted.get("line"));
 }

@@ -32,13 +32,14 @@ function notesOn(kernel, place) {
     spilled: (kernel.spills ??= spills(kernel)).find((each) => each.place === place),
     remarks: kernel.remarks.filter((each) => each.places.includes(place)),
     barriers: kernel.launches.flatMap((launch) => launch.barriers).filter((each) => each.place === place),
+    findings: kernel.time?.findings.filter((each) => each.places.includes(place)) ?? [],
     traffic: kernel.traffic.filter((each) => each.place === place),
   };
 }
 
 function margin(kernel, place, share) {
-  const { spilled, remarks, barriers, traffic } = notesOn(kernel, place);
-  const isSlow = spilled || remarks.some((each) => each.slow) || traffic.some(wastes);
+  const { spilled, remarks, barriers, findings, traffic } = notesOn(kernel, place);
+  const isSlow = spilled || findings.length > 0 || remarks.some((each) => each.slow) || traffic.some(wastes);
   return h("span.margin",
     share > 0 && h("span.weight", { style: `width:${Math.max(Math.sqrt(share) * 24, 2)}px` }),
     barriers.length > 0 && h("i.dot.barrier"),
@@ -72,7 +73,7 @@ function inspection(kernel, code, place) {
       `has entered it. ${kernel.launches.length > 1 ? "[ and ] go from launch to launch. " : ""}Esc clears.`;
     return [h("div.bar", h("h2", "No line chosen")), h("div.sheet", h("p", hint))];
   }
-  const { spilled, remarks, barriers, traffic } = notesOn(kernel, place);
+  const { spilled, remarks, barriers, findings, traffic } = notesOn(kernel, place);
   const item = (kind, ...content) => h("li", h("span", kind), h("span", ...content));
   const names = code.byPlace[place];
   const tiles = kernel.launches.flatMap((launch) => launch.tiles).filter((tile) => tile.place === place);
@@ -80,6 +81,8 @@ function inspection(kernel, code, place) {
     h("div.bar", h("h2", kernel.places[place].label), code.title && h("span.quiet", plural(names.length, `${code.title} instruction`))),
     h("ul",
       names.length > 0 && item(code.title, opcodes(names)),
+      timeOn(kernel, place).map((text) => item(kernel.time.measured ? "measured" : "predicted", text)),
+      findings.map((each) => item(h("span.warn", "finding"), prose(each.message))),
       spilled && item(h("span.warn", "spills"), spillText(spilled)),
       kernel.stopped?.places.includes(place) && item(h("span.bad", "stopped"), prose(kernel.stopped.message)),
       tiles.map((tile) => item(tile.scope, h("code", tile.name), ` ${modelOf(tile).summary}`)),
