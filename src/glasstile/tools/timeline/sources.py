@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
@@ -10,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from glasstile.diagnostics import NOWHERE, ArgumentError
+from glasstile.diagnostics import ArgumentError
 from glasstile.diagnostics.notices import notice
-from glasstile.isa.nvidia.stamps import Sampling, tracks_of
+from glasstile.isa.nvidia.stamps import Sampling, role_names, tracks_of
 from glasstile.kernels.call import autograd, calls
 from glasstile.kernels.compile.build import Build, Case
 from glasstile.kernels.compile.variant import Variant
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.runtime.devices import Device
 from glasstile.runtime.tensors import HOST, describe, is_tensor
+from glasstile.tools.predict.launch import LaunchPrediction
 from glasstile.tools.predict.prediction import Prediction, predict
 from glasstile.tools.timeline.builds import timed_build
 from glasstile.tools.timeline.decode import decode
@@ -78,22 +80,40 @@ def measured(kernel: CompiledKernel, call: calls.Call, sampling: Sampling) -> Ti
     return timeline
 
 
+def _events(launch: LaunchPrediction, number: int) -> tuple[Event, ...]:
+    """The model's events, with roles named as when measured, and the boxes of one copy as one event."""
+    working = {each.role for each in launch.events if each.kind not in ("math", "wait")}
+    lines = Counter(role for role, _ in {(each.role, each.location) for each in launch.events})
+    busy = (role for role in lines if role in working or lines[role] > 1)  # not the idle warps beside a producer
+    roles = sorted(busy, key=lambda role: (len(role), role))
+    names = dict(zip(roles, role_names(["producer" if role == "producer" else "consumer" for role in roles])))
+    events: list[Event] = []
+    copying: dict[tuple[int, str], int] = {}  # the position of each role's last copy, until it next waits
+    for block, role, where, kind, start, end, cause in sorted(launch.events, key=lambda each: each.start):
+        if role not in names:
+            continue
+        event = Event(block, names[role], kind, round(start), round(end), (where,), launch=number)
+        last = events[copying[block, role]] if (block, role) in copying else None
+        if last and (last.kind, last.location) == (kind, where) and event.start < last.end:
+            events[copying[block, role]] = last._replace(end=max(last.end, event.end))
+        elif kind == "wait":
+            copying.pop((block, role), None)
+            events.append(event._replace(cause=cause if cause and cause.line else where))
+        else:
+            if kind in ("load", "store"):
+                copying[block, role] = len(events)
+            events.append(event._replace(beside=kind != "math"))
+    return tuple(events)
+
+
 def predicted(prediction: Prediction, sizes: Mapping[str, Any]) -> Timeline:
     """The model follows the first blocks of one multiprocessor, so its events may end before the launch does."""
     launches: list[LaunchTimeline] = []
     overlap = sum(each.microseconds for each in prediction.launches) - prediction.microseconds
     for number, launch in enumerate(prediction.launches):
-        events = (
-            Event(each.block, each.role, each.kind, round(each.start), round(each.end), (each.location,))._replace(
-                cause=None if each.kind != "wait" else each.location if each.waits_for == NOWHERE else each.waits_for,
-                launch=number,
-                beside=each.kind not in ("math", "wait"),
-            )
-            for each in sorted(launch.events, key=lambda each: each.start)
-        )
         start = sum(each.microseconds for each in launches)
         microseconds = launch.microseconds - (overlap / (len(prediction.launches) - 1) if number else 0)
-        launches.append(LaunchTimeline(launch.name, start, microseconds, launch.gigahertz, (*events,)))
+        launches.append(LaunchTimeline(launch.name, start, microseconds, launch.gigahertz, _events(launch, number)))
     return Timeline(False, str(prediction.card), (*launches,), (_FIRST_BLOCKS, *prediction.caveats), dict(sizes))
 
 

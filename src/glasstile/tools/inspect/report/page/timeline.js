@@ -35,7 +35,7 @@ function describeBar(kernel, lane, [start, cycles, number]) {
 
 class TimelineChart {
   constructor(kernel) {
-    const hint = "Point at a bar to read it, and click it to choose its line. Drag or press ← and → to move; Ctrl and the wheel zoom.";
+    const hint = "Point at a bar to read it. Drag or press ← and → to move, and turn the wheel with Ctrl to zoom.";
     Object.assign(this, { kernel, place: NO_PLACE, hint: h("span.quiet", hint) });
     this.choices = kernel.time.launches.flatMap((launch, index) => launch.blocks.map((block) => ({ launch, index, block })));
     const named = ({ launch, index, block }) => `${kernel.time.launches.length > 1 ? `launch ${index}: ${launch.name}, ` : ""}block ${block.block}`;
