@@ -67,6 +67,11 @@ class Page:
 
         ActionChains(self.browser, duration=0).move_to_element_with_offset(element, right, down).perform()
 
+    def drag(self, element, right):
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.browser, duration=0).drag_and_drop_by_offset(element, right, 0).perform()
+
     def visit(self, view):
         """Gives the text of that tab."""
         self.click(f"[data-tab={view}]")

@@ -13,10 +13,12 @@ import pytest
 import glasstile as gt
 import glasstile.language as T
 from glasstile.tools.inspect.sass import sass_rows
+from glasstile.tools.timeline.events import Dropped, LaunchTimeline, Timeline
+from glasstile.tools.timeline.lanes import Event
 
 chromium = runpy.run_path(str(Path(__file__).with_name("chromium.py")))
 attention = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "attention.py"))["attention"]
-VIEWS = ("code", "passes", "layouts", "memory", "barriers", "remarks", "traffic")
+VIEWS = ("code", "time", "passes", "layouts", "memory", "barriers", "remarks", "traffic")
 HOSTILE = '</script><img src=x onerror=alert(1)><!-- "it\'s" %s {0} ${x} $title \\ \N{SNOWMAN}'
 CHOSEN = "#python .chosen"
 n = T.dynamic("n")
@@ -183,7 +185,7 @@ def test_a_family_opens_at_the_variant_that_the_arguments_launch(page, tmp_path)
     kernel = gt.compile(gt.dispatch([({"n": 32}, columns(1)), ({}, columns(8))]), target="sim")
     page.open(kernel.report(tmp_path / "page.html", np.zeros(64, np.float32)))
     assert "7 bank conflicts, up to 8-way, in 8 passes" in page.visit("traffic")
-    assert len(page.texts("#python .row .dot.warn")) == 2
+    assert len(page.texts("#python .row .dot.warn")) == 3  # the two conflicts, and the grid of one block
     page.click("#variant option", "variant 0")
     assert "Nothing was simulated" in page.visit("traffic")
 
@@ -385,3 +387,85 @@ def test_an_element_is_typed_or_pinned_anywhere_in_a_tile(page, two):
     page.click("[data-tile=staged]")
     page.find("input.element").send_keys("staged[4, 0]\n")
     assert page.texts("input[aria-invalid=true]") and page.text(".readout").startswith("staged[0, 0]")
+
+
+def bars(page, role):
+    """The left edge, width and text of each bar in the lane of a role's threads."""
+    page.texts("a")
+    script = "return [...arguments[0].children].map((e) => [e.offsetLeft, e.offsetWidth, e.textContent])"
+    return page.browser.execute_script(script, page.find(f".lane:not(.engine)[data-role='{role}']"))
+
+
+def test_the_timeline_and_the_schedule_lead_to_their_python_lines(page, hopper):
+    kernel, path = hopper
+    page.open(path, "view=time")
+    assert re.fullmatch(r"[\d.]+ us, predicted for the H100", page.text(".headline"))
+    assert "measured" not in page.text("[data-view=time]").replace("not measured", "")
+    second = at("T.gemm(weight").partition(":")[2]
+    page.click(".lane[data-role='consumer 1'] .kind-product", second)
+    assert "T.gemm(weight" in page.text(CHOSEN) and "T.gemm(weight" in page.text(".schedule tr.chosen")
+    assert re.search(r"consumer 1: product in flight at line \d+, [\d,]+ cycles", page.text(".timeline .readout"))
+    assert re.search(r"predictedconsumer 0: .*\d+% product", page.text("#inspector"))
+
+    (loop,) = kernel.schedule
+    cells = np.array(page.texts(".schedule td")).reshape(-1, 4)
+    steps = sorted(loop.steps, key=lambda each: each.order)
+    assert [(role, int(stage), int(re.match(r"\d+", line)[0])) for _, role, stage, line in cells] == [
+        (each.role, each.stage, each.line) for each in steps
+    ]
+    page.click(".schedule tr", "T.copy(V[")
+    assert "T.copy(V[" in page.text(CHOSEN) and page.texts(".lane[data-role=producer] .kind-load.chosen")
+
+
+def test_a_measured_timeline_is_drawn_to_scale_and_can_be_moved(page, hopper, tmp_path):
+    kernel, _ = hopper
+    load, product = (next(s.location for s in kernel.schedule[0].steps if s.order == order) for order in (0, 1))
+    events = [
+        event
+        for block, start in itertools.product((0, 7), range(0, 400_000, 400))
+        for event in (
+            Event(block, "consumer", "wait", start, start + 100, (product,), load, "the load of `k`"),
+            Event(block, "consumer", "product", start + 100, start + 400, (product,)),
+        )
+    ]
+    launch = LaunchTimeline("attend", 0, 250, 2, (*events,), (Dropped(7, "consumer", 500, 400_000, 500_000),))
+    page.open(kernel.report(tmp_path / "m.html", timeline=Timeline(True, "Card", (launch,))), "view=time")
+    assert page.text(".headline") == "250.0 us, measured on the Card" and "events=2500" in page.text(".note")
+    assert [each.strip() for each in page.texts(".shares td:first-child")] == ["75% product", "25% wait"]
+    widths = [width for _, width, _ in bars(page, "consumer")]
+    assert len(widths) == 36 and sum(widths[1::2]) / sum(widths[::2]) == pytest.approx(3, rel=0.1)
+
+    page.click(".controls .icon", "+")
+    page.click(".controls .icon", "+")
+    assert 9 <= len(bars(page, "consumer")) <= 10 and f"for {load.line}" in page.texts(".kind-wait")
+    before = int(page.texts(".axis span")[0].replace(",", ""))
+    page.press("ARROW_RIGHT")
+    assert 0 < (moved := int(page.texts(".axis span")[0].replace(",", ""))) - before < 2000
+    page.drag(page.find(".lane"), 200)
+    assert int(page.texts(".axis span")[0].replace(",", "")) < moved and page.texts(CHOSEN) == []
+
+    page.click("#python .row", "T.copy(K[")
+    assert len(page.texts(".event.awaits")) == len(page.texts(".event.kind-wait")) > 0
+    page.click(".controls option", "block 7")
+    page.click(".controls .choice", "Whole block")
+    assert len(page.texts(".event.kind-dropped")) == 1 and len(bars(page, "consumer")) < 1000
+
+
+def test_a_finding_leads_to_its_line_and_the_timeline_follows_the_launch(page, two):
+    page.open(two, "view=time")
+    page.click(".findings tr", "local-memory")
+    assert "table[" in page.text(CHOSEN) and "local memory" in page.text("#inspector")
+    assert page.text(".controls option:checked").startswith("launch 0: scale")
+    page.press("]")
+    assert page.text(".controls option:checked").startswith("launch 1: pick")
+
+
+def test_without_its_sizes_no_time_is_shown_and_another_kernel_s_timeline_is_refused(page, tmp_path):
+    kernel = gt.compile(columns(1), target="sim:sm_80")
+    page.open(kernel.report(tmp_path / "n.html"), "view=time")
+    assert "depends on n" in page.text("[data-view=time]") and page.texts(".event") == []
+    page.open(kernel.report(tmp_path / "n.html", timeline=kernel.timeline(n=4096)), "view=time")
+    assert "predicted for" in page.text(".headline") and page.texts(".event")
+    for wrong in ("trace.json", Timeline(True, "Card", (LaunchTimeline("other", 0, 1, 1, ()),))):
+        with pytest.raises(gt.ArgumentError, match="timeline"):
+            kernel.report(tmp_path / "n.html", timeline=wrong)

@@ -118,7 +118,12 @@ def test_it_is_saved_for_perfetto(attended, tmp_path):
         if each["ph"] == "X":
             slices[each["pid"], each["tid"]].append(each)
     assert set(slices) <= set(names) and "consumer 1, products in flight" in names.values()
-    own = [each for track in slices.values() for each in track if each["cat"] not in ("launch", "in flight")]
+    own = [
+        each
+        for track in slices.values()
+        for each in track
+        if each["cat"] in ("load", "store", "product", "math", "wait")
+    ]
     assert len(own) == len(attended.events) and any("T.gemm(q, k" in each["name"] for each in own)
     for track in slices.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-9 for a, b in itertools.pairwise(track))
@@ -235,10 +240,32 @@ def test_a_call_through_the_driver_is_made_once_and_decoded(stand_in_gpu, capsys
     stand_in_gpu.parameters, stand_in_gpu.effect = (ctypes.c_void_p,) * 3, effect
     kernel = gt.compile(leaves_early(), out_idx=-1, target="cuda")
     timeline = kernel.timeline(x, events=2)
-    assert timeline.measured and "measured on Stand-in" in str(timeline) and len(stand_in_gpu.launches) == 1
+    assert timeline.measured and "measured on the Stand-in" in str(timeline) and len(stand_in_gpu.launches) == 1
     assert [each.kind for each in timeline.events] == ["store", "wait", "store"] and timeline.dropped == 1
     assert "`events=3` keeps them all" in capsys.readouterr().err
     np.testing.assert_array_equal(timeline.result, x)
+
+
+@pytest.mark.parametrize("target", ["sim", "sim:sm_90a", "auto"])
+def test_without_a_gpu_it_is_predicted_and_runs_nothing(target, tmp_path):
+    kernel = gt.compile(matmul(256, 256, 1024, (128, 128, 64), threads=256), target=target)
+    args = [*halves((256, 1024), (256, 1024)), poisoned(256, 256)]
+    timeline = kernel.timeline(*args)
+    assert not timeline.measured and "predicted for" in str(timeline) and np.isnan(args[2]).all()
+    assert timeline.microseconds == pytest.approx(kernel.predict(*args).microseconds)
+    assert {each.role for each in timeline.events} == {"consumer 0", "consumer 1", "producer"}
+    counts = Counter((each.role, each.kind, each.line) for each in timeline.events)
+    assert counts["producer", "load", line_of(matmul, "T.copy(A[")] == 16
+    assert counts["consumer 1", "product", line_of(matmul, "T.gemm")] == 16
+    assert all((each.waits_for is not None) == (each.kind == "wait") for each in timeline.events)
+    assert "measured:" not in timeline.save(tmp_path / "trace.json").read_text("utf-8").replace('"measured":', "")
+
+
+def test_a_prediction_takes_sizes_and_a_card():
+    kernel = gt.compile(softmax(T.dynamic("rows"), 1024), target="cuda:sm_90a")
+    assert "predicted for the H200" in kernel.timeline(rows=4096, device="H200").title
+    with pytest.raises(gt.ArgumentError, match="rows"):
+        kernel.timeline(device="H200")
 
 
 @pytest.mark.parametrize("options", [{"blocks": 0}, {"events": 1.5}, {"events": True}, {"blocks": 4096}])

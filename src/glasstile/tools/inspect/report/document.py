@@ -15,7 +15,19 @@ from glasstile.tools.inspect.report.facts import Counts, facts_of
 from glasstile.tools.inspect.report.times import Timings
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("elements", "listing", "python", "code", "passes", "layouts", "memory", "tables", "timeline", "time", "main")
+_SCRIPTS = (
+    "elements",
+    "listing",
+    "python",
+    "code",
+    "passes",
+    "layouts",
+    "memory",
+    "tables",
+    "timeline",
+    "time",
+    "main",
+)
 _FRAME_STYLE = "width:100%;height:640px;border:1px solid #8884;border-radius:8px;resize:vertical"
 
 

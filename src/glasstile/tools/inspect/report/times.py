@@ -82,7 +82,9 @@ def _launch(launch: LaunchTimeline, sorts: _Sorts) -> dict[str, Any]:
         }
         for block, own in groupby(lanes(launch.events), key=lambda lane: lane.block)
     ]
-    parts = {role: [(sorts.number(event), share) for event, share in own] for role, own in shares(launch.events).items()}
+    parts = {
+        role: [(sorts.number(event), share) for event, share in own] for role, own in shares(launch.events).items()
+    }
     return {"name": launch.name, "gigahertz": launch.gigahertz, "blocks": blocks, "shares": parts}
 
 
