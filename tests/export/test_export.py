@@ -209,6 +209,7 @@ def test_launches_share_scratch_and_may_be_cooperative(platform, tmp_path):
     exported.driver.parameters = [c_void_p, c_void_p, c_int64]
     status, (first, second) = exported(X, Y, 128, 640)
     assert (status, first.grid[0], second.grid[0], first.cooperative, second.cooperative) == (0, 10, 5, False, True)
+    assert (first.dependent, second.dependent) == (platform == "cuda", False)
     scratch = first.arguments[1]
     assert (first.arguments, second.arguments) == ([X, scratch, 640], [Y, scratch, 640]) and scratch
     assert exported(X, Y, 0, 640) == (BAD_ARGUMENT, []) and "divisor" in exported.error

@@ -165,7 +165,7 @@ def test_a_dynamic_tensor_gets_whole_stores_and_only_inputs_are_restricted():
             for i, j in T.Parallel(32, 128):
                 Out[y * 32 + i, x * 128 + j] = A[y * 32 + i, x * 128 + j] * 2
 
-    kernel = gt.compile(double, target="cuda:sm_90a")
+    kernel = gt.compile(double, target="cuda:sm_90a", pass_configs={"gt.dependent_launch": False})
     assert set(re.findall(r"st\.global(\.v\d)?", kernel.stages["ptx"])) == {".v4"}
     assert re.findall(r"__restrict__ (\w+)", kernel.get_kernel_source()) == ["A"]
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import glasstile as gt
+import glasstile.language as T
 from glasstile import ir
 from glasstile.kernels.call import fast_call
 from glasstile.runtime import devices, driver
@@ -327,6 +328,18 @@ def test_large_shared_memory_and_cooperative_launches(connect):
         True,
         STREAM,
     )
+
+
+@pytest.mark.parametrize("option", [True, False])
+def test_a_launch_that_waits_may_start_early(connect, option):
+    @T.prim_func
+    def clear(X: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            T.clear(X)
+
+    gpu = connect()
+    gt.compile(clear, pass_configs={"gt.dependent_launch": option})(torch.zeros(8))
+    assert gpu.launches[0].dependent == option
 
 
 def test_tensor_maps_are_aligned_and_encoded_once(connect):

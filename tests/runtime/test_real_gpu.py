@@ -86,3 +86,52 @@ def test_jax_arrays_are_read_but_never_written(monkeypatch):
     np.testing.assert_array_equal(y, 2 * np.arange(5000))
     with pytest.raises(gt.ArgumentError, match="`Y` is read-only"):
         gt.compile(scale)(x, 2.0, y)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("blocks", [3, 700])
+def test_a_chain_of_dependent_launches_keeps_its_order(torch, by_hand, blocks):
+    """Each link reads what other blocks of the last one wrote late, and overwrites what that one read."""
+    size = blocks * 128
+    Vector = T.Tensor((size,), "int32")
+
+    @T.prim_func
+    def link(X: Vector, W: Vector, Y: Vector):
+        with T.Kernel(blocks, threads=128) as block:
+            T.annotate_constant(W)
+            at = block * 128 + T.get_thread_binding()
+            if by_hand:
+                T.pdl_trigger()
+            weight = W[at]
+            if by_hand:
+                T.pdl_sync()
+            value = T.alloc_var("int32", init=X[size - 1 - at])
+            if block == 0:
+                for _ in T.unroll(200):
+                    value = (value * 5 + weight) % 1009
+            Y[at] = value + weight
+
+    kernel = gt.compile(link)
+    start, w = np.random.default_rng(0).integers(0, 1000, (2, size), dtype=np.int32)
+    expected = start
+    for _ in range(100):
+        expected = expected[::-1].copy()
+        for _ in range(200):
+            expected[:128] = (expected[:128] * 5 + w[:128]) % 1009
+        expected += w
+    first, weights = torch.from_numpy(start).cuda(), torch.from_numpy(w).cuda()
+    x, y = torch.empty_like(first), torch.empty_like(first)
+
+    def chain():
+        torch.add(first, 0, out=x)
+        for _ in range(50):
+            kernel(x, weights, y)
+            kernel(y, weights, x)
+
+    chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain()
+    for run in (chain, graph.replay) * 5:
+        torch.cuda._sleep(2_000_000)  # so that the launches queue up
+        run()
+        np.testing.assert_array_equal(x.cpu().numpy(), expected)

@@ -18,6 +18,7 @@ typedef struct {
   unsigned grid[3], block[3], shared_bytes;
   void *stream;
   void **parameters;
+  int dependent;
 } Launch;
 
 /* The tests set and read these. */
@@ -213,7 +214,10 @@ int cuLaunchKernelEx(const Config *config, Function *function, void **parameters
   unsigned gx = config->grid[0], gy = config->grid[1], gz = config->grid[2], shared_bytes = config->shared_bytes;
   unsigned bx = config->block[0], by = config->block[1], bz = config->block[2];
   void *stream = config->stream;
-  return extra || config->attribute_count ? INVALID_VALUE : LAUNCH(0);
+  const int *attribute = config->attributes; /* an id, padding, and a value */
+  int dependent = config->attribute_count == 1 && attribute[0] == 6 && attribute[2] == 1;
+  if (extra || config->attribute_count != dependent) return INVALID_VALUE;
+  return launch(function, (Launch){0, 0, 0, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream, parameters, dependent});
 }
 
 int cuTensorMapEncodeTiled(TensorMap *map, int type, uint32_t rank, void *address, const uint64_t *extents,

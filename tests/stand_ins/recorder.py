@@ -19,6 +19,7 @@ class Launch(ctypes.Structure):
         ("shared_bytes", c_uint),
         ("stream", c_void_p),
         ("parameters", POINTER(c_void_p)),
+        ("dependent", c_int),
     )
 
 
@@ -68,6 +69,7 @@ class Recorder:
             name=launch.name.decode(),
             device=launch.device,
             cooperative=bool(launch.cooperative),
+            dependent=bool(launch.dependent),
             grid=tuple(launch.grid),
             block=tuple(launch.block),
             shared_bytes=launch.shared_bytes,

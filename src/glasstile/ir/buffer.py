@@ -48,6 +48,7 @@ class Buffer:
     any_shape     Set on a one-dimensional parameter that takes a contiguous tensor of any shape.
     packed        Set on a global root whose bytes hold two 4-bit elements each. It takes int8 and uint8 alike.
     may_overlap   Set on a global root that may share memory with the others so marked.
+    constant      Set on a global root that no launch still in flight writes, by the user's promise.
     by_hand       Set on a shared root whose accesses the user orders, with implicit barriers off or from other blocks.
     safe_value    What a load past the edge of a global tensor gives, if not zero.
     arrivals      Set on a shared uint64 buffer of mbarriers: the arrival count of each.
@@ -69,6 +70,7 @@ class Buffer:
     offset_bytes: int | None = None
     aligned: bool = False
     may_overlap: bool = False
+    constant: bool = False
     by_hand: bool = False
     any_shape: bool = False
     packed: bool = False

@@ -96,6 +96,7 @@ from glasstile.language.ops.hints import (
     Layout,
     PartialFragment,
     annotate_compile_flags,
+    annotate_constant,
     annotate_layout,
     annotate_min_blocks_per_sm,
     annotate_pass_configs,
@@ -116,6 +117,7 @@ from glasstile.language.ops.kernel import (
     get_cluster_id,
     get_cluster_ids,
     get_cluster_size,
+    get_sm_count,
     get_thread_binding,
     get_thread_bindings,
     get_thread_extent,
@@ -222,6 +224,8 @@ from glasstile.language.ops.sync import (
     mbarrier_arrive_expect_tx,
     mbarrier_expect_tx,
     mbarrier_wait_parity,
+    pdl_sync,
+    pdl_trigger,
     ptx_commit_group,
     ptx_cp_async,
     ptx_wait_group,
@@ -362,7 +366,7 @@ globals().update(_APPROXIMATIONS)
 
 no_set_max_nreg = disable_warp_group_reg_alloc = warpgroup_fence_operand = _ignored_hint
 annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = annotate_l2_hit_ratio = _ignored_hint
-annotate_restrict_buffers = pdl_trigger = pdl_sync = _ignored_hint  # a launch never overlaps the one before it
+annotate_restrict_buffers = _ignored_hint
 warpgroup_arrive = warpgroup_commit_batch = ptx_fence_barrier_init = _ignored_hint  # products and barriers do these
 prefetch_l1 = prefetchu_l1 = prefetch_l2 = annotate_ws_pipeline_depth = _ignored_hint
 func_attr = reads = writes = sblock_attr = _ignored_hint

@@ -12,6 +12,7 @@ from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
 from glasstile.passes.gemm.tcgen05_by_hand import lower_tensor_memory
+from glasstile.passes.grid.dependent_launch import overlap_launches
 from glasstile.passes.grid.order import order_blocks
 from glasstile.passes.layouts import infer_layouts
 from glasstile.passes.layouts.odd_tiles import stage_odd_tiles
@@ -174,7 +175,17 @@ TILE_PASSES: tuple[Pass, ...] = (*_MEANING, printing.lower_prints_of_tiles((*_NO
 def passes_for(chip: Chip, timed: Sampling | None = None) -> tuple[Pass, ...]:
     """From the traced program to per-thread code. Each pass asks the chip what it has, so all chips share one list."""
     threads = _THREADS if timed is None else (stamp_time(timed), _THREADS[0], anchor_stamps, *_THREADS[1:])
-    return (*_MEANING, *_NORMAL_FORM, *_LAYOUTS, *_ON_LAYOUTS, *_SCHEDULE, *_MEMORY, *threads, *_LEGALIZING)
+    return (
+        *_MEANING,
+        *_NORMAL_FORM,
+        *_LAYOUTS,
+        *_ON_LAYOUTS,
+        *_SCHEDULE,
+        *_MEMORY,
+        *threads,
+        *_LEGALIZING,
+        overlap_launches,
+    )
 
 
 def legalize(program: ir.Program, chip: Chip) -> ir.Program:

@@ -163,6 +163,9 @@ class Cuda(Driver):
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
     _SHARED_BYTES_BY_DEFAULT = 48 * 1024
     _CONFIG = struct.Struct("@7IPPI0P")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+    PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+    DEPENDENT_LAUNCH_VERSION = 12030  # an older driver cannot capture such a launch in a graph
+    _EARLY_START = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # CUlaunchAttribute: the id, then the value
     MAP_TYPES: ClassVar[dict[str, int]] = {  # CUtensorMapDataType; one-byte types are UINT8, which is 0
         **{"int16": 1, "uint16": 1, "uint32": 2, "int32": 3, "uint64": 4, "int64": 5},
         **{"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9},
@@ -174,6 +177,7 @@ class Cuda(Driver):
         super().__init__()
         self._contexts: dict[int, c_void_p] = {}
         self._launch, self._get_device = self.function("LaunchKernelEx"), self.function("CtxGetDevice")
+        self._overlaps = self.query("DriverGetVersion", c_int) >= self.DEPENDENT_LAUNCH_VERSION
 
     def library_names(self) -> list[str]:
         return [nvidia_libraries.DRIVER]
@@ -234,7 +238,8 @@ class Cuda(Driver):
         shape = (*grid, launch.threads, 1, 1, launch.shared_bytes)
         if launch.cooperative:
             return self.function("LaunchCooperativeKernel"), (entry, *map(c_uint, shape), c_void_p(stream), parameters)
-        return self._launch, (self._CONFIG.pack(*shape, stream, 0, 0), entry, parameters, None)
+        attributes = (ctypes.addressof(self._EARLY_START), 1) if launch.dependent and self._overlaps else (0, 0)
+        return self._launch, (self._CONFIG.pack(*shape, stream, *attributes), entry, parameters, None)
 
     def tensor_map(self, plan: MapPlan, address: int, extents: Sequence[int], strides_bytes: Sequence[int]) -> bytes:
         storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)

@@ -15,6 +15,7 @@ import numpy as np
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError, Location
 from glasstile.isa.chips import Chip
+from glasstile.isa.nvidia.dependent_launch import is_dependent
 from glasstile.isa.records import KEYS, LOG, Field, LogFormat, Precondition, Site, Tile, failure
 
 
@@ -48,7 +49,7 @@ class Check:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """The kernel's parameters are `maps`, then `pointers`, then `scalars`."""
+    """The kernel's parameters are `maps`, then `pointers`, then `scalars`. A `dependent` one may start early."""
 
     name: str
     grid: tuple[ir.Expr, ...]
@@ -61,6 +62,7 @@ class LaunchPlan:
     loc: Location
     checks: tuple[Check, ...] = ()
     cluster: int = 1
+    dependent: bool = False
 
     def blocks(self, values: Mapping[ir.Var, Any], chip: Chip) -> tuple[int, ...] | None:
         """The grid, or `None` if it is empty. Raises if an assertion on the sizes fails."""
@@ -142,6 +144,7 @@ def _launch(program: ir.Program, kernel: ir.Kernel, variables: Sequence[ir.Var])
             if isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Precondition)
         ),
         kernel.cluster,
+        is_dependent(kernel),
     )
 
 

@@ -25,6 +25,7 @@ from glasstile.sim.engine.watch import Edge
 from glasstile.sim.instructions import (  # noqa: F401 (as above)
     barriers,
     cluster,
+    launches,
     machine,
     parallel,
     printing,
@@ -41,7 +42,10 @@ _DEFAULTS = Settings()
 
 def _compile(kernel: ir.Kernel, chip: Chip, settings: Settings, jitter: Jitter | None, as_written: bool) -> Builder:
     builder = Builder(KernelInfo(kernel, chip, settings, jitter, as_written))
+    builder.checks = launches.checks_ahead_of_wait(kernel) if settings.check else {}
     builder.body(kernel.body)
+    if None in builder.checks:
+        builder.emit(builder.checks[None])
     builder.emit(lambda strand: strand.block.end(strand, returned=False))
     return builder
 
@@ -121,13 +125,13 @@ class Simulator:
         settings, places = self.settings, self._bind(tensors, scalars)
         edges: dict[tuple[Location, str], Edge] = {}
         with np.errstate(all="ignore"):
-            launches = [Launch(number, code, places, scalars, edges) for number, code in enumerate(self._codes)]
+            in_order = [Launch(number, code, places, scalars, edges) for number, code in enumerate(self._codes)]
             for index in settings.blocks or ():
-                if not any(launch.has_block(index) for launch in launches):  # type: ignore[arg-type]
-                    grids = ", ".join(str(launch.grid) for launch in launches)
+                if not any(launch.has_block(index) for launch in in_order):  # type: ignore[arg-type]
+                    grids = ", ".join(str(launch.grid) for launch in in_order)
                     raise ArgumentError("blocks", f"the simulator is to run block {index}, but the grid is {grids}")
-            for launch, batches in zip(launches, self._batches):
-                launch.host_memory = host_memory
+            for launch, batches in zip(in_order, self._batches):
+                launch.host_memory, launch.earlier = host_memory, in_order[: launch.number]
                 with launch.watching_tensors():
                     _run_launch(launch, batches)
                 after_launch()

@@ -48,7 +48,7 @@ typedef struct {
   int kernel;
   int64_t grid[3];
   unsigned threads, shared_bytes;
-  int cooperative;
+  int cooperative, dependent;
   void **arguments;
 [[maps:
   int map_count;
@@ -167,6 +167,8 @@ _CONSTANTS = {
     "MAP_ALIGNMENT": TENSOR_MAP_ALIGNMENT,
     "PROMOTION": Cuda.L2_PROMOTION_128B,
     "SHARED_ATTRIBUTE": Cuda.MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    "EARLY_START": Cuda.PROGRAMMATIC_STREAM_SERIALIZATION,
+    "EARLY_START_VERSION": Cuda.DEPENDENT_LAUNCH_VERSION,
     "CUDA_SM_COUNT": Cuda.SM_COUNT_ATTRIBUTE,
     "HIP_SM_COUNT": Hip.SM_COUNT_ATTRIBUTE,
     "LARGEST": f"{LARGEST_SIZE:#x}",

@@ -42,6 +42,10 @@ int cuLaunchKernel(void *function, unsigned, unsigned, unsigned, unsigned, unsig
 int cuLaunchCooperativeKernel(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                               unsigned shared_bytes, void *stream, void **arguments);
 ]]
+[[dependent:
+int cuDriverGetVersion(int *version);
+int cuLaunchKernelEx(const void *config, void *function, void **arguments, void **extra);
+]]
 int cuCtxGetDevice(int *device);
 [[sm_count:
 int cuDeviceGetAttribute(int *value, int attribute, int device);
@@ -80,7 +84,7 @@ typedef struct gt_loaded {
   struct gt_loaded *next;
   void *context, *pool, *modules[@IMAGE_COUNT@], *functions[@KERNEL_COUNT@];
   unsigned long long id; /* tells a new context from a destroyed one at the same address */
-  int sm_count;
+  int sm_count, driver_version;
 } gt_loaded;
 
 typedef struct {
@@ -103,6 +107,9 @@ static int gt_load(gt_loaded *loaded) {
   }
   int device;
   GT_TRY(gt_driver(cuCtxGetDevice(&device), "finding the device"));
+[[dependent:
+  GT_TRY(gt_driver(cuDriverGetVersion(&loaded->driver_version), "finding the driver's version"));
+]]
 [[sm_count:
   GT_TRY(gt_driver(cuDeviceGetAttribute(&loaded->sm_count, @CUDA_SM_COUNT@, device), "counting multiprocessors"));
 ]]
@@ -201,6 +208,15 @@ static int gt_start(const gt_device *device, const gt_launch *launch, void *stre
   if (launch->cooperative)
     return gt_driver(cuLaunchCooperativeKernel(function, x, y, z, launch->threads, 1, 1, launch->shared_bytes, stream,
                                                launch->arguments), "a cooperative launch");
+]]
+[[dependent:
+  if (launch->dependent && device->loaded->driver_version >= @EARLY_START_VERSION@) {
+    /* It may start while the launch before it ends. These are a CUlaunchAttribute and a CUlaunchConfig. */
+    uint64_t early_start[9] = {@EARLY_START@, 1};
+    struct { unsigned grid[3], block[3], shared_bytes; void *stream, *attributes; unsigned count; } config = {
+        {x, y, z}, {launch->threads, 1, 1}, launch->shared_bytes, stream, early_start, 1};
+    return gt_driver(cuLaunchKernelEx(&config, function, launch->arguments, NULL), "a dependent launch");
+  }
 ]]
   return gt_driver(cuLaunchKernel(function, x, y, z, launch->threads, 1, 1, launch->shared_bytes, stream,
                                   launch->arguments, NULL), "a launch");

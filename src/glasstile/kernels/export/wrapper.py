@@ -192,6 +192,7 @@ const char *{name}_last_error(void);
         features = {
             "maps": any(launch.maps for _, launch in launches),
             "cooperative": any(launch.cooperative for _, launch in launches),
+            "dependent": any(launch.dependent for _, launch in launches),
             "scratch": any(plan.scratch_bytes for plan in plans),
             "sm_count": ir.SM_COUNT in used,
         }
@@ -317,7 +318,8 @@ const char *{name}_last_error(void);
             )
             lines.append(f"void *gt_arguments_{number}[] = {braced(f'&{each}' for each in passed)};")
             fields = [self.first_kernels[index] + number, braced(map(self._number, launch.grid))]
-            fields += [launch.threads, launch.shared_bytes, int(launch.cooperative), f"gt_arguments_{number}"]
+            fields += [launch.threads, launch.shared_bytes, int(launch.cooperative), int(launch.dependent)]
+            fields.append(f"gt_arguments_{number}")
             if "maps" in self._features:
                 fields += [len(encoded), f"gt_maps_{number}" if encoded else "NULL"]
             records.append(f"  {braced(fields)},")

@@ -320,6 +320,15 @@ def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
         _amend(buffer, "safe_value", expr)
 
 
+def annotate_constant(*tensors: Any) -> None:
+    """Promise that no launch still in flight writes these, as for weights, so that their loads may start early."""
+    for handle in tensors:
+        buffer = to_buffer(handle, "an argument of `T.annotate_constant`")
+        if buffer.scope is not ir.Scope.GLOBAL:
+            raise error("type", f"`{buffer.name}` is not a global tensor, so no other launch can write it")
+        _amend(buffer.root, "constant", True)
+
+
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
     """Launch the blocks in panels, so that neighbours in time share cached data."""
     if order not in ("row", "col", "column"):

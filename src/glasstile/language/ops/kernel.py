@@ -253,6 +253,11 @@ def get_block_extents() -> list[Any]:
     return [public(extent) for extent in launch().grid]
 
 
+def get_sm_count() -> Value:
+    """The multiprocessors of the device in use. It may stand in a grid."""
+    return Value(ir.SM_COUNT)
+
+
 def thread_return() -> None:
     """End this thread."""
     if current().in_parallel:

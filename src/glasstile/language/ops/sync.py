@@ -6,7 +6,7 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
-from glasstile.isa.nvidia import copies, sync
+from glasstile.isa.nvidia import copies, dependent_launch, sync
 from glasstile.language.ops.hints import WARPGROUP_THREADS
 from glasstile.language.tracer.buffers import Element, Handle
 from glasstile.language.tracer.tracing import Kind, current, emit, error, launch
@@ -117,6 +117,16 @@ def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
 def fence_proxy_async() -> None:
     """Order ordinary writes to shared memory before later reads by TMA and wgmma."""
     emit(ir.Call(sync.FenceProxyAsync()))
+
+
+def pdl_sync() -> None:
+    """Wait until the launch before this one has ended. A kernel that does so may start before then."""
+    emit(ir.Call(dependent_launch.WaitForLaunch()))
+
+
+def pdl_trigger() -> None:
+    """Let the next launch start, once every block has come here or ended."""
+    emit(ir.Call(dependent_launch.TriggerLaunch()))
 
 
 def tma_store_arrive() -> None:

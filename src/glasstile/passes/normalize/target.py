@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
+from glasstile.isa.nvidia.dependent_launch import LaunchControl
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass, program_pass
 
 
@@ -20,6 +21,8 @@ def bind_chip(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if isinstance(stmt, ir.Copy) and stmt.engine is ir.Engine.TMA and not chip.has("tma"):
             raise CompileError("unsupported", f"{chip} has no TMA", stmt.loc, fix="use `T.copy`, or compile for sm_90a")
     body = ir.substitute(kernel.body, {ir.WARP_SIZE: ir.Const(chip.warp_size)})
+    if not chip.has(LaunchControl.needs):  # its launches never overlap
+        body = ir.rewrite(body, lambda stmt: () if ir.is_call(stmt, LaunchControl) else stmt)
     kernel = replace(kernel, body=body)
     if kernel.implicit_barriers and context.options.implicit_barriers:
         return kernel

@@ -42,6 +42,7 @@ class Builder:
     in_parallel  It is in a `Parallel`, where no barrier is implied.
     unordered    It is in one of `KernelInfo.unordered_loops`, where no barrier is implied either.
     guards       For the roots whose registers are checked: what makes a block's guard, given the size in bytes.
+    checks       A step to run ahead of some statements, and under `None` at the end.
     varying      The variables that may differ between threads.
     """
 
@@ -50,6 +51,7 @@ class Builder:
         self.steps: list[Step] = []
         self.sites: list[ProgramPoint] = []
         self.guards: dict[ir.Buffer, Callable[[int], Guard]] = {}
+        self.checks: dict[ir.Stmt | None, Step] = {}
         self.expressions = Expressions(info.settings.check, info.settings.find_nan, info.jitter, info.integer_checks)
         self.value, self.clean = self.expressions.value, self.expressions.clean
         self.stmt: ir.Stmt = ir.Return(loc=info.kernel.loc)
@@ -112,6 +114,8 @@ class Builder:
             self.gather_group()
         elif ordered:
             self.implicit_barrier()
+        if stmt in self.checks:
+            self.emit(self.checks[stmt])
         self.unordered = around or inside
         rule(self, stmt)
         self.unordered = around

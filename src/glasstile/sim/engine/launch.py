@@ -96,6 +96,7 @@ class Launch:
         self.boxes: dict[object, dict[tuple[int, ...], Any]] = {}  # where regions of tensors have been found to lie
         self.random = None if settings.seed is None else np.random.default_rng(settings.seed)
         self.host_memory: HostMemory | None = None  # set where pointers into it may be followed
+        self.earlier: Sequence[Launch] = ()  # of this call
         self.changes = 0
         self.mailboxes: dict[tuple[RaceChecker | None, int], dict[int, Array]] = {}
         self.origins: list[AnyOrigin] = []

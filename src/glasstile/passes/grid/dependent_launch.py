@@ -1,0 +1,179 @@
+"""Lets a launch start while the one before it ends, and places the wait that makes that safe.
+
+Every thread waits before its first access to global memory, but for loads of constant tensors. It also waits before it
+ends: the next launch waits only for this one, which must therefore outlast all earlier ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from glasstile import ir
+from glasstile.analysis.launch_overlap import ahead_of_wait, tensors_touched
+from glasstile.diagnostics import remark
+from glasstile.isa.extern import ExternCall
+from glasstile.isa.nvidia.dependent_launch import TriggerLaunch, WaitForLaunch, waits
+from glasstile.isa.nvidia.ptx import Ptx
+from glasstile.passes.context import Context, program_pass
+
+_EARLY_BYTES = 256  # of each thread's registers, for loads that are moved ahead of the wait
+_EARLY_SHARE = 4  # and at most this fraction of the registers that it may have
+
+
+@dataclass(frozen=True)
+class _Launch:
+    kernel: ir.Kernel
+    constants: frozenset[ir.Buffer]
+
+    def must_wait(self, stmt: ir.Stmt) -> bool:
+        """Whether the statement itself, without those nested in it, may run only after the wait."""
+        if isinstance(stmt, ir.Return) or (ir.is_call(stmt, Ptx, ExternCall) and not stmt.instruction.pure):
+            return True
+        return not self.constants.issuperset(tensors_touched(stmt, self.kernel))
+
+    def is_early(self, stmt: ir.Stmt) -> bool:
+        return not any(map(self.must_wait, ir.walk((stmt,))))
+
+    def with_wait(self, body: ir.Body) -> ir.Body:
+        """Return `body` such that every path through it waits in time. The user's own waits stay."""
+        wait = ir.Call(WaitForLaunch(), loc=self.kernel.loc)
+        for at, stmt in enumerate(body):
+            if ir.is_call(stmt, WaitForLaunch):
+                return body
+            if self.is_early(stmt):
+                continue
+            if isinstance(stmt, ir.If) and waits(stmt) and not self.must_wait(stmt):
+                return (*body[:at], ir.map_bodies(stmt, self.with_wait), *body[at + 1 :])
+            if waits(*body[at:]) and any(tensors_touched(each, self.kernel) for each in ir.walk((stmt,))):
+                message = "the launch waits here, ahead of its `T.pdl_sync()`; only constant tensors are read earlier"
+                remark("launch", "earlier-wait", message, stmt.loc, slow=True)
+            return (*body[:at], wait, *body[at:])
+        return (*body, wait)
+
+    def with_loads_first(self, body: ir.Body, room_bytes: int) -> ir.Body:
+        """Move loads of constants into registers, with the names that they need, ahead of all that must wait."""
+        first = next((at for at, stmt in enumerate(body) if not self.is_early(stmt)), len(body))
+        moved: list[ir.Stmt] = []
+        passed: list[ir.Stmt] = []
+        for stmt in body[first:]:
+            if not self.constants.isdisjoint(ir.roots_read(stmt)) and (group := self._movable(stmt, passed)):
+                size_bytes = sum(root.size_bytes for root in ir.roots_written(*group))
+                if size_bytes <= room_bytes:
+                    room_bytes -= size_bytes
+                    moved += group
+                    passed = [each for each in passed if each not in group]
+                    continue
+            passed.append(stmt)
+        if moved:
+            names = ", ".join(sorted(f"`{each.name}`" for each in self.constants & ir.roots_read(*moved)))
+            remark("launch", "early-loads", f"loads of {names} start before the launch waits", moved[-1].loc)
+        return (*body[:first], *moved, *passed)
+
+    def _movable(self, load: ir.Stmt, passed: list[ir.Stmt]) -> list[ir.Stmt]:
+        """Return `load` after the `Let`s that it needs, if they may all run ahead of `passed`."""
+        group, needed = [load], ir.free_vars((load,))
+        for stmt in reversed(passed):
+            if not needed.isdisjoint(stmt.defines()):
+                group.insert(0, stmt)
+                needed |= ir.free_vars((stmt,))
+        others = [each for each in passed if each not in group]
+        read, written = ir.roots_read(*group), ir.roots_written(*group)
+        is_free = (
+            all(isinstance(each, ir.Let | ir.Store | ir.Move | ir.If | ir.For) for each in ir.walk(group))
+            and all(root.scope is ir.Scope.LOCAL for root in (read - self.constants) | written)
+            and all(map(self.is_early, group))
+            and written.isdisjoint(ir.buffers_in(others))
+            and read.isdisjoint(ir.roots_written(*others))
+            and not any(isinstance(each, ir.Return | ir.Assert | ir.Assume) for each in ir.walk(others))
+        )
+        return group if is_free else []
+
+    def obstacle(self) -> str | None:
+        """Say why the compiler leaves this launch in turn, if it does."""
+        if any(ir.is_call(stmt, ExternCall) or _is_noncoherent(stmt) for stmt in ir.walk(self.kernel.body)):
+            return "the loads in its own C or PTX could be moved ahead of a wait"
+        streamed = {
+            each.src.buffer.root for each in ir.walk(self.kernel.body) if isinstance(each, ir.Move) and each.evict_first
+        }
+        read_only = set(self.kernel.read_only)
+        if not self.constants and (streamed or _loads_after_stores(self.kernel.body, read_only)):
+            return "it gains more from loading its inputs as read-only, which they are not while another launch runs"
+        return None
+
+
+def _is_noncoherent(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Ptx) and ".nc" in stmt.instruction.text
+
+
+def _loads_after_stores(body: ir.Body, tensors: set[ir.Buffer]) -> bool:
+    """Return whether a thread may load from `tensors` after a store to global memory."""
+    stored = False
+    for stmt in body:
+        stores = any(root.scope is ir.Scope.GLOBAL for root in ir.roots_written(stmt))
+        if stored or (stores and isinstance(stmt, ir.For | ir.While)):
+            if not tensors.isdisjoint(ir.roots_read(stmt)):
+                return True
+        elif stores and any(_loads_after_stores(inner, tensors) for inner in ir.bodies(stmt)):
+            return True
+        stored = stored or stores
+    return False
+
+
+def _is_brief(kernel: ir.Kernel) -> bool:
+    """Whether a block runs no real loop. Beside a long one, the next launch would crowd onto the idle processors."""
+    loops = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.For | ir.While))
+    return all(isinstance(loop, ir.For) and loop.unroll for loop in loops)
+
+
+def _with_trigger(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
+    """It follows the wait, so the next launch overlaps this one alone. Without it, a block's end is its trigger."""
+    if not _is_brief(kernel) or any(ir.is_call(stmt, TriggerLaunch) for stmt in ir.walk(body)):
+        return body
+    at = next((at + 1 for at, stmt in enumerate(body) if waits(stmt)), len(body))
+    return (*body[:at], ir.Call(TriggerLaunch(), loc=kernel.loc), *body[at:])
+
+
+def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
+    kernel, chooses = launch.kernel, context.options.dependent_launch
+    by_hand, body = waits(*kernel.body), kernel.body
+    if kernel.cooperative or not (by_hand or chooses):
+        return kernel
+    if not by_hand:
+        if obstacle := launch.obstacle():
+            remark("launch", "launch-in-turn", f"`{kernel.name}` does not start early: {obstacle}", kernel.loc)
+            return kernel
+        if launch.constants:
+            registers = context.chip.register_limit(kernel.threads, kernel.min_blocks)
+            body = launch.with_loads_first(body, min(_EARLY_BYTES, 4 * registers // _EARLY_SHARE))
+    body = launch.with_wait(body)
+
+    def coherent(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Move) and stmt.evict_first and stmt.src.buffer.root not in launch.constants:
+            return replace(stmt, evict_first=False)
+        return stmt
+
+    # ptxas moves a read-only load across the wait in either direction: too early for an input, too late for a weight.
+    early = {tensor for stmt in ahead_of_wait(body) for tensor in tensors_touched(stmt, kernel)}
+    read_only = tuple(each for each in kernel.read_only if each in launch.constants - early)
+    body = ir.rewrite(_with_trigger(kernel, body) if chooses else body, coherent)
+    return replace(kernel, body=body, read_only=read_only)
+
+
+@program_pass(needs={"evict_streams_first"})
+def overlap_launches(program: ir.Program, context: Context) -> ir.Program:
+    """Place the waits and triggers of dependent launch, and complete those that the user has placed."""
+    if not context.chip.has(WaitForLaunch.needs):
+        return program
+    promised = [each for each in program.tensors if each.constant]
+    touches = (tensors_touched(stmt, kernel) for kernel in program.kernels for stmt in ir.walk(kernel.body))
+    written = {tensor for each in touches for tensor, writes in each.items() if writes} if promised else set()
+    for tensor in (each for each in promised if each in written):
+        message = f"`{tensor.name}` is annotated constant, but this function writes it, so its loads wait"
+        remark("launch", "not-constant", message, tensor.loc, slow=True)
+    constants = frozenset(each for each in promised if each not in written and not each.may_overlap)
+
+    def overlapped(kernel: ir.Kernel) -> ir.Kernel:
+        used = (*kernel.buffers, *(each.buffer.root for each in kernel.tensor_maps))
+        return _overlapped(_Launch(kernel, constants.intersection(used)), context)
+
+    return replace(program, kernels=tuple(map(overlapped, program.kernels)))

@@ -1,0 +1,211 @@
+"""Launches that overlap: where the compiler waits, and what the simulator says of a wait that comes too late."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import glasstile as gt
+import glasstile.language as T
+from glasstile import ir
+from glasstile.isa.chips import CHIPS
+from glasstile.isa.nvidia.dependent_launch import WaitForLaunch
+from glasstile.sim import Simulator
+
+N = 512
+Vector = T.Tensor((N,), "float32")
+WAIT, TRIGGER = "griddepcontrol.wait", "griddepcontrol.launch_dependents"
+
+
+def chain(wait="none", constant=False):
+    """`Y = (X + 1) * W` in two launches. `wait` says where the second has its `T.pdl_sync()`."""
+
+    @T.prim_func
+    def main(X: Vector, W: Vector, Y: Vector):
+        Between = T.alloc_global((N,), "float32")
+        if constant:
+            T.annotate_constant(W)
+        with T.Kernel(N // 128, threads=128, name="first") as block:
+            for i in T.Parallel(128):
+                Between[block * 128 + i] = X[block * 128 + i] + 1
+        with T.Kernel(N // 128, threads=128, name="second") as block:
+            x, w = T.alloc_fragment((128,), "float32"), T.alloc_fragment((128,), "float32")
+            if wait == "first":
+                T.pdl_sync()
+                T.pdl_trigger()
+            if wait == "one thread":
+                if T.get_thread_binding() == 0:
+                    T.pdl_sync()
+                T.sync_threads()
+            if wait == "one block" and block == 0:
+                T.pdl_sync()
+            if wait == "after weights":
+                T.copy(W[block * 128], w)
+                T.pdl_sync()
+            T.copy(Between[block * 128], x)
+            if wait == "late":
+                T.pdl_sync()
+            if wait != "after weights":
+                T.copy(W[block * 128], w)
+            for i in T.Parallel(128):
+                Y[block * 128 + i] = x[i] * w[i]
+
+    return main
+
+
+def run(func, target, **options):
+    x, w = np.random.default_rng(0).standard_normal((2, N)).astype(np.float32)
+    y = np.full(N, np.nan, np.float32)
+    kernel = gt.compile(func, target=target, **options)
+    kernel(x, w, y)
+    np.testing.assert_array_equal(y, (x + 1) * w)
+    return kernel
+
+
+def second_kernel(func, **options):
+    """The parameters and the body of the last launch's source."""
+    source = gt.compile(func, target="cuda:sm_90a", **options).get_kernel_source()
+    return source.split('extern "C"')[-1].split("\n", 1)
+
+
+def order(body):
+    return list(dict.fromkeys(re.findall(rf"{WAIT}|{TRIGGER}|\b(?:W|Between|Y)(?=\[)", body)))
+
+
+@pytest.mark.parametrize("target", ["sim", "sim:sm_90a", "sim:sm_80", "sim:gfx942"])
+@pytest.mark.parametrize("wait", ["none", "first", "one thread", "after weights"])
+def test_a_wait_in_time_is_clean(wait, target):
+    run(chain(wait, constant=wait != "first"), target)
+
+
+@pytest.mark.parametrize("target", ["sim", "sim:sm_90a"])
+@pytest.mark.parametrize("wait", ["late", "one block"])
+def test_a_late_wait_is_a_race_between_launches(wait, target):
+    with pytest.raises(gt.KernelFault, match=r"race between launches.*`Between`") as caught:
+        run(chain(wait), target)
+    assert caught.value.kind == "race"
+    reader, writer = (each.text for each in caught.value.locations)
+    assert "T.copy(Between" in reader and "= X[" in writer
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_only_a_constant_argument_may_be_read_ahead_of_an_earlier_call(constant):
+    @T.prim_func
+    def main(X: Vector, W: Vector, Y: Vector):
+        with T.Kernel(1, threads=128):
+            if constant:
+                T.annotate_constant(W)
+            w = T.alloc_fragment((N,), "float32")
+            T.copy(W, w)
+            T.pdl_sync()
+            for i in T.Parallel(N):
+                Y[i] = (X[i] + 1) * w[i]
+
+    if constant:
+        run(main, "sim:sm_90a")
+    else:
+        with pytest.raises(gt.KernelFault, match=r"annotate_constant\(W\)"):
+            run(main, "sim:sm_90a")
+
+
+def test_the_compiler_waits_before_every_access_but_to_constants():
+    parameters, body = second_kernel(chain())
+    assert order(body) == [WAIT, TRIGGER, "Between", "W", "Y"] and "__restrict__" not in parameters
+    parameters, body = second_kernel(chain(constant=True))
+    assert order(body) == ["W", WAIT, TRIGGER, "Between", "Y"] and "__restrict__" not in parameters
+
+
+def test_the_assembler_keeps_each_load_on_its_side_of_the_wait():
+    sass = gt.compile(chain(constant=True), target="cuda:sm_90a").stages["sass"]
+    found = " ".join(re.findall(r"LDG|STG|ACQBULK", sass))
+    assert found in ("ACQBULK LDG STG LDG ACQBULK LDG STG", "LDG ACQBULK LDG STG ACQBULK LDG STG")
+
+
+@pytest.mark.parametrize("wait", ["late", "one block"])
+def test_on_a_gpu_a_late_wait_is_made_good(wait):
+    kernel = run(chain(wait), "sim:sm_90a", check=False)
+    assert order(second_kernel(chain(wait))[1])[0] == WAIT
+    assert ("earlier-wait" in {each.code for each in kernel.remarks}) == (wait == "late")
+
+
+def test_the_option_leaves_only_the_waits_of_the_user():
+    off = {"pass_configs": {"gt.dependent_launch": False}}
+    assert order(second_kernel(chain(), **off)[1]) == ["Between", "W", "Y"]
+    assert order(second_kernel(chain("after weights", True), **off)[1]) == ["W", WAIT, "Between", "Y"]
+
+
+def test_a_tensor_that_the_function_writes_is_not_taken_as_constant():
+    @T.prim_func
+    def main(X: Vector, W: Vector, Y: Vector):
+        Between = T.alloc_global((N,), "float32")
+        T.annotate_constant(Between)
+        with T.Kernel(1):
+            T.copy(W, Between)
+        with T.Kernel(1):
+            for i in T.Parallel(N):
+                Y[i] = (X[i] + 1) * Between[i]
+
+    assert "not-constant" in {each.code for each in run(main, "sim:sm_90a").remarks}
+    assert order(second_kernel(main)[1])[0] == WAIT
+
+
+def test_threads_that_return_at_once_wait_too_and_the_simulator_would_notice():
+    @T.prim_func
+    def main(X: Vector, W: Vector, Y: Vector):
+        with T.Kernel(2, threads=N) as block:
+            if block == 1:
+                T.thread_return()
+            T.pdl_sync()
+            i = T.get_thread_binding()
+            Y[i] = (X[i] + 1) * W[i]
+
+    program = run(main, "sim:sm_90a").builds[0].program
+    (kernel,) = program.kernels
+    waits = [stmt for stmt in ir.walk(kernel.body) if ir.is_call(stmt, WaitForLaunch)]
+    added = [stmt for stmt in waits if "pdl_sync" not in stmt.loc.text]
+    planted = replace(kernel, body=ir.rewrite(kernel.body, lambda stmt: () if stmt in added else stmt))
+    with pytest.raises(gt.KernelFault, match="ends without having waited"):
+        Simulator(replace(program, kernels=(planted,)), CHIPS["sm_90a"]).run(list(np.ones((3, N), np.float32)), {})
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_producer_warp_waits_before_its_loads(by_hand):
+    Matrix = T.Tensor((256, 256), "float16")
+
+    @T.prim_func
+    def square(A: Matrix, C: T.Tensor((256, 256), "float32")):
+        with T.Kernel(2, 2, threads=128) as (x, y):
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((128, 64), "float16")
+            c = T.alloc_fragment((128, 128), "float32")
+            if by_hand:
+                T.pdl_sync()
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[y * 128, k * 64], a)
+                T.copy(A[x * 128, k * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            if by_hand:
+                T.pdl_trigger()
+            T.copy(c, C[y * 128, x * 128])
+
+    a = np.random.default_rng(0).integers(-2, 3, (256, 256)).astype(np.float16)
+    c = np.full((256, 256), np.nan, np.float32)
+    kernel = gt.compile(square, target="sim:sm_90a")
+    kernel(a, c)
+    np.testing.assert_array_equal(c, np.float32(a) @ np.float32(a).T)
+    assert not [each for each in kernel.remarks if each.slow]
+    body = second_kernel(square)[1]
+    assert body.index(WAIT) < body.index("cp.async.bulk.tensor")
+
+
+@pytest.mark.parametrize("target", ["sim", "sim:sm_90a"])
+def test_the_count_of_multiprocessors_may_stand_in_a_grid(target):
+    @T.prim_func
+    def main(Counts: T.Tensor((8,), "int32")):
+        with T.Kernel(T.get_sm_count(), threads=1) as block:
+            Counts[block] = T.get_sm_count()
+
+    counts = np.zeros(8, np.int32)
+    gt.compile(main, target=target, sim=gt.SimOptions(sm_count=5))(counts)
+    assert counts.tolist() == [5] * 5 + [0] * 3
