@@ -1,6 +1,8 @@
 """Streams, graphs, threads and array libraries, on a real GPU."""
 
+import runpy
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,3 +137,17 @@ def test_a_chain_of_dependent_launches_keeps_its_order(torch, by_hand, blocks):
         torch.cuda._sleep(2_000_000)  # so that the launches queue up
         run()
         np.testing.assert_array_equal(x.cpu().numpy(), expected)
+
+
+def test_the_llama_example_generates_from_a_graph(torch, monkeypatch):
+    folder = Path(__file__).parents[2] / "examples" / "llama"
+    monkeypatch.syspath_prepend(folder)
+    example = runpy.run_path(str(folder / "generate.py"))
+    config = example["Config"](hidden=96, layers=2, heads=6, kv_heads=2, head_dim=32, mlp=136, vocab=2101)
+    weights, tokens = example["random_weights"](config), list(range(60))
+    model = example["Model"](config, weights, 128, "cuda", example["on_gpu"])
+    for token in model.generate(tokens.copy(), 8):
+        logits = model.logits.cpu().numpy()
+        np.testing.assert_allclose(logits, example["reference"](config, weights, tokens)[0], atol=0.05)
+        assert token == logits.argmax()
+        tokens.append(token)
