@@ -17,7 +17,7 @@ function timeOn(kernel, place) {
 
 function sharesTable(kernel, role, parts) {
   const records = parts.map(([number, share]) => ({ ...kernel.time.sorts[number], share }));
-  return table({ [role]: 42, "": 58 }, records, ({ kind, share, places, cause, reason }) => [
+  return table({ [role]: 37, "": 63 }, records, ({ kind, share, places, cause, reason }) => [
     [swatch(kind), h("b", percent(share)), ` ${kind}`],
     [
       link(kernel, places[0]),

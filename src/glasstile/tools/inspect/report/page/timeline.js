@@ -20,7 +20,7 @@ function firstBarAfter(bars, cycle) {
 function ticks(first, cycles, widthPixels) {
   const rough = Math.max((cycles * TIMELINE.tickPixels) / widthPixels, 1);
   const step = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((each) => each >= rough);
-  return sequence(Math.floor(cycles / step) + 1, Math.ceil(first / step)).map((index) => index * step).filter((each) => each < first + cycles);
+  return sequence(Math.floor(cycles / step) + 1, Math.ceil(first / step)).map((index) => index * step).filter((each) => each < first + cycles - rough / 2);
 }
 
 function describeBar(kernel, lane, [start, cycles, number]) {
