@@ -174,3 +174,27 @@ __device__ void products(const uint4 *random, int trips, int drains, int pause, 
     _Pragma("unroll") for (int j = 0; j < N / 2; j++) { asm volatile("" : "+f"(d[j]) :: "memory"); total += d[j]; }
     sink[threadIdx.x] = total;
 }
+
+// How long a warpgroup takes to issue 16 products, and so how far it can run ahead of the tensor cores. Each of the
+// `trips` adds 64 multiply-adds beside them.
+template <int N, bool InRegisters> __device__ void issue(const uint4 *random, int trips, float *sink, u64 *cycles) {
+    fill(random, 64 * 1024);
+    const u64 swizzled = 1ull << 62 | 64ull << 32 | 1ull << 16;
+    uint4 a = random[threadIdx.x];
+    float d[N / 2] = {}, v[8];
+    for (int j = 0; j < 8; j++) v[j] = sink[j];
+    _Pragma("unroll 1") for (int round = 0; round < 4; round++) {
+        _Pragma("unroll") for (int j = 0; j < N / 2; j++) asm volatile("" : "+f"(d[j]) :: "memory");
+        unsigned base = shared(pool) + 1023 & ~1023;
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        TIMED(_Pragma("unroll") for (int k = 0; k < 16; k++)
+                  wgmma<N, InRegisters>(d, a, swizzled | (base + k % 4 * 32) >> 4, swizzled | (base + 16384 + k % 4 * 32) >> 4);
+              asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+              _Pragma("unroll 1") for (int trip = 0; trip < trips; trip++)
+                  _Pragma("unroll") for (int j = 0; j < 64; j++) v[j % 8] = fmaf(v[j % 8], v[(j + 4) % 8], 0.5f));
+        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    }
+    float total = v[0] + v[1] + v[2] + v[3] + v[4] + v[5] + v[6] + v[7];
+    _Pragma("unroll") for (int j = 0; j < N / 2; j++) { asm volatile("" : "+f"(d[j]) :: "memory"); total += d[j]; }
+    sink[threadIdx.x] = total;
+}

@@ -38,7 +38,10 @@ def product_source(n, in_registers):
         }}
         KERNEL __launch_bounds__(256) products_{n}_{int(in_registers)}(
             const uint4 *random, int trips, int drains, int pause, int size, float *sink, u64 *cycles
-        ) {{ products{which}(random, trips, drains, pause, size, sink, cycles); }}"""
+        ) {{ products{which}(random, trips, drains, pause, size, sink, cycles); }}
+        KERNEL __launch_bounds__(128) issue_{n}_{int(in_registers)}(
+            const uint4 *random, int trips, float *sink, u64 *cycles
+        ) {{ issue{which}(random, trips, sink, cycles); }}"""
 
 
 def assemble():
@@ -150,6 +153,9 @@ def products(bench, sms):
     for n, in_registers in PRODUCTS:
         for groups, drains in ((1, 0), (2, 0), (1, 1)):
             run(n, in_registers, groups, 512, drains)
+        for trips in (0, 4):
+            name, args = f"issue_{n}_{in_registers:d}", (bench.random, trips, bench.sink, bench.cycles)
+            bench.run(f"{name} {trips=}", name, 1, 128, *args, shared=MOST_SHARED, runs=3)
     for trips in (4, 64, 256, 1024):  # each for a quarter of a second, in which the power settles
         run(256, False, 2, trips, size=32, runs=min(250_000 // (trips * 2 // 3 + 100), 1000))
     run(256, False, 2, 256, 1, 1500, 32, runs=500)

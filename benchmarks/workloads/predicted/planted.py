@@ -79,19 +79,19 @@ def looked_up(is_private, blocks=4096):
     @T.prim_func
     def main(
         X: T.Tensor((blocks, 16, 256), "float32"),
-        Table: T.Tensor((32,), "float32"),
+        Table: T.Tensor((128,), "float32"),
         Y: T.Tensor((blocks, 16, 256), "float32"),
     ):
         with T.Kernel(blocks, threads=256) as block:
             t = T.get_thread_binding()
-            table = (T.alloc_local if is_private else T.alloc_shared)((32,), "float32")
+            table = (T.alloc_local if is_private else T.alloc_shared)((128,), "float32")
             if is_private:
-                for j in T.unroll(32):
+                for j in T.unroll(128):
                     table[j] = Table[j]
             else:
                 T.copy(Table, table)
             for j in T.unroll(16):
-                Y[block, j, t] = table[T.cast(X[block, j, t] * 100, "int32") & 31]
+                Y[block, j, t] = table[T.cast(X[block, j, t] * 100, "int32") & 127]
 
     return main
 

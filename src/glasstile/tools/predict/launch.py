@@ -218,7 +218,7 @@ class Launch:
         missing = max(1 - room / max(usage.stack_bytes * self.kernel.threads * self.resident, 1), 0)
         code_size = sum(work.code_size for work in works)
         for work in works if usage.stack_bytes and code_size else ():
-            spills = warps * usage.spill_bytes / 2 * work.code_size / code_size  # a store and a load for each word
+            spills = warps * usage.spill_bytes / 2 * work.executed / code_size  # a store and a load for each word
             beyond = (spills + work.local) * missing * 4 * chip.warp_size / chip.rates.load_bytes
             work.issue += spills * chip.warp_size / chip.rates.operations
             work.passes += spills + beyond

@@ -53,6 +53,7 @@ class Work:
     loc: Location = NOWHERE
     is_async: bool = False  # it is wgmma, which runs on until it is waited for
     code_size: float = 0  # its instructions, each counted once
+    executed: float = 0  # those that one warp executes
     local: float = 0  # its warps' accesses to local arrays
 
 
@@ -266,6 +267,7 @@ class Builder:
         work.passes, work.tensor = work.passes + passes, work.tensor + tensor
         work.is_async |= is_async
         work.local += warps * count.local
+        work.executed += issued * float(times.max())
         work.code_size += issued * float(times.max()) / in_turn
         work.lines[stmt.loc] += max(issue, special, passes, tensor)  # type: ignore[assignment]
         from_l1 = count.local or any(not each.is_global and each.mode is not ir.Mode.WRITE for each in accesses)
