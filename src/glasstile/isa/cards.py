@@ -39,12 +39,15 @@ class Card:
     peak_terabytes: float = 3.35
     one_way_terabytes: float = 3.25
     terabytes: float = 3.03
+    port_bytes: float = 64
     memory_port_bytes: float = 36
     l2_bytes: int = 50 * MIB
     l2_terabytes: float = 7.8
+    l2_shared_terabytes: float = 10
     l2_write_terabytes: float = 4.1
     l2_atomic_terabytes: float = 2.2
     dirty_bytes: float = 32e6
+    evict_first_bytes: float = 18e6
     eviction_share: float = 0.45
     launch_microseconds: float = 3.54
     next_launch_microseconds: float = 1.5
@@ -61,6 +64,7 @@ class Card:
     barrier_latency: float = 29
     arithmetic_latency: float = 4.6
     lone_issue: float = 1.4
+    queued_products: float = 4
     product_latency: float = 130
     warp_product_share: float = 0.665
 
@@ -90,9 +94,11 @@ def _from_data_sheet(name: str, chip: str, gigahertz: float, terabytes: float, l
         one_way_terabytes=_H100.one_way_terabytes * memory,
         l2_bytes=l2_mib * MIB,
         l2_terabytes=max(_H100.l2_terabytes * cache, terabytes),
+        l2_shared_terabytes=max(_H100.l2_shared_terabytes * cache, terabytes),
         l2_write_terabytes=max(_H100.l2_write_terabytes * cache, terabytes),
         l2_atomic_terabytes=_H100.l2_atomic_terabytes * cache,
         dirty_bytes=_H100.dirty_bytes * l2_mib * MIB / _H100.l2_bytes,
+        evict_first_bytes=_H100.evict_first_bytes * l2_mib * MIB / _H100.l2_bytes,
         warp_product_share=_H100.warp_product_share if is_hopper else 1,
     )
 

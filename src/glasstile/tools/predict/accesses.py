@@ -60,6 +60,12 @@ class Access:
         return self.element.buffer.root
 
     @property
+    def fanout(self) -> int:
+        """The blocks that each of its bytes lands in."""
+        instruction = self.stmt.instruction if isinstance(self.stmt, ir.Call) else None
+        return max(instruction.multicast.bit_count(), 1) if isinstance(instruction, TmaLoad) else 1
+
+    @property
     def is_global(self) -> bool:
         return self.root.scope is ir.Scope.GLOBAL
 

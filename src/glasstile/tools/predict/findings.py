@@ -14,7 +14,8 @@ from glasstile.kernels.compile.resources import assembler_remarks
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.tools.inspect.sass import sass_rows
 from glasstile.tools.predict.accesses import Access
-from glasstile.tools.predict.launch import Launch, LaunchPrediction, Relief
+from glasstile.tools.predict.estimate import LaunchPrediction, Relief, estimate
+from glasstile.tools.predict.launch import Launch
 from glasstile.tools.predict.prediction import Model, Prediction, shown
 
 _WORTH_SAYING = 0.03  # of a launch's time
@@ -219,7 +220,7 @@ def _ranked(findings: list[Finding]) -> list[Finding]:
 
 def _of_launch(launch: Launch, predicted: LaunchPrediction, build: Build, remarks: Sequence[Remark]) -> list[Finding]:
     def saving(relief: Relief) -> float:
-        return max(predicted.microseconds - launch.predict(relief).microseconds, 1e-9)
+        return max(predicted.microseconds - estimate(launch, relief).microseconds, 1e-9)
 
     suspects = [
         *_of_accesses(launch, predicted),

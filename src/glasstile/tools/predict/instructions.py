@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from glasstile import ir
 from glasstile.analysis.cost import instructions
 from glasstile.isa.amd.mfma import Mfma
-from glasstile.isa.nvidia import wgmma
+from glasstile.isa.nvidia import tcgen05, wgmma
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.isa.nvidia.ptx.syntax import parse
 from glasstile.isa.nvidia.sparse_mma import SparseMma
@@ -18,6 +18,8 @@ from glasstile.tools.predict.values import Dependences, Name
 
 _MMA = re.compile(r"\bmma\.sync\S*?\.m(\d+)n(\d+)k(\d+)\.row\.col\.\w+\.([a-z]+\d+)")
 _SPECIAL_OPCODES = ("ex2", "lg2", "rcp", "rsqrt", "sqrt", "sin", "cos", "tanh")
+_TCGEN05_SPEEDUP = 2
+_SCATTERED_PASSES = 16  # of an access to local memory whose lanes have different indices, and so different lines
 _ITEM_BYTES = {"f64": 32, "tf32": 4, "f16": 2, "bf16": 2}  # float64 runs at a sixteenth of the rate of 16 bits
 
 
@@ -27,7 +29,7 @@ class Count:
 
     excess      The instructions that accurate functions, float64 and integer division take beyond one each.
     multiplies  Multiply-adds on the tensor cores, by its whole warp, as if of 16-bit operands.
-    local       Words of local memory that it reads or writes.
+    local       The passes over L1 of its warp's accesses to local arrays.
     """
 
     issued: float = 0
@@ -37,16 +39,18 @@ class Count:
     local: float = 0
 
 
-def _of_call(instruction: ir.Instruction) -> Count:
-    match instruction:
+def _of_call(call: ir.Call) -> Count:
+    match instruction := call.instruction:
+        case tcgen05.Mma() if shape := tcgen05.Product.decode(instruction.kind, ir.as_int(call.inputs[3]) or 0):
+            return Count(2, multiplies=shape.m * shape.n * wgmma.DEPTH_BYTES / 2 / _TCGEN05_SPEEDUP)
         case wgmma.Wgmma():
             return Count(2, multiplies=wgmma.ROWS // 4 * instruction.columns * wgmma.DEPTH_BYTES / 2)
         case SparseMma():
             return Count(1, multiplies=16 * 8 * 16)
         case Mfma():
             return Count(1, multiplies=16 * 16 * instruction.depth * instruction.dtype.bytes / 2)
-        case Ptx() if shape := _MMA.search(instruction.text):
-            return Count(1, multiplies=math.prod(map(int, shape.groups()[:3])) * _ITEM_BYTES.get(shape[4], 1) / 2)
+        case Ptx() if form := _MMA.search(instruction.text):
+            return Count(1, multiplies=math.prod(map(int, form.groups()[:3])) * _ITEM_BYTES.get(form[4], 1) / 2)
         case Ptx():
             opcodes = [each.opcode.partition(".")[0] for each in parse(instruction.text).statements]
             return Count(sum(each != "mov" for each in opcodes), sum(each in _SPECIAL_OPCODES for each in opcodes))
@@ -87,7 +91,7 @@ class Counts(dict[ir.Stmt, Count]):
 
     def _count(self, body: ir.Body, loops: tuple[tuple[ir.For, set[Name]], ...], seen: set[ir.Expr]) -> None:
         for stmt in body:
-            count = self[stmt] = _of_call(stmt.instruction) if isinstance(stmt, ir.Call) else Count()
+            count = self[stmt] = _of_call(stmt) if isinstance(stmt, ir.Call) else Count()
             nodes = _computed(stmt, seen)
             factors = {arg for node in nodes if getattr(node, "name", "") in ("add", "sub") for arg in node.args[:2]}
             for node in nodes:
@@ -98,8 +102,10 @@ class Counts(dict[ir.Stmt, Count]):
                     count.special += share * special
                     count.excess += share * (issued - 1) * (issued > 3 or node.dtype == ir.FLOAT64)
             seen = seen | {node for node in nodes if not node.buffers}
-            count.local = sum(each.buffer.root in self.in_memory for each in ir.own_effects(stmt))
-            count.issued += count.local
+            for effect in (each for each in ir.own_effects(stmt) if each.buffer.root in self.in_memory):
+                is_scattered = any(self._dependences.varies(x) or x.buffers for x in effect.origin or ())
+                count.local += _SCATTERED_PASSES if is_scattered else 1
+                count.issued += 1
             inner = loops
             if isinstance(stmt, ir.For):
                 inner += ((stmt, {stmt.var, *ir.roots_written(stmt)}),)

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 from glasstile import ir
 from glasstile.diagnostics import NOWHERE, Location
 from glasstile.isa.cards import Card
-from glasstile.isa.nvidia import copies, sync, wgmma
+from glasstile.isa.nvidia import copies, sync, tcgen05, wgmma
+from glasstile.tools.predict.caches import Flow
 from glasstile.tools.predict.steps import Control, Signal, Step, Transfer, Work
 from glasstile.tools.predict.survey import ASSUMED_TRIPS, EXITS, assumed_arm
 from glasstile.tools.predict.values import Values
@@ -39,14 +40,6 @@ class Event(NamedTuple):
     start: float
     end: float
     waits_for: Location | None = None
-
-
-class Flow(NamedTuple):
-    """A transfer's cycles on the port to L2 and on the memory, and its latency."""
-
-    port: float
-    memory: float
-    latency: float
 
 
 class Group(NamedTuple):
@@ -269,6 +262,7 @@ class Multiprocessor:
             begin = max(start, self._free["tensor"])
             done = self._free["tensor"] = max(begin + work.tensor, self._take("passes", begin, work.passes))
             actor.products.open = (done + self._card.product_latency, work.loc)
+            end = max(end, done - work.ahead)
             self._record(actor, work.loc, "product", begin, done)
         else:
             end = max(end, self._take("tensor", start, work.tensor)) if work.tensor else end
@@ -354,13 +348,14 @@ class Multiprocessor:
         elif isinstance(instruction, copies.TmaLoad) and step.transfer:
             barrier, wanted = self._mbarrier(actor, stmt.inputs[2])
             (box,) = step.transfer.requests
-            barrier.bytes_due -= box.width_bytes * max(instruction.multicast.bit_count(), 1)
+            barrier.bytes_due -= box.width_bytes * box.fanout
             self._arrive(barrier, 0, wanted, self._flow(actor, step.transfer))
         else:  # what arrives in another block of the cluster is matched by what that block does here
             barrier, wanted = self._mbarrier(actor, stmt.inputs[0])
             if isinstance(instruction, sync.MbarrierExpect | sync.MbarrierArriveExpect):
                 barrier.bytes_due += actor.values(stmt.inputs[1])[0] * step.lanes
-            due = max(here, actor.copies.open) if isinstance(instruction, copies.CpAsyncArrive) else here
+            follows = {copies.CpAsyncArrive: actor.copies.open, tcgen05.Commit: actor.products.open}
+            due = max(here, follows.get(type(instruction), here))  # type: ignore[arg-type]
             self._arrive(barrier, step.lanes * (not isinstance(instruction, sync.MbarrierExpect)), wanted, due)
 
 

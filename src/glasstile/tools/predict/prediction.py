@@ -21,7 +21,8 @@ from glasstile.kernels.kernel import CompiledKernel
 from glasstile.runtime import devices, staging
 from glasstile.runtime.signature import Signature
 from glasstile.runtime.tensors import HOST, span
-from glasstile.tools.predict.launch import Launch, LaunchPrediction, Setting
+from glasstile.tools.predict.estimate import LaunchPrediction, estimate
+from glasstile.tools.predict.launch import Launch, Setting
 from glasstile.tools.predict.values import Evaluator
 
 
@@ -166,7 +167,7 @@ class Model:
                 setting = replace(setting, warm=touched if fits else ())
 
     def predict(self) -> Prediction:
-        launches = tuple(each.predict() for each in self.launches)
+        launches = tuple(map(estimate, self.launches))
         caveats = [caveat for each in launches for caveat in each.caveats]
         if not self.card.calibrated:
             caveats.append(f"the {self.card} was never measured, so its rates are scaled from its data sheet")

@@ -7,6 +7,7 @@ loops and branches that hold a synchronisation, or that differ from block to blo
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from glasstile.analysis.cost import product_cycles, thread_cycles
 from glasstile.diagnostics import NOWHERE, Location
 from glasstile.isa.cards import Card
 from glasstile.isa.machine import Array
-from glasstile.isa.nvidia import copies, sync, wgmma
+from glasstile.isa.nvidia import copies, sync, tcgen05, wgmma
 from glasstile.tools.predict.accesses import Access
 from glasstile.tools.predict.instructions import Count
 from glasstile.tools.predict.survey import EXITS, Arm, Survey
@@ -27,7 +28,7 @@ from glasstile.tools.predict.values import Dependences, Name, assigns, names_in
 
 SIGNALS = (
     *(sync.MbarrierArrive, sync.MbarrierArriveRemote, sync.MbarrierExpect, sync.MbarrierArriveExpect),
-    *(sync.MbarrierWait, sync.ClusterBarrier, wgmma.WgmmaCommit, wgmma.WgmmaWait),
+    *(sync.MbarrierWait, sync.ClusterBarrier, wgmma.WgmmaCommit, wgmma.WgmmaWait, tcgen05.Commit),
     *(copies.CpAsyncCommit, copies.CpAsyncWait, copies.CpAsyncArrive),
     *(copies.TmaLoad, copies.TmaStore, copies.BulkCommit, copies.BulkWait),
 )
@@ -51,7 +52,8 @@ class Work:
     needs: set[Name | Access] = field(default_factory=set)
     lines: Counter[Location] = field(default_factory=Counter)
     loc: Location = NOWHERE
-    is_async: bool = False  # it is wgmma, which runs on until it is waited for
+    is_async: bool = False  # its products run on until they are waited for
+    ahead: float = math.inf  # the cycles of those that may be left when the warps go on
     code_size: float = 0  # its instructions, each counted once
     executed: float = 0  # those that one warp executes
     local: float = 0  # its warps' accesses to local arrays
@@ -227,7 +229,7 @@ class Builder:
     def _add(self, stmt: ir.Stmt, times: Array, in_turn: float) -> None:
         count, card, chip = self._code.counts[stmt], self._code.card, self._chip
         accesses = [each for each in self._code.accesses[stmt] if each.tensor_map is None]
-        is_async = ir.is_call(stmt, wgmma.Wgmma)
+        is_async = ir.is_call(stmt, wgmma.Wgmma, tcgen05.Mma)
         if isinstance(stmt, ir.Assume) or ir.is_call(stmt, wgmma.PinRegisters):
             return
         written: set[Name | Access] = {*stmt.defines()}
@@ -261,7 +263,8 @@ class Builder:
         if isinstance(stmt, ir.Call) and isinstance(product := stmt.instruction, wgmma.Wgmma):
             rows = product.columns + wgmma.ROWS * (not product.a_in_registers)
             passes += warps / SCHEDULERS * rows * wgmma.DEPTH_BYTES / chip.rates.shared_bytes
-        else:
+            work.ahead = card.queued_products * tensor / float(times.max())
+        elif not is_async:
             tensor /= card.warp_product_share
         work.issue, work.special = work.issue + issue, work.special + special
         work.passes, work.tensor = work.passes + passes, work.tensor + tensor
