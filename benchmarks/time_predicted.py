@@ -11,12 +11,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "workloads" / "predicted"))
 
-from planted import PLANTED
+from planted import GUIDE, PLANTED
 from unseen import UNSEEN
 
 import glasstile as gt
 
-ROWS = {**PLANTED, **UNSEEN}
+ROWS = {**PLANTED, "guide": GUIDE, **UNSEEN}
 
 
 def compiled(row, tiling, target="cuda:sm_90a"):

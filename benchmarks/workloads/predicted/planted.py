@@ -143,8 +143,8 @@ PLANTED = {
     "spills": (lambda: smoothed(6), lambda: smoothed(2)),
     "local-memory": (lambda: looked_up(True), lambda: looked_up(False)),
     "ragged-wave": (
-        lambda: matmul(2176, 2048, 4096, 128, 256, 3, 256),
-        lambda: matmul(2176, 2048, 4096, 128, 128, 3, 256),
+        lambda: matmul(2304, 2112, 4096, 128, 256, 3, 256),
+        lambda: matmul(2304, 2112, 4096, 192, 192, 3, 384),
     ),
     "too-few-blocks": (lambda: added(16), lambda: added(8192)),
     "too-few-stages": (
@@ -162,3 +162,9 @@ PLANTED = {
     "contended-atomics": (lambda: summed(True), lambda: summed(False)),
     "slow-math": (lambda: curved(True), lambda: curved(False)),
 }
+GUIDE = [  # the steps of docs/speed.md
+    lambda: matmul(2304, 2112, 4095, 64, 64, 3, 128),
+    lambda: matmul(2304, 2112, 4095, 64, 64, 3, 128, row=4096),
+    lambda: matmul(2304, 2112, 4095, 128, 256, 3, 256, row=4096),
+    lambda: matmul(2304, 2112, 4095, 192, 192, 3, 384, row=4096),
+]

@@ -297,7 +297,8 @@ class Search:
         """Run every candidate, or the `keep` that are predicted fastest. If all of those fail, the next ones follow."""
         keep, site, everyone = self._settings.keep, self._site, range(len(self._configs))
         predicted = self._predict(everyone, subject, sizes, runner) if keep or not site.name else {}
-        if not site.name or (keep == 1 and not self._settings.reference):
+        is_decided = keep == 1 and not self._settings.reference and any(x.prediction for x in predicted.values())
+        if not site.name or is_decided:
             kept = _fastest_first([index for index, each in predicted.items() if each.status == "ok"], predicted)
             return predicted | {index: _pruned(predicted[index]) for index in kept[keep or len(kept) :]}, {}
         waiting = _fastest_first([at for at in everyone if not predicted or predicted[at].status == "ok"], predicted)

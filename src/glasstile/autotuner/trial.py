@@ -135,8 +135,8 @@ def _predicted(kernel: JITKernel, inputs: Snapshot | None, sizes: dict[str, Any]
     """A candidate that only the simulator can run, or whose sizes are not known, is kept without a prediction."""
     try:
         prediction = predict(kernel, inputs.arguments() if inputs else (), sizes)
-    except Error as error:
-        return Outcome(reason=error.message)
+    except Exception as error:  # whatever the model fails at is no fault of the candidate's
+        return Outcome(reason=error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}")
     return Outcome(prediction=replace(prediction, launches=tuple(replace(x, events=[]) for x in prediction.launches)))
 
 

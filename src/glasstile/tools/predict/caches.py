@@ -104,7 +104,7 @@ def settle(
     for transfer, times in transfers.items():
         for access, count in transfer.requests.items():
             requests[access] += times * count
-    sizes = {each.root: by_name[each.root.name] for each in requests}
+    sizes = {each.root: by_name.get(each.root.name, SECTOR_BYTES) for each in requests}
     _keep_small_tensors_in_l1(requests, sizes, card.sm_count)
     _set_memory_shares(requests, sizes, max(waves, 1), warm, card)
     l2_bytes = read = written = evicting = 0.0

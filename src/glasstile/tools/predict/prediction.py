@@ -163,7 +163,7 @@ class Model:
                 self.launches.append(Launch(each, grid, self.build.binary.usage[entry], setting))
                 touched = {buffer.root.name for buffer in each.buffers if buffer.scope is ir.Scope.GLOBAL}
                 touched |= {tensor_map.buffer.root.name for tensor_map in each.tensor_maps}
-                fits = sum(sizes[name] for name in touched) <= card.l2_bytes / 2
+                fits = sum(sizes.get(name, 0) for name in touched) <= card.l2_bytes / 2
                 setting = replace(setting, warm=touched if fits else ())
 
     def predict(self) -> Prediction:

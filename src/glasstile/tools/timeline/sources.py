@@ -20,7 +20,7 @@ from glasstile.kernels.compile.variant import Variant
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.runtime.devices import Device
 from glasstile.runtime.tensors import HOST, describe, is_tensor
-from glasstile.tools.predict.launch import LaunchPrediction
+from glasstile.tools.predict.estimate import LaunchPrediction
 from glasstile.tools.predict.prediction import Prediction, predict
 from glasstile.tools.timeline.builds import timed_build
 from glasstile.tools.timeline.decode import decode
