@@ -197,6 +197,9 @@ def test_a_producer_warp_waits_before_its_loads(by_hand):
     assert not [each for each in kernel.remarks if each.slow]
     body = second_kernel(square)[1]
     assert body.index(WAIT) < body.index("cp.async.bulk.tensor")
+    assert (TRIGGER in body) == by_hand
+    blackwell = gt.compile(square, target="cuda:sm_100a").get_kernel_source()
+    assert blackwell.index(WAIT) < blackwell.index("tcgen05.alloc") and TRIGGER not in blackwell
 
 
 @pytest.mark.parametrize("target", ["sim", "sim:sm_90a"])

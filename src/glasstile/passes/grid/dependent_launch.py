@@ -14,6 +14,7 @@ from glasstile.diagnostics import remark
 from glasstile.isa.extern import ExternCall
 from glasstile.isa.nvidia.dependent_launch import TriggerLaunch, WaitForLaunch, waits
 from glasstile.isa.nvidia.ptx import Ptx
+from glasstile.isa.nvidia.tcgen05 import Allocate
 from glasstile.passes.context import Context, program_pass
 
 _EARLY_BYTES = 256  # of each thread's registers, for loads that are moved ahead of the wait
@@ -27,7 +28,8 @@ class _Launch:
 
     def must_wait(self, stmt: ir.Stmt) -> bool:
         """Whether the statement itself, without those nested in it, may run only after the wait."""
-        if isinstance(stmt, ir.Return) or (ir.is_call(stmt, Ptx, ExternCall) and not stmt.instruction.pure):
+        is_unseen = ir.is_call(stmt, Ptx, ExternCall) and not stmt.instruction.pure
+        if is_unseen or isinstance(stmt, ir.Return) or ir.is_call(stmt, Allocate):
             return True
         return not self.constants.issuperset(tensors_touched(stmt, self.kernel))
 
@@ -127,7 +129,7 @@ def _is_brief(kernel: ir.Kernel) -> bool:
 
 def _with_trigger(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
     """It follows the wait, so the next launch overlaps this one alone. Without it, a block's end is its trigger."""
-    if not _is_brief(kernel) or any(ir.is_call(stmt, TriggerLaunch) for stmt in ir.walk(body)):
+    if not _is_brief(kernel) or any(ir.is_call(stmt, TriggerLaunch, Allocate) for stmt in ir.walk(body)):
         return body
     at = next((at + 1 for at, stmt in enumerate(body) if waits(stmt)), len(body))
     return (*body[:at], ir.Call(TriggerLaunch(), loc=kernel.loc), *body[at:])
@@ -136,6 +138,10 @@ def _with_trigger(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
 def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
     kernel, chooses = launch.kernel, context.options.dependent_launch
     by_hand, body = waits(*kernel.body), kernel.body
+    if any(ir.is_call(stmt, Allocate) for stmt in ir.walk(body)):
+        # A block of the next launch could take the tensor memory first, and hold it while it waits for this one.
+        body = ir.rewrite(body, lambda stmt: () if ir.is_call(stmt, TriggerLaunch) else stmt)
+        kernel = replace(kernel, body=body)
     if kernel.cooperative or not (by_hand or chooses):
         return kernel
     if not by_hand:
