@@ -50,3 +50,28 @@ def test_the_links_of_a_page_exist(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", page.read_text("utf-8")))
     links = re.findall(r"\]\((?!\w+:)([^)\s]+)", prose)
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def indexed(pattern):
+    """What matches in the first column of the index's tables."""
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+    return [name for row in rows for name in re.findall(pattern, row)]
+
+
+def test_the_index_has_each_public_name_once_and_in_order():
+    assert indexed(r"`gt\.(\w+)") == sorted(glasstile.__all__, key=str.lower)
+
+
+def test_the_attributes_of_a_kernel_in_the_index_exist():
+    names = indexed(r"`kernel\.(\w+)")
+    assert names and [name for name in names if not hasattr(glasstile.JITKernel, name)] == []
+
+
+def test_the_index_has_every_environment_variable():
+    source = "".join(path.read_text("utf-8") for path in Path(glasstile.__file__).parent.rglob("*.py"))
+    assert set(indexed(r"GLASSTILE_\w+")) == set(re.findall(r"\"(GLASSTILE_\w+)\"", source))
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
