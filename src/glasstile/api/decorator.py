@@ -82,7 +82,7 @@ class JITFunction:
         return found[1](values)
 
     def guard(self, /, *args: Any, **keywords: Any) -> Guard:
-        """What says whether the kernel that these arguments give now is still the right one."""
+        """Return the guard that tells whether the kernel for these arguments is still current."""
         parameters = self.signature.parameters
         given = {**dict(zip(self._names(len(args), ()), args)), **keywords}
         if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):

@@ -78,7 +78,7 @@ class JITKernel(CompiledKernel):
         return prediction.predict(self, args, named, device)
 
     def explain(self, /, *args: Any, device: str | None = None, **named: Any) -> Explanation:
-        """What slows the kernel, the dearest first, each with its lines and a fix. It takes what `predict` takes."""
+        """What slows the kernel, the costliest first, each with its lines and a fix. It takes what `predict` takes."""
         from glasstile.tools.predict import findings
 
         return findings.explain(self, args, named, device)

@@ -66,7 +66,7 @@ class Tolerance:
     rounded_share: float = _DEFAULT
 
     def misses(self, actual: NDArray[Any], expected: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Two flat masks: the elements that do not match, and those of them that no share excuses."""
+        """Two flat masks: the elements that do not match, and those of them that fail however few they are."""
         mine, theirs = actual.reshape(-1), expected.reshape(-1)
         missed, fatal = np.zeros((2, mine.size), bool)
         wide = np.float32 if max(mine.itemsize, theirs.itemsize) < 4 else np.float64

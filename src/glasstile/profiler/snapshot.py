@@ -47,7 +47,7 @@ class _View:
 
 
 class Snapshot:
-    """Its copies are NumPy arrays with the strides, the alignment and the overlaps of the originals."""
+    """Saved arguments. Its copies are NumPy arrays with the strides, alignment and overlaps of the originals."""
 
     def __init__(self, args: Sequence[Any]) -> None:
         originals = {at: tensor for at, each in enumerate(args) if (tensor := describe(each))}

@@ -75,7 +75,9 @@ class MbarrierArriveExpect(Ordering):
 
 @dataclass(frozen=True)
 class MbarrierWait(Ordering):
-    """`(barrier, parity)`: block until the phase with that parity is over. On a new barrier, parity 1 is.
+    """`(barrier, parity)`: wait until the barrier's current phase has the other parity, so that this one is complete.
+
+    A new barrier is in phase 0, so a wait for parity 1 returns at once.
 
     Chips before Hopper cannot sleep on a barrier, so there the thread must `spin`. With `across_blocks` it also sees
     what the other blocks of its cluster published.

@@ -18,7 +18,7 @@ _GROUP_BITS = 4  # two positions of two bits each (PTX ISA, "Sparse matrix stora
 
 
 def group_of(dtype: Any) -> tuple[int, int]:
-    """How many elements are kept, of how many."""
+    """Return how many elements of a group the sparse form keeps, and the size of the group."""
     return (1, 2) if as_dtype(dtype).bits == 32 else (2, 4)
 
 

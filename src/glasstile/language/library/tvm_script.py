@@ -74,7 +74,7 @@ def itself(value: Any, span: Any = None) -> Any:
 
 
 def undef() -> int:
-    """Any value will do."""
+    """Return a placeholder, for where the program does not care about the value."""
     return 0
 
 

@@ -44,7 +44,7 @@ def for_each(shape: Sequence[Extent], per_thread: bool, body: Callable[[Sequence
 
 
 def steady(region: ir.Region, written: ir.Buffer) -> ir.Region:
-    """The region, with what its bounds read from `written` read beforehand."""
+    """Return the region with the loads of `written` in its bounds made now, so that the writes cannot move it."""
 
     def read(bound: Any) -> Any:
         reads = isinstance(bound, ir.Expr) and any(each.root is written.root for each in bound.buffers)

@@ -164,7 +164,7 @@ def print(
     warp_group_id: int = 0,
     warp_id: int = 0,
 ) -> None:
-    """Print a scalar or a string from each thread, or a tile once for each block, whichever warp is named."""
+    """Print a scalar or a string from each thread, or a tile once for each block. The warp arguments are ignored."""
     if isinstance(obj, float):  # a constant keeps all its digits
         obj = Value(ir.Const(obj, ir.FLOAT64))
     pieces = [] if obj is None else _pieces(Value(to_expr(obj)) if is_scalar(obj) else obj)
@@ -205,7 +205,7 @@ def breakpoint() -> None:
 
 
 def assertion(condition: Any, message: Any) -> ir.Assert:
-    """An f-string shows its scalars as they are in the thread that fails."""
+    """Emit an assertion. If its message is an f-string, it shows the values of the thread that fails."""
     pieces = [
         str(each) if isinstance(getattr(each, "value", ""), Handle | Slice) else each for each in _pieces(message)
     ]
@@ -224,7 +224,7 @@ def assume(condition: Any) -> None:
 
 
 def promise(stmt: ir.Assert | ir.Assume) -> None:
-    """One made outside any kernel goes at the start of each that follows."""
+    """Emit an assumption. One that is made outside `T.Kernel` goes at the start of every later launch."""
     if in_kernel():
         return emit(stmt)
     tracer = current()

@@ -77,7 +77,7 @@ class Layout:
         return np.array_equal(_table(ours, our_ranges), _table(theirs, their_ranges))
 
     def reshape(self, shape: Sequence[int]) -> Layout:
-        """The same places for the same elements in row-major order."""
+        """Return this layout for another shape. Each element, counted in row-major order, keeps its place."""
         _check_reshape(self.shape, shape)
         return Layout(shape, lambda *at: self.forward_fn(*ir.unravel(_flat(at, shape), self.shape)))
 
@@ -94,7 +94,7 @@ class Layout:
         return Layout([extent * factor if at == axis else extent for at, extent in enumerate(self.shape)], forward)
 
     def expand(self, leading_shape: Any) -> Layout:
-        """One of these for each index of further leading dimensions."""
+        """Return this layout with further leading dimensions, and a copy of it for each of their indices."""
         count = len(leading := to_shape(leading_shape))
         return Layout((*leading, *self.extents), lambda *at: [*at[:count], *self.map_forward_index(at[count:])])
 
@@ -191,7 +191,7 @@ class Fragment:
         return Fragment(shape, forward_thread_fn=thread if copies > 1 else lambda *at: thread(*at, 0), replicate=copies)
 
     def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
-        """So many of these along each dimension: in further registers, or each in further threads."""
+        """Tile this layout along each dimension. The copies go to further registers, or else to further threads."""
         if len(repeats) != len(self.shape):
             raise error("rank", f"a layout of shape {self.shape} is repeated by {len(self.shape)} numbers")
         size, order = self.get_thread_size() * bool(repeat_on_thread), 1 if lower_dim_first else -1
@@ -204,7 +204,7 @@ class Fragment:
         return self._derived([extent * count for extent, count in zip(self.shape, repeats)], self.copies, thread)
 
     def reshape(self, shape: Sequence[int]) -> Fragment:
-        """The same holders for the same elements in row-major order."""
+        """Return this layout for another shape. Each element, counted in row-major order, keeps its thread."""
         _check_reshape(self.shape, shape)
         return self._derived(
             shape, self.copies, lambda *at: self._thread(*ir.unravel(_flat(at, shape), self.shape), at[-1])
@@ -218,7 +218,7 @@ class Fragment:
         )
 
     def fitted(self, threads: int) -> layout.Layout | None:
-        """Its digits, if it has any. The order of a thread's own registers is left to the compiler."""
+        """Return this as a layout of digits, if it is one. The compiler chooses the order of a thread's registers."""
         owner, ranges = self._owner()
         variables, extents = list(ranges), tuple(ranges.values())
         low, high = _bounds(owner, ranges, Facts())

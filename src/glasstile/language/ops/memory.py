@@ -136,7 +136,7 @@ def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Ha
 
 
 def global_tensor(name: str, shape: Any, dtype: Any) -> Handle:
-    """One that the host allocates for each call."""
+    """Return a global tensor that the host allocates for each call."""
     kind = tensor_type(on_host(to_shape(shape), "the shape of a global buffer"), dtype)
     return kind.tensor(name, here())
 

@@ -101,12 +101,15 @@ def _int32(value: Any) -> ir.Expr:
 
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
-    """Block until the phase with that parity is over. On a new barrier, parity 1 is."""
+    """Wait for a phase of the barrier to complete: parity 0 for its first, 1 for its second, and so on in turn.
+
+    On a new barrier a wait for parity 1 returns at once, as if a phase before the first had completed.
+    """
     emit(ir.Call(sync.MbarrierWait(), (to_barrier(mbarrier), _int32(parity) & 1)))
 
 
 def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> None:
-    """Hold the phase open until `tx` more bytes have landed."""
+    """Make the barrier's current phase also wait for `tx` bytes of TMA copies."""
     emit(ir.Call(sync.MbarrierExpect(), (to_barrier(mbarrier), _int32(tx))))
 
 
@@ -130,12 +133,12 @@ def pdl_trigger() -> None:
 
 
 def tma_store_arrive() -> None:
-    """Close this thread's group of TMA stores. `T.tma_copy` has closed its own, so this one is empty."""
+    """Commit a group of TMA stores. `T.tma_copy` commits each store itself, so this adds an empty group."""
     emit(ir.Call(copies.BulkCommit()))
 
 
 def tma_store_wait(count: int = 0, read: bool = True) -> None:
-    """Wait until at most `count` TMA stores are still reading their source, or without `read` are in flight."""
+    """Wait until at most `count` TMA stores still read their source. With `read=False`, wait for their writes too."""
     emit(ir.Call(copies.BulkWait(to_int(count, "the number of pending stores", least=0), bool(read))))
 
 

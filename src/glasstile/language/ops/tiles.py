@@ -117,7 +117,7 @@ def _product(wait: bool) -> Callable[..., None]:
         annotations: Any = None,
         mbar: Any = None,
     ) -> None:
-        """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds. Only tensor memory would need `mbar`."""
+        """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds. `mbar` is for tensor memory only."""
         wg_wait = wg_wait if isinstance(wg_wait, int) else 0  # TileLang has `annotations` in this place
         product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum)
         emit(replace(product, wait=wait and wg_wait == 0))
@@ -160,7 +160,7 @@ def reduce(
     nan_propagate: bool = False,
     annotations: Any = None,
 ) -> None:
-    """Reduce one dimension into `out`, in its type. Without `clear`, the old `out` joins in once."""
+    """Reduce one dimension into `out`, in its type. With `clear=False`, the old `out` is one more term."""
     op = str(reduce_type).removeprefix("bit")
     if op not in ir.COMBINERS:
         raise error("value", f"there is no reduction {reduce_type!r}", f"use one of {', '.join(ir.COMBINERS)}")

@@ -217,7 +217,10 @@ class _Emitter:
         )
 
     def retire(self, age: int, loc: Location) -> ir.Body:
-        """A product from before the first counts as in the ring's second turn, and a new barrier's parity 1 is over."""
+        """Wait for the commit that lies `age` before the latest one.
+
+        If there have not been that many, the wait is for parity 1 of a new barrier, and returns at once.
+        """
         number = ir.Load(self.commits) + (2 * MOST_COMMITS - 1 - age)
         barrier, parity = (
             ir.Address(self.done, (number & MOST_COMMITS - 1,)),
