@@ -30,7 +30,7 @@ class Budget:
 
 
 def _handing_over(consumers: int, blocks: int, chip: Chip, kept: int) -> Budget | None:
-    """With a producer warpgroup whose threads keep that many registers, if the block can have one."""
+    """Return the budget with a producer warpgroup whose threads keep `kept` registers, if the block can have one."""
     threads = consumers + WARPGROUP
     if consumers % WARPGROUP or blocks * threads > chip.threads_per_sm or threads > chip.threads_per_block:
         return None

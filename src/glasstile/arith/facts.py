@@ -83,7 +83,7 @@ class Facts(Normalizer):
         return Poly.of(expr) if isinstance(expr, int) else Normalizer.poly(self._deciding(expr), expr)
 
     def ranging(self, *loops: tuple[ir.Var, ir.Expr | int]) -> Facts:
-        """With `0 <= var < extent` for each pair."""
+        """Return these facts and `0 <= var < extent` for each pair."""
         if loops in self._extended or not loops:
             return self._extended.get(loops, self)
         ranges, relations = dict(self.ranges), self.nonnegative
@@ -104,7 +104,7 @@ class Facts(Normalizer):
         return [count]
 
     def given(self, *conditions: ir.Expr) -> Facts:
-        """With conditions that hold. Those that read memory teach nothing, since memory may change."""
+        """Return these facts and the conditions. A condition that reads memory is ignored, since memory may change."""
         parts = tuple(part for each in conditions for part in ir.conjuncts(self.simplify(each)) if not part.buffers)
         if parts in self._extended or not parts:
             return self._extended.get(parts, self)

@@ -37,7 +37,7 @@ def digest(*parts: Any) -> str:
 
 
 def program_digest(signature: Signature) -> str:
-    """Of the traced IR. It follows the tracer and the printer, so another release may give another digest."""
+    """Digest the traced IR. The result depends on the tracer and the printer, so it may change between releases."""
     return digest([text for text, _ in ir.program_lines(signature.program)], signature.outputs)
 
 

@@ -97,7 +97,7 @@ class Worker:
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With the processes that the simulator forked from it."""
+    """Kill a worker, and the processes that the simulator forked from it."""
     if process.returncode is None:
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()

@@ -49,7 +49,7 @@ class Subject:
 
 
 def _retargeted(kernel: JITKernel, target: str | None, dump: Sequence[str]) -> JITKernel:
-    """With the options and the hooks that it was compiled under."""
+    """Compile a kernel again for `target`, with the options and the hooks that it had."""
     where = parse_target(target or "auto") if target or str(kernel.target) == "sim" else kernel.target
     config = kernel.variants[0][1].config
     config = replace(config, dump=dump_words.parse(dump, config.hooks))

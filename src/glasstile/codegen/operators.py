@@ -169,7 +169,7 @@ class Operators:
         return call(function, *args)
 
     def _integer(self, expr: ir.Op, args: Sequence[Code]) -> Code:
-        """Of the operands' type, or of some 32-bit type if they are narrower."""
+        """Print an integer operation. The result has the operands' type, or a 32-bit type if they are narrower."""
         name, dtype = expr.name, expr.dtype
         word, unsigned_word = (dtype if dtype.bits >= 32 else ir.INT32), ir.unsigned(max(dtype.bits, 32))
         if name in ("shl", "shr") and ir.as_int(expr.args[1]) not in range(dtype.bits):

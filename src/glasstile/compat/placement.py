@@ -93,7 +93,7 @@ def chip() -> Chip:
 
 
 def cuda_version() -> str | None:
-    """That of the device compiler, as PyTorch spells its own."""
+    """Return the device compiler's version, spelt as `torch.version.cuda` is."""
     return "{}.{}".format(*nvrtc_version()) if chip().vendor == "nvidia" else None
 
 

@@ -44,7 +44,7 @@ def _tensor_key(value: Any) -> Any:
 
 
 def argument_key(value: Any) -> Any:
-    """Of a run-time argument: all about it that a trace can see."""
+    """Return a key for a run-time argument, which holds all that a trace can see of it."""
     try:
         return value.shape, value.stride(), value.dtype
     except (AttributeError, RuntimeError):  # it is no dense tensor of PyTorch's
@@ -58,7 +58,7 @@ def tensor_or_value_key(value: Any) -> Any:
 
 
 def value_key(value: Any, depth: int = _DEPTH) -> Any:
-    """Of a compile-time value."""
+    """Return a key for a compile-time value."""
     kind = type(value)
     if kind is int or kind is bool or value is None or isinstance(value, str | Enum):
         return kind, value

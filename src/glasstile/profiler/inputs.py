@@ -111,7 +111,7 @@ def parameters(signature: Signature, sizes: Mapping[str, int] | None) -> list[Pa
 
 
 def sizes_by_name(signature: Signature, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Those of `sizes` that a call must be told, since no tensor gives them."""
+    """Return the entries of `sizes` that a call must pass by name, since no tensor determines them."""
     names = [size.name for size in signature.program.sizes if size not in signature.shape_vars]
     return {name: sizes[name] for name in names if name in sizes}
 

@@ -82,7 +82,7 @@ class Source:
         return func
 
     def fingerprint(self) -> Any:
-        """Of the function that makes the kernels."""
+        """Identify the function that makes the kernels."""
         return fingerprint((self._given, self._options))
 
     def resolve(

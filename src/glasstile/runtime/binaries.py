@@ -39,7 +39,7 @@ def build(
     assemble_for: str | None,
     flags: tuple[str, ...],
 ) -> Binary:
-    """With `ptx`, that is assembled in place of the source's own."""
+    """Compile `source` into a binary. If `ptx` is given, assemble that in place of the source's own PTX."""
     edited = ptx and (ptx.text, toolchains.other_versions())
     key = cache.key("binary", source.text, edited, chip.name, entries, assemble_for, flags, toolchains.version(chip))
     is_whole = not _reads_users_files(source.text, flags)

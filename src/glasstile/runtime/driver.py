@@ -109,7 +109,7 @@ class Driver(ABC):
         return bool(status.value)
 
     def failure(self, status: int, message: str) -> Error:
-        """With the way out, where one is known."""
+        """Return the error for a driver's status, with a fix where one is known."""
         return Error("driver", message, fix=next((fix for codes, fix in _ADVICE.items() if status in codes), ""))
 
     @abstractmethod

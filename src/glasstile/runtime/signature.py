@@ -225,7 +225,7 @@ class Signature:
             raise self.error("alignment", buffer, f"is not aligned to its {buffer.dtype} elements", "pass a copy")
 
     def _unneeded_sizes(self, absent: Collection[int]) -> frozenset[ir.Var]:
-        """Those that occur only in the tensors at these positions."""
+        """Return the sizes that occur only in the tensors at these positions."""
         kernels, present = self.program.kernels, (each for at, each in enumerate(self.buffers) if at not in absent)
         needed = _vars([*_extents(present), *(extent for kernel in kernels for extent in kernel.grid)])
         return self.shape_vars.difference(needed, *(kernel.free_vars for kernel in kernels))

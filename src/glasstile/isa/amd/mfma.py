@@ -51,7 +51,7 @@ class Mfma(Builtin, Immediate):
 
     @property
     def operand(self) -> Layout:
-        """Of `a` over (m, k), and of `b` over (n, k)."""
+        """The layout of `a` over (m, k), which is also that of `b` over (n, k)."""
         return Layout((SIDE, self.depth), [[thread(SIDE, 1)], [thread(_QUARTERS, SIDE), slot(self.depth // _QUARTERS)]])
 
     @property

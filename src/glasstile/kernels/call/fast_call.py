@@ -128,7 +128,7 @@ def _source(signature: Signature, limited: Collection[str], written: Collection[
 
 
 def _any_layout(tensor: Any) -> Any:
-    """Of an argument that may be `None`, which the guard cannot take. What is no dense tensor matches nothing."""
+    """Describe an optional tensor, which PyTorch's guard cannot check. Anything but a dense tensor equals nothing."""
     try:
         return tensor.shape, tensor.stride(), tensor.is_neg(), tensor.dtype, tensor.get_device(), tensor.requires_grad
     except (AttributeError, RuntimeError):

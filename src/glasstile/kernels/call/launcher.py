@@ -174,7 +174,10 @@ class Launcher:
 
     @staticmethod
     def _addresses(call: Call, device: Device, temporaries: ExitStack) -> list[int]:
-        """Of the tensor parameters on `device`. Those on the host are copied there, and back with `temporaries`."""
+        """Return each tensor's address on `device`.
+
+        Host tensors are copied there, and back when `temporaries` closes.
+        """
         signature = call.variant.signature
         on_host = {at: each for at, each in enumerate(call.tensors) if each and each.place == HOST}
         used = {at: each for at, each in on_host.items() if at in signature.used}

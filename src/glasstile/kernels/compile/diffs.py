@@ -74,7 +74,7 @@ def _aligned(before: Sequence[str], after: Sequence[str]) -> dict[int, int]:
 
 
 def _unchanged(before: Sequence[str], after: Sequence[str]) -> dict[int, int]:
-    """Those of `_aligned` that use the same variables and stayed in their block."""
+    """Return the pairs of lines from `_aligned` that use the same variables and stayed in their block."""
     pairs, old_parents, new_parents = _aligned(before, after), _parents(before), _parents(after)
     survivors, kept = set(pairs.values()), {}
     former_names: dict[str, str] = {}

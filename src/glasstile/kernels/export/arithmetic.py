@@ -17,7 +17,7 @@ def wide(value: ir.Expr | int) -> ir.Expr:
 
 
 def divisors(exprs: Iterable[ir.Expr]) -> list[ir.Expr]:
-    """Those that may be zero, each after any that it divides by itself."""
+    """Return the divisors that may be zero. Each comes after any divisor inside it, so they can be tested in order."""
     divisions = (node for node in ir.subexpressions(*exprs) if isinstance(node, ir.Op) and node.name in ir.DIVISIONS)
     return list(dict.fromkeys(node.args[1] for node in divisions if not ir.as_int(node.args[1])))
 

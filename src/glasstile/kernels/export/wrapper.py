@@ -37,7 +37,7 @@ _STATUSES = {"OK": 0, "BAD_ARGUMENT": 1, "NOT_INITIALIZED": 2, "DRIVER_ERROR": 3
 
 
 def _c_type(dtype: ir.DType) -> str:
-    """Of a scalar parameter. C has no narrow floats, so those are passed as `float` and rounded."""
+    """Return a scalar parameter's C type. C has no narrow floats, so those are passed as `float` and rounded."""
     return (
         "bool" if dtype == ir.BOOL else "double" if dtype == ir.FLOAT64 else "float" if dtype.is_float else f"{dtype}_t"
     )

@@ -90,7 +90,7 @@ def with_guards(function: ast.FunctionDef) -> list[ast.stmt]:
 
 
 class EarlyReturns:
-    """Those of one call. `results` has what each `return` gives, in the order in which they were traced."""
+    """The `return` statements of one call. `results` has the value of each, in the order in which they were traced."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer, self.start = tracer, Moment(tracer)

@@ -85,7 +85,7 @@ def _variable_for(tracer: Tracer, holder: Any, slot: Slot, is_update: bool) -> A
 
 
 def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> Any:
-    """`holder[key]` or `holder.key`. With `is_update`, as the left side of `+=` or its kin."""
+    """Read `holder[key]` or `holder.key`. With `is_update`, it is the left side of an augmented assignment."""
     if not holds_state(holder):
         value = _get(holder, slot)
         if isinstance(holder, ModuleType):  # such as `random`, whose functions are the methods of one generator

@@ -80,7 +80,7 @@ class VectorType(str):
 
     @property
     def bits(self) -> int:
-        """Of one lane."""
+        """The width of one lane."""
         return int(self.element.bits)
 
     @property

@@ -27,7 +27,7 @@ def _grids(units: int) -> Iterator[Grid]:
 
 
 def _least_work(tilings: list[Tiling]) -> list[Tiling]:
-    """Those that give a unit the least to do. Where units must idle, they hold replicas sooner than padding."""
+    """Return the tilings that give a unit the least work. Where units must idle, replicas are preferred to padding."""
 
     def work(tiling: Tiling) -> tuple[int, int]:
         return tiling.share[0] * tiling.share[1], tiling.grid[0] * tiling.grid[1]

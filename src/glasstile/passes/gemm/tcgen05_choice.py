@@ -55,7 +55,7 @@ def operand_words(gemm: ir.Gemm) -> int:
 
 
 def _tilings(gemm: ir.Gemm, group: Group) -> Iterator[Tiling]:
-    """Those with neither padding nor replicas."""
+    """Yield the tilings that need neither padding nor replicas."""
     (m, n, _), a, b = gemm.mnk, gemm.a.buffer.dtype, gemm.b.buffer.dtype
     for rows, warpgroups in _SHAPES:
         units, rest = divmod(group.count, warpgroups * WARPGROUP)

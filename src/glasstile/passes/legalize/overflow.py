@@ -61,7 +61,7 @@ class _Marker:
         return tuple(ir.map_bodies(new, self._body) for stmt in body for new in self._statement(stmt))
 
     def marked(self, body: ir.Body) -> ir.Body:
-        """Of two values of a name, one that nothing uses is left out."""
+        """Mark the arithmetic that may wrap. Where a name then has two definitions, drop one that nothing uses."""
         body = self._body(body)
         used: set[ir.Var] = set()
         unused: set[ir.Var] = set()

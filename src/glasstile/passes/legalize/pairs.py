@@ -63,7 +63,7 @@ class _Packer:
         return self.call(Ptx(f"{name}.rn.{_PAIR_TYPES[dtype]} %0, %1, %2;", "=r,r,r", pure=True), *inputs)
 
     def bounds(self, value: ir.Expr) -> tuple[int, int]:
-        """Of an integer, in both iterations."""
+        """Return the least and the greatest value of an integer over both iterations."""
         halves = self.halves(value)
         if all(0 <= self.facts.bounds(each)[1] < 1 << 31 and each.dtype.bits <= 32 for each in halves):
             halves = [as_int32(each, self.facts.bounds) for each in halves]

@@ -30,7 +30,7 @@ def _budget(loop: ir.For, chip: Chip) -> int:
 
 
 def _check_operands(stmt: ir.Call, chip: Chip) -> None:
-    """These cannot be left to a loop, and with more of them the device compiler takes many minutes."""
+    """Refuse register operands past the limit. They cannot stay in a loop, and would take minutes to compile."""
     for root in (each.buffer.root for each in (*stmt.inputs, *stmt.outputs) if isinstance(each, ir.Registers)):
         if root.size_bytes > 4 * OPERAND_REGISTERS:
             message = f"each thread holds {root.size_bytes // 4} registers of `{root.name}`"

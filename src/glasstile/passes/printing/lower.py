@@ -44,7 +44,7 @@ def _choices(stmt: DebugPrint, place: Place) -> _Choices:
 
 
 def _layout_of(fragment: ir.Buffer, group: Group) -> Layout:
-    """One that nothing but prints mention has been given none."""
+    """Return a fragment's layout. One that only prints use has none, and gets the blocked layout."""
     return fragment.root.layout or blocked(fragment.root.dims, group.count, first=group.first)
 
 

@@ -19,7 +19,7 @@ def only_if(condition: ir.Expr, body: Sequence[ir.Stmt]) -> ir.Body:
 
 
 def _size(region: ir.Region) -> ir.Expr:
-    """Of a box with run-time extents. One that is too large counts as empty."""
+    """Return the number of elements in a box with run-time extents, or 0 if it is too large to print."""
     extents = (ir.maximum(ir.cast(ir.as_expr(each), ir.INT64), 0) for each in region.extents)
     size = math.prod(extents, start=ir.Const(1, ir.INT64))
     return ir.cast(ir.select(size <= records.MOST_ELEMENTS, size, 0), ir.INT32)

@@ -26,7 +26,7 @@ _BARRIER_BYTES = 1024  # ample for the mbarriers and the padding
 
 
 def _own_statements(body: ir.Body) -> Iterator[ir.Stmt]:
-    """Those of a loop's body and of its branches and unrolled loops, without those of other loops within it."""
+    """Yield the statements of a loop's body, its branches and its unrolled loops, but not of other inner loops."""
     for stmt in body:
         yield stmt
         if isinstance(stmt, ir.If) or (isinstance(stmt, ir.For) and stmt.kind is not ir.LoopKind.SERIAL):

@@ -62,7 +62,7 @@ def capture(limit: int | None = None) -> Iterator[Prints]:
 
 
 class Output:
-    """Of one call. `room` is the number of records that the log of each launch has to hold."""
+    """The prints of one call. `room` is the number of records that the log of each launch has to hold."""
 
     def __init__(self, log: LogFormat) -> None:
         self._sites, self._captured = log.sites, _captured.get()

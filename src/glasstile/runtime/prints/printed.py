@@ -174,7 +174,7 @@ def _box(site: Site, tile: Tile, row: Array) -> tuple[list[int], list[int]]:
 
 
 def _places(tile: Tile, origin: list[int], extents: list[int]) -> tuple[Array, Array]:
-    """Of each element of the box: its running number in the buffer's root, and whether it lies in the buffer."""
+    """Return each element's flat index in the buffer's root, and whether it lies inside the buffer."""
     spans = np.ix_(*(np.arange(start, start + extent) for start, extent in zip(origin, extents)))
     inside = np.ones(extents, bool)
     for index, size in zip(spans, tile.shape):

@@ -68,7 +68,7 @@ class Reading:
         self._starts, self._ends = self._starts[kept], self._ends[kept]
 
     def _drop_incomplete(self) -> None:
-        """Those that have no opening record here are among the log's `lost` already."""
+        """Drop the prints that lack records. One without its opening record is counted in the log's `lost` already."""
         needed = np.zeros(max(self._sites) + 1, np.int64)
         needed[list(self._sites)] = [site.least_records for site in self._sites.values()]
         complete = self._ends - self._starts >= needed[self._rows[self._starts, WHO] >> records.THREAD_BITS]

@@ -98,7 +98,7 @@ def find_library(pattern: str) -> Path | None:
 
 @cache
 def _roots() -> tuple[Path, ...]:
-    """With those of the chosen NVRTC's major version first, so that headers and ptxas suit it and the driver."""
+    """Return the folders to search. Those of the chosen NVRTC's major version come first, so that the tools match."""
     chosen = find_library(NVRTC)
     majors = re.findall(r"[._](1\d)", chosen.name)[:1] if chosen else []
 

@@ -69,7 +69,7 @@ class Geometry:
 
     @cached_property
     def indices(self) -> Array:
-        """Of each inner element in the storage."""
+        """The index in the storage of each inner element."""
         offsets = self._buffer.offset(np.ix_(*(np.arange(each.start, each.stop) for each in self.inner)))
         return np.broadcast_to(offsets + self._start // self._buffer.dtype.bytes, self.inner_shape)
 

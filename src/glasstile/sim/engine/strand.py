@@ -85,7 +85,7 @@ class Strand:
 
     @property
     def site(self) -> ProgramPoint:
-        """That of the step that is running."""
+        """The program point of the step that is running."""
         return self.block.sites[self.pc - 1]
 
     @property

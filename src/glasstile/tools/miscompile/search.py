@@ -81,7 +81,7 @@ def _diff(before: str, after: str, names: tuple[str, str]) -> str:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Of two programs or kernels. Statements and buffers compare by identity."""
+    """Return whether two programs or kernels are equal. Statements and buffers compare by identity."""
     if isinstance(a, ir.Program):
         return len(a.kernels) == len(b.kernels) and all(map(_same, a.kernels, b.kernels)) and a.tensors == b.tensors
     return all(getattr(a, each.name) == getattr(b, each.name) for each in fields(a))
@@ -126,7 +126,7 @@ class _Search:
         )
 
     def runnable(self, program: ir.Program, done: Sequence[Pass]) -> ir.Program:
-        """With what settles a program's meaning, if that has yet to run."""
+        """Return the program after those passes that settle its meaning and are not yet `done`."""
         names, program = {each.name for each in done}, _silenced(program)
         for each in pipeline.TILE_PASSES if self.build.passes else ():
             program = program if each.name in names else each.run(program, self.context)
@@ -259,7 +259,7 @@ class _Search:
         return None
 
     def on_device(self, target: Target) -> Miscompile | None:
-        """If the launch is wrong, and right without the rewrites of a stage and those after it, that stage is."""
+        """Check the real launch. If it is wrong only with the user's rewrites, blame the stage that was rewritten."""
         config = self.build.config
         report = self.launch(target, config)
         if report is None:

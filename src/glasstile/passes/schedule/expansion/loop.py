@@ -152,7 +152,7 @@ class _Expander:
             return ir.If(held >= 0, (named, replace(release, slot=slot)), loc=release.loc)
 
         def left_over() -> list[Flight]:
-            """With slots of their own, so that no release of this trip takes them for its readers."""
+            """Return the products still in flight, with new slot variables so that this trip's releases ignore them."""
             renamed: dict[ir.Var, ir.Expr] = {each.slot: ir.Var("slot") for each in slots}
             return [
                 Flight(ir.substitute(each.product, renamed), [(channel, late(s)) for channel, s in each.releases])

@@ -55,7 +55,7 @@ class LoopBody:
 
     @cached_property
     def rings(self) -> dict[ir.Buffer, int]:
-        """Those that `cp.async` fills, with their depths."""
+        """The rings that `cp.async` fills, with their depths."""
         return {load.into: load.depth for load in self.early if load.depth}
 
     @cached_property

@@ -48,7 +48,7 @@ def _by_cp_async(load: ir.Stmt) -> ir.Parallel:
 
 
 class _Barriers:
-    """Those of one channel. One thread of each `span` arrives for them all."""
+    """The mbarriers of one channel. One thread of each `span` arrives on behalf of the others."""
 
     def __init__(self, channel: Channel, depth: int, span: int, threads: int, multicast: Multicast) -> None:
         self.depth, self.span, self.multicast = depth, span, multicast
