@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from lowering import expect, final_ir, integers
+from lowering import codes, expect, final_ir, integers
 
 import glasstile as gt
 import glasstile.language as T
@@ -253,3 +253,168 @@ def test_a_view_of_part_of_a_tile(target, into_part):
 
     a = integers(4, 32, 64)
     expect(partly, target, [a], a[:, 15::-1] + (a[:1] if into_part else a)[:, 16:])
+
+
+def test_a_promise_in_a_branch_does_not_make_the_producer_repeat_an_atomic(target):
+    @T.prim_func
+    def tickets(
+        A: T.Tensor((2, 64, 64), "float16"),
+        Count: T.Tensor((1,), "int32"),
+        n: T.int32,
+        Out: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            if T.atomic_add(Count[0], 1, return_prev=True) < 1000:
+                T.assume(n > 0)
+                T.atomic_add(Count[0], n)
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[k, :, :], a)
+                T.gemm(a, a, c)
+            T.copy(c, Out)
+
+    a, count = integers(2, 64, 64), np.zeros(1, np.int32)
+    expect(tickets, target, [*halves(a), count, 2], (a @ a).sum(0))
+    assert count[0] == 3 * 128
+
+
+def test_a_line_after_the_guard_reads_what_its_own_iteration_stored(target):
+    @T.prim_func
+    def corners(
+        A: T.Tensor((3, 64, 64), "float16"),
+        Wanted: T.Tensor((3,), "int32"),
+        Tiles: T.Tensor((3, 64, 64), "float32"),
+        Out: T.Tensor((3,), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            score, c = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            weight = T.alloc_fragment((64, 64), "float16")
+            T.copy(A[0, :, :], b)
+            for k in T.Pipelined(3, num_stages=3):
+                if Wanted[k] > 0:
+                    T.copy(A[k, :, :], a)
+                    T.gemm(a, b, score, clear_accum=True)
+                    for i, j in T.Parallel(64, 64):
+                        score[i, j] = T.exp2(T.floor(T.clamp(score[i, j], 0, 2)))
+                    T.copy(score, weight)
+                    T.gemm(weight, b, c, clear_accum=True)
+                    T.copy(c, Tiles[k, :, :])
+                if T.get_thread_binding() == 0:
+                    Out[k] = Tiles[k, 5, 5]
+
+    a, wanted = integers(3, 64, 64), np.int32([1, 0, 1])
+    tiles = np.exp2(np.clip(a @ a[0], 0, 2)) @ a[0]
+    inputs = [*halves(a), wanted, np.full_like(a, -77)]
+    expect(corners, target, inputs, np.where(wanted > 0, tiles[:, 5, 5], np.float32(-77)))
+
+
+def test_a_barrier_stays_behind_a_thread_that_waits_for_another_block():
+    @T.prim_func
+    def in_turns(Turn: T.Tensor((1,), "int32"), X: T.Tensor((64, 64), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            tile = T.alloc_shared((64, 64), "float32")
+            for k in T.serial(2):
+                if T.get_thread_binding() == 0:
+                    while T.atomic_add(Turn[0], 0, return_prev=True) != 2 * k + block:
+                        pass
+                T.sync_threads()
+                T.copy(X, tile)
+                T.cumsum(tile, dim=1)
+                T.copy(tile, X)
+                T.sync_threads()
+                if T.get_thread_binding() == 0:
+                    T.atomic_add(Turn[0], 1)
+
+    said = codes(gt.compile(in_turns, target="sim:sm_90a"))
+    assert "barrier-kept" in said and "barrier-dropped" not in said
+
+
+def test_a_store_is_complete_before_a_waiting_block_is_told(hopper):
+    @T.prim_func
+    def in_turns(Turn: T.Tensor((1,), "int32"), X: T.Tensor((64, 64), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            tile = T.alloc_shared((64, 64), "float32")
+            if T.get_thread_binding() == 0:
+                while T.atomic_add(Turn[0], 0, return_prev=True) != block:
+                    pass
+                T.inline_asm("fence.acq_rel.gpu;", "")
+            T.sync_threads()
+            for i, j in T.Parallel(64, 64):
+                tile[i, j] = X[i, j] * 2 + block
+            T.copy(tile, X)
+            T.sync_threads()
+            if T.get_thread_binding() == 0:
+                T.inline_asm("fence.acq_rel.gpu;", "")
+                T.atomic_add(Turn[0], 1)
+
+    x = integers(64, 64)
+    expected, kernel = x * 4 + 1, gt.compile(in_turns, target=hopper)
+    kernel(np.zeros(1, np.int32), x)
+    np.testing.assert_array_equal(x, expected)
+    assert "tma-store" not in codes(kernel)
+
+
+def test_pins_on_a_load_and_a_product_under_one_condition(target):
+    @T.prim_func
+    def sparse(
+        A: T.Tensor((4, 64, 64), "float16"), Wanted: T.Tensor((4,), "int32"), Out: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(4, order=[0, 1], stage=[0, 1]):
+                if Wanted[k] > 0:
+                    T.copy(A[k, :, :], a)
+                if Wanted[k] > 0:
+                    T.gemm(a, a, c)
+            T.copy(c, Out)
+
+    a, wanted = integers(4, 64, 64), np.int32([1, 1, 0, 1])
+    expect(sparse, target, [*halves(a), wanted], (a @ a)[wanted > 0].sum(0))
+
+
+@pytest.mark.parametrize("columns", ["swapped", "fewer"])
+def test_a_result_that_cannot_leave_in_pieces(hopper, columns):
+    @T.prim_func
+    def update(
+        A: T.Tensor((128, 256), "float16"),
+        B: T.Tensor((256, 256), "float16"),
+        n: T.int32,
+        X: T.Tensor((T.dynamic("m"), 256), "float16"),
+    ):
+        with T.Kernel(T.ceildiv(X.shape[0], 128), threads=256) as block:
+            a = T.alloc_shared((128, 64), "float16")
+            b = T.alloc_shared((256, 64), "float16")
+            tile = T.alloc_shared((128, 256), "float16")
+            c = T.alloc_fragment((128, 256), "float32")
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=4):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[0, k * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            for i, j in T.Parallel(128, 256):
+                tile[i, j] = c[i, j] + (X[block * 128 + i, (j + 128) % 256] if columns == "swapped" else 0)
+            T.copy(tile, X[block * 128 : block * 128 + 128, : 256 if columns == "swapped" else n])
+
+    a, b, x = integers(128, 256, most=1), integers(256, 256, most=1), integers(128, 256, dtype=np.float16)
+    expected = a @ b.T + np.roll(x, 128, 1) if columns == "swapped" else np.where(np.arange(256) < 72, a @ b.T, x)
+    gt.compile(update, target=hopper)(*halves(a, b), 72, x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_pins_that_need_two_versions_of_a_local_array(target):
+    @T.prim_func
+    def pairs(X: T.Tensor((3, 128, 2), "float32"), Out: T.Tensor((3, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            pair, me = T.alloc_local((2,), "float32"), T.get_thread_binding()
+            for k in T.Pipelined(3, order=[0, 1], stage=[0, 1]):
+                for i in T.serial(2):
+                    pair[i] = X[k, me, i]
+                Out[k, me] = pair[0] - pair[1]
+
+    x = integers(3, 128, 2)
+    expect(pairs, target, [x], x[..., 0] - x[..., 1])

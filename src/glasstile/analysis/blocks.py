@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from glasstile import ir
+from glasstile.analysis.uniformity import has_tile_ops
 
 _TYPICAL_SIZE = 1 << 14  # in place of a dynamic size, to see which way the work slopes
 _SAMPLES = 16
@@ -83,6 +84,12 @@ def sloping_axis(kernel: ir.Kernel) -> Slope | None:
 
 def block_count(kernel: ir.Kernel) -> ir.Expr:
     return ir.maximum(kernel.grid[0], 0) * ir.maximum(kernel.grid[1], 0) * ir.maximum(kernel.grid[2], 0)
+
+
+def spins(stmt: ir.Stmt) -> bool:
+    """Whether it is a loop that only polls by atomics, as one does that waits for another block."""
+    polls = isinstance(stmt, ir.While) and any(isinstance(each, ir.Atomic) for each in ir.walk(stmt.body))
+    return polls and not has_tile_ops(stmt)
 
 
 def depends_on_block_order(kernel: ir.Kernel) -> bool:

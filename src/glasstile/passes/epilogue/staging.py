@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import box_of, overwritten, users
+from glasstile.analysis.dependence import box_of, overwritten, storage, users
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.diagnostics import remark
@@ -26,13 +26,16 @@ _LEAST_BYTES = 4096  # a smaller result does not repay two barriers
 
 @dataclass(frozen=True)
 class Result:
-    """Each iteration of `loop` gives `value` to one element of `dst`. `copy` ends the user's own staging, if any."""
+    """Each iteration of `loop` gives `value` to one element of `dst`. `copy` ends the user's own staging, if any.
+
+    A result that is `indivisible` leaves in one piece.
+    """
 
     loop: ir.Parallel
     value: ir.Expr
     dst: ir.Region
     copy: ir.Copy | None
-    repeated: bool
+    indivisible: bool
     adds: bool
 
     def splits_into(self, pieces: int) -> bool:
@@ -40,7 +43,7 @@ class Result:
         layout: Layout = self.loop.layout
         slowest = layout.dims[1][0]
         whole_lines = layout.shape[1] * self.dst.buffer.dtype.bytes % (pieces * LINE_BYTES) == 0
-        return not self.repeated and slowest.step is None and slowest.extent % pieces == 0 and whole_lines
+        return not self.indivisible and slowest.step is None and slowest.extent % pieces == 0 and whole_lines
 
     def staged_bytes(self, pieces: int) -> int:
         """The shared memory that it takes in so many pieces, or with 0 as the user wrote it."""
@@ -92,6 +95,12 @@ def _addend(store: ir.Store | ir.Atomic, context: Context) -> ir.Expr | None:
     return None
 
 
+def _reads_other_elements(loop: ir.Parallel, value: ir.Expr, dst: ir.Region, place: Place) -> bool:
+    """Whether a later piece could read what an earlier one has stored."""
+    own = (load for load in ir.loads(value) if storage(load.buffer) is storage(dst.buffer))
+    return any(box_of(loop, load.buffer, load.indices, place.facts) != dst for load in own)
+
+
 def _candidates(kernel: ir.Kernel, context: Context) -> Iterator[Result]:
     repeatable = Repeatable(kernel)
     accumulators = [stmt.c.buffer.layout for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
@@ -109,10 +118,11 @@ def _candidates(kernel: ir.Kernel, context: Context) -> Iterator[Result]:
             dst = copy.dst if copy else None
         if dst and dst.axes[-1:] == (len(dst.extents) - 1,) and repeatable.holds(*dst.origin):
             repeated = any(isinstance(each, ir.For | ir.While) for each in place.parents)
+            indivisible = repeated or _reads_other_elements(loop, store.value, dst, place)
             if (addend := _addend(store, context)) is not None:
-                yield Result(loop, addend, dst, copy, repeated, adds=True)
+                yield Result(loop, addend, dst, copy, indivisible, adds=True)
             else:
-                yield Result(loop, store.value, dst, copy, repeated, isinstance(store, ir.Atomic))
+                yield Result(loop, store.value, dst, copy, indivisible, isinstance(store, ir.Atomic))
 
 
 def with_staging(kernel: ir.Kernel, results: list[Result], pieces: int) -> ir.Kernel:

@@ -15,6 +15,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.blocks import spins
 from glasstile.analysis.dependence import bound_within, is_pinned, jumps, leaves_loop, storage_of, writes
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.analysis.uniformity import has_tile_ops
@@ -122,7 +123,7 @@ def _escapes_implicit_barriers(stmt: ir.Stmt) -> bool:
         return stmt.asynchronous if isinstance(stmt, ir.Parallel) else not stmt.wait
     if isinstance(stmt, ir.Barrier):
         return not _is_block_barrier(stmt)
-    if isinstance(stmt, ir.Call | ir.Atomic) and is_pinned(stmt):
+    if spins(stmt) or (isinstance(stmt, ir.Call | ir.Atomic) and is_pinned(stmt)):
         return True
     return isinstance(stmt, ir.Role | ir.Return | ir.GridBarrier) or any(
         map(ir.addressed_buffers, ir.expressions(stmt))

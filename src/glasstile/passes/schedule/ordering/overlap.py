@@ -89,7 +89,8 @@ class LoopBody:
         if self.orders.trip_cycles(order) == math.inf or any(self.lead(ring, order) < 1 for ring in self.rings):
             return _TOO_FEW_SLOTS
         for other in self.outside:
-            if is_pinned(other) or any(self.dependences.conflicts(self.steps[at], other, True) for at in order.late):
+            late = ((self.steps[at], across) for at in order.late for across in (False, True))
+            if is_pinned(other) or any(self.dependences.conflicts(step, other, across) for step, across in late):
                 return f"line {other.loc.line}, outside the `if`, must follow it; move that line inside"
         return None
 

@@ -12,7 +12,7 @@ from glasstile.analysis.groups import Place, walk_places
 from glasstile.diagnostics import CompileError
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.schedule.model.steps import Acquire, Release
-from glasstile.passes.schedule.model.uses import loaded_root, uses
+from glasstile.passes.schedule.model.uses import uses
 from glasstile.passes.schedule.ordering.orders import Order, Orders
 
 
@@ -88,10 +88,10 @@ def _broken(first: ir.Stmt, second: ir.Stmt, root: ir.Buffer, across: bool) -> C
 
 def _check_loop(loop: ir.For, dependences: LoopDependences) -> None:
     pinned = [(stmt, pin) for stmt, pin in zip(loop.body, pins_of(loop.body, loop)) if pin is not None]
-    # A tile that each iteration first overwrites can have a version for each iteration.
-    versioned, seen = set[ir.Buffer | None](), set[ir.Buffer]()
+    # What each iteration writes before it reads it, even in a branch or a loop, may have a version for each iteration.
+    versioned, seen = set[ir.Buffer](), set[ir.Buffer]()
     for stmt in loop.body:
-        versioned |= (overwritten(stmt) | {loaded_root(stmt)}) - seen
+        versioned |= (overwritten(stmt) | (writes(stmt) - reads(stmt))) - seen
         seen |= touches(stmt)
     for position, (first, a) in enumerate(pinned):
         for other, (second, b) in enumerate(pinned):

@@ -24,19 +24,21 @@ def _producer_slice(body: ir.Body, keep: set[ir.Stmt], repeatable: Repeatable) -
     needed_vars: set[ir.Var] = set()
     needed_locals: set[ir.Buffer] = set()
 
-    def visit(body: ir.Body) -> ir.Body:
+    def visit(body: ir.Body, followed: bool = True) -> ir.Body:
+        """A promise is kept only where it is `followed`: on a path that the producer can find for itself."""
         kept = []
         for stmt in reversed(body):
             if stmt not in keep and not isinstance(stmt, ir.Assume):
                 if isinstance(stmt, ir.If | ir.For | ir.While):
-                    stmt = ir.map_bodies(stmt, visit)
+                    inside = followed and repeatable.controls(stmt)
+                    stmt = ir.with_bodies(stmt, [visit(inner, inside) for inner in ir.bodies(stmt)])
                     if not any(ir.bodies(stmt)):
                         continue
                 elif needed_vars.isdisjoint(stmt.defines()) and not (
                     isinstance(stmt, ir.Store) and stmt.buffer.root in needed_locals
                 ):
                     continue
-            elif isinstance(stmt, ir.Assume) and not repeatable.holds(stmt.condition):
+            elif isinstance(stmt, ir.Assume) and not (followed and repeatable.holds(stmt.condition)):
                 continue
             kept.append(stmt)
             for expr in (expr for each in ir.walk((stmt,)) for expr in ir.expressions(each)):
