@@ -263,6 +263,7 @@ class Multiprocessor:
             done = self._free["tensor"] = max(begin + work.tensor, self._take("passes", begin, work.passes))
             actor.products.open = (done + self._card.product_latency, work.loc)
             end = max(end, done - work.ahead)
+            self._record(actor, work.loc, "wait", start, end, work.loc)  # until the tensor cores take its instructions
             self._record(actor, work.loc, "product", begin, done)
         else:
             end = max(end, self._take("tensor", start, work.tensor)) if work.tensor else end
