@@ -77,9 +77,24 @@ def gelu():
     return main, x, 0.5 * x * (1 + np.tanh(0.8 * (x + 0.045 * x**3)))
 
 
-def long_row():
-    x = np.random.default_rng(0).standard_normal((1, 40960)).astype(np.float16)
-    return example("softmax")(1, 40960, 1, 128), x, np.exp(np.float32(x)) / np.exp(np.float32(x)).sum()
+def long_row(length=40960, threads=128):
+    x = np.random.default_rng(0).standard_normal((1, length)).astype(np.float16)
+    return example("softmax")(1, length, 1, threads), x, np.exp(np.float32(x)) / np.exp(np.float32(x)).sum()
+
+
+def sums_of_a_large_tensor():
+    rows = 1024
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 32768), "float16"), Out: T.Tensor((rows,), "float16")):
+        with T.Kernel(rows, threads=512) as row:
+            x, total = T.alloc_fragment((1, 32768), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(X[row, 0], x)
+            T.reduce_sum(x, total, dim=1)
+            T.copy(total, Out[row])
+
+    x = integers(rows, 32768, dtype=np.float16)
+    return main, x, x.sum(1, dtype=np.float32)
 
 
 KERNELS = {
@@ -88,6 +103,8 @@ KERNELS = {
     "fold_factors": gelu,
     "split_k": long_product,
     "stream_fragments": long_row,
+    "cluster_rows": lambda: long_row(131072, 512),
+    "evict_first": sums_of_a_large_tensor,
     "swap_operands": lambda: matmul(40, (16, 128, 64), 128),
     "add_threads": lambda: matmul(threads=128),
 }
@@ -96,6 +113,7 @@ KERNELS = {
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_a_switch_changes_the_code_and_not_the_result(request, switch):
     target = "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
+    target = "sim:sm_100a" if switch == "tcgen05" else target
     func, *inputs, expected = KERNELS.get(switch, matmul)()
     on, off = (
         gt.compile(func, target=target, pass_configs={"gt.fast_math": True, f"gt.{switch}": each})
