@@ -21,7 +21,7 @@ from glasstile.isa.chips import Chip
 from glasstile.runtime import devices, probes
 from glasstile.runtime.launches import check_fits
 from glasstile.runtime.targets import Target, parse_target
-from glasstile.runtime.tensors import Place
+from glasstile.runtime.tensors import MemoryPlace
 
 _TYPES = {
     "float16": np.float16,
@@ -216,7 +216,7 @@ def problem_with(feature: str, target: Target) -> str:
 def serve(feature: str, spelling: str, ordinal: str) -> None:
     """What a probe's process runs."""
     target = parse_target(spelling)
-    device = devices.device(Place("cuda", int(ordinal))) if target.is_gpu else None
+    device = devices.device(MemoryPlace("cuda", int(ordinal))) if target.is_gpu else None
     if device:
         device.failed_features = frozenset()
     with device.using() if device else nullcontext():
@@ -242,7 +242,7 @@ def run(spelling: str | None = None) -> bool:
         return not any(each.problem for each in _show(target.default_chip, "sim", 0))
     outcomes = []
     for ordinal in range(devices.driver("cuda").device_count):
-        device = devices.device(Place("cuda", ordinal))
+        device = devices.device(MemoryPlace("cuda", ordinal))
         chip = target.chip or device.chip or target.default_chip
         check_fits(chip, device)
         print(f"{chip} on {device}, {device.driver.device_name(ordinal)}")

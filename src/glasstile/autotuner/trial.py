@@ -23,7 +23,7 @@ from glasstile.profiler.snapshot import Snapshot
 from glasstile.runtime import devices
 from glasstile.runtime.launches import check_fits
 from glasstile.runtime.targets import Target, parse_target
-from glasstile.runtime.tensors import Place
+from glasstile.runtime.tensors import MemoryPlace
 from glasstile.tools.predict.prediction import Prediction, predict
 
 POISON_BYTE = 0xFF  # NaN in every floating-point type
@@ -52,7 +52,7 @@ def find_site(spelling: str, ordinal: int | None) -> Site:
         simulator = str(Target("sim", target.chip))
         return Site(simulator, simulator)
     if ordinal is not None:
-        device = devices.device(Place(device.place.platform, ordinal))
+        device = devices.device(MemoryPlace(device.place.platform, ordinal))
     chip = target.chip or device.chip
     if chip:
         check_fits(chip, device)
@@ -68,7 +68,7 @@ def _target(site: Site) -> Target:
     """A chip that our tables lack has its limits from the device, as it will when the winner is compiled."""
     target = parse_target(site.target)
     if target.is_gpu and site.name and target.chip and target.chip.name not in CHIPS:
-        chip = devices.device(Place(target.kind, site.ordinal)).chip
+        chip = devices.device(MemoryPlace(target.kind, site.ordinal)).chip
         return replace(target, chip=chip) if chip and chip.name == target.chip.name else target
     return target
 
@@ -150,7 +150,7 @@ def _run(kernel: JITKernel, job: Job, bench: Bench) -> Outcome:
     if job.site.is_simulator:
         latency_ms = timing.host_time(lambda: simulated.run(call, kernel.target.chip))
     else:
-        device = devices.device(Place(kernel.target.kind, job.site.ordinal))
+        device = devices.device(MemoryPlace(kernel.target.kind, job.site.ordinal))
         if _model(device) != job.site.name:
             return Outcome("lost", f"it was sent to a {_model(device)}, and the search is for a {job.site.name}")
         latency_ms = float(np.median(resident_times(kernel, call, device, job.effort)))

@@ -13,12 +13,12 @@ from glasstile.diagnostics.version import __version__
 from glasstile.isa.chips import CHIPS
 from glasstile.runtime import cache, devices, toolchains
 from glasstile.runtime.targets import PLATFORMS
-from glasstile.runtime.tensors import Place
+from glasstile.runtime.tensors import MemoryPlace
 
 
 def _gpus(kind: str) -> str:
     try:
-        found = [devices.device(Place(kind, ordinal)) for ordinal in range(devices.driver(kind).device_count)]
+        found = [devices.device(MemoryPlace(kind, ordinal)) for ordinal in range(devices.driver(kind).device_count)]
     except Error as problem:
         return f"no GPU: {problem.message}"
     return "; ".join(f"{each}, {each.sm_count} multiprocessors" + ", unsupported" * (not each.chip) for each in found)

@@ -19,7 +19,7 @@ from glasstile.diagnostics.notices import notice
 from glasstile.kernels.call import simulated
 from glasstile.runtime import devices
 from glasstile.runtime.devices import Device
-from glasstile.runtime.tensors import Place, current_stream
+from glasstile.runtime.tensors import MemoryPlace, current_stream
 
 _BACKENDS = ("event", "cupti", "cudagraph", "wall")
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -120,7 +120,11 @@ def host_time(run: Callable[[], Any]) -> float:
 
 def _device(chosen: Any) -> Device | None:
     current, ordinal = devices.current(), chosen if isinstance(chosen, int) else getattr(chosen, "index", None)
-    return devices.device(Place(current.place.platform, ordinal)) if current and isinstance(ordinal, int) else current
+    return (
+        devices.device(MemoryPlace(current.place.platform, ordinal))
+        if current and isinstance(ordinal, int)
+        else current
+    )
 
 
 def measure(run: Callable[[], Any] | TimedOnGpu, effort: Effort, device: Any = None) -> tuple[list[float], str]:

@@ -16,7 +16,7 @@ from glasstile.runtime import probes, toolchains
 from glasstile.runtime.cache import key as cache_key
 from glasstile.runtime.driver import Cuda, Driver, Hip
 from glasstile.runtime.targets import chip_named
-from glasstile.runtime.tensors import Place
+from glasstile.runtime.tensors import MemoryPlace
 
 _DRIVERS: dict[str, type[Driver]] = {"cuda": Cuda, "hip": Hip}
 _DEVICE_ORDINAL = 9  # CUpointer_attribute
@@ -29,7 +29,7 @@ class Device:
     """
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
-        self.driver, self.ordinal, self.place = driver, ordinal, Place(driver.PLATFORM, ordinal)
+        self.driver, self.ordinal, self.place = driver, ordinal, MemoryPlace(driver.PLATFORM, ordinal)
         self.architecture = driver.architecture(ordinal)
         self.sm_count = driver.attribute(driver.SM_COUNT_ATTRIBUTE, ordinal)
         self.chip = chip_named(f"{self.architecture}a") or chip_named(self.architecture)
@@ -101,14 +101,16 @@ def driver(platform: str) -> Driver:
 
 
 @cache
-def device(place: Place) -> Device:
+def device(place: MemoryPlace) -> Device:
     return Device(driver(place.platform), place.ordinal)
 
 
-def place_of(address: int, argument: str) -> Place:
+def place_of(address: int, argument: str) -> MemoryPlace:
     """The CUDA device whose memory holds `address`."""
     try:
-        return Place("cuda", driver("cuda").query("PointerGetAttribute", c_int, _DEVICE_ORDINAL, c_void_p(address)))
+        return MemoryPlace(
+            "cuda", driver("cuda").query("PointerGetAttribute", c_int, _DEVICE_ORDINAL, c_void_p(address))
+        )
     except Error as error:
         raise ArgumentError("device", f"`{argument}` is in no GPU's memory: {error.message}") from None
 
@@ -119,7 +121,7 @@ def current_device(platform: str) -> Device:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         ordinal = torch.cuda.current_device()
-    return device(Place(platform, ordinal or 0))
+    return device(MemoryPlace(platform, ordinal or 0))
 
 
 def current(platform: str | None = None) -> Device | None:

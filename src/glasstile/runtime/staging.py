@@ -18,14 +18,14 @@ from glasstile.isa.chips import ALLOCATION_ALIGNMENT_BYTES
 from glasstile.passes.context import VECTOR_BYTES
 from glasstile.runtime import devices
 from glasstile.runtime.devices import Device
-from glasstile.runtime.tensors import HOST, Place, Tensor, current_stream
+from glasstile.runtime.tensors import HOST, MemoryPlace, Tensor, current_stream
 
 
 @dataclass
 class _Stretch:
     """A range of addresses, and the tensors in it by position."""
 
-    place: Place
+    place: MemoryPlace
     start: int
     size_bytes: int
     tensors: dict[int, Tensor]

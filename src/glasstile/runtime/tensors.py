@@ -18,7 +18,7 @@ from glasstile.runtime import dlpack
 _OVERLAP_STEPS = 100_000  # deciding overlap exactly is NP-complete; past this, two views count as overlapping
 
 
-class Place(NamedTuple):
+class MemoryPlace(NamedTuple):
     """Whose memory a tensor is in: `cpu`, or a `cuda` or `hip` device."""
 
     platform: str
@@ -28,7 +28,7 @@ class Place(NamedTuple):
         return self.platform if self == HOST else f"{self.platform}:{self.ordinal}"
 
 
-HOST = Place("cpu")
+HOST = MemoryPlace("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     address: int
-    place: Place = HOST
+    place: MemoryPlace = HOST
     writable: bool = True
     keeps: Any = None  # what else the memory's life depends on
     stream: int | None = None
@@ -114,7 +114,7 @@ def _dtype(name: str, argument: str) -> ir.DType:
     return ir.DTYPES[name]
 
 
-def _from_strided(array: Any, argument: str, library: str, address: int, place: Place, writable: bool) -> Tensor:
+def _from_strided(array: Any, argument: str, library: str, address: int, place: MemoryPlace, writable: bool) -> Tensor:
     """For NumPy and CuPy, whose strides count bytes."""
     if not array.dtype.isnative:
         fix = f"pass `{argument}.astype({argument}.dtype.newbyteorder())`"
@@ -140,7 +140,7 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Tensor:
         raise ArgumentError("stride", f"`{argument}` is a negated view", fix=f"pass `{argument}.resolve_neg()`")
     if not tensor.is_cuda and not tensor.is_cpu:
         raise ArgumentError("device", f"`{argument}` is on {tensor.device}", fix="move it to the CPU or to a GPU")
-    place = Place("hip" if torch.version.hip else "cuda", tensor.get_device()) if tensor.is_cuda else HOST
+    place = MemoryPlace("hip" if torch.version.hip else "cuda", tensor.get_device()) if tensor.is_cuda else HOST
     described = Tensor(tensor, "torch", dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), place)
     if not described.is_empty and held_bytes(tensor) < described.span_bytes:  # as a sharded parameter between its uses
         raise ArgumentError("device", f"`{argument}` has no memory for its elements: its storage was freed or shrunk")
@@ -157,7 +157,7 @@ def _from_dlpack(producer: Any, argument: str) -> Tensor:
         platform = dlpack.PLATFORMS.get(int(device_type))
         if platform is None:
             raise BufferError(f"it is on a device of type {device_type}")
-        place = HOST if platform == "cpu" else Place(platform, int(ordinal))
+        place = HOST if platform == "cpu" else MemoryPlace(platform, int(ordinal))
         exported = dlpack.export(producer, platform, current_stream(library, place))
     except Exception as error:
         raise ArgumentError("type", f"`{argument}` cannot be shared through DLPack: {error}") from error
@@ -195,7 +195,7 @@ def describe(value: Any, argument: str = "a tensor") -> Tensor | None:
         except (RuntimeError, ValueError) as error:  # it is a placeholder, as under `torch.vmap` or in a lazy module
             raise ArgumentError("type", f"`{argument}` has no memory of its own: {error}") from None
     if cupy is not None and isinstance(value, cupy.ndarray):
-        place = Place("hip" if cupy.cuda.runtime.is_hip else "cuda", value.device.id)
+        place = MemoryPlace("hip" if cupy.cuda.runtime.is_hip else "cuda", value.device.id)
         return _from_strided(value, argument, "cupy", value.data.ptr, place, True)
     if hasattr(type(value), "__dlpack__"):
         return _from_dlpack(value, argument)
@@ -230,7 +230,7 @@ def torch_stand_in() -> Tensor | None:
     return describe(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")) if torch else None
 
 
-def current_stream(library: str, place: Place) -> int:
+def current_stream(library: str, place: MemoryPlace) -> int:
     """The stream that the caller's work is on. A library that has no such notion follows PyTorch, if that is in use."""
     if place == HOST:
         return 0

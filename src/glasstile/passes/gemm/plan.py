@@ -157,7 +157,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MmaPlan:
     """How a `Gemm` runs. `kind` is "wgmma", "tcgen05", "mma", "mfma", or "fma", which has no `tiling`.
 
     `c`, `a` and `b` are the layouts that its fragments must have, and `None` for an operand in shared memory.
@@ -171,19 +171,19 @@ class Plan:
     tiling: Tiling | None = None
 
     @staticmethod
-    def tiled(tiling: Tiling, a_in_registers: bool, b_in_registers: bool) -> Plan:
+    def tiled(tiling: Tiling, a_in_registers: bool, b_in_registers: bool) -> MmaPlan:
         """The operands are named as the instruction takes them."""
         depth = tiling.mnk[2]
         a, b = (
             tiling.operand(axis, depth) if held else None for axis, held in enumerate((a_in_registers, b_in_registers))
         )
         if tiling.swapped:
-            return Plan(tiling.atom.kind, tiling.result.select((1, 0)), b, a, tiling)
-        return Plan(tiling.atom.kind, tiling.result, a, b, tiling)
+            return MmaPlan(tiling.atom.kind, tiling.result.select((1, 0)), b, a, tiling)
+        return MmaPlan(tiling.atom.kind, tiling.result, a, b, tiling)
 
     @staticmethod
-    def scalar(shape: Sequence[int], group: Group) -> Plan:
-        return Plan("fma", blocked(shape, group.count, first=group.first))
+    def scalar(shape: Sequence[int], group: Group) -> MmaPlan:
+        return MmaPlan("fma", blocked(shape, group.count, first=group.first))
 
     @property
     def asynchronous(self) -> bool:
@@ -194,7 +194,7 @@ class Plan:
     def swapped(self) -> bool:
         return self.tiling is not None and self.tiling.swapped
 
-    def queues_behind(self, other: Plan) -> bool:
+    def queues_behind(self, other: MmaPlan) -> bool:
         """Whether it may follow `other` on one accumulator with no wait: their instructions' results are alike."""
         mine, theirs = (each.tiling and (each.tiling.atom.c, each.tiling.atom.instruction) for each in (self, other))
         return self.c == other.c and mine is not None and mine == theirs

@@ -122,7 +122,7 @@ def _swizzled(kernel: ir.Kernel) -> ir.Kernel:
 
 @kernel_pass()
 def plan_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Give each `Gemm` a `Plan`, with its fragments whole, two-dimensional and of the instruction's types."""
+    """Give each `Gemm` a `MmaPlan`, with its fragments whole, two-dimensional and of the instruction's types."""
     if not any(isinstance(stmt, ir.Gemm | ir.WaitGemm) for stmt in ir.walk(kernel.body)):
         return kernel
     return _swizzled(_without_idle_waits(_with_plans(_rooted(kernel), context)))

@@ -9,7 +9,7 @@ from glasstile.analysis.groups import Place
 from glasstile.diagnostics import Location, remark
 from glasstile.passes.gemm.choice import reads_in_place
 from glasstile.passes.gemm.operands import Operand, is_whole_fragment
-from glasstile.passes.gemm.plan import BY_DESCRIPTORS, Plan, Tiling, accumulator_dtype
+from glasstile.passes.gemm.plan import BY_DESCRIPTORS, MmaPlan, Tiling, accumulator_dtype
 from glasstile.passes.layouts.swizzle import Candidates
 
 
@@ -92,7 +92,7 @@ def planned(gemm: ir.Gemm, tiling: Tiling | None, candidates: Candidates, place:
         after.append(addition)
     a, b = reversed(operands) if swapped else operands
     held = (each.buffer.scope is ir.Scope.FRAGMENT for each in operands)
-    plan = Plan.scalar(gemm.mnk[:2], place.group) if tiling is None else Plan.tiled(tiling, *held)
+    plan = MmaPlan.scalar(gemm.mnk[:2], place.group) if tiling is None else MmaPlan.tiled(tiling, *held)
     wait = gemm.wait or not plan.asynchronous or bool(before or after)
     gemm = replace(gemm, a=a.region, b=b.region, transpose_a=not a.k_major, transpose_b=b.k_major, wait=wait, plan=plan)
     return (*before, gemm, *after)
