@@ -418,3 +418,36 @@ def test_pins_that_need_two_versions_of_a_local_array(target):
 
     x = integers(3, 128, 2)
     expect(pairs, target, [x], x[..., 0] - x[..., 1])
+
+
+def test_warpgroups_that_exchange_rows_between_two_products_take_no_turns(hopper):
+    @T.prim_func
+    def mirrored(
+        Q: T.Tensor((128, 64), "float16"),
+        K: T.Tensor((3, 64, 64), "float16"),
+        Scratch: T.Tensor((128, 64), "float32"),
+        Out: T.Tensor((128, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=256):
+            q = T.alloc_shared((128, 64), "float16")
+            k, v = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            score, mix = (T.alloc_fragment((128, 64), "float32") for _ in range(2))
+            weight = T.alloc_fragment((128, 64), "float16")
+            T.copy(Q, q)
+            T.clear(mix)
+            for step in T.Pipelined(3, order=[0, 1, 2, 6, 3, 4, 5], stage=[0, 0, 1, 1, 2, 2, 2]):
+                T.copy(K[step, :, :], k)
+                T.copy(K[2 - step, :, :], v)
+                T.gemm(q, k, score, clear_accum=True)
+                T.copy(score, weight)
+                T.copy(mix, Scratch)
+                for i, j in T.Parallel(128, 64):
+                    mix[i, j] += Scratch[127 - i, j]
+                T.gemm(weight, v, mix)
+            T.copy(mix, Out)
+
+    q, k, mix = integers(128, 64, most=1), integers(3, 64, 64, most=1), np.zeros((128, 64), np.float32)
+    for step in range(3):
+        mix = mix + mix[::-1] + q @ k[step] @ k[2 - step]
+    kernel = expect(mirrored, hopper, [*halves(q, k), np.full_like(mix, np.nan)], mix)
+    assert {"pinned", "no-ping-pong"} <= codes(kernel)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.cost import cycles
+from glasstile.analysis.dependence import in_memory, touches, writes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia.sync import SchedulingBreak
-from glasstile.passes.schedule.model.steps import Acquire, Phase, Step
+from glasstile.passes.schedule.model.steps import Acquire, Phase, Release, Step
 from glasstile.passes.schedule.ordering.orders import Order
 from glasstile.passes.schedule.ordering.overlap import LoopBody
 
@@ -72,6 +73,17 @@ def _with_wait_half_way(steps: list[Step], body: LoopBody) -> list[Step]:
     return _with_break(steps, special.index(max(special)), body) if branches and max(special) else steps
 
 
+def _needs_barrier(turn: list[Step]) -> ir.Stmt | None:
+    """A step whose writes to memory may need a barrier within the turn, which the other warpgroups could not reach."""
+    work = [step.stmt for step in turn if not isinstance(step.stmt, Acquire | Release)]
+    for stmt in work:
+        written = set(filter(in_memory, writes(stmt)))
+        others = (each for each in work if each is not stmt or isinstance(each, ir.If | ir.For | ir.While))
+        if not written.isdisjoint(touches(*others)):
+            return stmt
+    return None
+
+
 def _decline(why: str, loc: Location, slow: bool) -> None:
     remark("overlap", "no-ping-pong", f"the warpgroups do not ping-pong: {why}", loc, slow=slow)
 
@@ -98,10 +110,14 @@ def with_ping_pong(steps: list[Step], order: Order, body: LoopBody, barriers: Pi
         why = f"they wait for each other to write `{shared[0].name}`; keep it in a fragment, or let TMA load it"
         _decline(why, loc, slow=True)
         return steps
+    start, end = order.sequence.index(burst[0]), order.sequence.index(burst[-1]) + 1
+    if (step := _needs_barrier(steps[start:end])) is not None:
+        why = f"they wait for each other between two products, after line {step.loc.line}; keep that in a fragment"
+        _decline(why, loc, slow=True)
+        return steps
     if (turns := barriers.take(loc)) is None:
         _decline("too few barriers are free; number your own from 1 upwards", loc, slow=True)
         return steps
     remark("overlap", "ping-pong", "the warpgroups ping-pong: they take turns at the tensor cores", loc)
-    start, end = order.sequence.index(burst[0]), order.sequence.index(burst[-1]) + 1
     take, give = (Step(each, phases=Phase.FIRST | Phase.STEADY) for each in (turns.take, turns.give))
     return _with_wait_half_way([*steps[:start], take, *steps[start:end], give, *steps[end:]], body)
