@@ -38,6 +38,7 @@ class Relief:
     cheap     Statements whose operations take one instruction each.
     local     Local memory is free.
     hidden    Lines whose loads take half as long to come.
+    early     Lines whose loads start a whole trip of their loop sooner, as with one more stage.
     shared    Loads of which half as many bytes are needed, as with tiles of twice the size.
     balanced  The work is spread evenly over all the multiprocessors.
     """
@@ -46,6 +47,7 @@ class Relief:
     cheap: Collection[ir.Stmt] = ()
     local: bool = False
     hidden: Collection[Location] = ()
+    early: Collection[Location] = ()
     shared: Collection[Access] = ()
     balanced: bool = False
 
@@ -193,6 +195,8 @@ class _Estimate:
         share = 1000 / _clock(card, self.cycles["tensor"], at_least) / self.busy
         flows = {each: caches.flow(each, traffic, share, card) for each in self.transfers}
         flows |= {x: flows[x]._replace(latency=flows[x].latency / 2) for x in flows if x.loc in self.relief.hidden}
+        early = [each for each in flows if each.loc in self.relief.early]
+        flows |= {each: flows[each]._replace(latency=-sum(flows[other].port for other in early)) for each in early}
         outcome = Multiprocessor(card, self.groups, flows, self.efforts, launch.start, launch.guessed).run(
             self.blocks, launch.resident
         )

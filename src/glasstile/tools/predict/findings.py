@@ -156,7 +156,7 @@ def _of_loads(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspect]
         fix = "raise `num_stages`; if shared memory is full, make the tiles shallower to have room for more of them"
         places = _places([*(loop.location for loop in loops), *(x.stmt.loc for x in loads if x.stmt.loc in staged)])
         finding = Finding("too-few-stages", "the loop waits for its tiles, since too few are in flight", places, fix)
-        yield _Suspect(finding, Relief(hidden=staged))
+        yield _Suspect(finding, Relief(early=staged))
         loads = [each for each in loads if each.stmt.loc not in staged]
     if loads:
         message = f"the threads wait for {_names(loads)}, with too few bytes in flight to hide the latency"

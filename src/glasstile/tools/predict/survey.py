@@ -182,20 +182,23 @@ class Survey:
 
     def _trips_left(self, loop: ir.While, before: dict[Name, Any]) -> Any:
         """Bisect for the end of a loop, taking each of its counters to go on changing as it did since `before`."""
-        known, trips = self._values.known, np.int64(0)
+        known = self._values.known
         now: dict[Name, Any] = {name: known[name] for name in before if isinstance(name, ir.Buffer)}
-        for bit in reversed(range(_MOST_TRIP_BITS)):
-            known.update(
-                {
-                    name: each + (trips + 2**bit) * np.subtract(each, before[name], dtype=np.int64)
-                    for name, each in now.items()
-                }
-            )
-            trips = trips + 2**bit * np.asarray(self._values(loop.condition)[0], np.int64)
-        known.update(now)
-        if is_endless := np.max(trips) == 2**_MOST_TRIP_BITS - 1:
+        strides = {name: np.subtract(each, before[name], dtype=np.int64) for name, each in now.items()}
+
+        def goes_on(trips: Any) -> Array:
+            known.update({name: each + trips * strides[name] for name, each in now.items()})
+            holds = np.asarray(self._values(loop.condition)[0])
+            known.update(now)
+            return holds
+
+        bits = next((bit for bit in range(_MOST_TRIP_BITS) if not goes_on(2**bit).any()), None)
+        if bits is None:
             self.guesses[loop] = loop.loc
-        return 1 if is_endless else trips + 1
+        trips: Any = 0
+        for bit in reversed(range(bits or 0)):
+            trips = trips + 2**bit * goes_on(trips + 2**bit)
+        return trips + 1
 
     @staticmethod
     def _exit_tests(loop: ir.While) -> list[ir.Stmt]:
