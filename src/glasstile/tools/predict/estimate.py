@@ -23,7 +23,8 @@ from glasstile.tools.predict.launch import Launch
 from glasstile.tools.predict.multiprocessor import Event, Group, Multiprocessor, Outcome
 from glasstile.tools.predict.steps import Signal, Step, Transfer, Work
 
-_BINDS = 0.6  # the share of the time for which a resource must be busy to be called the bound
+_L2_GIVES_WAY = 0.8  # a full L2 is the bound only if nothing else is nearly as busy
+_BINDS = 0.5  # the share of the time for which a resource must be busy to be called the bound
 _L1_AND_SHARED_BYTES = 256 * KIB
 _BRIEF_US, _LONG_US = 170, 700  # the kernels whose clocks are `loaded_gigahertz` and `sustained_gigahertz`
 _PIPES = ("issue", "special", "passes", "tensor")
@@ -227,7 +228,7 @@ def estimate(launch: Launch, relief: Relief = Relief()) -> LaunchPrediction:
     shares = {name: each / microseconds for name, each in of_memory.items()}
     loads = shares | {name: each / peak_cycles * card.gigahertz / gigahertz for name, each in of_pipes.items()}
     shares |= {name: each / peak_cycles for name, each in (of_pipes | {"tensor": products}).items()}
-    fullest = max(loads, key=loads.__getitem__)
+    fullest = max(loads, key=lambda name: loads[name] * (_L2_GIVES_WAY if name == "L2" else 1))
     actors = len(model.groups) * min(launch.resident, -(-launch.blocks // card.sm_count))
     return LaunchPrediction(
         name=launch.kernel.name,

@@ -27,6 +27,7 @@ _LATE_LOADS = ("not-pipelined", "fewer-stages", "schedule-check-failed", "narrow
 _NARROW = ("narrow-access", "misaligned-rows", "unstaged-result", "no-tma-store", "no-tma-copy", "slow-copy")
 _FIXES = {  # for the remarks whose message may hold none
     "no-tensor-cores": "give the product 16-bit operands and tiles that are multiples of 16",
+    "no-producer": "load whole tiles by `T.copy`, from rows that start on 16 bytes",
     "no-wgmma": "use 64 rows for each 128 threads, with B in shared memory",
     "padded-product": "choose tiles that are multiples of the instruction's shape",
 }
@@ -71,7 +72,7 @@ def _places(locations: Iterable[Location]) -> tuple[Location, ...]:
 
 
 def _names(accesses: Iterable[Access]) -> str:
-    return " and ".join(dict.fromkeys(f"`{each.root.name}`" for each in accesses))
+    return ", ".join(dict.fromkeys(f"`{each.root.name}`" for each in accesses))
 
 
 def _dearest(accesses: Iterable[Access], predicted: LaunchPrediction) -> list[Access]:
@@ -84,7 +85,7 @@ def _of_accesses(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspe
     if wasting := [each for each in accesses if each.sectors > _WASTEFUL * each.ideal_sectors]:
         worst = max(wasting, key=lambda each: each.sectors / each.ideal_sectors)
         counts = (
-            f"{worst.sectors:.3g} sectors of {_names(wasting)} where {worst.ideal_sectors:.3g} would hold its bytes"
+            f"{worst.sectors:.3g} sectors of `{worst.root.name}` where {worst.ideal_sectors:.3g} would hold its bytes"
         )
         fix = "give neighbouring threads neighbouring elements, as `T.Parallel` does, in rows that start on 16 bytes"
         places = _places(each.stmt.loc for each in wasting)
@@ -178,7 +179,7 @@ def _of_loads(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspect]
 def _lost(remark: Remark) -> Finding:
     """Most messages end in their fix."""
     message, _, fix = remark.message.rpartition("; ")
-    fix = fix if message else _FIXES.get(remark.code, "remove the cause that the message names")
+    fix = fix if message else _FIXES.get(remark.code, "change these lines so that this no longer holds")
     return Finding(remark.code, message or remark.message, remark.locations, fix)
 
 
