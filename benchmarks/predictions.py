@@ -60,7 +60,9 @@ def main():
     for group, each in errors.items():
         median, ninetieth = np.percentile(each, [50, 90])
         loss = statistics.geometric_mean(losses[group]) - 1
-        print(f"{group}: {len(each)} tilings, median error {median:.1%}, 90% within {ninetieth:.0%}, winner +{loss:.1%}")
+        print(
+            f"{group}: {len(each)} tilings, median error {median:.1%}, 90% within {ninetieth:.0%}, winner +{loss:.1%}"
+        )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ def copied(length):
 
 
 @T.prim_func
-def ragged(Lengths: T.Tensor((264,), "int32"), X: T.Tensor((264, 2**16), "float32"), Y: T.Tensor((264, 256), "float32")):
+def ragged(
+    Lengths: T.Tensor((264,), "int32"), X: T.Tensor((264, 2**16), "float32"), Y: T.Tensor((264, 256), "float32")
+):
     with T.Kernel(264, threads=256) as row:
         total = T.alloc_fragment((256,), "float32")
         T.clear(total)
@@ -118,7 +120,9 @@ def test_another_card_has_other_rates_and_says_that_it_was_never_measured(copy):
     assert pickle.loads(pickle.dumps(h200)).microseconds == h200.microseconds
 
 
-@pytest.mark.parametrize(("target", "card"), [("sim:sm_80", "A100"), ("sim:sm_100a", "B200"), ("sim:sm_120a", "RTX 5090")])
+@pytest.mark.parametrize(
+    ("target", "card"), [("sim:sm_80", "A100"), ("sim:sm_100a", "B200"), ("sim:sm_120a", "RTX 5090")]
+)
 def test_the_card_is_the_usual_one_of_the_chip(target, card):
     guess = gt.compile(matmul(2048, 2048, 2048, 128, 128, 2, 128), target=target).predict()
     assert guess.card.name == card and not guess.calibrated and not guess.launches[0].caveats

@@ -17,7 +17,8 @@ class Card:
                          limit takes hold, to `sustained_gigahertz`.
     peak_terabytes       The data sheet's bandwidth each second. Reading or writing reaches `one_way_terabytes`, and a
                          copy `terabytes`, counting both ways. One multiprocessor gets `memory_port_bytes` in a cycle.
-    l2_terabytes         What all multiprocessors together can read from L2; then the same for stores and for atomics.
+    l2_terabytes         What all multiprocessors together can read from L2. The next three are for lines that many
+                         of them read, for stores and for atomics.
     dirty_bytes          What the timer's overwriting leaves in L2. Each byte read pushes `eviction_share` of one out.
     launch_microseconds  The time of an empty kernel between two events, and then what a second one adds.
     turnaround           From the end of a block until the next one runs in its place.
@@ -27,6 +28,9 @@ class Card:
                          `queueing` times what their transfer takes. TMA adds `tma_latency`.
     lone_issue           The cycles for each instruction of a warp that has its scheduler to itself.
     warp_product_share   The share of the tensor cores' peak that `mma.sync` reaches.
+    queued_products      The wgmmas that may be unfinished when their warps go on.
+
+    `next_launch_microseconds` and `queued_products` are estimates: their microbenchmarks have yet to run on a card.
     """
 
     name: str
@@ -39,15 +43,13 @@ class Card:
     peak_terabytes: float = 3.35
     one_way_terabytes: float = 3.25
     terabytes: float = 3.03
-    port_bytes: float = 64
     memory_port_bytes: float = 36
     l2_bytes: int = 50 * MIB
     l2_terabytes: float = 7.8
-    l2_shared_terabytes: float = 10
+    l2_shared_terabytes: float = 9.2
     l2_write_terabytes: float = 4.1
     l2_atomic_terabytes: float = 2.2
     dirty_bytes: float = 32e6
-    evict_first_bytes: float = 18e6
     eviction_share: float = 0.45
     launch_microseconds: float = 3.54
     next_launch_microseconds: float = 1.5
@@ -98,7 +100,6 @@ def _from_data_sheet(name: str, chip: str, gigahertz: float, terabytes: float, l
         l2_write_terabytes=max(_H100.l2_write_terabytes * cache, terabytes),
         l2_atomic_terabytes=_H100.l2_atomic_terabytes * cache,
         dirty_bytes=_H100.dirty_bytes * l2_mib * MIB / _H100.l2_bytes,
-        evict_first_bytes=_H100.evict_first_bytes * l2_mib * MIB / _H100.l2_bytes,
         warp_product_share=_H100.warp_product_share if is_hopper else 1,
     )
 

@@ -19,6 +19,7 @@ from glasstile.tools.inspect import banks
 from glasstile.tools.predict.values import Values
 
 _MOST_REQUESTS = 128  # of one access, whose banks and sectors are counted
+_TAGS_IN_A_PASS = 4  # the lines that L1 is taken to look up at once. Its banks are those of shared memory
 _MEMORIES = (ir.Scope.GLOBAL, ir.Scope.SHARED)
 
 
@@ -157,6 +158,7 @@ class Counter:
     def __init__(self, accesses: dict[ir.Stmt, list[Access]], chip: Chip) -> None:
         self._accesses, self._chip = accesses, chip
         self._requests: dict[Access, int] = {}
+        self._lines: dict[Access, float] = {}
         self._touched: dict[Access, list[Array]] = {}
 
     def __call__(self, stmt: ir.Stmt, values: Values, weight: Array) -> None:
@@ -183,8 +185,12 @@ class Counter:
             touched, ideal = banks.sectors(addresses, active, access.width_bytes)
             access.sectors += scale * touched
             access.ideal_sectors += scale * ideal
-            access.passes += scale * int(_lines(addresses, active).sum())
-            access.ideal_passes += scale * max(len(addresses), ideal * banks.SECTOR_BYTES / LINE_BYTES)
+            lines = int(_lines(addresses, active).sum())
+            self._lines[access] = self._lines.get(access, 0) + scale * lines
+            if not ir.is_call(access.stmt, CpAsync):  # which crosses L1 once, into shared memory
+                passes = banks.phase_passes(addresses, active, access.width_bytes, ir.Mode.READ, self._chip)
+                access.passes += scale * max(int(passes.sum()), lines / _TAGS_IN_A_PASS)
+                access.ideal_passes += scale * len(passes)
         else:
             by_rows = isinstance(access.stmt, ir.Call) and access.stmt.instruction.warp_wide
             passes = banks.phase_passes(addresses, active, access.width_bytes, access.mode, self._chip, by_rows)
@@ -198,7 +204,7 @@ class Counter:
             access.distinct = len(addresses) / access.lanes
             if access.is_global:
                 own = np.unique(addresses // banks.SECTOR_BYTES)
-                access.l2_bytes = _fetched_bytes(access.sectors, access.passes)
+                access.l2_bytes = _fetched_bytes(access.sectors, self._lines[access])
                 if access.mode is ir.Mode.READ and not (ir.is_call(access.stmt, CpAsync) and access.width_bytes == 16):
                     held = in_l1.get(access.root, own[:0])
                     own, in_l1[access.root] = np.setdiff1d(own, held, assume_unique=True), np.union1d(own, held)

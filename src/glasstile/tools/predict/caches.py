@@ -107,7 +107,7 @@ def settle(
     sizes = {each.root: by_name.get(each.root.name, SECTOR_BYTES) for each in requests}
     _keep_small_tensors_in_l1(requests, sizes, card.sm_count)
     _set_memory_shares(requests, sizes, max(waves, 1), warm, card)
-    l2_bytes = read = written = evicting = 0.0
+    l2_bytes = read = written = 0.0
     l2_us = {True: 0.0, False: 0.0}  # loads and stores have paths of their own
     for access, count in requests.items():
         moved, missed = count * access.l2_bytes, count * access.l2_bytes * access.memory_share
@@ -115,10 +115,8 @@ def settle(
         l2_us[access.mode is ir.Mode.READ] += moved / _l2_terabytes(access, card) / 1e6
         read += missed * (access.mode is not ir.Mode.WRITE)
         written += missed * (access.mode is not ir.Mode.READ)
-        evicting += missed * (isinstance(access.stmt, ir.Move) and access.stmt.evict_first)
     total, mixed = read + written, 2 * min(read, written)
-    dirty_bytes = card.dirty_bytes + (card.evict_first_bytes - card.dirty_bytes) * evicting / max(total, 1)
-    evicted = min(card.eviction_share * read, dirty_bytes) * max(read - written, 0) / max(total, 1)
+    evicted = min(card.eviction_share * read, card.dirty_bytes) * max(read - written, 0) / max(total, 1)
     memory_us = (mixed / card.terabytes + (total - mixed + evicted) / card.one_way_terabytes) / 1e6
     unique_bytes = min(total, sum(sizes.values()))
     return Traffic(total, l2_bytes, unique_bytes, memory_us, max(l2_us.values()), _contention_us(requests, sizes, card))
@@ -139,7 +137,7 @@ def _latency(transfer: Transfer, l2_bytes: float, card: Card) -> float:
 def flow(transfer: Transfer, traffic: Traffic, share: float, card: Card) -> Flow:
     """`share` is the bytes that one multiprocessor gets in a cycle, of each terabyte a second of the card."""
     moved = {each: count * each.l2_bytes for each, count in transfer.requests.items()}
-    own = sum(size * each.fanout for each, size in moved.items()) / card.port_bytes
+    own = sum(size * each.fanout for each, size in moved.items()) / card.chip.rates.load_bytes
     port = max(own, sum(size / _l2_terabytes(each, card) for each, size in moved.items()) / share)
     terabytes = traffic.memory_bytes / traffic.memory_us / 1e6 if traffic.memory_us else card.terabytes
     memory = sum(size * x.memory_share for x, size in moved.items()) / min(terabytes * share, card.memory_port_bytes)

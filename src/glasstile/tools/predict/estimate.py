@@ -90,7 +90,8 @@ def _relieved(code: steps.Code, relief: Relief) -> steps.Code:
 
     def copy(access: Access) -> Access:
         if access in relief.shared:
-            return replace(access, l2_bytes=access.l2_bytes / 2, wave_share=min(2 * access.wave_share, 1))
+            halved = {name: getattr(access, name) / 2 for name in ("l2_bytes", "sectors", "passes")}
+            return replace(access, **halved, wave_share=min(2 * access.wave_share, 1))
         if access not in relief.ideal:
             return replace(access)
         least_bytes = min(access.l2_bytes, access.ideal_sectors * SECTOR_BYTES) or access.l2_bytes

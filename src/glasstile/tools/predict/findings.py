@@ -172,7 +172,8 @@ def _of_loads(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspect]
         )
         fix = "use larger tiles, so that each load serves more of the result"
         yield _Suspect(
-            Finding("small-tiles", message, _places(each.stmt.loc for each in again), fix), Relief(shared=again)
+            Finding("small-tiles", message, _places(each.stmt.loc for each in again), fix),
+            Relief(shared=again, hidden={each.stmt.loc for each in again}),
         )
 
 
