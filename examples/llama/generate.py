@@ -110,6 +110,7 @@ def load(name):
     sizes += given.get("head_dim", hidden // heads), given["intermediate_size"], given["vocab_size"]
     c = Config(*sizes, given["rope_theta"], given["rms_norm_eps"])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since tokenizers 1.0
     return c, load_file(folder / "model.safetensors"), tokenizer, given["eos_token_id"]
 
 
@@ -173,10 +174,8 @@ def main():
     if not args.prompt:
         check("auto")
         return print("the results match the reference")
-    from tokenizers.decoders import DecodeStream
-
     c, weights, tokenizer, end = load(args.model)
-    prompt, stream = tokenizer.encode(args.prompt).ids, DecodeStream(skip_special_tokens=True)
+    prompt, pending = tokenizer.encode(args.prompt).ids, []
     capacity = -(-(len(prompt) + args.tokens) // 64) * 64
     if args.target.startswith("sim"):
         model = Model(c, weights, capacity, args.target, rows=32)  # it is faster with fewer, larger blocks
@@ -186,7 +185,10 @@ def main():
     for token in model.generate(prompt, args.tokens):
         if token in np.ravel(end):
             break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        pending.append(token)
+        if not (text := tokenizer.decode(pending)).endswith("\N{REPLACEMENT CHARACTER}"):  # else half a character
+            print(text, end="", flush=True)
+            pending.clear()
     print()
 
 
