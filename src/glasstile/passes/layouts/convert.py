@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, in_memory, is_pinned, overwritten
+from glasstile.analysis.dependence import bound_within, in_memory, is_pinned, overwritten, reads, storage, writes
 from glasstile.analysis.groups import Place, rewrite_places
 from glasstile.analysis.resources import fragment_budget_bytes, free_shared_bytes
 from glasstile.analysis.uniformity import is_unit
@@ -32,11 +32,13 @@ _PIECE_BYTES = 32 * 1024  # of shared memory for one conversion, unless it must 
 
 def _replicas_would_race(loop: ir.Stmt) -> bool:
     """Whether the replicas of an iteration depend on what it writes to memory or gets back. Only one of them writes."""
-    both = ir.roots_read(loop) & ir.roots_written(loop)
+    both = reads(loop) & writes(loop)
     return any(
         (isinstance(stmt, ir.Atomic) and stmt.result is not None)
         or (isinstance(stmt, ir.Call) and is_pinned(stmt) and not stmt.instruction.warp_wide)
-        or any(e.mode is ir.Mode.READ and in_memory(e.buffer) and e.buffer.root in both for e in ir.own_effects(stmt))
+        or any(
+            e.mode is ir.Mode.READ and in_memory(e.buffer) and storage(e.buffer) in both for e in ir.own_effects(stmt)
+        )
         for stmt in ir.walk((loop,))
     )
 

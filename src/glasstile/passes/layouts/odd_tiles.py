@@ -10,7 +10,7 @@ from glasstile.analysis.dependence import bound_within, is_pinned, load_conditio
 from glasstile.analysis.groups import Place, rewrite_kernel
 from glasstile.analysis.resources import free_shared_bytes
 from glasstile.analysis.uniformity import is_static
-from glasstile.arith import Facts
+from glasstile.arith import Facts, Poly
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.layouts.alignment import offset_of, remainder, vector_elements
@@ -28,8 +28,8 @@ def _mirror(loop: ir.Parallel, axis: int, element: ir.Load, facts: Facts) -> ir.
     rows = [(each, extent) for each, extent in zip(loop.vars, loop.dims) if each is not var and extent > 1]
     start = offset_of(element.buffer, ir.substitute(element.indices, {var: ir.ZERO}), facts)
     pitch = ir.ceildiv(columns + width - 1, width) * width
-    if len(rows) == 1 and start.terms.get((rows[0][0],)) == columns:  # the rows are adjacent, and stay so
-        pitch, start = columns, start.split(lambda monomial, _: monomial != (rows[0][0],))[0]
+    if len(rows) == 1 and rows[0][0] not in (first := start - Poly.of(rows[0][0]) * columns).vars:
+        pitch, start = columns, first  # the rows are adjacent, and stay so
     extents = [extent for _, extent in rows]
     row = sum(each * step for (each, _), step in zip(rows, ir.row_major(extents)))
     size = math.prod(extents) * pitch + width

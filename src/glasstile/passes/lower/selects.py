@@ -60,7 +60,7 @@ class _Speculator:
         return not is_constant and not self.varying.isdisjoint(condition.vars)
 
     def named(self, value: ir.Expr, name: str, before: list[ir.Stmt], loc: Location) -> ir.Expr:
-        if not value.args:
+        if not value.args and not value.buffers:  # a variable is named too, since a branch may set its own condition
             return value
         before.append(ir.Let(var := ir.Var(name, value.dtype), value, loc=loc))
         self.varying.add(var)

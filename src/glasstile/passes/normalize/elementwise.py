@@ -77,6 +77,12 @@ def _owns(loop: ir.Parallel, store: ir.Store) -> bool:
     return store.buffer.scope is ir.Scope.FRAGMENT and store.buffer.base is None and covers(loop, store) and one_each
 
 
+def _is_undisturbed(loop: ir.Parallel, store: ir.Store) -> bool:
+    """Whether each access that the loop makes to the store's buffer is to the store's own element."""
+    accesses = (each for each in ir.all_effects(loop) if each.buffer.root is store.buffer)
+    return all(each.buffer is store.buffer and each.origin == store.indices for each in accesses)
+
+
 def _merged(first: ir.Store, second: ir.Store, loop: ir.Parallel) -> ir.Store | None:
     """`x = a; x = f(x)` as `x = f(a)`."""
     element = _element(first)
@@ -103,6 +109,8 @@ def _as_selects(branch: ir.If, loop: ir.Parallel, defined: set[ir.Buffer]) -> li
     if then and otherwise and not writes(*then).isdisjoint(storage_of([condition])):
         return None
     if not all(_owns(loop, each) and each.buffer in defined and _is_at_hand(each.value, loop) for each in stores):
+        return None
+    if not all(_is_undisturbed(loop, each) for each in stores):  # writing an old value back would race
         return None
     return [
         *(replace(each, value=ir.select(condition, each.value, _element(each))) for each in then),
@@ -144,7 +152,7 @@ def _fused(first: ir.Stmt, second: ir.Stmt) -> ir.Stmt | None:
         earlier = replace(later, value=first.value)
     elif isinstance(first, ir.Parallel) and (store := _update(first)) and store.buffer is later.buffer:
         renamed = {old: new for old, new in zip(store.indices, later.indices) if isinstance(old, ir.Var)}
-        if len(renamed) != len(first.vars):
+        if len(renamed) != len(first.vars) or not _is_undisturbed(first, store):
             return None
         earlier = replace(later, value=ir.substitute(store.value, renamed))
     else:
