@@ -212,3 +212,20 @@ def test_the_count_of_multiprocessors_may_stand_in_a_grid(target):
     counts = np.zeros(8, np.int32)
     gt.compile(main, target=target, sim=gt.SimOptions(sm_count=5))(counts)
     assert counts.tolist() == [5] * 5 + [0] * 3
+
+
+@pytest.mark.parametrize(
+    ("load", "by_hand", "starts_early"),
+    [("ld.global", True, True), ("ld.global.nc", True, False), ("ldu.global", False, False)],
+)
+def test_a_load_of_the_users_that_no_wait_holds_back_keeps_the_launch_in_turn(load, by_hand, starts_early):
+    @T.prim_func
+    def main(address: T.int64, Y: Vector):
+        with T.Kernel(1, threads=N):
+            if by_hand:
+                T.pdl_sync()
+            Y[T.get_thread_binding()] = T.inline_asm(f"{load}.f32 $0, [$1];", "=f,l", address, dtype="float", pure=True)
+
+    kernel = gt.compile(main, target="cuda:sm_90a")
+    assert (WAIT in kernel.get_kernel_source()) == starts_early
+    assert ("launch-in-turn" in {each.code for each in kernel.remarks}) != starts_early

@@ -91,9 +91,11 @@ class _Launch:
         return group if is_free else []
 
     def obstacle(self) -> str | None:
-        """Say why the compiler leaves this launch in turn, if it does."""
-        if any(ir.is_call(stmt, ExternCall) or _is_noncoherent(stmt) for stmt in ir.walk(self.kernel.body)):
+        """Say why the compiler leaves this launch in turn, if it does. The user's waits overrule only its speed."""
+        if any(map(_may_pass_a_wait, ir.walk(self.kernel.body))):
             return "the loads in its own C or PTX could be moved ahead of a wait"
+        if waits(*self.kernel.body):
+            return None
         streamed = {
             each.src.buffer.root for each in ir.walk(self.kernel.body) if isinstance(each, ir.Move) and each.evict_first
         }
@@ -103,8 +105,12 @@ class _Launch:
         return None
 
 
-def _is_noncoherent(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Ptx) and ".nc" in stmt.instruction.text
+def _may_pass_a_wait(stmt: ir.Stmt) -> bool:
+    """Whether it is the user's code, and may hold a load that NVIDIA's compiler is free to move."""
+    if not (isinstance(stmt, ir.Call) and isinstance(ptx := stmt.instruction, Ptx)):
+        return ir.is_call(stmt, ExternCall)
+    may_load = bool(ptx.modes(0)) and "l" in ptx.constraints
+    return ".nc" in ptx.text or "ldu." in ptx.text or (ptx.pure and may_load)
 
 
 def _loads_after_stores(body: ir.Body, tensors: set[ir.Buffer]) -> bool:
@@ -144,13 +150,12 @@ def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
         kernel = replace(kernel, body=body)
     if kernel.cooperative or not (by_hand or chooses):
         return kernel
-    if not by_hand:
-        if obstacle := launch.obstacle():
-            remark("launch", "launch-in-turn", f"`{kernel.name}` does not start early: {obstacle}", kernel.loc)
-            return kernel
-        if launch.constants:
-            registers = context.chip.register_limit(kernel.threads, kernel.min_blocks)
-            body = launch.with_loads_first(body, min(_EARLY_BYTES, 4 * registers // _EARLY_SHARE))
+    if obstacle := launch.obstacle():
+        remark("launch", "launch-in-turn", f"`{kernel.name}` does not start early: {obstacle}", kernel.loc)
+        return replace(kernel, body=ir.rewrite(body, lambda stmt: () if ir.is_call(stmt, WaitForLaunch) else stmt))
+    if launch.constants and not by_hand:
+        registers = context.chip.register_limit(kernel.threads, kernel.min_blocks)
+        body = launch.with_loads_first(body, min(_EARLY_BYTES, 4 * registers // _EARLY_SHARE))
     body = launch.with_wait(body)
 
     def coherent(stmt: ir.Stmt) -> ir.Stmt:
