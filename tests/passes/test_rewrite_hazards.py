@@ -98,3 +98,19 @@ def test_replicas_that_update_a_tensor_through_a_reshaped_view(target):
     gt.compile(running, target=target)(m, state, state.reshape(4, 1), out)
     np.testing.assert_array_equal(state, total)
     np.testing.assert_array_equal(out, m * total[:, None])
+
+
+def test_one_update_of_a_tensor_through_a_reshaped_view(target):
+    @T.prim_func
+    def running(M: T.Tensor((256,), "float32"), Old: T.Tensor((4,), "float32"), New: T.Tensor((4, 1), "float32")):
+        with T.Kernel(1, threads=256):
+            m = T.alloc_fragment((256,), "float32")
+            total = T.alloc_fragment((1,), "float32")
+            T.copy(M, m)
+            T.reduce_sum(m, total, dim=0)
+            New[0, 0] = Old[0] + total[0]
+
+    m, state = integers(256), integers(4)
+    expected = [state[0] + m.sum(), *state[1:]]
+    gt.compile(running, target=target)(m, state, state.reshape(4, 1))
+    np.testing.assert_array_equal(state, expected)

@@ -8,14 +8,19 @@ from glasstile.analysis.uniformity import Uniformity
 from glasstile.passes.context import Context, kernel_pass
 
 
-def _is_update(stmt: ir.Stmt) -> bool:
-    in_memory = isinstance(stmt, ir.Store) and stmt.buffer.scope in (ir.Scope.SHARED, ir.Scope.GLOBAL)
-    return in_memory and not ir.roots_read(stmt).isdisjoint(ir.roots_written(stmt))
+def _is_update(stmt: ir.Stmt, context: Context) -> bool:
+    if not isinstance(stmt, ir.Store) or stmt.buffer.scope not in (ir.Scope.SHARED, ir.Scope.GLOBAL):
+        return False
+    read = ir.roots_read(stmt)
+    may_overlap = context.overlapping and stmt.buffer.scope is ir.Scope.GLOBAL
+    return stmt.buffer.root in read or (may_overlap and any(each.scope is ir.Scope.GLOBAL for each in read))
 
 
-def _has_update(body: ir.Body) -> bool:
+def _has_update(body: ir.Body, context: Context) -> bool:
     serial = (stmt for stmt in body if not isinstance(stmt, ir.Parallel))
-    return any(_is_update(stmt) or any(map(_has_update, ir.bodies(stmt))) for stmt in serial)
+    return any(
+        _is_update(stmt, context) or any(_has_update(each, context) for each in ir.bodies(stmt)) for stmt in serial
+    )
 
 
 def _inputs(stmt: ir.Stmt) -> set[ir.Var | ir.Buffer]:
@@ -40,7 +45,7 @@ def update_once(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     running[3] += total[0]      ->      for _ in Parallel(1):
                                             running[3] += total[0]
     """
-    if not _has_update(kernel.body):
+    if not _has_update(kernel.body, context):
         return kernel
     uniformity, from_fragments = Uniformity(kernel.body), _from_fragments(kernel)
 
@@ -53,7 +58,7 @@ def update_once(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def rule(stmt: ir.Stmt, place: Place) -> ir.Stmt | None:
         if isinstance(stmt, ir.Parallel):
             return stmt
-        if not _is_update(stmt) or place.group.count == 1 or from_fragments.isdisjoint(_inputs(stmt)):
+        if not _is_update(stmt, context) or place.group.count == 1 or from_fragments.isdisjoint(_inputs(stmt)):
             return None
         if any(map(uniformity.varies, ir.expressions(stmt))) or not all_reach(place):
             return None
