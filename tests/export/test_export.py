@@ -198,6 +198,7 @@ def test_launches_share_scratch_and_may_be_cooperative(platform, tmp_path):
     def reverse(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32"), parts: T.int32):
         staged = T.alloc_global((n,), "float32")
         with T.Kernel(T.ceildiv(n, 64), threads=64) as block:
+            T.pdl_sync()
             for i in T.Parallel(64):
                 staged[block * 64 + i] = A[block * 64 + i]
         with T.Kernel(n // parts, threads=128) as block:

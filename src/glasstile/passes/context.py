@@ -41,7 +41,7 @@ class Options:
     defer_reductions: bool = True  # a running sum crosses lanes once, after its loop
     balance_tiles: bool = True  # long tiles run first, or paired with short ones
     add_threads: bool = True  # a second warpgroup, where the products of one would spill
-    dependent_launch: bool = True  # a launch starts while the one before it ends, and waits before it touches memory
+    dependent_launch: bool = False  # a launch starts while the one before it ends, and waits before it touches memory
     stmatrix: bool = True
     pack_pairs: bool = True  # 16-bit arithmetic and conversions two at a time
 
