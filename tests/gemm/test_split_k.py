@@ -116,8 +116,8 @@ def test_a_loop_that_is_no_plain_sum_stays_whole(hopper, form):
 @pytest.mark.parametrize(
     ("sizes", "splits"), [((1024, 1024, 32768), True), ((1024, 1024, 512), False), ((2048, 1024, 32768), False)]
 )
-def test_only_a_long_loop_on_a_small_grid_is_split_unasked(sizes, splits):
-    found = codes(gt.compile(product(*sizes, tile=(128, 128)), target="sim:sm_90a"))
+def test_only_a_long_loop_on_a_small_grid_is_split_by_the_cost_model(sizes, splits):
+    found = codes(gt.compile(product(*sizes, tile=(128, 128)), target="sim:sm_90a", pass_configs={"gt.split_k": True}))
     assert ("split-k" in found) == splits
     assert {"producer", "products-in-flight", "tma-store"} <= found
 

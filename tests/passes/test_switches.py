@@ -25,11 +25,6 @@ def example(name):
         sys.path.pop(0)
 
 
-def long_product():
-    a, b = integers(64, 8192, most=1), integers(64, 8192, most=1)
-    return example("matmul")(64, 64, 8192, (64, 64, 64), 3, 128), np.float16(a), np.float16(b), a @ b.T
-
-
 def matmul(rows=300, tile=(128, 256, 64), threads=256):
     a, b = integers(rows, 1024, most=1), integers(256, 1024, most=1)
     return example("matmul")(T.dynamic("m"), 256, 1024, tile, 3, threads), np.float16(a), np.float16(b), a @ b.T
@@ -101,7 +96,6 @@ KERNELS = {
     **dict.fromkeys(("vectorize", "async_copy", "read_ahead", "pack_pairs"), gathered_and_scaled),
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
     "fold_factors": gelu,
-    "split_k": long_product,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),
     "evict_first": sums_of_a_large_tensor,

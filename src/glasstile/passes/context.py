@@ -30,7 +30,7 @@ class Options:
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead
     persistent: bool = True  # one block per multiprocessor, looping over tiles
     multicast: bool = True  # pairs of blocks that share a load
-    split_k: bool = True  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
+    split_k: bool = False  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
     split_k_blocks: int = 0  # 2 or 4 to split among that many blocks, whatever the grid
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free
     stage_results: bool = True  # an accumulator leaves through shared memory and TMA, in pieces if room is short

@@ -201,7 +201,7 @@ def with_split_k(kernel: ir.Kernel, schedule: Callable[[ir.Kernel, Context], ir.
         raise CompileError("option", f"the option `gt.split_k_blocks` must be 0, 2 or 4, not {asked!r}")
     promises, body = split_promises(kernel.body)
     match [stmt for stmt in body if _multiplies(stmt)]:
-        case [ir.For() as loop] if chip.has("wgmma") and context.options.split_k:
+        case [ir.For() as loop] if chip.has("wgmma") and (context.options.split_k or asked):
             before, after = (*promises, *body[: body.index(loop)]), body[body.index(loop) + 1 :]
         case _:
             return schedule(kernel, context)
