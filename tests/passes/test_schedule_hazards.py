@@ -451,3 +451,20 @@ def test_warpgroups_that_exchange_rows_between_two_products_take_no_turns(hopper
         mix = mix + mix[::-1] + q @ k[step] @ k[2 - step]
     kernel = expect(mirrored, hopper, [*halves(q, k), np.full_like(mix, np.nan)], mix)
     assert {"pinned", "no-ping-pong"} <= codes(kernel)
+
+
+@pytest.mark.parametrize(("register", "clustered"), [("laneid", True), ("cluster_ctarank", False)])
+def test_ptx_that_asks_for_its_cluster_gets_none_added(register, clustered):
+    @T.prim_func
+    def ranked(A: T.Tensor((4096, 256), "float16"), Out: T.Tensor((4096, 4096), "float32")):
+        with T.Kernel(32, 16, threads=256) as (x, y):
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((256, 64), "float16")
+            c = T.alloc_fragment((128, 256), "float32")
+            T.fill(c, T.inline_asm(f"mov.u32 $0, %{register};", "=r", dtype="int32", pure=True))
+            for k in T.Pipelined(4, num_stages=3):
+                T.copy(A[x * 128, k * 64], a)
+                T.copy(A[y * 256, k * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, Out[x * 128, y * 256])
+
+    assert ("multicast" in final_ir(ranked)) == clustered

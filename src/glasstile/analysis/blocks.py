@@ -104,4 +104,7 @@ def depends_on_block_order(kernel: ir.Kernel) -> bool:
 def observes_blocks(kernel: ir.Kernel) -> bool:
     """Printing, assertions and foreign code tell which block of the launch they are in."""
     tells = ir.Print | ir.Assert | ir.Breakpoint
-    return bool(_BLOCK_NAMES.search(kernel.prelude)) or any(isinstance(stmt, tells) for stmt in ir.walk(kernel.body))
+    return bool(_BLOCK_NAMES.search(kernel.prelude)) or any(
+        isinstance(stmt, tells) or (isinstance(stmt, ir.Call) and stmt.instruction.sees_cluster)
+        for stmt in ir.walk(kernel.body)
+    )

@@ -148,6 +148,7 @@ class Instruction:
     weak_access    Its accesses to memory are plain loads and stores, by which threads cannot signal each other.
     memory_fence    It is a `fence` or a `membar` for ordinary accesses, which makes relaxed atomics order them.
     inexact         The hardware's result may differ from the simulator's in the last bits.
+    sees_cluster    It reads the hardware's registers for the cluster, so the compiler must add no cluster of its own.
     """
 
     pure: bool = False
@@ -159,6 +160,7 @@ class Instruction:
     memory_fence: bool = False
     weak_access: bool = False
     inexact: bool = False
+    sees_cluster: bool = False
     name: ClassVar[str]
 
     def modes(self, position: int) -> tuple[Mode, ...]:

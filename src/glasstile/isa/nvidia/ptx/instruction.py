@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,6 +82,10 @@ class Ptx(Asm, Immediate):
         """The opcode that asks most of the chip."""
         opcodes = (each.opcode for each in parse(self.text).statements)
         return max(opcodes, key=lambda each: _FEATURES.index(_needs(each)), default="")
+
+    @property
+    def sees_cluster(self) -> bool:  # type: ignore[override]
+        return re.search(r"%(n?cluster|is_explicit_cluster)", self.text) is not None
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         return self.__dict__["memory_modes"]
