@@ -467,4 +467,4 @@ def test_ptx_that_asks_for_its_cluster_gets_none_added(register, clustered):
                 T.gemm(a, b, c, transpose_B=True)
             T.copy(c, Out[x * 128, y * 256])
 
-    assert ("multicast" in final_ir(ranked)) == clustered
+    assert ("multicast" in gt.compile(ranked, target="cuda:sm_90a").stages["ptx"]) == clustered
