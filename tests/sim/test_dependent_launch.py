@@ -227,6 +227,6 @@ def test_a_load_of_the_users_that_no_wait_holds_back_keeps_the_launch_in_turn(lo
                 T.pdl_sync()
             Y[T.get_thread_binding()] = T.inline_asm(f"{load}.f32 $0, [$1];", "=f,l", address, dtype="float", pure=True)
 
-    kernel = gt.compile(main, target="cuda:sm_90a")
+    kernel = gt.compile(main, target="cuda:sm_90a", pass_configs=ON)
     assert (WAIT in kernel.get_kernel_source()) == starts_early
     assert ("launch-in-turn" in {each.code for each in kernel.remarks}) != starts_early
