@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("path", "multiplies"),
-    [("examples/int4_matmul.py", True), ("tests/cases/reduce_odd_width.py", False)],
+    [("examples/int4_matmul.py", True), ("tests/cases/tiles/reduce_odd_width.py", False)],
 )
 def test_the_printed_program_passes_its_check(path, multiplies, monkeypatch, tmp_path):
     compile_ = gt.compile

@@ -41,9 +41,11 @@ from glasstile.passes.schedule.stages import tile_depth, tile_depths, with_free_
 class _Scheduler:
     """Schedules a kernel from its innermost loops outwards, with no tile in more than `most` slots."""
 
-    def __init__(self, kernel: ir.Kernel, loads: ProducerLoads, most: int, context: Context) -> None:
+    def __init__(
+        self, kernel: ir.Kernel, loads: ProducerLoads, asked: dict[ir.Buffer, int], most: int, context: Context
+    ) -> None:
         self.kernel, self.produced, self.most, self.context = kernel, loads.roots, most, context
-        self.depths = {root: min(depth, most) for root, depth in tile_depths(kernel).items()}
+        self.depths = {root: min(depth, most) for root, depth in asked.items()}
         self.channels = group_into_channels(kernel, {root: self.depths[root] for root in loads.roots}, loads.gathered)
         self.barriers = PingPongBarriers(kernel, context.chip)
         self.reorders = not waits_by_hand(kernel)
@@ -132,7 +134,7 @@ def _fitted(kernel: ir.Kernel, loads: ProducerLoads, context: Context) -> tuple[
         if sum(root.size_bytes * min(depths[root], most) for root in chosen.roots) > limit:
             continue
         with collect_remarks() as remarks:
-            expanded = _Scheduler(kernel, chosen, most, context).run()
+            expanded = _Scheduler(kernel, chosen, depths, most, context).run()
             size_bytes = expanded.shared_bytes(context) if expanded.schedules else 0
         if size_bytes <= limit:
             break

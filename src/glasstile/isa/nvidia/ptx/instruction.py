@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -72,7 +71,7 @@ class Ptx(Asm, Immediate):
             text = f"{{ {text} }}"  # so that it can be emitted more than once
         check_operand_numbers(text, len(constraints))
 
-        traits = traits_of((each.opcode for each in snippet.statements), pure, ordered)
+        traits = traits_of(text, pure, ordered)
         traits = traits._replace(inexact=traits.inexact or model is not None)
         self.__dict__.update(traits._asdict(), text=text, constraints=constraints, model=model)
         self.__dict__["needs"] = _needs(self.demanding)
@@ -82,10 +81,6 @@ class Ptx(Asm, Immediate):
         """The opcode that asks most of the chip."""
         opcodes = (each.opcode for each in parse(self.text).statements)
         return max(opcodes, key=lambda each: _FEATURES.index(_needs(each)), default="")
-
-    @property
-    def sees_cluster(self) -> bool:  # type: ignore[override]
-        return re.search(r"%(n?cluster|is_explicit_cluster)", self.text) is not None
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         return self.__dict__["memory_modes"]

@@ -1,11 +1,12 @@
-"""What a piece of PTX does, in the terms of `ir.Instruction`. It is read from the parsed opcodes."""
+"""What a piece of PTX does, in the terms of `ir.Instruction`. It is read from the parsed text."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
 from typing import NamedTuple
 
 from glasstile import ir
+from glasstile.isa.nvidia.ptx.syntax import parse
 from glasstile.isa.nvidia.ptx.table import forms_of, memory_order
 
 _BRANCHES = ("bra", "bra.uni")
@@ -13,6 +14,7 @@ _PROTOCOLS = ("bar", "barrier", "mbarrier", "cp", "wgmma", "tcgen05", "setmaxnre
 _FENCES = ("membar", "fence")
 _MATRIX_MOVES = ("ldmatrix", "stmatrix")
 _PRODUCTS = ("mma", "wmma", "wgmma")
+_CLUSTER_REGISTERS = re.compile(r"%(n?cluster|is_explicit_cluster)")
 
 
 class Traits(NamedTuple):
@@ -27,6 +29,7 @@ class Traits(NamedTuple):
     memory_fence: bool
     weak_access: bool
     inexact: bool
+    sees_cluster: bool
     memory_modes: tuple[ir.Mode, ...]
 
 
@@ -36,12 +39,12 @@ def _is_weak_or_in_registers(opcode: str) -> bool:
     return is_weak or not any(form.modes for form in forms_of(opcode)[:1])
 
 
-def traits_of(opcodes: Iterable[str], pure: bool, ordered: bool) -> Traits:
+def traits_of(text: str, pure: bool, ordered: bool) -> Traits:
     """Return the traits of some PTX.
 
     `pure` and `ordered` are the author's word. An opcode that the table lacks may do whatever they leave open.
     """
-    opcodes = [each for each in opcodes if each not in _BRANCHES]
+    opcodes = [each.opcode for each in parse(text).statements if each.opcode not in _BRANCHES]
     parts = [(name, set(modifiers)) for name, *modifiers in (each.split(".") for each in opcodes)]
     known = [form for each in opcodes for form in forms_of(each)[:1]]
     unknown = [part for each, part in zip(opcodes, parts) if not forms_of(each)]
@@ -65,5 +68,6 @@ def traits_of(opcodes: Iterable[str], pure: bool, ordered: bool) -> Traits:
         memory_fence=any(name in _FENCES and not words & {"proxy", "mbarrier_init"} for name, words in parts),
         weak_access=bool(modes) and not unknown and all(map(_is_weak_or_in_registers, opcodes)),
         inexact=any(name in _PRODUCTS or words & {"approx", "full"} for name, words in parts),
+        sees_cluster=_CLUSTER_REGISTERS.search(text) is not None,
         memory_modes=tuple(dict.fromkeys(modes)),
     )

@@ -11,7 +11,8 @@ between two products, and fill half of each sector, since a lane holds only two 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within, box_of, storage, storage_of, writes, writes_fragment
@@ -29,6 +30,21 @@ from glasstile.passes.tile_opts.tiles import copy_loop, temporary
 _LEAST_BYTES = 4096  # a smaller tile does not repay its barriers
 
 
+@dataclass
+class _Kernel:
+    """Facts about the whole kernel, found only if some load needs them."""
+
+    body: ir.Body
+
+    @cached_property
+    def written(self) -> set[ir.Buffer]:
+        return writes(*self.body)
+
+    @cached_property
+    def varying(self) -> set[ir.Var]:
+        return Uniformity(self.body).vars
+
+
 def _as_fragment_loop(stmt: ir.Stmt) -> ir.Parallel | None:
     if isinstance(stmt, ir.Copy) and stmt.dst.buffer.scope is ir.Scope.FRAGMENT and stmt.engine is ir.Engine.THREADS:
         stmt = copy_loop(stmt)
@@ -37,16 +53,16 @@ def _as_fragment_loop(stmt: ir.Stmt) -> ir.Parallel | None:
     return replace(stmt, body=inline_lets(stmt.body))
 
 
-def _tiles_read(loop: ir.Parallel, place: Place, kernel: ir.Kernel) -> dict[ir.Expr, ir.Region]:
+def _tiles_read(loop: ir.Parallel, place: Place, whole: _Kernel) -> dict[ir.Expr, ir.Region]:
     """The loads that cover a box of a tensor, at a place that all threads agree on, where nothing writes."""
     found: dict[ir.Expr, ir.Region] = {}
     for load in ir.loads(*(expr for stmt in ir.walk(loop.body) for expr in ir.expressions(stmt))):
         if load.buffer.scope is not ir.Scope.GLOBAL or math.prod(loop.dims) * load.dtype.bytes < _LEAST_BYTES:
             continue
-        box, written = box_of(loop, load.buffer, load.indices, place.facts), writes(*kernel.body)
-        if box is None or not written.isdisjoint({storage(load.buffer), *storage_of(box.origin)}):
+        box = box_of(loop, load.buffer, load.indices, place.facts)
+        if box is None or not whole.written.isdisjoint({storage(load.buffer), *storage_of(box.origin)}):
             continue
-        varying = Uniformity(kernel.body).vars | bound_within(loop.body)
+        varying = whole.varying | bound_within(loop.body)
         if all(varying.isdisjoint(start.vars) for start in box.origin):
             found[load] = box
     return found
@@ -58,7 +74,7 @@ def load_through_shared(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     options = context.options
     if not (context.chip.has("tma") and options.read_ahead and options.warp_specialize) or is_scheduled_by_hand(kernel):
         return kernel
-    free_bytes = free_shared_bytes(kernel, context.chip)
+    whole, free_bytes = _Kernel(kernel.body), free_shared_bytes(kernel, context.chip)
 
     def rule(stmt: ir.Stmt, place: Place) -> ir.Body | None:
         nonlocal free_bytes
@@ -68,7 +84,7 @@ def load_through_shared(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not any(isinstance(each, ir.Gemm) for each in ir.walk(outer.body)):
             return None
         copies, staged = [], dict[ir.Expr, ir.Expr]()
-        for load, box in _tiles_read(loop, place, kernel).items():
+        for load, box in _tiles_read(loop, place, whole).items():
             layout = Swizzled.widest(loop.dims, box.buffer.dtype.bytes)
             tile = replace(temporary(box.buffer, "tile", ir.Scope.SHARED, loop.dims, layout), loc=stmt.loc)
             copy, size_bytes = ir.Copy(box, ir.Region.whole(tile), loc=stmt.loc), tile.size_bytes * max(outer.stages, 2)

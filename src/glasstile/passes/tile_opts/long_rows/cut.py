@@ -26,11 +26,6 @@ def fragment_effects(stmt: ir.Stmt) -> Iterator[ir.Effect]:
     return (each for each in ir.all_effects(stmt) if each.buffer.scope is ir.Scope.FRAGMENT)
 
 
-def result_axis(stmt: ir.Reduce, axis: int) -> int:
-    """Return the axis of a reduction's result that stands for `axis` of its source."""
-    return stmt.dst.axes[[each for each in stmt.src.axes if each != stmt.dim].index(axis)]
-
-
 @dataclass(frozen=True)
 class Cut:
     """`axes` has the axis of each fragment, and all are `length` long."""
