@@ -1,71 +1,173 @@
-"""NVFP4 products, which every chip converts to bfloat16."""
+"""Block-scaled products into fragments: native on sm_120a and sm_100a, and converted to bfloat16 elsewhere."""
 
-import ml_dtypes
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
+from scaled_operands import E4M3, E5M2, FP4, operand
 
 import glasstile as gt
 import glasstile.language as T
 
-M, N, K, TILE = 64, 32, 256, 128
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 CHUNKS = "blockscaled_chunk_kmajor"
 
 
-def nvfp4(layout, granularity=16, words=None):
-    words = words or (TILE if layout == CHUNKS else K) // 64
-    copies = K // TILE if layout == CHUNKS else 1
+@dataclass
+class Case:
+    """With `whole_rows`, a tile of scales has all of k. `held` names what is in fragments."""
 
-    @T.prim_func
-    def main(
-        A: T.Tensor((M, K), "float4_e2m1fn"),
-        B: T.Tensor((N, K), "float4_e2m1fn"),
-        SFA: T.Tensor((copies, M, words), "uint32"),
-        SFB: T.Tensor((copies, N, words), "uint32"),
-        C: T.Tensor((M, N), "float32"),
-    ):
-        with T.Kernel(1, threads=128):
-            a, b = T.alloc_shared((M, TILE), "float4_e2m1fn"), T.alloc_shared((N, TILE), "float4_e2m1fn")
-            sfa, sfb = T.alloc_shared((M, words), "uint32"), T.alloc_shared((N, words), "uint32")
-            total = T.alloc_fragment((M, N), "float32")
-            for step in T.Pipelined(K // TILE, num_stages=2):
-                T.copy(A[0, step * TILE], a)
-                T.copy(B[0, step * TILE], b)
-                T.copy(SFA[step % copies, :, :], sfa)
-                T.copy(SFB[step % copies, :, :], sfb)
-                how = {"sf_a_granularity_k": granularity, "sf_b_granularity_k": 16, "sf_layout": layout}
-                T.mma_gemm_blockscaled(a, b, total, sfa, sfb, False, True, 0, step == 0, k_start=step * TILE, **how)
-            T.copy(total, C)
+    types: tuple = (FP4, FP4)
+    sizes: tuple = (16, 16)
+    tile: tuple = (128, 32, 128)
+    layout: str | None = None
+    whole_rows: bool = False
+    k_major: tuple = (True, True)
+    held: tuple = ()
+    threads: int = 128
+    by_elements: bool = False
+    steps: int = 3
+    shift: int = 0
+    spare_words: int = 0
+    word: str = "uint32"
 
-    return main
+    def words(self, axis):
+        depth = self.tile[2] * (self.steps if self.whole_rows else 1) + self.shift
+        return -(-depth // (4 * self.sizes[axis])) + self.spare_words
+
+    def function(self):
+        (m, n, tk), steps, (a_type, b_type), (a_along, b_along) = self.tile, self.steps, self.types, self.k_major
+        k, a_words, b_words, copies = steps * tk, self.words(0), self.words(1), 1 if self.whole_rows else steps
+        how = {"sf_a_granularity_k": self.sizes[0], "sf_b_granularity_k": self.sizes[1], "sf_layout": self.layout}
+
+        def tile(name, shape, dtype):
+            return (T.alloc_fragment if name in self.held else T.alloc_shared)(shape, dtype)
+
+        @T.prim_func
+        def main(
+            A: T.Tensor((m, k) if a_along else (k, m), a_type),
+            B: T.Tensor((n, k) if b_along else (k, n), b_type),
+            SFA: T.Tensor((copies, m, a_words), self.word),
+            SFB: T.Tensor((copies, n, b_words), self.word),
+            C: T.Tensor((m, n), "float32"),
+        ):
+            with T.Kernel(1, threads=self.threads):
+                a = tile("A", (m, tk) if a_along else (tk, m), a_type)
+                b = tile("B", (n, tk) if b_along else (tk, n), b_type)
+                sfa, sfb = tile("SFA", (m, a_words), self.word), tile("SFB", (n, b_words), self.word)
+                total = T.alloc_fragment((m, n), "float32")
+                for step in T.Pipelined(steps, num_stages=2):
+                    if self.by_elements:
+                        for i, j in T.Parallel(m, tk):
+                            a[i, j] = A[i, step * tk + (j ^ 1 if self.by_elements == "swapped" else j)]
+                    else:
+                        T.copy(A[0, step * tk] if a_along else A[step * tk, 0], a)
+                    T.copy(B[0, step * tk] if b_along else B[step * tk, 0], b)
+                    T.copy(SFA[step % copies, :, :], sfa)
+                    T.copy(SFB[step % copies, :, :], sfb)
+                    start = self.shift + step * tk * (self.whole_rows or self.layout == CHUNKS)
+                    flips = not a_along, b_along
+                    T.mma_gemm_blockscaled(a, b, total, sfa, sfb, *flips, clear_accum=step == 0, k_start=start, **how)
+                T.copy(total, C)
+
+        return main
+
+    def run(self, target):
+        """Check the result, and return the kernel."""
+        rng, k = np.random.default_rng(0), self.steps * self.tile[2]
+        tensors, words, values = [], [], []
+        for axis, rows in enumerate(self.tile[:2]):
+            made = operand(rng, self.types[axis], rows, k + self.shift, self.sizes[axis])
+            made = made._replace(codes=made.codes[:, self.shift :], values=made.values[:, self.shift :])
+            if not axis and self.by_elements == "swapped":
+                made = made._replace(codes=made.codes[:, np.arange(k) ^ 1])
+            tiles = made.words[None] if self.whole_rows else made.words.reshape(rows, self.steps, -1).swapaxes(0, 1)
+            if self.layout == CHUNKS:
+                tiles = tiles.reshape(self.steps, -1, 32, tiles.shape[-1]).transpose(0, 3, 2, 1).reshape(tiles.shape)
+            tensors.append(made.tensor(self.k_major[axis]))
+            words.append(np.ascontiguousarray(tiles).view(self.word))
+            values.append(made.values)
+        kernel, result = gt.compile(self.function(), target=target), np.full(self.tile[:2], np.nan, np.float32)
+        kernel(*tensors, *words, result)
+        np.testing.assert_array_equal(result, values[0] @ values[1].T)
+        return kernel
 
 
-def operand(rows, layout, rng):
-    """Return the packed elements, the words of their scales, and the values."""
-    codes, scales = rng.integers(0, 16, (rows, K)), rng.integers(0x28, 0x48, (rows, K // 16), dtype=np.uint8)
-    values = E2M1[codes & 7] * (1 - (codes >> 3) * 2) * scales.view(ml_dtypes.float8_e4m3fn).astype(float).repeat(16, 1)
-    words = scales.view("<u4")[None]
-    if layout == CHUNKS:
-        words = words.reshape(rows // 32, 32, K // TILE, -1).transpose(2, 3, 1, 0).reshape(K // TILE, rows, -1)
-    return (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8), np.ascontiguousarray(words), values
+def codes(kernel):
+    return {each.code for each in kernel.remarks}
 
 
-@pytest.mark.also_on("sim:sm_100a", "sim:sm_120a")
-@pytest.mark.parametrize("layout", ["rowmajor", CHUNKS])
-def test_each_layout_of_scales_gives_the_product(target, layout):
-    rng, result = np.random.default_rng(0), np.full((M, N), np.nan, np.float32)
-    (a, sfa, left), (b, sfb, right) = operand(M, layout, rng), operand(N, layout, rng)
-    kernel = gt.compile(nvfp4(layout), target=target)
-    kernel(a, b, sfa, sfb, result)
-    np.testing.assert_allclose(result, left @ right.T, rtol=1e-5, atol=1e-3)
-    assert "converted-block-scales" in {each.code for each in kernel.remarks}
+FORMATS = {
+    "nvfp4": Case(whole_rows=True),
+    "nvfp4 interleaved": Case(tile=(128, 128, 128), layout=CHUNKS, threads=256),
+    "mxfp4": Case(sizes=(32, 32)),
+    "mxfp8": Case((E4M3, E5M2), (32, 128), whole_rows=True, word="int32"),
+}
+KINDS = {"nvfp4": "mxf4nvf4", "nvfp4 interleaved": "mxf4nvf4", "mxfp4": "mxf4", "mxfp8": "mxf8f6f4"}
+
+
+@pytest.mark.parametrize("name", ["nvfp4 interleaved", "mxfp8"])
+def test_chips_without_the_instructions_convert(target, name):
+    kernel = FORMATS[name].run(target)
+    assert len(codes(kernel) & {"converted-block-scales", "block-scaled"}) == 1
+
+
+@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_has_its_instruction_and_assembles(chip, name):
+    kernel = FORMATS[name].run(f"sim:{chip}")
+    assert f"kind::{KINDS[name]}.block_scale" in kernel.stages["ptx"]
+    assert ("tcgen05.cp" in kernel.stages["ptx"]) == (chip == "sm_100a")
+    assert codes(kernel).isdisjoint({"converted-block-scales", "staged-operand"})
+    assert "cp.async.bulk.tensor" in kernel.stages["ptx"] and kernel.resources[0].spill_bytes == 0
+
+
+# With the instruction on sm_120a and on sm_100a, where `None` is the conversion.
+FORMS = {
+    "float4 by fp8": (Case((FP4, E4M3), (32, 32)), "mxf8f6f4", "mxf8f6f4"),
+    "coarse mxfp4": (Case(sizes=(128, 64), tile=(128, 16, 64), whole_rows=True), "mxf4", "mxf4"),
+    "mxfp4 from mid-word": (
+        Case(sizes=(32, 32), tile=(128, 16, 64), whole_rows=True, shift=32),
+        "mxf8f6f4",
+        "mxf8f6f4",
+    ),
+    "nvfp4 from mid-word": (Case(tile=(128, 16, 64), whole_rows=True, shift=16), None, None),
+    "transposed": (Case(k_major=(False, False), tile=(128, 32, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "transposed fp8": (Case((E4M3, E4M3), (32, 32), k_major=(True, False)), "mxf8f6f4", "mxf8f6f4"),
+    "fragments": (Case(held=("A", "SFA", "SFB"), tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "fp8 fragment": (Case((E5M2, E4M3), (32, 32), held=("A",)), "mxf8f6f4", "mxf8f6f4"),
+    "loaded by a loop": (Case(by_elements=True, tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "a loop that swaps halves": (Case(by_elements="swapped", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "padded": (Case(tile=(24, 20, 64), threads=64), "mxf4nvf4", None),
+    "two bands": (Case(tile=(256, 144, 64), threads=256, steps=2), "mxf4nvf4", "mxf4nvf4"),
+    "no whole warpgroup": (Case(tile=(128, 16, 64), threads=64), "mxf4nvf4", None),
+}
+
+
+@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
+@pytest.mark.parametrize("name", FORMS)
+def test_other_forms_of_operands(chip, name):
+    kernel, kind = FORMS[name][0].run(f"sim:{chip}"), FORMS[name][1 + (chip == "sm_100a")]
+    assert f"kind::{kind}.block_scale" in kernel.stages["source"] if kind else "converted-block-scales" in codes(kernel)
+    assert name != "loaded by a loop" or "staged-operand" not in codes(kernel)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
-    [(("by columns",), "'rowmajor' or"), ((CHUNKS, 16, 4), "needs 64 x 2 words"), (("rowmajor", 32), "must be 16")],
+    ("case", "words"),
+    [
+        (Case(layout="by columns"), "'rowmajor' or"),
+        (Case(layout=CHUNKS, spare_words=2), "needs 128 x 2 words"),
+        (Case(layout=CHUNKS, tile=(48, 32, 64)), "multiples of 32 rows"),
+        (Case(spare_words=-1), "needs 128 x 2 words"),
+        (Case(shift=64, spare_words=-1), "needs 128 x 3 words"),
+        (Case(sizes=(32, 16)), "must be 16"),
+        (Case((E4M3, E4M3)), "both operands float4"),
+        (Case(sizes=(48, 48)), "a multiple of 32"),
+        (Case(tile=(128, 32, 32)), "multiple of 64"),
+        (Case(("float16", "float16"), (32, 32)), "fp8 or float4"),
+        (Case(word="uint8"), "T.view"),
+    ],
 )
-def test_wrong_scales_are_refused_at_their_line(arguments, words):
+def test_wrong_scales_are_refused_at_their_line(case, words):
     with pytest.raises(gt.CompileError, match=words) as caught:
-        gt.compile(nvfp4(*arguments), target="sim")
+        gt.compile(case.function(), target="sim")
     assert "T.mma_gemm_blockscaled" in caught.value.locations[0].text

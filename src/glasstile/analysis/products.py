@@ -33,7 +33,7 @@ def commits_offset_bytes(offsets: Mapping[ir.Buffer, int]) -> int:
 
 def wait_for(products: list[ir.Gemm], pending: int, at: ir.Stmt) -> ir.WaitGemm:
     """The wait that retires `products` and leaves `pending` later ones in flight."""
-    operands = dict.fromkeys(each.buffer.root for gemm in products for each in (gemm.c, gemm.a, gemm.b))
+    operands = dict.fromkeys(each.buffer.root for gemm in products for each in (gemm.c, *gemm.inputs))
     fragments = tuple(each for each in operands if each.scope is ir.Scope.FRAGMENT)
     return ir.WaitGemm(pending, fragments, tuple(each for each in operands if each not in fragments), loc=at.loc)
 

@@ -75,6 +75,19 @@ from glasstile.ir.expr import (
 from glasstile.ir.printer import format_body, format_expr, format_program, program_lines
 from glasstile.ir.program import MAX_GRID, MAX_THREADS, Kernel, Program, TensorMap
 from glasstile.ir.reductions import COMBINERS, identity
+from glasstile.ir.scales import (
+    CHUNK_COLUMNS,
+    CHUNK_LANES,
+    CHUNK_ROWS,
+    MX_BLOCK,
+    NVFP4_BLOCK,
+    SCALES_PER_WORD,
+    ScaleLayout,
+    Scales,
+    e4m3_as_float4,
+    float4_as_e4m3,
+    float4_in,
+)
 from glasstile.ir.schedule import Schedule, ScheduledLoop, ScheduledStep
 from glasstile.ir.stmt import (
     Assert,

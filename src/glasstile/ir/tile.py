@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import FALSE, ZERO, Address, Expr, Var
+from glasstile.ir.scales import Scales
 from glasstile.ir.stmt import Body, Effect, Mode, Stmt, node
 
 
@@ -107,6 +108,7 @@ class Copy(TileOp):
     `multicast` says that every block of the cluster makes this same load, so each may fetch a share for all.
     The blocks whose ranks are in `mask` make the same TMA load and order it by hand, so the lowest may load for all.
     One that `adds` makes a relaxed atomic addition to each element of `dst`.
+    One that `unpacks` takes two float4 from each byte of `src`, so the rows of `dst` are twice as long.
     """
 
     src: Region
@@ -117,6 +119,7 @@ class Copy(TileOp):
     multicast: bool = False
     adds: bool = False
     mask: int = 0
+    unpacks: bool = False
 
     def effects(self) -> tuple[Effect, ...]:
         return self.src.effect(Mode.READ), self.dst.effect(Mode.ATOMIC if self.adds else Mode.WRITE)
@@ -144,7 +147,7 @@ class Gemm(TileOp):
     float32 operands are multiplied at TF32 precision. Without `wait` the product is in flight, as one group, until a
     `WaitGemm` retires it. `plan` is the choice of instruction that layout inference makes.
     `sparse` says that `a` was just expanded from a 2:4 sparse matrix: its kept half, their positions, and whether each
-    of those is transposed.
+    of those is transposed. `scales` has the fields of a `Scales` for each operand, if they are block-scaled.
     """
 
     a: Region
@@ -157,13 +160,26 @@ class Gemm(TileOp):
     wait: bool = True
     plan: Any = None
     sparse: tuple[Region, Region, bool, bool] | None = None
+    scales: tuple[tuple[Any, ...], ...] = ()
 
     @property
     def mnk(self) -> tuple[int, int, int]:
         return (*self.c.extents[-2:], self.a.extents[-2 if self.transpose_a else -1])  # type: ignore[return-value]
 
+    @property
+    def operand_scales(self) -> tuple[Scales, ...]:
+        return tuple(Scales(*each) for each in self.scales)
+
+    def with_scales(self, *scales: Scales) -> Gemm:
+        return replace(self, scales=tuple(map(tuple, scales)))
+
+    @property
+    def inputs(self) -> tuple[Region, ...]:
+        """What it reads, apart from the sums."""
+        return self.a, self.b, *(each.words for each in self.operand_scales)
+
     def effects(self) -> tuple[Effect, ...]:
-        return (*(each.effect(Mode.READ) for each in (self.a, self.b, self.c)), self.c.effect(Mode.WRITE))
+        return (*(each.effect(Mode.READ) for each in (*self.inputs, self.c)), self.c.effect(Mode.WRITE))
 
 
 @node

@@ -36,7 +36,7 @@ def _problem(stmt: Stmt) -> str | None:
             return f"a {value.dtype} fills a {dst.buffer.dtype} buffer"
         case If(condition) | While(condition) if condition.dtype != BOOL:
             return "a condition is not a bool"
-        case Copy(src, dst) if src.shape != dst.shape:
+        case Copy(src, dst) if src.shape != dst.shape and not stmt.unpacks:
             return "the two sides of a copy differ in shape"
         case Move(dst, src, count) if dst.buffer.dtype != src.buffer.dtype or count * dst.buffer.dtype.bytes not in (
             2,

@@ -43,6 +43,7 @@ class Chip:
     setmaxnreg                  register budgets. Only with them does the compiler choose TMA and a producer by itself
     wgmma                       Hopper's own warpgroup product
     tcgen05                     the products of sm_100a, which accumulate in tensor memory
+    scaled_mma, scaled_tcgen05  the block-scaled products of sm_120a and of sm_100a
     mfma                        CDNA's wave-wide product
 
     `sm_count` is that of the chip's usual card. It is for choices that affect speed only: a launch asks the device.
@@ -132,8 +133,8 @@ _GFX942 = replace(_GFX90A, name="gfx942", sm_count=304)  # MI300X
 
 def _with_own_instructions(chip: Chip) -> tuple[Chip, Chip]:
     """Return a Blackwell chip, and its `a` variant, whose code runs on no other."""
-    own = {"setmaxnreg", "tcgen05"} if chip.capability < _SM_120.capability else {"setmaxnreg"}
-    return chip, replace(chip, name=f"{chip.name}a", features=chip.features | own)
+    own = {"tcgen05", "scaled_tcgen05"} if chip.capability < _SM_120.capability else {"scaled_mma"}
+    return chip, replace(chip, name=f"{chip.name}a", features=chip.features | own | {"setmaxnreg"})
 
 
 _BLACKWELL = (*_with_own_instructions(_SM_100), *_with_own_instructions(_SM_120))
@@ -151,6 +152,7 @@ RELATIVES = {  # they take the source of a chip above, but have machine code and
         *_with_own_instructions(replace(_SM_120, name="sm_121", sm_count=48)),  # DGX Spark
     )
 }
+CONVERTED_FEATURES = frozenset({"scaled_mma"})  # a GPU without these still runs a chip's lowering, by conversion
 ALLOCATION_ALIGNMENT_BYTES = 256  # of global memory. A copy of a tensor keeps its address modulo this
 TMA_STRIDE_LIMIT_BYTES = 1 << 40  # of cuTensorMapEncodeTiled
 WARPGROUP = 128  # the threads that execute a wgmma together

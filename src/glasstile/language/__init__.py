@@ -347,6 +347,7 @@ globals().update({name: _lanewise(globals()[name]) for name in (*_ON_VECTORS, "r
 ramp, broadcast = Ramp, Broadcast
 short, int, long, uint = int16, int32, int64, uint32
 half, float, tfloat32, double, float8_e4m3 = float16, float32, float32, float64, float8_e4m3fn
+float4_e2m1_unpacked = float4_e2m1fn
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic, handle = dynamic, ptr
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, serial

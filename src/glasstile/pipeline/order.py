@@ -6,6 +6,7 @@ from glasstile import ir
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.stamps import Sampling
 from glasstile.passes import printing
+from glasstile.passes.block_scales import prepare_block_scales
 from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
@@ -81,6 +82,7 @@ _MEANING = (
 
 # One form for programs that mean the same. The rules that need single elements or layouts follow further down.
 _NORMAL_FORM = (
+    prepare_block_scales,
     mark_wrapping,
     use_sparse_tensor_cores,
     specialize,

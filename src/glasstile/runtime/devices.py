@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from glasstile.diagnostics import ArgumentError, Error
-from glasstile.isa.chips import CHIPS, Chip
+from glasstile.isa.chips import CHIPS, CONVERTED_FEATURES, Chip
 from glasstile.runtime import probes, toolchains
 from glasstile.runtime.cache import key as cache_key
 from glasstile.runtime.driver import Cuda, Driver, Hip
@@ -43,9 +43,10 @@ class Device:
         return f"{self.place} ({self.architecture})"
 
     def trusted(self, chip: Chip) -> Chip:
-        """Return `chip` without the features that fail their probes on this GPU. Asking may run the probes."""
+        """Return `chip` without the features that this GPU lacks or fails the probes of. Asking may run the probes."""
+        lacking = CONVERTED_FEATURES - self.chip.features if self.chip else frozenset()
         probed = any(chip.has(each.feature) for each in probes.PROBES)
-        return replace(chip, features=chip.features - self.failed_features) if probed else chip
+        return replace(chip, features=chip.features - self.failed_features - lacking) if probed else chip
 
     @cached_property
     def failed_features(self) -> frozenset[str]:

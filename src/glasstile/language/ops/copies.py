@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
@@ -233,7 +234,18 @@ def async_copy(
     emit(ir.Call(CpAsyncCommit()))
 
 
+def _float4_by_tma(src: Any, dst: Any, barrier: Any) -> ir.Copy:
+    copy = by_tma(src.wide, dst.wide, barrier)
+    (*rows, column), (*extents, length) = copy.src.origin, copy.src.extents
+    if not (_is_even(column) and _is_even(length) and copy.src.shape[-1:] == (length,) != (2,)):
+        message = f"two elements of `{src.buffer.name}` share a byte, and TMA loads rows of whole bytes"
+        raise error("shape", message, "make the box's start and its length multiples of 32 in the last dimension")
+    return replace(copy, src=ir.Region(src.buffer, (*rows, column // 2), (*extents, length // 2)), unpacks=True)
+
+
 def by_tma(src: Any, dst: Any, barrier: Any) -> ir.Copy:
+    if getattr(src, "is_packed", False) and src.narrow.is_float and getattr(dst, "narrow", None) == src.narrow:
+        return _float4_by_tma(src, dst, barrier)
     routes = (ir.Scope.GLOBAL, ir.Scope.SHARED), (ir.Scope.SHARED, ir.Scope.GLOBAL)
     source, target, lengths, _ = _engine_boxes(src, dst, "tma_copy", *routes)
     if lengths:

@@ -66,6 +66,7 @@ class NarrowType(str):
 
 
 NARROW = {name: NarrowType(name) for name in ("int4", "uint4", "float4_e2m1fn")}
+NARROW["float4_e2m1_unpacked"] = NARROW["float4_e2m1fn"]  # the compiler chooses how a tile holds them
 
 
 def narrow_type(spelling: Any) -> NarrowType | None:

@@ -19,7 +19,6 @@ from glasstile.language.tracer.tracing import emit, error
 from glasstile.language.tracer.values import Value, public, select, to_expr, wrap
 
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between E2M1's magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6
-_HALF_IN_E4M3 = 0x30
 
 
 def encoded(kind: NarrowType, value: Any) -> Value:
@@ -36,9 +35,7 @@ def decoded(kind: NarrowType, bits: Value) -> Value:
     """The value of four bits, in `kind.wide`."""
     if not kind.is_float:
         return (bits if kind == "uint4" else (bits ^ 8) - 8).astype(kind.wide)
-    size = bits & 7
-    byte = select(size < 2, size * _HALF_IN_E4M3, _HALF_IN_E4M3 + size * 4) | (bits & 8) << 4
-    return wrap(ir.bitcast(to_expr(byte, ir.UINT8), kind.wide))
+    return wrap(ir.bitcast(to_expr(ir.float4_as_e4m3(bits, select), ir.UINT8), kind.wide))
 
 
 @dtypes.make_value.register(NarrowType)

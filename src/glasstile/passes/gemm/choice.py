@@ -13,6 +13,7 @@ from glasstile.isa.nvidia import wgmma
 from glasstile.passes.context import Context
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling, has_tensor_core_form, warp_atom, warpgroup_atom
+from glasstile.passes.gemm.scales import scaled_warp_atom
 from glasstile.passes.layouts.swizzle import Candidates, layout_through
 
 _MOST_REPLICAS = 2  # with more warpgroups repeating each other's work, `mma.sync` is faster
@@ -121,7 +122,7 @@ def _options(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candida
         no_wgmma = _why_not_wgmma(gemm, place, kernel, candidates, chip)
         if no_wgmma is None:
             return _warpgroup_tilings(gemm, group, kernel, chip, False)
-    atom = warp_atom(a, b, chip)
+    atom = scaled_warp_atom(gemm) if gemm.scales else warp_atom(a, b, chip)
     if atom is None or group.first % atom.threads or group.count % atom.threads:
         reason = (
             f"{chip} has no matrix instruction for {a} by {b}"

@@ -68,7 +68,7 @@ class Atom:
 
 def accumulator_dtype(gemm: ir.Gemm) -> ir.DType:
     a, b, c = (each.buffer.dtype for each in (gemm.a, gemm.b, gemm.c))
-    if a.is_float or b.is_float:
+    if a.is_float or b.is_float or gemm.scales:
         return ir.FLOAT64 if ir.FLOAT64 in (a, b) else ir.FLOAT32
     return ir.INT64 if max(a.bits, b.bits) == 64 or (max(a.bits, b.bits) > 8 and c.bits == 64) else ir.INT32
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from glasstile import ir
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.diagnostics import CompileError, remark
+from glasstile.isa.nvidia.block_scale import PAIRS, kind_of
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.choice import choose_tilings
 from glasstile.passes.gemm.operands import Operand
@@ -36,7 +37,10 @@ def _rooted(kernel: ir.Kernel) -> ir.Kernel:
 
 def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
     (m, n, k), atom = tiling.mnk, tiling.atom
-    remark("gemm", "mma-tiling", f"the {' x '.join(map(str, gemm.mnk))} product runs as {tiling}", gemm.loc)
+    unit = ", with k in pairs of float4" if gemm.scales and gemm.a.buffer.dtype == PAIRS else ""
+    remark("gemm", "mma-tiling", f"the {' x '.join(map(str, gemm.mnk))} product runs as {tiling}{unit}", gemm.loc)
+    if gemm.scales:
+        remark("gemm", "block-scaled", f"the tensor cores apply the scales, as `kind::{kind_of(gemm).name}`", gemm.loc)
     if tiling.swapped:
         remark("gemm", "swapped-operands", "the transposed product is computed, which suits wgmma", gemm.loc)
     padded = (*tiling.result.padded_shape, ir.ceildiv(k, atom.mnk[2]) * atom.mnk[2])

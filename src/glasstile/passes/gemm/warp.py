@@ -8,12 +8,14 @@ from glasstile import ir
 from glasstile.analysis.groups import Place
 from glasstile.diagnostics import remark
 from glasstile.isa.chips import Chip
+from glasstile.isa.nvidia.block_scale import kind_of, scale_row
 from glasstile.isa.nvidia.mma import load_matrices
 from glasstile.layout import Layout
 from glasstile.layout.memory import CHUNK_BYTES
 from glasstile.passes.gemm.operands import CORE_ROWS, Operand
 from glasstile.passes.gemm.plan import Piece, Tiling, tf32_bits
 from glasstile.passes.gemm.registers import Held, loop, padding_zeroed, words_of, zeroed
+from glasstile.passes.gemm.scales import scale_word
 
 _MOST_MATRICES = 4  # in one ldmatrix
 
@@ -140,6 +142,13 @@ class _Feed:
             return tuple(tf32_bits(ir.Load(self.words, (words.base + offset,))) for offset in words.offsets)
         return (words,)
 
+    def scales(self, gemm: ir.Gemm, index: ir.Expr, step: ir.Expr) -> ir.Expr:
+        """The register with this lane's scales for one instruction."""
+        kind, lanes, layout = kind_of(gemm), self.tiling.atom.threads, self.tiling.operand(self.axis, self.depth)
+        first, _ = layout.coordinates(ir.THREAD // lanes * lanes, index * self.piece.layout.slots)
+        row, scales = self._clamped(first + scale_row(self.axis, ir.THREAD % lanes)), gemm.operand_scales[self.axis]
+        return scale_word(scales, kind.block, kind.scales, layout.shape[0], row, step * kind.depth)
+
 
 def warp_product(gemm: ir.Gemm, registers: Held, place: Place, chip: Chip) -> ir.Body:
     tiling: Tiling = gemm.plan.tiling
@@ -151,6 +160,8 @@ def warp_product(gemm: ir.Gemm, registers: Held, place: Place, chip: Chip) -> ir
             assert atom.instruction is not None
             left, right = a.inputs(row, step), b.inputs(column, step)
             inputs = right + left if atom.kind == "mfma" else left + right
+            if gemm.scales:
+                inputs += a.scales(gemm, row, step), b.scales(gemm, column, step)
             return (ir.Call(atom.instruction, inputs, (atom.c.registers(sums, gemm.plan.c, row, column),)),)
 
         down, across = tiling.repeats

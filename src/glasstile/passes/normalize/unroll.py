@@ -64,7 +64,15 @@ def _joined(first: ir.Stmt, second: ir.Stmt, facts: Facts) -> ir.Stmt | None:
         apart = first.c.buffer.root not in (first.a.buffer.root, first.b.buffer.root)
         a = _joined_along(first.a, second.a, -2 if first.transpose_a else -1, facts)
         b = _joined_along(first.b, second.b, -1 if first.transpose_b else -2, facts)
-        if a and b and apart and len(kinds) == 1 and first.wait and second.clear is ir.FALSE:
+        if (
+            a
+            and b
+            and apart
+            and len(kinds) == 1
+            and first.wait
+            and not (first.scales or second.scales)
+            and second.clear is ir.FALSE
+        ):
             return replace(first, a=a, b=b)
     if isinstance(first, ir.Copy) and isinstance(second, ir.Copy):
         routes = {(each.engine, each.allow_tma, each.adds, each.src.axes, each.dst.axes) for each in (first, second)}

@@ -21,6 +21,7 @@ from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.regions import Box, box, uniform
 from glasstile.sim.engine.strand import Step, Strand
+from glasstile.sim.instructions.block_scales import scaling
 from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.arrays import either, greatest
@@ -183,6 +184,11 @@ def _widened(values: Array) -> Array:
     return _widening_table(values.dtype).take(values.view(raw(values.itemsize)), mode="wrap")
 
 
+def transposed(matrix: tuple[Array, Any]) -> tuple[Array, Any]:
+    """Return the transposes of a matrix and of its taint."""
+    return matrix[0].T, None if matrix[1] is None else matrix[1].T
+
+
 def multiplied(strand: Strand, a: tuple[Array, Any], b: tuple[Array, Any]) -> tuple[Array, Array | None, list[Array]]:
     """Multiply `[m, k]` by `[k, n]`. Return the product, its taint, and the sources for `watch.check_tile`."""
     (left, left_taint), (right, right_taint) = a, b
@@ -210,14 +216,15 @@ def product_step(builder: Builder, stmt: ir.Gemm, issuer: Callable[[Strand], Age
         builder.clean(stmt.clear, "decides a branch"),
     )
     dtype, jitter = stmt.c.buffer.dtype, builder.info.jitter
+    scalings = [scaling(builder, x, each.buffer.dtype) for x, each in zip(stmt.operand_scales, (stmt.a, stmt.b))]
     guard_operands(builder)
 
-    def matrix(operand: Box, agent: Agent, transposed: bool) -> tuple[Array, Any]:
+    def matrix(operand: Box, agent: Agent, flipped: bool) -> tuple[Array, Any]:
         values, taint = (
             None if each is None else each.reshape(operand.geometry.extents[-2:]) for each in operand.read(agent)
         )
         assert values is not None
-        return (values.T, None if taint is None else taint.T) if transposed else (values, taint)
+        return transposed((values, taint)) if flipped else (values, taint)
 
     def words(operand: Box) -> Array:
         return operand.geometry.indices.ravel() * operand.place.buffer.dtype.bytes // WORD_BYTES
@@ -242,6 +249,8 @@ def product_step(builder: Builder, stmt: ir.Gemm, issuer: Callable[[Strand], Age
             products.wait(group, 0)
         agent = issuer(strand) if issuer else strand.group_agent() if stmt.wait else products.queue(group).agent
         left, right = matrix(a, agent, stmt.transpose_a), matrix(b, agent, stmt.transpose_b)
+        if scalings:
+            left, right = scalings[0](strand, agent, left), transposed(scalings[1](strand, agent, transposed(right)))
         total, taint, sources = multiplied(strand, left, right)
         accumulator = agent if c.place.buffer.scope is not ir.Scope.FRAGMENT else None
         if (held := operands_of(c.place)) is not None:

@@ -16,6 +16,7 @@ from glasstile.sim.engine import watch
 from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.regions import box, uniform
 from glasstile.sim.engine.strand import Strand
+from glasstile.sim.instructions.block_scales import unpacked
 from glasstile.sim.instructions.copies import Copies
 from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
 from glasstile.sim.state.arrays import either
@@ -90,7 +91,7 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
     def copy(strand: Strand) -> None:
         block, src, dst = strand.block, source(strand), target(strand)
         reader, writer = agents(strand)
-        values, taint = src.read(reader)
+        values, taint = unpacked(*src.read(reader)) if stmt.unpacks else src.read(reader)
         if in_place:  # it reads everything before it writes
             block.clocks.meet(strand.group)
         converted = scalar.cast(values, dtype)

@@ -1,0 +1,5 @@
+"""Block-scaled products: their operands and scales take the form that the chip's instructions want, or are converted."""
+
+from glasstile.passes.block_scales.forms import prepare_block_scales
+
+__all__ = ["prepare_block_scales"]

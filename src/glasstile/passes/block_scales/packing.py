@@ -1,0 +1,152 @@
+"""Shared tiles of float4, two elements to a byte as the tensor cores read them.
+
+Such a tile is traced with an e4m3 for each element. If it is only loaded from tensors and multiplied, it keeps their
+bytes instead, so that an engine can load it:
+
+    for i, k in parallel(128, 256):                            for i, k in parallel(128, 128):
+      a[i, k] = decode(A[i, k // 2], k % 2)       becomes        a[i, k] = A[i, k]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from glasstile import ir
+from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
+from glasstile.arith import Facts
+from glasstile.diagnostics import Location, remark
+from glasstile.isa import scalar
+from glasstile.isa.machine import Array
+from glasstile.isa.nvidia.block_scale import PAIRS, elements
+from glasstile.passes.gemm.operands import Operand
+from glasstile.passes.tile_opts.tiles import parallel
+
+_EVERY_BYTE = np.arange(256, dtype=np.uint8)
+
+
+def _for_every_byte(value: ir.Expr, byte: ir.Load) -> Array | None:
+    """Return what `value` is for each content of `byte`, if it depends on nothing else."""
+    known: dict[ir.Expr, Array] = {byte: _EVERY_BYTE.view(byte.dtype.numpy)}
+    for expr in ir.subexpressions(value, within=lambda each: each is not byte):
+        if isinstance(expr, ir.Const):
+            known[expr] = np.array([expr.value]).astype(expr.dtype.numpy)
+        elif isinstance(expr, ir.Op):
+            known[expr] = scalar.meaning(expr)(*(known[each] for each in expr.args))
+        else:
+            return None
+    return known[value].astype(np.float64)
+
+
+def _loading_bytes(loop: ir.Parallel, facts: Facts) -> ir.Parallel | None:
+    """Return the loop over bytes, if `loop` only decodes a tensor's pairs of float4 along the rows of a tile.
+
+    That is decided from what it computes for each of the 256 bytes, so its spelling does not matter.
+    """
+    *names, store = loop.body or [None]
+    if not isinstance(store, ir.Store) or not store.indices or loop.layout is not None:
+        return None
+    for name in reversed(names):
+        if not isinstance(name, ir.Let):
+            return None
+        store = ir.substitute(store, {name.var: name.value})
+    *rows, column = store.indices
+    along = [var for var in loop.vars if var in column.vars]
+    if len(along) != 1 or any(along[0] in each.vars for each in rows):
+        return None
+    var, axis = along[0], loop.vars.index(along[0])
+    start, extent = facts.simplify(column - var), loop.extents[axis]
+    if var in start.vars or facts.alignment(start) % 2 or not isinstance(extent, int) or extent % 2:
+        return None
+    halved = replace(loop, extents=(*loop.extents[:axis], extent // 2, *loop.extents[axis + 1 :]), vector=None)
+    values = [facts.inside(halved).simplify(ir.substitute(store.value, {var: var * 2 + half})) for half in range(2)]
+    *_, byte = ir.loads(*values) or [None]  # the others may be in its indices
+    if byte is None or byte.buffer.scope is not ir.Scope.GLOBAL or not byte.dtype.is_integer or byte.dtype.bits != 8:
+        return None
+    with np.errstate(all="ignore"):
+        found = [_for_every_byte(each, byte) for each in values]
+    if any(
+        each is None or (each != wanted).any() for each, wanted in zip(found, elements(_EVERY_BYTE[:, None], PAIRS).T)
+    ):
+        return None
+    return replace(halved, body=(replace(store, indices=(*rows, start // 2 + var), value=ir.cast(byte, PAIRS)),))
+
+
+def _is_even(region: ir.Region, facts: Facts) -> bool:
+    return all(facts.alignment(each) % 2 == 0 for each in (region.origin[-1], region.extents[-1]))
+
+
+def _halved(region: ir.Region, tile: ir.Buffer) -> ir.Region:
+    return ir.Region(
+        tile, (*region.origin[:-1], region.origin[-1] // 2), (*region.extents[:-1], region.extents[-1] // 2)
+    )
+
+
+def packable_tiles(kernel: ir.Kernel, products: Collection[ir.Gemm]) -> set[ir.Buffer]:
+    """Return the operands of these products that nothing else reads, and that only loads of whole bytes write."""
+    tiles = {each.buffer for gemm in products for each in (gemm.a, gemm.b) if each.buffer.scope is ir.Scope.SHARED}
+    tiles = {each for each in tiles if each.base is None and not each.tensor_memory and each.dims[-1] % 2 == 0}
+    for stmt, place in walk_places(kernel.body, Place.of(kernel)):
+        if place.parallel not in (None, stmt) or not tiles:
+            continue
+        effects = ir.all_effects(stmt) if isinstance(stmt, ir.Parallel) else ir.own_effects(stmt)
+        used = {each.buffer.root for each in effects} & tiles
+        if isinstance(stmt, ir.Gemm) and stmt in products:
+            unfit = (each for each in Operand.both(stmt) if not (each.k_major and _is_even(each.region, place.facts)))
+            tiles -= {each.buffer for each in unfit}
+        elif isinstance(stmt, ir.Copy) and stmt.unpacks and _is_even(stmt.dst, place.facts):
+            continue
+        elif used and not (isinstance(stmt, ir.Parallel) and _loading_bytes(stmt, place.facts)):
+            tiles -= used
+    return tiles
+
+
+def _packed_copy(operand: Operand, loc: Location) -> tuple[ir.Stmt, ir.Region]:
+    """Return the loop that packs an operand into a tile of its own, and that tile."""
+    message = (
+        f"{operand.name} (`{operand.buffer.name}`) is first packed into a shared tile of its own: that is needless for"
+        " a shared tile along k that is only copied from a float4 tensor and multiplied"
+    )
+    remark("gemm", "staged-operand", message, loc, slow=True)
+    shape = operand.shape[0], operand.shape[1] // 2
+    tile = ir.Buffer(f"{operand.buffer.name}_packed", PAIRS, shape, ir.Scope.SHARED, loc=loc)
+
+    def pair(at: tuple[ir.Var, ...]) -> ir.Stmt:
+        low, high = (ir.e4m3_as_float4(ir.Load(operand.buffer, operand.at(at[0], at[1] * 2 + n))) for n in range(2))
+        return ir.Store(tile, at, ir.cast(low | high << 4, PAIRS), loc=loc)
+
+    return parallel(shape, pair, loc), ir.Region.whole(tile)
+
+
+def with_packed_operands(kernel: ir.Kernel, products: Collection[ir.Gemm], tiles: Collection[ir.Buffer]) -> ir.Kernel:
+    """Make these products read pairs. The `packable_tiles` are packed in place, and other operands are copied."""
+    packed = {
+        each: replace(each, dtype=PAIRS, shape=(*each.dims[:-1], each.dims[-1] // 2), layout=None) for each in tiles
+    }
+
+    def product(gemm: ir.Gemm) -> ir.Body:
+        copies, regions = [], []
+        for operand in Operand.both(gemm):
+            if operand.buffer in packed:
+                regions.append(_halved(operand.region, packed[operand.buffer]))
+            else:
+                copy, region = _packed_copy(operand, gemm.loc)
+                copies.append(copy)
+                regions.append(region)
+        return *copies, replace(gemm, a=regions[0], b=regions[1], transpose_a=False, transpose_b=True)
+
+    def rule(stmt: ir.Stmt, place: Place) -> ir.Body | None:
+        if isinstance(stmt, ir.Gemm) and stmt in products:
+            return product(stmt)
+        if isinstance(stmt, ir.Copy) and stmt.dst.buffer in packed:
+            return (replace(stmt, dst=_halved(stmt.dst, packed[stmt.dst.buffer]), unpacks=False),)
+        if isinstance(stmt, ir.Parallel) and not ir.roots_written(stmt).isdisjoint(packed):
+            loop = _loading_bytes(stmt, place.facts)
+            assert loop is not None
+            return (ir.replace_buffers(loop, packed),)
+        return None
+
+    hints = tuple(each for each in kernel.layout_hints if each[0] not in packed)
+    return replace(rewrite_kernel(kernel, rule), layout_hints=hints)
