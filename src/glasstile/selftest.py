@@ -163,6 +163,54 @@ def _by_hand() -> Trial:
     return Trial("a product by hand", by_hand, (a,), a.astype(np.float32) @ a.astype(np.float32).T)
 
 
+def _scaled_operand(dtype: str, rows: int, depth: int, block: int, seed: int) -> tuple[Any, Any, Any]:
+    """Return a tensor, its scales as `[row, word]`, and its values."""
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(0, 16, (rows, depth), np.uint8)
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    tensor = values.astype(_TYPES[dtype]) if dtype in _TYPES else codes[:, ::2] | codes[:, 1::2] << 4
+    scales = rng.choice([0.5, 1, 2, 3 if block == 16 else 4], (rows, depth // block)).astype(np.float32)
+    stored = scales.astype(ml_dtypes.float8_e4m3fn if block == 16 else ml_dtypes.float8_e8m0fnu)
+    return tensor, stored.view(np.uint32), values * scales.repeat(block, 1)
+
+
+def _block_scaled(a_type: str, b_type: str, block: int, n: int, threads: int = 128) -> Trial:
+    """Each step has two words of scales in a row, which take the place of those of the step before."""
+    m, tk, k = 128, 8 * block, 24 * block
+    how = {"k_start": 0, "sf_a_granularity_k": block, "sf_b_granularity_k": block, "transpose_B": True}
+
+    @T.prim_func
+    def scaled(
+        A: T.Tensor((m, k), a_type),
+        B: T.Tensor((n, k), b_type),
+        SFA: T.Tensor((m, 6), "uint32"),
+        SFB: T.Tensor((n, 6), "uint32"),
+        C: T.Tensor((m, n), "float32"),
+    ):
+        with T.Kernel(1, threads=threads):
+            a, b = T.alloc_shared((m, tk), a_type), T.alloc_shared((n, tk), b_type)
+            sfa, sfb = T.alloc_shared((m, 2), "uint32"), T.alloc_shared((n, 2), "uint32")
+            total = T.alloc_fragment((m, n), "float32")
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(A[0, step * tk], a)
+                T.copy(B[0, step * tk], b)
+                T.copy(SFA[0, step * 2], sfa)
+                T.copy(SFB[0, step * 2], sfb)
+                T.mma_gemm_blockscaled(a, b, total, sfa, sfb, clear_accum=step == 0, **how)
+            T.copy(total, C)
+
+    (a, sfa, left), (b, sfb, right) = _scaled_operand(a_type, m, k, block, 0), _scaled_operand(b_type, n, k, block, 1)
+    return Trial(f"{a_type} by {b_type} with a scale for each {block}", scaled, (a, b, sfa, sfb), left @ right.T)
+
+
+def _block_scales(_: int) -> Iterator[Trial]:
+    """NVFP4, MXFP4, and MXFP8 with each type on each side."""
+    yield _block_scaled("float4_e2m1fn", "float4_e2m1fn", 16, 256, 256)
+    yield _block_scaled("float4_e2m1fn", "float4_e2m1fn", 32, 48)
+    yield _block_scaled("float8_e4m3fn", "float8_e5m2", 32, 16)
+    yield _block_scaled("float8_e5m2", "float8_e4m3fn", 32, 32)
+
+
 def _pipelines(tiles: int) -> Iterator[Trial]:
     yield matmul((128, 128, 32), 128, "bfloat16", "")
     yield matmul((128, 256, 32), 256, tiles=tiles)
@@ -190,6 +238,7 @@ _TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "cluster": ("mapa", lambda _: [_relay(2), _exchange()]),
     "setmaxnreg": ("setmaxnreg", _pipelines),
     "tcgen05": ("tcgen05.mma", _tensor_memory),
+    "scaled_mma": ("kind::mxf4nvf4", _block_scales),
 }
 
 

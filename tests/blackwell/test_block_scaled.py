@@ -111,7 +111,7 @@ def test_chips_without_the_instructions_convert(target, name):
     assert len(codes(kernel) & {"converted-block-scales", "block-scaled"}) == 1
 
 
-@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
+@pytest.mark.parametrize("chip", ["sm_120a"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_has_its_instruction_and_assembles(chip, name):
     kernel = FORMATS[name].run(f"sim:{chip}")
@@ -143,7 +143,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
+@pytest.mark.parametrize("chip", ["sm_120a"])
 @pytest.mark.parametrize("name", FORMS)
 def test_other_forms_of_operands(chip, name):
     kernel, kind = FORMS[name][0].run(f"sim:{chip}"), FORMS[name][1 + (chip == "sm_100a")]

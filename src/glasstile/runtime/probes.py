@@ -38,6 +38,7 @@ PROBES = (
     Probe("cluster", "clusters", ("tma",)),
     Probe("setmaxnreg", "a producer warp", ("tma",)),
     Probe("tcgen05", "tensor memory and tcgen05", ("tma", "setmaxnreg")),
+    Probe("scaled_mma", "block-scaled mma.sync"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Block-scaled products: their operands and scales take the form that the chip's instructions want, or are converted."""
+"""Block-scaled products: their operands and scales take the form that the instructions want, or are converted."""
 
 from glasstile.passes.block_scales.forms import prepare_block_scales
 

@@ -22,9 +22,8 @@ def _is_nvfp4(gemm: ir.Gemm) -> bool:
 
 def _steps_evenly(gemm: ir.Gemm, depth: int, place: Place) -> bool:
     """Whether the tile starts and ends where an instruction of that depth does."""
-    return all(
-        place.facts.alignment(each) % depth == 0 for each in (gemm.mnk[2], *(x.start for x in gemm.operand_scales))
-    )
+    starts = (place.facts.alignment(each.start) for each in gemm.operand_scales)
+    return all(each % depth == 0 for each in (gemm.mnk[2], *starts))
 
 
 def _why_not_native(gemm: ir.Gemm, place: Place, chip: Chip) -> str | None:
@@ -91,7 +90,7 @@ def _needs_work(stmt: ir.Stmt) -> bool:
 
 @kernel_pass(needs={"find_roles"}, before={"mark_wrapping", "lower_tensor_memory"})
 def prepare_block_scales(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Pack the float4 operands of the block-scaled products that the chip has instructions for, and convert the rest."""
+    """Pack the float4 operands of block-scaled products that the chip has instructions for, and convert the rest."""
     if not any(map(_needs_work, ir.walk(kernel.body))):
         return kernel
     ids = BarrierIds(kernel, context.chip)

@@ -62,7 +62,7 @@ def _loading_bytes(loop: ir.Parallel, facts: Facts) -> ir.Parallel | None:
         return None
     halved = replace(loop, extents=(*loop.extents[:axis], extent // 2, *loop.extents[axis + 1 :]), vector=None)
     values = [facts.inside(halved).simplify(ir.substitute(store.value, {var: var * 2 + half})) for half in range(2)]
-    *_, byte = ir.loads(*values) or [None]  # the others may be in its indices
+    byte = next(reversed(ir.loads(*values)), None)  # any others may be in its indices
     if byte is None or byte.buffer.scope is not ir.Scope.GLOBAL or not byte.dtype.is_integer or byte.dtype.bits != 8:
         return None
     with np.errstate(all="ignore"):

@@ -30,11 +30,12 @@ def unpacked(pairs: Array, taint: Array | None) -> Tainted:
 def scaling(builder: Builder, scales: ir.Scales, dtype: ir.DType) -> Callable[[Strand, Agent, Tainted], Tainted]:
     """Return what multiplies an operand over (m or n, k) by its scales, in float64."""
     region, start = box(builder, scales.words), builder.clean(scales.start, USED_AS_ADDRESS)
+    shape: Any = scales.words.extents[-2:]
 
     def scale(strand: Strand, agent: Agent, operand: Tainted) -> Tainted:
-        values, shape = block_scale.elements(operand[0], dtype), scales.words.extents[-2:]
+        values = block_scale.elements(operand[0], dtype)
         (rows, depth), (first,) = values.shape, uniform(strand, [start])
-        down, across, byte = scales.place(rows, *np.ix_(range(rows), range(depth)), first)
+        down, across, byte = scales.place(rows, np.arange(rows)[:, None], np.arange(depth), first)
         if np.min(across) < 0 or np.max(across) >= shape[1] or np.max(down) >= shape[0]:
             message = f"the scales of elements {first} to {first + depth - 1} lie outside `{scales.words.buffer.name}`"
             raise strand.fault("out_of_bounds", message, fix="count `k_start` from the first scale of that tile")
