@@ -30,6 +30,9 @@ class Options:
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead
     persistent: bool = True  # one block per multiprocessor, looping over tiles
     multicast: bool = True  # pairs of blocks that share a load
+    multicast_small_grids: bool = False  # also where each block has only one tile, if its loop is long
+    alternate_tiles: bool = False  # two warpgroups take a persistent block's tiles in turn, to hide a heavy epilogue
+    always_alternate_tiles: bool = False  # the same for any kernel that can have it
     split_k: bool = False  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
     split_k_blocks: int = 0  # 2 or 4 to split among that many blocks, whatever the grid
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free

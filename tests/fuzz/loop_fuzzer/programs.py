@@ -20,6 +20,7 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 _CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
 _SWITCHES = ("tma", "wgmma", "warp_specialize", "async_copy", "multicast", "deepen_rings", "stage_results")
 _SPLITS = (0, 0, 0, 0, 2, 4)  # for any family, since a loop that cannot be split must be left alone
+_ON_REQUEST = ("always_alternate_tiles", "multicast_small_grids")  # each is asked of half of the programs
 _PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
 
 
@@ -178,11 +179,13 @@ def _draft(rng, family):
     launch = _launch(writer, body, dynamic)
     switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.08) else {}
     split = {"gt.split_k_blocks": blocks} if (blocks := random.Random("".join(launch)).choice(_SPLITS)) else {}
+    asking = random.Random("\n".join(launch))
+    requests = {f"gt.{name}": True for name in _ON_REQUEST if asking.random() < 0.5}
     settings = {
         "SIZES": {name: sizes[name] for name in dynamic},
         "SIZES_ON_GPU": crowded if writer.chance(0.5) else {},
         "RANGES": writer.ranges,
-        "OPTIONS": {"gt.fast_math": writer.chance(0.5), **switched_off, **split},
+        "OPTIONS": {"gt.fast_math": writer.chance(0.5), **switched_off, **split, **requests},
         "SIMULATOR": {"sm_count": writer.pick(1, 2, 2), "seed": writer.pick(None, rng.randrange(100))},
         "TOLERANCE": writer.tolerance,
         "HAS_PTX": True,

@@ -70,6 +70,16 @@ def _are_one_line(stmt: ir.Stmt, copy: ir.Copy) -> bool:
     return is_store(stmt) and stmt.loc == copy.loc and stmt.adds == copy.adds and stmt.dst.buffer is copy.dst.buffer
 
 
+def _is_for_other_tiles(at: Place, place: Place) -> bool:
+    """Whether two consumers of a persistent block stand there. They work for different blocks of the user's grid."""
+
+    def consumes_tiles(each: Place) -> bool:
+        persists = any(isinstance(parent, ir.For) and parent.over_blocks for parent in each.parents)
+        return persists and not any(isinstance(parent, ir.Role) and parent.producer for parent in each.parents)
+
+    return not at.group.overlaps(place.group) and consumes_tiles(at) and consumes_tiles(place)
+
+
 def _stays_before(read: ir.Stmt, at: Place, copy: ir.Copy, place: Place, kernel: ir.Kernel) -> bool:
     """Whether a read that stands before a store never sees what an earlier trip of their loops has stored."""
     reader, around = at.parallel or read, Place.of(kernel)
@@ -94,6 +104,8 @@ def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: C
     for stmt, effect, at in accesses:
         passed |= stmt is copy
         if storage(effect.buffer) is not tensor or (_are_one_line(stmt, copy) and at.group == place.group):
+            continue
+        if _is_for_other_tiles(at, place):
             continue
         if passed or effect.mode is not ir.Mode.READ or not _stays_before(stmt, at, copy, place, kernel):
             return f"line {stmt.loc.line} uses `{copy.dst.buffer.name}` too; read it only before this store"
@@ -125,7 +137,12 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     places = walk_places(kernel.body, Place.of(kernel))
     candidates = {stmt: place for stmt, place in places if is_store(stmt) and stmt.allow_tma}
     obstacles = {stmt: why_threads_store(stmt, place, kernel, context) for stmt, place in candidates.items()}
-    twins = {stmt: [each for each in candidates if _are_one_line(each, stmt)] for stmt in candidates}
+    twins = {
+        stmt: [
+            each for each, at in candidates.items() if _are_one_line(each, stmt) and not _is_for_other_tiles(at, place)
+        ]
+        for stmt, place in candidates.items()
+    }
     chosen: dict[ir.Copy, Place] = {}
     for stmt, place in candidates.items():
         if obstacle := next(filter(None, map(obstacles.get, twins[stmt])), None):

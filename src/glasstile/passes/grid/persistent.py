@@ -9,8 +9,9 @@ from glasstile import ir
 from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
 from glasstile.diagnostics import Location, remark
 from glasstile.passes.context import Context
-from glasstile.passes.grid.order import TileOrder, cache_order, load_bytes, renumbered
-from glasstile.passes.lower.tma import CLUSTER, can_multicast
+from glasstile.passes.grid.multicast import Multicast, best_pairing, describe_multicast, pairs_small_grid
+from glasstile.passes.grid.order import TileOrder, cache_order, renumbered
+from glasstile.passes.lower.tma import CLUSTER
 
 _EVEN_ENOUGH = (
     0.85  # the share of the last round of pairs that is busy on average, below which the hardware does better
@@ -23,12 +24,14 @@ class Persistence:
 
     `shared` holds the tiles that the two blocks of a cluster load for each other. Along an axis of odd or unknown
     length, two tiles with consecutive numbers may not be neighbours, so `shares` and `paired` are then variables.
+    A block that `alternates` has two consumer warpgroups, which take its tiles in turn.
     """
 
     kernel: ir.Kernel
     order: TileOrder
     blocks: int = 1
     shared: frozenset[ir.Buffer] = frozenset()
+    alternates: bool = False
     _shares: ir.Var = field(default_factory=lambda: ir.Var("shares", ir.BOOL))
     _paired: ir.Var = field(default_factory=lambda: ir.Var("paired", ir.BOOL))
 
@@ -46,6 +49,10 @@ class Persistence:
         return ir.TRUE if not self.shared or any(map(self._is_even, self.kernel.grid)) else self._paired
 
     @property
+    def multicast(self) -> Multicast:
+        return Multicast(self.shared, self.shares, self.paired)
+
+    @property
     def grid(self) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """The blocks to launch. Each takes one tile at a time, or a long one and a short one."""
         total = block_count(self.kernel)
@@ -54,13 +61,18 @@ class Persistence:
             return pairs * CLUSTER, ir.ONE, ir.ONE
         return ir.minimum(ir.ceildiv(total, 1 + self.order.folded), ir.SM_COUNT * self.blocks), ir.ONE, ir.ONE
 
-    def over_tiles(self, body: ir.Body) -> ir.Stmt:
-        """The loop in which one role of a block runs `body` for each of the block's tiles."""
-        kernel, workers, trip, total = self.kernel, self.grid[0], ir.Var("tile"), block_count(self.kernel)
-        together = 1 + self.order.folded
-        number = (trip // together * workers + ir.BLOCK[0]) * together + trip % together
+    @property
+    def trips(self) -> ir.Expr:
+        """The number of tiles that this block takes."""
+        total, together = block_count(self.kernel), 1 + self.order.folded
         members = ((total + together - 1 - each) // together for each in range(together))
-        trips = sum((ir.ceildiv(count - ir.BLOCK[0], workers) for count in members), ir.ZERO)
+        return sum((ir.ceildiv(count - ir.BLOCK[0], self.grid[0]) for count in members), ir.ZERO)
+
+    def over_tiles(self, body: ir.Body, trip: ir.Var | None = None) -> ir.Stmt:
+        """The loop in which one role of a block runs `body` for each of the block's tiles, which `trip` counts."""
+        kernel, workers, total = self.kernel, self.grid[0], block_count(self.kernel)
+        trip, together = ir.Var("tile") if trip is None else trip, 1 + self.order.folded
+        number = (trip // together * workers + ir.BLOCK[0]) * together + trip % together
         partner = number + 1 - ir.BLOCK[0] % CLUSTER * 2
         mine, theirs = (self.order.coordinates(each, kernel.grid) for each in (number, partner))
         alike = ir.all_of([ir.eq(mine[var], theirs[var]) for var in ir.BLOCK if var is not ir.BLOCK[self.order.fast]])
@@ -72,22 +84,7 @@ class Persistence:
             if isinstance(var, ir.Var) and var in used
         ]
         body = renumbered(kernel, body, number, self.order)
-        return ir.For(trip, trips, (*named, *body), over_blocks=True, loc=kernel.loc)
-
-
-def _pairing(kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer]) -> tuple[int, frozenset[ir.Buffer]] | None:
-    """The axis along which two neighbours have the most bytes to load in common, and the tiles that those fill."""
-    options = []
-    for axis, loads in load_bytes(kernel).items():
-        copies = [s for s in ir.walk(kernel.body) if isinstance(s, ir.Copy)]
-        apart = {s.dst.buffer.root for s in copies if s not in loads or not can_multicast(s)}
-        roots = frozenset(copy.dst.buffer.root for copy in loads).intersection(multi_buffered) - apart
-        extent = ir.as_int(kernel.grid[axis])
-        if roots and extent != 1:
-            # Along an odd axis, some pairs share nothing. One of unknown length may be as short as 1.
-            share = 0.49 if extent is None else 1 - extent % CLUSTER / extent
-            options.append((share * sum(root.size_bytes for root in roots), axis, roots))
-    return max(options, key=lambda option: option[:2])[1:] if options else None
+        return ir.For(trip, self.trips, (*named, *body), over_blocks=True, loc=kernel.loc)
 
 
 def _refuse(why: str, loc: Location, slow: bool) -> None:
@@ -103,18 +100,20 @@ def plan_persistence(
     A kernel that `computes` is limited by its arithmetic, and does not persist only for the sake of multicast.
     """
     options, chip, total, loc = context.options, context.chip, ir.as_int(block_count(kernel)), kernel.loc
-    uneven, pairing = uneven_axes(kernel), _pairing(kernel, multi_buffered)
+    uneven, pairing = uneven_axes(kernel), best_pairing(kernel, multi_buffered)
+    for_pairs = pairing is not None and not (uneven or computes) and pairs_small_grid(kernel, context)
+    least = 1 if for_pairs else chip.sm_count * (2 * blocks - 1)
     if not options.persistent:
         _refuse("it is switched off", loc, False)
     elif blocks > 1 and (uneven or computes or not pairing):
         _refuse("several share a multiprocessor, and hide each other's start and end", loc, False)
-    elif total is not None and not chip.sm_count * (2 * blocks - 1) < total < 1 << 31:
+    elif total is not None and not least < total < 1 << 31:
         _refuse(f"the grid has {total} blocks", loc, False)
     elif depends_on_block_order(kernel) or observes_blocks(kernel):
         _refuse("they wait for each other, print, or ask the hardware for their index; do without that", loc, True)
     elif not uneven:
         if options.multicast and pairing is not None:
-            return Persistence(kernel, cache_order(kernel, chip, pairing[0]), blocks, pairing[1])
+            return Persistence(kernel, cache_order(kernel, chip, pairing.axis), blocks, pairing.roots)
         return Persistence(kernel, cache_order(kernel, chip), blocks)
     else:
         slope = sloping_axis(kernel) if options.balance_tiles else None
@@ -128,9 +127,7 @@ def plan_persistence(
 def describe(persistence: Persistence, context: Context) -> None:
     loc, pairs = persistence.kernel.loc, ", each long one paired with a short one" * persistence.order.folded
     remark("persistent", "persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
-    if persistence.shared:
-        names = ", ".join(sorted(f"`{root.name}`" for root in persistence.shared))
-        remark("multicast", "multicast", f"pairs of blocks share the loads of {names}", loc)
-    else:
-        why = "no neighbours with equal work have one in common" if context.options.multicast else "it is switched off"
-        remark("multicast", "no-multicast", f"no load is multicast: {why}", loc)
+    if persistence.alternates:
+        message = "two warpgroups take the tiles in turn, so that one's epilogue runs beside the other's products"
+        remark("persistent", "alternate-tiles", message, loc)
+    describe_multicast(persistence.shared, loc, context)

@@ -7,8 +7,8 @@ after their last. The counts run on from one loop, and one block's work, to the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.products import is_async_mma
@@ -17,21 +17,10 @@ from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia.copies import CpAsyncArrive
 from glasstile.isa.nvidia.sync import FenceProxyAsync, MbarrierArrive, MbarrierArriveRemote, MbarrierWait
 from glasstile.isa.warp import SyncWarp
+from glasstile.passes.grid.multicast import Multicast
 from glasstile.passes.lower.tma import CLUSTER
 from glasstile.passes.schedule.model.steps import Acquire, Channel, Recall, Release
 from glasstile.passes.schedule.model.uses import as_gather
-
-
-@dataclass(frozen=True)
-class Multicast:
-    """The two blocks of a cluster load the `roots` for each other, for a tile where `shares` holds.
-
-    Both release each slot to both producers, while `paired` holds: the last tile of an odd number has no partner.
-    """
-
-    roots: Collection[ir.Buffer] = ()
-    shares: ir.Expr = ir.TRUE
-    paired: ir.Expr = ir.TRUE
 
 
 def _only_products_use(channel: Channel, body: ir.Body) -> bool:
@@ -134,15 +123,20 @@ def _waits(stmt: ir.Stmt, barriers: ir.Buffer) -> bool:
 
 
 class Handshakes:
-    """Lowers the channels of `kernel`, each with as many slots as `depths` gives it."""
+    """Lowers the channels of `kernel`, each with as many slots as `depths` gives it.
 
-    def __init__(self, kernel: ir.Kernel, depths: Mapping[Channel, int], multicast: Multicast, chip: Chip) -> None:
+    The producer starts at the thread `first`.
+    """
+
+    def __init__(
+        self, kernel: ir.Kernel, first: int, depths: Mapping[Channel, int], multicast: Multicast, chip: Chip
+    ) -> None:
         self.barriers: dict[Channel, _Barriers] = {}
         for channel, depth in depths.items():
             by_products = kernel.threads % WARPGROUP == 0 and _only_products_use(channel, kernel.body)
             span = WARPGROUP if by_products else chip.warp_size
             self.barriers[channel] = _Barriers(channel, depth, span, kernel.threads, multicast)
-        self.first, self.gathers = kernel.threads, any(channel.gathered for channel in depths)
+        self.first, self.gathers = first, any(channel.gathered for channel in depths)
         self.issued: set[ir.Stmt] = set()  # the producer's own statements
 
     def start(self, loc: Location) -> ir.Body:
@@ -177,6 +171,19 @@ class Handshakes:
             return (stmt,)
 
         return ir.rewrite(body, lower)
+
+    def skipping(self, body: ir.Body) -> tuple[ir.Body, set[ir.Stmt]]:
+        """`body` for a consumer that only counts the slots that another uses, and the statements that count."""
+        counting: set[ir.Stmt] = set()
+
+        def lower(stmt: ir.Stmt) -> ir.Body:
+            if not isinstance(stmt, Acquire):
+                return (stmt,)
+            *steps, _ = self.barriers[stmt.channel].wait(self.barriers[stmt.channel].full, stmt, stmt.loc)
+            counting.update(steps)
+            return tuple(steps)
+
+        return ir.rewrite(body, lower), counting
 
     def without_idle_ends(self, loads: ir.Body, work: ir.Body) -> tuple[ir.Body, ir.Body]:
         """In a block that does one tile's work, a slot is free before its first load, and a release matters only to a

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from glasstile import ir
 from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.resources import Budget, budget_with_gathers, choose_budget
-from glasstile.diagnostics import remark
+from glasstile.diagnostics import collect_remarks, remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.passes.context import Context
-from glasstile.passes.epilogue.staging import describe_staging, find_results, with_staging
+from glasstile.passes.epilogue.staging import Result, describe_staging, find_results, with_staging
 from glasstile.passes.grid import persistent
+from glasstile.passes.grid.alternate_tiles import CONSUMERS, alternating_budget, refuse_alternation
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.schedule.model.steps import Channel, LoopSchedule
 from glasstile.passes.schedule.ordering.ping_pong import PingPong
@@ -60,51 +62,104 @@ def may_deepen(kernel: ir.Kernel, context: Context) -> bool:
     return context.options.deepen_rings and not depends_on_block_order(kernel)
 
 
-def _depths_and_pieces(expanded: Expanded, splits: list[int], context: Context) -> Iterator[tuple[int, int]]:
-    """Best first. Only loops of nothing but loads and products are known to gain from more stages than they ask for."""
+def _depths_and_pieces(
+    expanded: Expanded, splits: list[int], tiles: int, context: Context
+) -> Iterator[tuple[int, int]]:
+    """Best first. Only loops of nothing but loads and products are known to gain from more stages than they ask for.
+
+    The rings serve so many `tiles` at a time.
+    """
     asked, trips = max(expanded.depths.values()), 0
     if may_deepen(expanded.source, context) and all(
         each.in_flight and not each.pinned and not total_cycles(tuple(s.stmt for s in each.steps), context.chip).threads
         for each in expanded.schedules
     ):
         trips = max((ir.as_int(each.loop.extent) or _LONG_TRIPS for each in expanded.schedules), default=0)
-    for depth in range(max(min(trips // 2, _DEEPEST), asked), asked - 1, -1):
+    for depth in range(max(min(trips * tiles // 2, _DEEPEST), asked), asked - 1, -1):
         yield depth, 1
         if depth == asked or (depth <= _DEEP_ENOUGH and trips >= _LONG_TRIPS):
             yield from ((depth, count) for count in splits)
     yield asked, 0
 
 
-def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
-    """Return the kernel with its producer, and the final depths."""
+class _Division(NamedTuple):
+    """A kernel with its roles, and the choices that it was made with. With 0 `pieces`, no result is staged."""
+
+    kernel: ir.Kernel
+    depths: dict[Channel, int]
+    pieces: int
+    persistence: persistent.Persistence | None
+
+
+def _best_fit(
+    expanded: Expanded,
+    results: list[Result],
+    persistence: persistent.Persistence | None,
+    budget: Budget,
+    context: Context,
+) -> _Division | None:
+    """Return the best division of shared memory that fits. Without `persistence`, the plainest is taken to."""
     chip, kernel, asked = context.chip, expanded.kernel, expanded.depths
-    results = find_results(kernel, context)
     limit, deepest = chip.shared_limit_bytes(budget.blocks), max(asked.values())
     splits = [count for count in _PIECES if any(each.splits_into(count) for each in results)]
+    tiles = CONSUMERS if persistence and persistence.alternates else 1
+    for depth, pieces in _depths_and_pieces(expanded, splits, tiles, context):
+        depths = {channel: depth if count == deepest else count for channel, count in asked.items()}
+        rings_bytes = sum(ring.root.size_bytes * depths[each] for each in depths for ring in each.rings)
+        # A persistent block's producer fills the rings while the last tile's results leave.
+        beside = sum(each.staged_bytes(pieces) * tiles for each in results[:1]) if persistence else 0
+        is_plainest = not pieces and not persistence
+        if rings_bytes + beside <= limit or is_plainest:
+            staged = with_staging(kernel, results, pieces) if pieces else kernel
+            result = with_producer(staged, depths, expanded.ping_pong, persistence, budget, chip)
+            if is_plainest or plan_shared(result, context)[1] <= limit:
+                return _Division(result, depths, pieces, persistence)
+    return None
+
+
+def _plan_persistence(expanded: Expanded, blocks: int, context: Context) -> persistent.Persistence | None:
     multi_buffered = [
         ring.root
-        for channel in asked
+        for channel in expanded.channels
         for ring in channel.rings
         if channel.depth > 1 and ring.buffer not in channel.gathered
     ]
     computes = any(each.is_rotated for each in expanded.schedules)
-    planned = persistent.plan_persistence(expanded.source, multi_buffered, budget.blocks, computes, context)
+    return persistent.plan_persistence(expanded.source, multi_buffered, blocks, computes, context)
 
-    def trials() -> Iterator[tuple[dict[Channel, int], int, persistent.Persistence | None]]:
-        for persistence in dict.fromkeys((planned, None)):
-            for depth, pieces in _depths_and_pieces(expanded, splits, context):
-                depths = {channel: depth if count == deepest else count for channel, count in asked.items()}
-                rings_bytes = sum(ring.root.size_bytes * depths[each] for each in depths for ring in each.rings)
-                # A persistent block's producer fills the rings while the last tile's results leave.
-                beside = sum(each.staged_bytes(pieces) for each in results[:1]) if persistence else 0
-                if rings_bytes + beside <= limit or (depths == asked and not pieces and not persistence):
-                    yield depths, pieces, persistence
 
-    for depths, pieces, persistence in trials():
-        staged = with_staging(kernel, results, pieces) if pieces else kernel
-        result = with_producer(staged, depths, expanded.ping_pong, persistence, budget, chip)
-        if plan_shared(result, context)[1] <= limit:
-            break
+def _alternating(expanded: Expanded, results: list[Result], blocks: int, context: Context) -> _Division | None:
+    """Return the kernel with two consumer warpgroups on different tiles, where that is wanted and can be had."""
+    gathers, loc = any(channel.gathered for channel in expanded.channels), expanded.kernel.loc
+    if (budget := alternating_budget(expanded.source, expanded.kernel, blocks, gathers, context)) is None:
+        return None
+    with collect_remarks():
+        planned = _plan_persistence(expanded, 1, context)
+    if planned is None:
+        refuse_alternation("the blocks are not persistent", loc)
+        return None
+    division = _best_fit(expanded, results, replace(planned, alternates=True), budget, context)
+    if division is None:
+        refuse_alternation("two tiles' results do not fit in shared memory; use fewer stages", loc)
+    return division
+
+
+def _divided(expanded: Expanded, results: list[Result], budget: Budget, context: Context) -> _Division:
+    if (planned := _plan_persistence(expanded, budget.blocks, context)) is not None:
+        if (division := _best_fit(expanded, results, planned, budget, context)) is not None:
+            return division
+        why = "the next tile's loads and this tile's results do not fit in shared memory together; use fewer stages"
+        remark("persistent", "not-persistent", f"blocks are not persistent: {why}", expanded.kernel.loc, slow=True)
+    division = _best_fit(expanded, results, None, budget, context)
+    assert division is not None
+    return division
+
+
+def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
+    """Return the kernel with its producer, and the final depths."""
+    kernel, asked, results = expanded.kernel, expanded.depths, find_results(expanded.kernel, context)
+    division = _alternating(expanded, results, budget.blocks, context) or _divided(expanded, results, budget, context)
+    result, depths, pieces, persistence = division
     names = ", ".join(
         f"`{ring.root.name}` in {n} stage{'s' * (n > 1)}" for channel, n in depths.items() for ring in channel.rings
     )
@@ -118,7 +173,4 @@ def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir
     describe_staging(results, pieces)
     if persistence is not None:
         persistent.describe(persistence, context)
-    elif planned is not None:
-        why = "the next tile's loads and this tile's results do not fit in shared memory together; use fewer stages"
-        remark("persistent", "not-persistent", f"blocks are not persistent: {why}", kernel.loc, slow=True)
     return result, depths

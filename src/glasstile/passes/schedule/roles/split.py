@@ -11,12 +11,15 @@ from glasstile.analysis.resources import Budget
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
 from glasstile.isa.nvidia.sync import ClusterBarrier, SetMaxRegisters
+from glasstile.passes.grid.alternate_tiles import CONSUMERS
+from glasstile.passes.grid.multicast import Multicast
 from glasstile.passes.grid.persistent import Persistence
 from glasstile.passes.lower.tma import CLUSTER
 from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.model.steps import Channel
 from glasstile.passes.schedule.ordering.ping_pong import PingPong
-from glasstile.passes.schedule.roles.handshake import Handshakes, Multicast
+from glasstile.passes.schedule.roles.alternating import alternating_work
+from glasstile.passes.schedule.roles.handshake import Handshakes
 
 
 def _producer_slice(body: ir.Body, keep: set[ir.Stmt], repeatable: Repeatable) -> ir.Body:
@@ -61,22 +64,30 @@ def with_producer(
     chip: Chip,
 ) -> ir.Kernel:
     """Split an expanded kernel into its two roles. `depths` may give a channel more slots than it was planned with."""
-    loc, threads = kernel.loc, kernel.threads
-    multicast = Multicast(persistence.shared, persistence.shares, persistence.paired) if persistence else Multicast()
-    handshakes = Handshakes(kernel, depths, multicast, chip)
+    alternates = persistence is not None and persistence.alternates
+    loc, threads = kernel.loc, kernel.threads * (CONSUMERS if alternates else 1)
+    multicast = persistence.multicast if persistence else Multicast()
+    handshakes, repeatable = Handshakes(kernel, threads, depths, multicast, chip), Repeatable(kernel)
     promises, body = split_promises(kernel.body)
-    loads = ir.with_fresh_vars(_producer_slice(handshakes.producer(body), handshakes.issued, Repeatable(kernel)))
-    work = ir.rewrite(
-        handshakes.consumer(body),
-        lambda s: replace(s, count=threads) if isinstance(s, ir.Barrier) and s.count is None else s,
-    )
-    grid = kernel.grid
+    loads = ir.with_fresh_vars(_producer_slice(handshakes.producer(body), handshakes.issued, repeatable))
+
+    def consumed(body: ir.Body) -> ir.Body:
+        return ir.rewrite(
+            handshakes.consumer(body),
+            lambda s: replace(s, count=kernel.threads) if isinstance(s, ir.Barrier) and s.count is None else s,
+        )
+
     if persistence is None:
-        loads, work = handshakes.without_idle_ends(loads, work)
+        loads, work = handshakes.without_idle_ends(loads, consumed(body))
+        works = [work]
+    elif alternates:
+        skip = _producer_slice(*handshakes.skipping(body), repeatable)
+        works = alternating_work(kernel, body, consumed, skip, set(ir.buffers_in(loads)), persistence, chip)
     else:
-        loads, work, grid = (persistence.over_tiles(loads),), (persistence.over_tiles(work),), persistence.grid
+        works = [(persistence.over_tiles(consumed(body)),)]
+    loads, grid = ((persistence.over_tiles(loads),), persistence.grid) if persistence else (loads, kernel.grid)
     if ping_pong is not None:
-        work = (ping_pong.start, *work, ping_pong.finish)
+        works = [(ping_pong.start, *work, ping_pong.finish) for work in works]
     ending = (ir.Call(ClusterBarrier(), loc=loc),) * bool(multicast.roots)  # a peer may still signal this block
 
     def registers(count: int, increase: bool) -> ir.Body:
@@ -90,8 +101,16 @@ def with_producer(
     producer = ir.Role(
         threads, budget.producer_threads, (*registers(budget.producer_registers, False), *loads), producer=True, loc=loc
     )
-    consumers = ir.Role(0, threads, (*registers(budget.registers, True), *handshakes.start(loc), *work), loc=loc)
-    body = (*promises, producer, consumers, *ending)
+    consumers = (
+        ir.Role(
+            at * kernel.threads,
+            kernel.threads,
+            (*registers(budget.registers, True), *handshakes.start(loc), *work),
+            loc=loc,
+        )
+        for at, work in enumerate(works)
+    )
+    body = (*promises, producer, *consumers, *ending)
     deepened = [(ring, depth) for channel, depth in depths.items() if depth != channel.depth for ring in channel.rings]
     resized = {old: new for ring, depth in deepened for old, new in ring.resized(depth).items()}
     return replace(
