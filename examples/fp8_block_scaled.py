@@ -3,6 +3,8 @@
 Each step's product is scaled and summed in float32, which also makes up for the short sums of fp8 tensor cores.
 """
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -12,9 +14,16 @@ import glasstile.language as T
 BLOCK = 128
 
 
-def fp8_block_scaled(rows, cols, depth, tile=(128, 128), stages=4, threads=256):
+def scale_at(scales, column, width):
+    """The scale of a column, where each of `scales` serves `width` columns."""
+    first, *rest = scales
+    return T.if_then_else(column < width, first, scale_at(rest, column - width, width)) if rest else first
+
+
+def fp8_block_scaled(rows, cols, depth, tile=(128, 128), stages=4, threads=256, out="bfloat16"):
     tm, tn = tile
-    assert BLOCK % tn == 0
+    unit = math.gcd(BLOCK, tn)  # columns that are sure to share a scale
+    spanned = (BLOCK - unit + tn - 1) // BLOCK + 1  # the most blocks of B that a tile meets
     steps = T.ceildiv(depth, BLOCK)
 
     @T.prim_func
@@ -23,13 +32,13 @@ def fp8_block_scaled(rows, cols, depth, tile=(128, 128), stages=4, threads=256):
         B: T.Tensor((cols, depth), "float8_e4m3fn"),
         ScaleA: T.Tensor((steps, rows), "float32"),  # so that a step's scales are adjacent
         ScaleB: T.Tensor((T.ceildiv(cols, BLOCK), steps), "float32"),
-        C: T.Tensor((rows, cols), "bfloat16"),
+        C: T.Tensor((rows, cols), out),
     ):
         with T.Kernel(T.ceildiv(cols, tn), T.ceildiv(rows, tm), threads=threads) as (col, row):
             a = T.alloc_shared((tm, BLOCK), "float8_e4m3fn")
             b = T.alloc_shared((tn, BLOCK), "float8_e4m3fn")
-            staged = T.alloc_shared((tm, tn), "bfloat16")
-            scale = T.alloc_fragment((tm,), "float32")
+            staged = T.alloc_shared((tm, tn), out)
+            scales = [T.alloc_fragment((tm,), "float32") for _ in range(spanned)]
             part = T.alloc_fragment((tm, tn), "float32")
             total = T.alloc_fragment((tm, tn), "float32")
             T.use_swizzle(panel_size=8)
@@ -38,10 +47,12 @@ def fp8_block_scaled(rows, cols, depth, tile=(128, 128), stages=4, threads=256):
                 T.copy(A[row * tm, step * BLOCK], a)
                 T.copy(B[col * tn, step * BLOCK], b)
                 for i in T.Parallel(tm):
-                    scale[i] = ScaleA[step, row * tm + i] * ScaleB[col * tn // BLOCK, step]
+                    for n, scale in enumerate(scales):
+                        scale[i] = ScaleA[step, row * tm + i] * ScaleB[col * tn // BLOCK + n, step]
                 T.gemm(a, b, part, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True)
                 for i, j in T.Parallel(tm, tn):
-                    total[i, j] += part[i, j] * scale[i]
+                    column = col * tn % BLOCK // unit + j // unit
+                    total[i, j] += part[i, j] * scale_at([scale[i] for scale in scales], column, BLOCK // unit)
             T.copy(total, staged)
             T.copy(staged, C[row * tm, col * tn])
 

@@ -136,9 +136,8 @@ def fp8_block_scaled_case(m, n, k):
         block_scaled = partial(torch._scaled_mm, a, b.T, scale_a.T, scale_b.T, out_dtype=c.dtype)
         return args, {"cuBLAS fp16": lambda: wide_a @ wide_b.T, "cuBLAS": block_scaled}
 
-    return Case(
-        [partial(example("fp8_block_scaled"), m, n, k, *t) for t in (((128, 128), 4, 256), ((64, 128), 4, 128))], data
-    )
+    tilings = [((256, 128), 3, 256), ((128, 192), 4, 256), ((128, 128), 4, 256), ((64, 128), 4, 128)]
+    return Case([partial(example("fp8_block_scaled"), m, n, k, *t) for t in tilings], data)
 
 
 def layer_norm_case(rows, cols):

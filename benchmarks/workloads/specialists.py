@@ -57,7 +57,10 @@ def fp8_case(m, n, k):
 
         return args, {"DeepGEMM": peer}
 
-    return Case([partial(fp8_block_scaled, m, n, k, *t) for t in (((128, 128), 4, 256), ((64, 128), 4, 128))], data)
+    tilings = [((256, 128), 3, 256), ((128, 192), 4, 256), ((128, 128), 5, 256), ((64, 128), 4, 128)]
+    if m <= 128:
+        tilings = [((64, 128), 8, 128), ((64, 112), 8, 128), ((128, 64), 8, 256), ((128, 56), 8, 256)]
+    return Case([partial(fp8_block_scaled, m, n, k, *t) for t in tilings], data)
 
 
 def int4_case(m, n=28672, k=8192):

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from lowering import integers
@@ -61,6 +62,15 @@ def gathered_and_scaled():
     return main, np.float16(a), rows, np.float16(scale), (scale[:, None, None] * a[rows] @ a[rows]).sum(0)
 
 
+def block_scaled(tile=(64, 128), threads=128):
+    m, n = tile
+    a, b = integers(m, 512, most=1), integers(n, 512, most=1)
+    by_row, by_block = integers(4, m, dtype=np.float32, most=1), integers(1, 4, dtype=np.float32, most=1)
+    expected = (a * by_row.T.repeat(128, 1)) @ (b * by_block.repeat(128, 1)).T
+    func = example("fp8_block_scaled")(m, n, 512, tile, 2, threads, "float16")
+    return func, *(each.astype(ml_dtypes.float8_e4m3fn) for each in (a, b)), by_row, by_block, expected
+
+
 def gelu():
     @T.prim_func
     def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((512,), "float16")):
@@ -95,6 +105,8 @@ def sums_of_a_large_tensor():
 KERNELS = {
     **dict.fromkeys(("vectorize", "async_copy", "read_ahead", "pack_pairs"), gathered_and_scaled),
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
+    "scales_by_tma": block_scaled,
+    "halve_products": lambda: block_scaled((256, 128), 256),
     "fold_factors": gelu,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),

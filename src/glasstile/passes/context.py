@@ -23,6 +23,7 @@ class Options:
     evict_first: bool = True  # a tensor larger than L2 that is read once does not push other data out
     async_copy: bool = True  # cp.async in pipelined loops
     read_ahead: bool = True  # scales and the like are read an iteration early
+    scales_by_tma: bool = True  # in a short loop of products, the producer loads them instead
     tma: bool = True
     wgmma: bool = True
     tcgen05: bool = True
@@ -44,6 +45,7 @@ class Options:
     defer_reductions: bool = True  # a running sum crosses lanes once, after its loop
     balance_tiles: bool = True  # long tiles run first, or paired with short ones
     add_threads: bool = True  # a second warpgroup, where the products of one would spill
+    halve_products: bool = True  # a product that is used once runs in two halves, where the whole would spill
     dependent_launch: bool = False  # a launch starts while the one before it ends, and waits before it touches memory
     stmatrix: bool = True
     pack_pairs: bool = True  # 16-bit arithmetic and conversions two at a time

@@ -53,6 +53,7 @@ from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.normalize.unroll import unroll_inner_loops
+from glasstile.passes.schedule.loads.scale_tiles import load_scales_by_tma
 from glasstile.passes.schedule.loads.through_shared import load_through_shared
 from glasstile.passes.schedule.ordering.pins import check_pinned_schedules
 from glasstile.passes.schedule.planner import schedule_loops
@@ -63,6 +64,7 @@ from glasstile.passes.tile_opts.factoring import fold_factors
 from glasstile.passes.tile_opts.fold_clear import fold_clear
 from glasstile.passes.tile_opts.long_rows import stream_fragments
 from glasstile.passes.tile_opts.packed import keep_tiles_packed
+from glasstile.passes.tile_opts.product_halves import halve_products
 from glasstile.passes.tile_opts.reductions import expand_reductions
 from glasstile.passes.tile_opts.scans import expand_scans
 from glasstile.passes.tile_opts.selection import expand_selections
@@ -129,10 +131,12 @@ _ON_LAYOUTS = (
     fold_clear,
     defer_sums,
     expand_reductions,
+    halve_products,
 )
 
 # When each tile operation runs, and on which engine.
 _SCHEDULE = (
+    load_scales_by_tma,
     schedule_loops,
     store_with_tma,
     order_blocks,

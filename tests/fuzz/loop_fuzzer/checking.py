@@ -15,7 +15,7 @@ from loop_fuzzer.reference import Reference, numpy_dtype
 CODES = (
     *("producer", "pipelined", "register-prefetch", "read-ahead", "products-in-flight", "rotated", "ping-pong"),
     *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
-    *("split-k", "alternate-tiles"),
+    *("split-k", "alternate-tiles", "scales-by-tma", "halved-product"),
 )
 _POISON = 77
 _DEFAULTS = {"SIZES": {}, "SIZES_ON_GPU": {}, "RANGES": {}, "OPTIONS": {}, "SIMULATOR": {}, "TOLERANCE": 0}

@@ -50,13 +50,26 @@ def products(writer):
 
 def block_scaled(writer):
     """Each step's product is scaled by row and by block before it joins the total."""
-    width = writer.pick(32, 64)
+    width = writer.pick(32, 64, *[256] * 3 * (writer.threads == 256))  # the widest runs in halves
     a = load(writer, "a", "band", "step", per_head=False)
     b = load(writer, "b", "step", width, transposed=True)
     total, part = writer.accumulator("total", writer.band, width), writer.fragment("part", writer.band, width)
-    by_row, by_block = writer.tensor("Scale", ("m", 16), "float32"), writer.tensor("Scale", ("g", 16), "float32")
+    row, dtype = f"bx * {writer.band} + i", writer.pick("float32", "float32", "float16")
+    shape, at = writer.pick((("m", 16), f"{row}, step"), *[((16, "m"), f"step, {row}")] * 2)
+    by_row = f"{writer.tensor('Scale', shape, dtype)}[{at}]"
+    shape, at = writer.pick(
+        (("g", 16), "by, step"),
+        ((16, 16), "(by % 3 * 40 + j) // 96, step + 1"),
+        ((16, 64), "step, (bx % 3 * 24 + j) // 32"),
+        ((16, 272), "step, j + by % 3"),
+    )
+    by_block = f"{writer.tensor('Scale', shape, 'float32')}[{at}]"
+    if writer.chance(0.5):
+        rows = writer.fragment("scale", writer.band)
+        writer.assign(rows, by_row)
+        by_row = f"{rows.name}[i]"
     writer.gemm(a, b, part, fresh=True)
-    scale = f"{by_row}[bx * {writer.band} + i, step] * {by_block}[by, step]"
+    scale = f"{by_row} * {by_block}"
     writer.assign(total, f"{total.name}[i, j] + {part.name}[i, j] * ({scale})")
     _finish(writer, total)
 

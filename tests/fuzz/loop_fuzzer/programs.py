@@ -138,7 +138,9 @@ def _launch(writer, body, dynamic):
 
 def _draft(rng, family):
     """The program's text, or None if its tiles are too large for some chip."""
-    two_groups = rng.random() < {families.wide_attention: 1, families.attention: 0.4}.get(family, 0.2)
+    two_groups = rng.random() < {families.wide_attention: 1, families.attention: 0.4, families.block_scaled: 0.6}.get(
+        family, 0.2
+    )
     band, threads = (128, 256) if two_groups else (64, 128)
     if family in (families.products, families.quantized) and rng.random() < 0.15:
         band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])

@@ -106,7 +106,8 @@ def _lacks_registers(order: Order, body: LoopBody) -> str | None:
 
 
 def _explain_no_rotation(body: LoopBody, times: dict[Order, float], spent: float, reasons: list[str]) -> None:
-    if len(body.products) < 2 or body.cycles.tensor >= _BUSY * spent:
+    in_halves = len({(each.loc, each.c) for each in body.products}) == 1  # or only one
+    if in_halves or body.cycles.tensor >= _BUSY * spent:
         return
     rotations = [each for each in times if each.late]
     if not reasons and any(times[each] < spent * _WORTHWHILE for each in rotations):
