@@ -135,7 +135,7 @@ def wrong(mistake):
     @T.prim_func
     def main(C: T.Tensor((128, 64), "float32")):
         with T.Kernel(1, threads=64 if mistake == "warps" else 128):
-            dtype = "int8" if mistake == "type" else "float8_e5m2"
+            dtype = "int16" if mistake == "type" else "float8_e5m2"
             a, f = T.alloc_shared((128, 64), dtype), T.alloc_fragment((128, 64), "float32")
             t = T.alloc_tmem((9 if mistake == "columns" else 1, 96 if mistake == "rows" else 128, 64), "float32")
             if mistake == "element":
@@ -146,7 +146,7 @@ def wrong(mistake):
                 flags = {"transpose_B": mistake != "transposed", "use_2cta": mistake == "pairs"}
                 T.tcgen05_gemm(a, a[0:64, :], t[0, :, :], mbar=None, **flags)
             elif mistake == "plain":
-                T.gemm(a, a[0:64, :], t[0, :, :])
+                T.wgmma_gemm(a, a[0:64, :], t[0, :, :], transpose_B=True)
             T.copy(t[0, :, :], f)
             T.copy(f, C)
 
@@ -159,13 +159,13 @@ def wrong(mistake):
         ("chip", "sm_120a has no tensor memory", "T.alloc_tmem"),
         ("columns", "576 columns of tensor memory, and there are 512", "T.alloc_tmem"),
         ("rows", "64, 128 or 256 rows", "T.alloc_tmem"),
-        ("element", "only `T.tcgen05_gemm` and `T.copy`", "t[0, 0, 0]"),
+        ("element", "only products and `T.copy`", "t[0, 0, 0]"),
         ("part", "all 128 rows", "t[0, 0:64, :]"),
         ("warps", "whole warpgroups", "T.copy(t[0, :, :], f)"),
-        ("type", "does not multiply int8", "T.tcgen05_gemm"),
+        ("type", "does not multiply int16", "T.tcgen05_gemm"),
         ("transposed", "k as its last dimension", "T.tcgen05_gemm"),
-        ("pairs", "pairs of blocks", "T.tcgen05_gemm"),
-        ("plain", "or `T.tcgen05_gemm`", "T.gemm"),
+        ("pairs", "half as wide as the result", "T.tcgen05_gemm"),
+        ("plain", "use `T.tcgen05_gemm`", "T.wgmma_gemm"),
     ],
 )
 def test_a_mistake_is_refused_at_its_line(mistake, words, line):

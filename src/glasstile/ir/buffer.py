@@ -52,6 +52,7 @@ class Buffer:
     by_hand       Set on a shared root whose accesses the user orders, with implicit barriers off or from other blocks.
     safe_value    What a load past the edge of a global tensor gives, if not zero.
     arrivals      Set on a shared uint64 buffer of mbarriers: the arrival count of each.
+    cluster_wide  Set on mbarriers from `T.alloc_cluster_barrier`.
     holds         Set on the local buffer that a fragment has become: its layout, by which reports name elements.
     loop          The run-time loop that it is allocated in. Each iteration finds its contents undefined.
     collects      Set on a shared root in which a parallel loop gathers its updates of a fragment: that one's name.
@@ -76,6 +77,7 @@ class Buffer:
     packed: bool = False
     safe_value: Expr | None = None
     arrivals: tuple[int, ...] | None = None
+    cluster_wide: bool = False
     holds: Any = None
     loop: Location | None = None
     collects: str = ""

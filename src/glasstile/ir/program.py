@@ -41,6 +41,7 @@ class Kernel:
     implicit_barriers  The statements of a group are ordered among its threads with no `Barrier` between them.
     per_thread         No tile operation, role or fragment is left, and the body initialises its own mbarriers.
     cluster            Blocks per cluster, along x.
+    paired             The two blocks of each cluster share their `tcgen05` products.
     block_order        From `T.use_swizzle`: the panel size and "row" or "column".
     layout_hints       `(buffer, layout)` from `T.annotate_layout` on shared buffers; they affect speed only.
     shared_bytes       The size of the block's one dynamic shared array, 1024-byte aligned, once allocated.
@@ -59,6 +60,7 @@ class Kernel:
     implicit_barriers: bool = True
     per_thread: bool = False
     cluster: int = 1
+    paired: bool = False
     block_order: tuple[int, str] | None = None
     layout_hints: tuple[tuple[Buffer, Any], ...] = ()
     tensor_maps: tuple[TensorMap, ...] = ()

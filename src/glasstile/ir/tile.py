@@ -107,6 +107,7 @@ class Copy(TileOp):
     A TMA load holds the phase of `barrier` open until its bytes land, and does not arrive on it.
     `multicast` says that every block of the cluster makes this same load, so each may fetch a share for all.
     The blocks whose ranks are in `mask` make the same TMA load and order it by hand, so the lowest may load for all.
+    Both blocks of a pair make a `paired` TMA load, each of its own box, and both hold the first block's `barrier` open.
     One that `adds` makes a relaxed atomic addition to each element of `dst`.
     One that `unpacks` takes two float4 from each byte of `src`, so the rows of `dst` are twice as long.
     """
@@ -120,6 +121,7 @@ class Copy(TileOp):
     adds: bool = False
     mask: int = 0
     unpacks: bool = False
+    paired: bool = False
 
     def effects(self) -> tuple[Effect, ...]:
         return self.src.effect(Mode.READ), self.dst.effect(Mode.ATOMIC if self.adds else Mode.WRITE)
@@ -148,6 +150,7 @@ class Gemm(TileOp):
     `WaitGemm` retires it. `plan` is the choice of instruction that layout inference makes.
     `sparse` says that `a` was just expanded from a 2:4 sparse matrix: its kept half, their positions, and whether each
     of those is transposed. `scales` has the fields of a `Scales` for each operand, if they are block-scaled.
+    The two blocks of a cluster share a `paired` one: each has its own `a` and `c`, and half of `b` along n.
     """
 
     a: Region
@@ -161,6 +164,11 @@ class Gemm(TileOp):
     plan: Any = None
     sparse: tuple[Region, Region, bool, bool] | None = None
     scales: tuple[tuple[Any, ...], ...] = ()
+    paired: bool = False
+
+    @property
+    def blocks(self) -> int:
+        return 2 if self.paired else 1
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -186,7 +194,8 @@ class Gemm(TileOp):
 class TensorMemoryGemm(Gemm):
     """A product into a buffer in tensor memory, which the group's first thread starts.
 
-    It is in flight until a commit of that thread is waited for. With a `barrier`, one on that barrier follows it.
+    Without `wait`, it is in flight until a commit of that thread is waited for. With a `barrier`, one on that barrier
+    follows it, in both blocks if it is `paired`. Of those, only one executes the statement.
     """
 
     barrier: Address | None = None

@@ -45,7 +45,7 @@ def _problem(stmt: Stmt) -> str | None:
             16,
         ):
             return "a vector access has mixed types or an impossible size"
-        case Gemm(b=b, transpose_b=transposed) if b.extents[-2:] != stmt.mnk[1:][:: 1 if transposed else -1]:
+        case Gemm(b=b) if b.extents[-2:][:: 1 if stmt.transpose_b else -1] != (stmt.mnk[1] // stmt.blocks, stmt.mnk[2]):
             return "the operands of a product do not fit"
     return None
 

@@ -44,6 +44,8 @@ class Chip:
     wgmma                       Hopper's own warpgroup product
     tcgen05                     the products of sm_100a, which accumulate in tensor memory
     scaled_mma, scaled_tcgen05  the block-scaled products of sm_120a and of sm_100a
+    tcgen05_int8, tcgen05_pairs those of 8-bit integers, and those that two blocks share
+    launch_control              a running cluster can cancel one that has not started, and do its work
     mfma                        CDNA's wave-wide product
 
     `sm_count` is that of the chip's usual card. It is for choices that affect speed only: a launch asks the device.
@@ -133,8 +135,10 @@ _GFX942 = replace(_GFX90A, name="gfx942", sm_count=304)  # MI300X
 
 def _with_own_instructions(chip: Chip) -> tuple[Chip, Chip]:
     """Return a Blackwell chip, and its `a` variant, whose code runs on no other."""
-    own = {"tcgen05", "scaled_tcgen05"} if chip.capability < _SM_120.capability else {"scaled_mma"}
-    return chip, replace(chip, name=f"{chip.name}a", features=chip.features | own | {"setmaxnreg"})
+    own = {"scaled_mma"}
+    if chip.capability < _SM_120.capability:
+        own = {"tcgen05", "scaled_tcgen05", "tcgen05_pairs"} | ({"tcgen05_int8"} if chip.name != "sm_103" else set())
+    return chip, replace(chip, name=f"{chip.name}a", features=chip.features | own | {"setmaxnreg", "launch_control"})
 
 
 _BLACKWELL = (*_with_own_instructions(_SM_100), *_with_own_instructions(_SM_120))

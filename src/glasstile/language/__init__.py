@@ -10,7 +10,16 @@ from glasstile.language.frontend.program import PrimFunc
 from glasstile.language.library.bindings import launch_thread, thread_binding
 from glasstile.language.library.block_scaled import mma_gemm_blockscaled
 from glasstile.language.library.classes import BaseTileScheduler, PersistentTileScheduler, meta_class
-from glasstile.language.library.clusters import copy_cluster, tma_copy
+from glasstile.language.library.clusters import (
+    clc_get_first_ctaid_x,
+    clc_get_first_ctaid_y,
+    clc_get_first_ctaid_z,
+    clc_is_canceled,
+    clc_try_cancel,
+    clc_try_cancel_multicast,
+    copy_cluster,
+    tma_copy,
+)
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
 from glasstile.language.library.rounding import (
@@ -74,6 +83,17 @@ from glasstile.language.library.tvm_script import (
 )
 from glasstile.language.library.tvm_script import ignored_frame as _ignored_frame
 from glasstile.language.library.tvm_script import itself as _itself
+from glasstile.language.library.ws_schedules import (
+    WSID,
+    WSOpRef,
+    WSPipeline,
+    WSRole,
+    WSSchedule,
+    WSScope,
+    WSSync,
+    WSSyncKind,
+    annotate_ws_schedule,
+)
 from glasstile.language.ops.assembly import inline_asm
 from glasstile.language.ops.atomics import (
     atomic_add,
@@ -202,6 +222,7 @@ from glasstile.language.ops.memory import (
     address_of,
     alloc_barrier,
     alloc_buffer,
+    alloc_cluster_barrier,
     alloc_fragment,
     alloc_global,
     alloc_local,
@@ -355,7 +376,7 @@ Select, FloorDiv, FloorMod, Min, Max = if_then_else, floordiv, floormod, min, ma
 cdiv, fabs, nearbyint, c2d_im2col = ceildiv, abs, round, im2col
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 get_warp_idx_sync, sync_global = get_warp_idx, sync_grid
-ClusterKernel, WarpSpecialize, alloc_cluster_barrier = Kernel, ws, alloc_barrier
+ClusterKernel, WarpSpecialize = Kernel, ws
 cluster_arrive_relaxed, cluster_wait = cluster_arrive, cluster_sync
 inline, make_tensor_from_addr, wgmma_gemm_sp = macro, make_tensor, gemm_sp
 buffer, buffer_decl, boolean, Ptr, SizeVar, break_loop = Tensor, Tensor, bool, ptr, Var, loop_break
@@ -371,7 +392,7 @@ annotate_restrict_buffers = _ignored_hint
 warpgroup_arrive = warpgroup_commit_batch = ptx_fence_barrier_init = _ignored_hint  # products and barriers do these
 prefetch_l1 = prefetchu_l1 = prefetch_l2 = annotate_ws_pipeline_depth = _ignored_hint
 func_attr = reads = writes = sblock_attr = _ignored_hint
-block = sblock = _ignored_frame
+block = sblock = ws_op = _ignored_frame
 
 __all__ = [name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _ModuleType)]
 

@@ -46,6 +46,7 @@ from glasstile.passes.normalize.exponentials import fuse_exponentials
 from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
+from glasstile.passes.normalize.pairs import find_pairs
 from glasstile.passes.normalize.relays import keep_operands_in_registers
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
@@ -78,6 +79,7 @@ _MEANING = (
     check_pinned_schedules,
     printing.number_prints,
     find_roles,
+    find_pairs,
     update_once,
     exact_loop_counts,
 )

@@ -82,28 +82,31 @@ class TmaLoad(_Transfer):
     the barrier. With a `multicast` mask of ranks, it lands and counts at the same addresses in each of those blocks.
 
     A load `within_block` names its addresses as the block's own, without which sm_120 calls a routine of the driver.
+    A `paired` one lands in its own block, and counts on the barrier of the first block of the cluster.
     """
 
     rank: int
     multicast: int = 0
     within_block: bool = False
+    paired: bool = False
     name, needs = "tma.load", "tma"
 
     @property
     def text(self) -> str:
         mode, mask = (".multicast::cluster", f", {self.multicast}") if self.multicast else ("", "")
         space = "cta" if self.within_block and not self.multicast else "cluster"
-        return (
-            f"cp.async.bulk.tensor.{self.rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{mode}"
-            f" [%0], [%1, {{{_placeholders(3, self.rank)}}}], [%2]{mask};"
-        )
+        load = f"cp.async.bulk.tensor.{self.rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{mode}"
+        box = f"[%0], [%1, {{{_placeholders(3, self.rank)}}}]"
+        if self.paired:
+            return f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, %2, 0; {load}.cta_group::2 {box}, [at]; }}"
+        return f"{load} {box}, [%2]{mask};"
 
     @property
     def constraints(self) -> tuple[str, ...]:
         return ("r", "l", "r", *"r" * self.rank)
 
     def __str__(self) -> str:
-        return self.name + (f".multicast.{self.multicast:#b}" if self.multicast else "")
+        return self.name + (f".multicast.{self.multicast:#b}" if self.multicast else "") + ".pair" * self.paired
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 Tensor memory has 128 lanes of 512 columns of 32 bits. An address is `lane << 16 | column`, and warp `w` of a block
 reaches only the 32 lanes from `32 * (w % 4)` on. One thread issues a product for the whole block.
+
+The two blocks of a cluster may be `paired` (`cta_group::2`). One instruction then has 256 rows: each block holds 128
+rows of A and of the result, and half of the columns of B. All of a kernel's instructions must agree on that.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ WARP_LANES = 32
 HALF_LANES = 16
 WHOLE_ROWS = 0
 MOST_N = 256
+PAIR = 2  # blocks
 STEP_COLUMNS = 8  # of an A in tensor memory, for one instruction
 TILE_ROWS = (64, 128, 256)  # of the matrices that users may keep there
 DESCRIPTOR_VERSION = 1 << 46  # with this bit, a wgmma's descriptor of a shared operand is a tcgen05's
@@ -33,19 +37,41 @@ FORMATS = {  # each operand type's kind of instruction, and its code in the inst
     ir.FLOAT32: ("tf32", 2),
     ir.FLOAT8_E4M3: ("f8f6f4", 0),
     ir.FLOAT8_E5M2: ("f8f6f4", 1),
+    ir.UINT8: ("i8", 0),
+    ir.INT8: ("i8", 1),
 }
 _DTYPES = {code: dtype for dtype, code in FORMATS.items()}
-_FLOAT32_SUMS = 1 << 4
+_SUMS = {ir.FLOAT32: 1 << 4, ir.INT32: 2 << 4}
 
 
-def n_step(m: int) -> int:
-    """Return what n must be a multiple of ("Matrix Shape")."""
-    return 8 if m == 64 else 16
+def n_step(m: int, dtype: ir.DType, a_in_tensor_memory: bool = False) -> int:
+    """Return what n must be a multiple of ("Matrix Shape"). `m` counts the rows of both blocks of a pair."""
+    if m == PAIR * LANES:
+        return 32 if a_in_tensor_memory or dtype.is_integer else 16
+    return 8 if m == 64 and not dtype.is_integer else 16
+
+
+def sums_dtype(operand: ir.DType) -> ir.DType:
+    return ir.INT32 if operand.is_integer else ir.FLOAT32
+
+
+def feature_for(operand: ir.DType) -> str:
+    """Return what a chip must have to multiply this type."""
+    return "tcgen05_int8" if operand.is_integer else "tcgen05"
+
+
+def cta_group(paired: bool) -> str:
+    return f"cta_group::{PAIR if paired else 1}"
 
 
 def aligned_columns(count: int) -> int:
     """Return the columns to set aside for a matrix, so that the next starts at a multiple of 16."""
     return ir.ceildiv(count, 16) * 16
+
+
+def allocated_columns(used: int) -> int:
+    """Return the columns that a block must allocate to use so many."""
+    return max(1 << (used - 1).bit_length(), LEAST_COLUMNS)
 
 
 def row_lanes(m: int) -> NDArray[np.int64]:
@@ -78,7 +104,7 @@ def moved_cells(words: int, repeats: int) -> tuple[NDArray[np.int64], NDArray[np
 
 
 class Product(NamedTuple):
-    """What an instruction descriptor says. Sums are float32, and a `transposed` operand has m or n along memory."""
+    """What an instruction descriptor says. A `transposed` operand has m or n along memory."""
 
     m: int
     n: int
@@ -91,14 +117,15 @@ class Product(NamedTuple):
     def bits(self) -> int:
         types = FORMATS[self.a_dtype][1] << 7 | FORMATS[self.b_dtype][1] << 10
         shape = self.n >> 3 << 17 | self.m >> 4 << 24
-        return _FLOAT32_SUMS | types | self.transpose_a << 15 | self.transpose_b << 16 | shape
+        return _SUMS[sums_dtype(self.a_dtype)] | types | self.transpose_a << 15 | self.transpose_b << 16 | shape
 
     @staticmethod
-    def decode(kind: str, bits: int) -> Product | None:
+    def decode(kind: str, bits: int, paired: bool = False) -> Product | None:
         """Return `None` for a descriptor that is invalid, or that uses what we never emit."""
         m, n = (bits >> 24 & 0x1F) << 4, (bits >> 17 & 0x3F) << 3
         a, b = (_DTYPES.get((kind, bits >> shift & 7)) for shift in (7, 10))
-        if a is None or b is None or m not in (64, 128) or not 0 < n <= MOST_N or n % n_step(m):
+        rows = (PAIR * LANES,) if paired else (64, LANES)
+        if a is None or b is None or m not in rows or not 0 < n <= MOST_N or n % n_step(m, a):
             return None
         product = Product(m, n, a, b, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
         return product if product.bits == bits else None
@@ -113,6 +140,7 @@ class Mma(Ordering):
 
     kind: str
     a_in_tensor_memory: bool = False
+    paired: bool = False
     name, needs = "tcgen05.mma", "tcgen05"
 
     @property
@@ -121,20 +149,25 @@ class Mma(Ordering):
 
     @property
     def text(self) -> str:
-        product = f"tcgen05.mma.cta_group::1.kind::{self.kind} [%0], {'[%1]' if self.a_in_tensor_memory else '%1'}"
+        a = "[%1]" if self.a_in_tensor_memory else "%1"
+        product = f"tcgen05.mma.{cta_group(self.paired)}.kind::{self.kind} [%0], {a}"
         return f"{{ .reg .pred keep; setp.ne.b32 keep, %4, 0; {product}, %2, %3, keep; }}"
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         return (ir.Mode.READ,) if position in (1, 2) else ()
 
     def __str__(self) -> str:
-        return f"{self.name}.{self.kind}"
+        return f"{self.name}.{self.kind}" + ".pair" * self.paired
 
 
 @dataclass(frozen=True)
 class Reads(Immediate, Asm):
-    """`(shared)`: nothing. Barriers and proxy fences are placed as if each thread's product read that tile here."""
+    """`(shared)`: nothing. Barriers and proxy fences are placed as if each thread's product read that tile here.
 
+    After the `last`, no product or TMA load that started earlier still uses the tile.
+    """
+
+    last: bool = False
     name, text, constraints = "tcgen05.reads", "", ("r",)
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
@@ -149,11 +182,21 @@ class Commit(Ordering):
     """`(barrier)`: arrive once, when all of this thread's earlier products have completed.
 
     Users write it too, and "sim" runs it whatever its chip, so it is `lower_tensor_memory` that asks the chip.
+    With `multicast`, it arrives at that address in both blocks of the pair.
     """
 
+    paired: bool = False
+    multicast: bool = False
     name = "tcgen05.commit"
-    text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
     constraints = ("r",)
+
+    @property
+    def text(self) -> str:
+        mode, mask = (".multicast::cluster", f", {(1 << PAIR) - 1}") if self.multicast else ("", "")
+        return f"tcgen05.commit.{cta_group(self.paired)}.mbarrier::arrive::one.shared::cluster{mode}.b64 [%0]{mask};"
+
+    def __str__(self) -> str:
+        return self.name + ".multicast" * self.multicast
 
 
 @dataclass(frozen=True)
@@ -243,32 +286,51 @@ class FenceAfterSync(Ordering):
 
 
 @dataclass(frozen=True)
-class Allocate(Ordering):
-    """`(shared, columns)`: one warp waits until a power of two of columns is free, and stores their address."""
+class Management(Ordering):
+    """One warp executes it, or if `paired` one warp of each block, and the first may wait for the second."""
 
-    name, needs = "tcgen05.alloc", "tcgen05"
-    text = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
-    constraints = ("r", "r")
+    paired: bool = False
+    needs = "tcgen05"
     warp_wide = True
+
+    @property
+    def opcode(self) -> str:
+        return f"{self.name}.{cta_group(self.paired)}.sync.aligned"
+
+
+@dataclass(frozen=True)
+class Allocate(Management):
+    """`(shared, columns)`: wait until a power of two of columns is free, and store their address."""
+
+    name = "tcgen05.alloc"
+    constraints = ("r", "r")
+
+    @property
+    def text(self) -> str:
+        return f"{self.opcode}.shared::cta.b32 [%0], %1;"
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         return (ir.Mode.WRITE,) if position == 0 else ()
 
 
 @dataclass(frozen=True)
-class RelinquishPermit(Ordering):
+class RelinquishPermit(Management):
     """The block will allocate no more, so the next one on its multiprocessor may."""
 
-    name, needs = "tcgen05.relinquish_alloc_permit", "tcgen05"
-    text = "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
-    warp_wide = True
+    name = "tcgen05.relinquish_alloc_permit"
+
+    @property
+    def text(self) -> str:
+        return f"{self.opcode};"
 
 
 @dataclass(frozen=True)
-class Deallocate(Ordering):
+class Deallocate(Management):
     """`(address, columns)`. A block must free all that it has allocated before it ends."""
 
-    name, needs = "tcgen05.dealloc", "tcgen05"
-    text = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;"
+    name = "tcgen05.dealloc"
     constraints = ("r", "r")
-    warp_wide = True
+
+    @property
+    def text(self) -> str:
+        return f"{self.opcode}.b32 %0, %1;"

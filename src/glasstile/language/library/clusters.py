@@ -1,20 +1,21 @@
-"""Copies between the blocks of a cluster, and loads that they share."""
+"""Copies between the blocks of a cluster, loads that they share, and requests for the work of other clusters."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.cluster import FenceCluster, StoreRemote
+from glasstile.isa.nvidia.launch_control import RESPONSE_BYTES, QueryCancel, TryCancel
 from glasstile.language.ops import copies, kernel, sync
 from glasstile.language.ops.branches import Branch
 from glasstile.language.tracer.boxes import resolve_boxes
-from glasstile.language.tracer.buffers import Slice
+from glasstile.language.tracer.buffers import Slice, to_region
 from glasstile.language.tracer.tracing import current, emit, error, here, settled
-from glasstile.language.tracer.values import to_expr, to_index, to_int
+from glasstile.language.tracer.values import Value, to_expr, to_index, to_int
 
 
 def _as_in_block(expr: ir.Expr, block: ir.Expr) -> ir.Expr:
@@ -127,3 +128,53 @@ def copy_cluster(
         if first.then():
             sync.mbarrier_arrive(remote_barrier, rank)
         first.close()
+
+
+def _response(result: Any) -> ir.Address:
+    """The address of a response, which lands at any time and so never lends its bytes to another tile."""
+    region = to_region(result, "the response")
+    buffer, address = region.buffer, ir.Address(region.buffer, region.origin)
+    if buffer.scope is not ir.Scope.SHARED or buffer.tensor_memory or buffer.root.size_bytes % RESPONSE_BYTES:
+        message = f"a response takes {RESPONSE_BYTES} aligned bytes of shared memory, which `{buffer.name}` lacks"
+        raise error("type", message, 'use `T.alloc_shared((4,), "uint32")`')
+    _keep_own_bytes(buffer)
+    return address
+
+
+def clc_try_cancel(result: Any, mbarrier: Any) -> None:
+    """Ask to cancel a cluster that has not started, and so take over its work. One thread asks.
+
+    The response lands in `result`, and counts 16 bytes on `mbarrier`.
+    """
+    emit(ir.Call(TryCancel(), (_response(result), sync.to_barrier(mbarrier))))
+
+
+def clc_try_cancel_multicast(result: Any, mbarrier: Any) -> None:
+    """`T.clc_try_cancel`, with the response in every block of the cluster."""
+    emit(ir.Call(TryCancel(multicast=True), (_response(result), sync.to_barrier(mbarrier))))
+
+
+def _decoded(result: Any) -> tuple[ir.Var, ...]:
+    """The fence keeps the next response from overtaking this read."""
+    fields = tuple(ir.Var(name, ir.INT32) for name in ("cancelled", "first_x", "first_y", "first_z"))
+    emit(ir.Call(QueryCancel(), (_response(result),), fields))
+    sync.fence_proxy_async()
+    return fields
+
+
+def clc_is_canceled(result: Any) -> Value:
+    """1 if the request cancelled a cluster, and else 0. After a 0, the block must ask no more."""
+    return Value(_decoded(result)[0])
+
+
+def _first_block(axis: int) -> Callable[[Any], Value]:
+    def index(result: Any) -> Value:
+        """The index along this axis of the cancelled cluster's first block."""
+        first = dict(zip(ir.BLOCK, _decoded(result)[1:]))
+        return Value(ir.cast(ir.substitute(kernel.get_block_binding(axis).expr, first), ir.UINT32))
+
+    index.__name__ = index.__qualname__ = f"clc_get_first_ctaid_{'xyz'[axis]}"
+    return index
+
+
+clc_get_first_ctaid_x, clc_get_first_ctaid_y, clc_get_first_ctaid_z = map(_first_block, range(3))

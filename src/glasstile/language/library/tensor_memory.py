@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
@@ -17,7 +17,7 @@ from glasstile.language.tracer.tracing import emit, error, here, launch
 
 
 def alloc_tmem(shape: Any, dtype: Any) -> Handle:
-    """Matrices in tensor memory, in the last two dimensions. Only `T.tcgen05_gemm` and `T.copy` can use them."""
+    """Matrices in tensor memory, in the last two dimensions. Only products and `T.copy` can use them."""
     if len(extents := to_shape(shape)) < 2 or extents[-2] not in tcgen05.TILE_ROWS:
         raise error("shape", f"tensor memory holds matrices of 64, 128 or 256 rows, and this shape is {extents}")
     if (kind := as_dtype(dtype)).bits > 32 or kind == ir.BOOL:
@@ -31,11 +31,6 @@ def deallocate_tmem(tmem: Any) -> None:
         raise error("type", f"expected a buffer from `T.alloc_tmem`, not `{tmem!r}`")
 
 
-def _refuse_pairs(wanted: Any) -> None:
-    if wanted:
-        raise error("unsupported", "glasstile has no products by pairs of blocks", "let each block load all of B")
-
-
 def tcgen05_gemm(
     A: Any,
     B: Any,
@@ -45,25 +40,27 @@ def tcgen05_gemm(
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: Any = False,
     *,
-    mbar: Any,
+    mbar: Any = None,
     use_2cta: bool = False,
     annotations: Any = None,
 ) -> None:
-    """Start `T.gemm` into tensor memory. `mbar` gets one arrival when this and all earlier products have completed."""
-    _refuse_pairs(use_2cta)
-    product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, in_tensor_memory=True)
-    if ir.Scope.FRAGMENT in (product.a.buffer.scope, product.b.buffer.scope):
-        raise error("type", "this product reads no fragment", "copy A to a `T.alloc_tmem`, or B to a `T.alloc_shared`")
-    if product.b.buffer.tensor_memory or (product.a.buffer.tensor_memory and transpose_A):
-        raise error("type", "only A can be in tensor memory, and it cannot be transposed there")
-    given: dict[str, Any] = {each.name: getattr(product, each.name) for each in fields(product)} | {"wait": False}
-    emit(ir.TensorMemoryGemm(**given, barrier=None if mbar is None else to_barrier(mbar)))
+    """Start `T.gemm` into tensor memory. `mbar` gets one arrival when this and all earlier products have completed.
+
+    With `use_2cta`, one block of a cluster of two starts it for both. A result in a fragment is waited for at once.
+    """
+    product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar, bool(use_2cta))
+    if mbar is not None and not product.c.buffer.tensor_memory:
+        fix = "use `T.alloc_tmem`, or leave `mbar` out"
+        raise error("type", f"a product arrives on `mbar` only if `{product.c.buffer.name}` is in tensor memory", fix)
+    emit(replace(product, wait=not product.c.buffer.tensor_memory))
 
 
 def tcgen05_mma_arrive(mbar: Any, arrive_2cta: bool = False) -> None:
-    """One arrival for each warp that gets here, when the products that it has started have completed."""
-    _refuse_pairs(arrive_2cta)
-    commit = ir.Call(tcgen05.Commit(), (to_barrier(mbar),), loc=here())
+    """One arrival for each warp that gets here, when the products that it has started have completed.
+
+    With `arrive_2cta`, it is made in both blocks of the pair.
+    """
+    commit = ir.Call(tcgen05.Commit(bool(arrive_2cta), bool(arrive_2cta)), (to_barrier(mbar),), loc=here())
     emit(ir.If(ir.eq(ir.THREAD % tcgen05.WARP_LANES, 0), (commit,)))
 
 

@@ -190,11 +190,20 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
     return variable
 
 
-def alloc_barrier(arrive_count: Any) -> Handle:
-    """One barrier in shared memory for each count. A phase ends after that many arrivals."""
+def _barriers(arrive_count: Any, cluster_wide: bool) -> Handle:
     counts = tuple(to_int(each, "an arrival count", least=1) for each in _as_tuple(arrive_count))
     check_limit(max(counts, default=0), _MOST_ARRIVALS, "arrivals at a barrier")
-    return allocate("barrier", len(counts), ir.UINT64, "shared", arrivals=counts)
+    return allocate("barrier", len(counts), ir.UINT64, "shared", arrivals=counts, cluster_wide=cluster_wide)
+
+
+def alloc_barrier(arrive_count: Any) -> Handle:
+    """One barrier in shared memory for each count. A phase ends after that many arrivals."""
+    return _barriers(arrive_count, False)
+
+
+def alloc_cluster_barrier(arrive_count: Any) -> Handle:
+    """`T.alloc_barrier`. Where two blocks share their products, the TMA loads of both complete on the first one's."""
+    return _barriers(arrive_count, True)
 
 
 def _size_bits(shape: tuple[Extent, ...], dtype: ir.DType) -> Extent:

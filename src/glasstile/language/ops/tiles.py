@@ -12,6 +12,7 @@ from glasstile.language.ops import maths
 from glasstile.language.ops.copies import copy, fill, for_each
 from glasstile.language.ops.loops import grid
 from glasstile.language.ops.memory import alloc_var, allocate
+from glasstile.language.ops.sync import to_barrier
 from glasstile.language.tracer.buffers import Element, Handle, Slice, static_region, to_buffer, to_element, to_region
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.narrow import widened
@@ -81,26 +82,37 @@ def product_of(
     transpose_B: bool,
     policy: Any,
     clear_accum: Any,
-    in_tensor_memory: bool = False,
+    mbar: Any = None,
+    paired: bool = False,
 ) -> ir.Gemm:
+    """Return the product, with its wait. `mbar` and `paired` are for a result in tensor memory."""
     a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
-    if in_tensor_memory and not c.buffer.tensor_memory:
-        raise error("type", f"the result `{c.buffer.name}` must be in tensor memory", "use `T.alloc_tmem`")
-    if not in_tensor_memory and c.buffer.scope is not ir.Scope.FRAGMENT:
-        fix = "use `T.alloc_fragment`" + ", or `T.tcgen05_gemm` and a wait on its barrier" * c.buffer.tensor_memory
-        raise error("type", f"the result `{c.buffer.name}` must be a fragment", fix)
+    if paired and not c.buffer.tensor_memory:
+        raise error(
+            "type", f"the result `{c.buffer.name}` of two blocks must be in tensor memory", "use `T.alloc_tmem`"
+        )
+    if not c.buffer.tensor_memory and c.buffer.scope is not ir.Scope.FRAGMENT:
+        raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
     if c.buffer.root in (a.buffer.root, b.buffer.root):
         raise error("race", f"`{c.buffer.name}` is both an operand and the result", "copy it to another fragment")
     _check_types(a.buffer.dtype, b.buffer.dtype, c.buffer.dtype)
     m, k = a.extents[-2:][:: -1 if transpose_A else 1]
     depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
-    if k != depth or (m, n) != c.extents[-2:]:
+    if k != depth or (m, n * 2 if paired else n) != c.extents[-2:]:
         message = f"a {m} x {k} matrix times a {depth} x {n} one does not give `{c.buffer.name}`, {c.extents[-2:]}"
-        raise error("shape", message, "check the shapes, and `transpose_A` and `transpose_B`")
+        halves = "; with `use_2cta`, each block's B is half as wide as the result" * paired
+        raise error("shape", message, f"check the shapes, and `transpose_A` and `transpose_B`{halves}")
     if policy not in list(GemmWarpPolicy):
         raise error("value", f"`policy` is a member of `T.GemmWarpPolicy`, not {policy!r}")
     split, clear = ir.WarpPolicy(GemmWarpPolicy(policy).name), settled("clear", to_condition(clear_accum))
-    return ir.Gemm(a, b, c, bool(transpose_A), bool(transpose_B), split, clear)
+    operands = a, b, c, bool(transpose_A), bool(transpose_B), split, clear
+    if not c.buffer.tensor_memory:
+        return ir.Gemm(*operands)
+    if ir.Scope.FRAGMENT in (a.buffer.scope, b.buffer.scope):
+        raise error("type", "this product reads no fragment", "copy A to a `T.alloc_tmem`, or B to a `T.alloc_shared`")
+    if b.buffer.tensor_memory or (a.buffer.tensor_memory and transpose_A):
+        raise error("type", "only A can be in tensor memory, and it cannot be transposed there")
+    return ir.TensorMemoryGemm(*operands, barrier=None if mbar is None else to_barrier(mbar), paired=paired)
 
 
 def _product(wait: bool) -> Callable[..., None]:
@@ -119,7 +131,9 @@ def _product(wait: bool) -> Callable[..., None]:
     ) -> None:
         """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds. `mbar` is for tensor memory only."""
         wg_wait = wg_wait if isinstance(wg_wait, int) else 0  # TileLang has `annotations` in this place
-        product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+        product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar)
+        if product.c.buffer.tensor_memory and (wg_wait or not wait):
+            raise error("type", "`T.wait_wgmma` waits for no result in tensor memory", "use `T.tcgen05_gemm`")
         emit(replace(product, wait=wait and wg_wait == 0))
         if wait and wg_wait > 0:
             wait_wgmma(wg_wait)

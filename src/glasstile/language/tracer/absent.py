@@ -15,8 +15,6 @@ _TILELANG = {
     r"(ptx_)?tcgen05_\w+|TCGEN05\w+|\w+_tmem|alloc_tcgen05_\w+|\w*block_?scale\w*|\w+SM120|tma_load_2sm|\w+_umma_\w+": (
         "it is for Blackwell only; use `T.gemm`, `T.tcgen05_gemm` or `T.mma_gemm_blockscaled`"
     ),
-    r"clc_\w+": "it is for Blackwell only; loop with `T.Persistent`",
-    r"WS[A-Z]\w*|ws_op|annotate_ws_schedule": "`T.Pipelined` schedules by itself, and `T.ws` by hand",
     r"ptx_\w*mma\w*|ptx_ldmatrix|\w*mfma\w*|\w*wmma\w*|mma_(fill|store)": _PRODUCTS,
     r"wgmma_mma|get_ldmatrix_offset|ds_read_\w+": _PRODUCTS,
     r"tvm_(b?mma_sync|(load|store)_matrix_sync|fill_fragment)|\w+IntrinEmitter\w*|WGMMA\w+": _PRODUCTS,

@@ -19,7 +19,7 @@ from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, Location
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia import tcgen05
-from glasstile.isa.nvidia.sync import MbarrierWait
+from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierWait
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.registers import Held, loop, words_of
@@ -80,7 +80,7 @@ def _move(kind: type[tcgen05.Move], words: int, repeats: int, address: ir.Expr, 
 
 
 def _as_words(slots: ir.Buffer) -> ir.Buffer:
-    return slots if slots.dtype == ir.FLOAT32 else words_of(slots)
+    return slots if slots.dtype in (ir.FLOAT32, ir.INT32) else words_of(slots)
 
 
 def moves(
@@ -120,10 +120,13 @@ def fenced(calls: list[ir.Call], loc: Location) -> ir.Body:
 
 
 class Allocation:
-    """All of a block's tensor memory, which its first warp allocates and frees. `base` is the address."""
+    """All of a block's tensor memory, which its first warp allocates and frees. `base` is the address.
 
-    def __init__(self, used_columns: int, loc: Location, offset_bytes: int | None = None) -> None:
-        self.columns, self.loc = ir.Const(max(1 << (used_columns - 1).bit_length(), tcgen05.LEAST_COLUMNS)), loc
+    `paired` blocks use each other's, so there all threads of both meet after the allocation and before the end.
+    """
+
+    def __init__(self, used_columns: int, paired: bool, loc: Location, offset_bytes: int | None = None) -> None:
+        self.columns, self.paired, self.loc = ir.Const(tcgen05.allocated_columns(used_columns)), paired, loc
         self.cell = ir.Buffer("tensor_memory_at", ir.INT32, (1,), ir.Scope.SHARED, offset_bytes=offset_bytes, loc=loc)
         self.base = ir.Var("tensor_memory", ir.INT32)
 
@@ -131,17 +134,23 @@ class Allocation:
         body = tuple(replace(each, loc=self.loc) for each in calls)
         return ir.If(ir.THREAD < tcgen05.WARP_LANES, body, loc=self.loc)
 
+    def _barrier(self, ids: BarrierIds, group: Group, reason: str) -> ir.Body:
+        if self.paired:
+            return (ir.Call(ClusterBarrier(), loc=self.loc),)
+        return ids.barrier(group, reason, self.loc, self.loc)
+
     def start(self, ids: BarrierIds, group: Group) -> ir.Body:
-        allocate = ir.Call(tcgen05.Allocate(), (ir.Address(self.cell, (ir.ZERO,)), self.columns))
+        allocate = ir.Call(tcgen05.Allocate(self.paired), (ir.Address(self.cell, (ir.ZERO,)), self.columns))
+        relinquish = ir.Call(tcgen05.RelinquishPermit(self.paired))
         return (
-            self._by_first_warp(allocate, ir.Call(tcgen05.RelinquishPermit()), ir.Call(tcgen05.FenceBeforeSync())),
-            *ids.barrier(group, "tensor memory is allocated", self.loc, self.loc),
+            self._by_first_warp(allocate, relinquish, ir.Call(tcgen05.FenceBeforeSync())),
+            *self._barrier(ids, group, "tensor memory is allocated"),
             ir.Let(self.base, ir.Load(self.cell, (ir.ZERO,)), loc=self.loc),
         )
 
     def finish(self, ids: BarrierIds, group: Group) -> ir.Body:
-        free = ir.Call(tcgen05.FenceAfterSync()), ir.Call(tcgen05.Deallocate(), (self.base, self.columns))
-        return *ids.barrier(group, "tensor memory is freed", self.loc, self.loc), self._by_first_warp(*free)
+        free = ir.Call(tcgen05.FenceAfterSync()), ir.Call(tcgen05.Deallocate(self.paired), (self.base, self.columns))
+        return *self._barrier(ids, group, "tensor memory is freed"), self._by_first_warp(*free)
 
 
 class _Emitter:
@@ -156,7 +165,7 @@ class _Emitter:
         offset = commits_offset_bytes(placed)
         done = ir.Buffer("products_done", ir.UINT64, (MOST_COMMITS,), ir.Scope.SHARED, loc=loc)
         self.done = replace(done, arrivals=(1,) * MOST_COMMITS, offset_bytes=offset)
-        self.allocation = Allocation(columns, loc, offset + done.size_bytes)
+        self.allocation = Allocation(columns, False, loc, offset + done.size_bytes)
         self.base = self.allocation.base
         self.commits = ir.Buffer("commits", ir.INT32, (), ir.Scope.LOCAL, loc=loc)  # modulo two turns of the ring
 

@@ -6,16 +6,20 @@ user places the commits and their waits. The allocation, the fences and the barr
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
-from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
+from glasstile.analysis.groups import Group, Place, rewrite_kernel, rewrite_places, walk_places
+from glasstile.analysis.uniformity import Uniformity
 from glasstile.diagnostics import CompileError, Location
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierWait
 from glasstile.layout import Layout, slot, thread
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.operands import Operand
@@ -35,7 +39,7 @@ def _refusal(message: str, *locations: Location, fix: str = "") -> CompileError:
 
 
 class _Tile(NamedTuple):
-    """A buffer's columns. Its matrices lie side by side, in bands of up to 128 rows. Sums are kept as float32."""
+    """A buffer's columns. Its matrices lie side by side, in bands of up to 128 rows. Sums are kept in 32 bits."""
 
     buffer: ir.Buffer
     dtype: ir.DType
@@ -77,9 +81,9 @@ class _Tile(NamedTuple):
 
 def _tiles(kernel: ir.Kernel, buffers: list[ir.Buffer]) -> dict[ir.Buffer, _Tile]:
     products = [each for each in ir.walk(kernel.body) if isinstance(each, ir.TensorMemoryGemm)]
-    sums, tiles, used = {each.c.buffer for each in products}, {}, 0
+    sums, tiles, used = {each.c.buffer: tcgen05.sums_dtype(each.a.buffer.dtype) for each in products}, {}, 0
     for buffer in buffers:
-        tiles[buffer] = _Tile(buffer, ir.FLOAT32 if buffer in sums else buffer.dtype, used)
+        tiles[buffer] = _Tile(buffer, sums.get(buffer, buffer.dtype), used)
         used += tiles[buffer].columns
     if used > tcgen05.COLUMNS:
         error = _refusal(
@@ -92,13 +96,21 @@ def _tiles(kernel: ir.Kernel, buffers: list[ir.Buffer]) -> dict[ir.Buffer, _Tile
     return tiles
 
 
-def _width(gemm: ir.Gemm) -> int:
+def _rows(gemm: ir.TensorMemoryGemm) -> int:
+    """Return the m of each instruction."""
+    return min(gemm.mnk[0], tcgen05.LANES) * gemm.blocks
+
+
+def _width(gemm: ir.TensorMemoryGemm) -> int:
     """Return the n of each instruction."""
     (m, n, k), (a, b) = gemm.mnk, (each.dtype for each in Operand.both(gemm))
     if not has_tensor_core_form(a, b) or a not in tcgen05.FORMATS:
-        fix = "use float16, bfloat16, float32 or fp8, or `T.gemm` into a fragment"
-        raise _refusal(f"`T.tcgen05_gemm` does not multiply {a} by {b}", gemm.loc, fix=fix)
-    step, depth = tcgen05.n_step(m), wgmma.DEPTH_BYTES // a.bytes
+        fix = "use float16, bfloat16, float32, fp8 or 8-bit integers, or `T.gemm` into a fragment"
+        raise _refusal(f"tcgen05 does not multiply {a} by {b}", gemm.loc, fix=fix)
+    if gemm.paired and (m < tcgen05.LANES or n > tcgen05.MOST_N):
+        message = f"each block of a pair has 128 or 256 rows of up to {tcgen05.MOST_N} sums, and this is {m} x {n}"
+        raise _refusal(message, gemm.loc, fix="change the tiles, or leave `use_2cta` out")
+    step, depth = tcgen05.n_step(_rows(gemm), a, gemm.a.buffer.tensor_memory), wgmma.DEPTH_BYTES // a.bytes
     if n % step or k % depth:
         raise _refusal(f"N must be a multiple of {step} and K of {depth}, and they are {n} and {k}", gemm.loc)
     return max(each for each in range(step, tcgen05.MOST_N + 1, step) if n % each == 0)
@@ -109,7 +121,7 @@ def _with_operand_layouts(kernel: ir.Kernel) -> ir.Kernel:
     for gemm, place in walk_places(kernel.body, Place.of(kernel)):
         if not isinstance(gemm, ir.TensorMemoryGemm):
             continue
-        for operand, span in zip(Operand.both(gemm), (min(gemm.mnk[0], tcgen05.LANES), _width(gemm))):
+        for operand, span in zip(Operand.both(gemm), (_rows(gemm) // gemm.blocks, _width(gemm) // gemm.blocks)):
             if not (root := operand.buffer.root).tensor_memory:
                 allowed[root] = [
                     each
@@ -122,26 +134,104 @@ def _with_operand_layouts(kernel: ir.Kernel) -> ir.Kernel:
     return with_layouts(kernel, {root: candidates.best(root, layouts) for root, layouts in allowed.items()})
 
 
+def _read_marks(roots: Iterable[ir.Buffer], last: bool = False) -> ir.Body:
+    return tuple(ir.Call(tcgen05.Reads(last), (ir.Address(each, (ir.ZERO,) * len(each.shape)),)) for each in roots)
+
+
+def _waits_for_all_products(wait: ir.Stmt, statements: list[tuple[ir.Stmt, Place]]) -> bool:
+    """Whether it waits for the only phase of a barrier, which one commit ends that follows all of the products."""
+    if not ir.is_call(wait, MbarrierWait) or ir.as_int(wait.inputs[1]) != 0:
+        return False
+    barrier, products = (
+        wait.inputs[0].buffers,
+        [each for each in statements if isinstance(each[0], ir.TensorMemoryGemm)],
+    )
+    signals = [
+        (at, stmt, place)
+        for at, (stmt, place) in enumerate(statements)
+        if not ir.is_call(stmt, MbarrierWait) and any(each.buffers & barrier for each in ir.expressions(stmt))
+    ]
+    if len(signals) != 1 or any(each.arrivals != (1,) for each in barrier):
+        return False
+    ((at, commit, place),) = signals
+    return (
+        (ir.is_call(commit, tcgen05.Commit) or isinstance(commit, ir.TensorMemoryGemm))
+        and not any(isinstance(each, ir.For | ir.While) for each in place.parents)
+        and not any(isinstance(stmt, ir.TensorMemoryGemm) for stmt, _ in statements[at + 1 :])
+        and all(each.group == place.group for _, each in products)
+    )
+
+
+def _with_operands_freed(kernel: ir.Kernel) -> ir.Kernel:
+    """Once the whole block has waited for its last product, later tiles may take the operands' shared memory."""
+    statements = list(walk_places(kernel.body, Place.of(kernel)))
+    wait = next((each for each in kernel.body if _waits_for_all_products(each, statements)), None)
+    if wait is None:
+        return kernel
+    operands: dict[ir.Buffer, None] = {}
+    others: set[ir.Buffer] = set()  # an address or a TMA store may outlive the products
+    for stmt, _ in statements:
+        if isinstance(stmt, ir.TensorMemoryGemm):
+            operands |= {each.buffer.root: None for each in (stmt.a, stmt.b) if not each.buffer.tensor_memory}
+        elif isinstance(stmt, ir.Copy):
+            others.add(stmt.src.buffer.root)
+        else:
+            others.update(each.root for expr in ir.expressions(stmt) for each in ir.addressed_buffers(expr))
+    marks = tuple(replace(each, loc=wait.loc) for each in _read_marks((x for x in operands if x not in others), True))
+    return replace(kernel, body=ir.rewrite(kernel.body, lambda stmt: (stmt, *marks) if stmt is wait else stmt))
+
+
+def _only_copies(branch: ir.If) -> bool:
+    """Whether it uses tensor memory, and nothing in it needs other warps."""
+    return any(each.tensor_memory for each in ir.buffers_in((branch,))) and not any(
+        isinstance(each, ir.Role | ir.Gemm | ir.Barrier | ir.Break | ir.Continue)
+        or (isinstance(each, ir.Call) and each.instruction.synchronizes)
+        for each in ir.walk((branch,))
+    )
+
+
 class _Lowering:
     def __init__(self, kernel: ir.Kernel, buffers: list[ir.Buffer], chip: Chip) -> None:
         self.tiles, self.ids = _tiles(kernel, buffers), BarrierIds(kernel, chip)
-        self.allocation = Allocation(sum(each.columns for each in self.tiles.values()), buffers[0].loc)
+        self.allocation = Allocation(sum(each.columns for each in self.tiles.values()), kernel.paired, buffers[0].loc)
+        self.chip, self.uniformity = chip, Uniformity(kernel.body)
+        self.waits: dict[Group, tuple[ir.Buffer, ir.Buffer]] = {}  # the mbarrier and the phase of a group's `T.gemm`s
 
     def _barrier(self, place: Place, loc: Location) -> ir.Body:
         return self.ids.barrier(place.group, "the threads share tensor memory", loc, loc)
+
+    def _is_per_warp(self, place: Place) -> bool:
+        """Whether a branch may part the warps of one warpgroup. Each has its own lanes, so they need not meet in it."""
+        within = itertools.takewhile(lambda each: not isinstance(each, ir.Role), reversed(place.parents))
+        branches = (each for each in within if isinstance(each, ir.If) and _only_copies(each))
+        return place.group.count == WARPGROUP and any(self.uniformity.varies(each.condition) for each in branches)
+
+    def _completion(self, place: Place, loc: Location) -> tuple[ir.Stmt, ir.Body]:
+        """Return the commit for a product that waits for itself, and the wait."""
+        if place.group not in self.waits:
+            done = ir.Buffer("product_done", ir.UINT64, (1,), ir.Scope.SHARED, arrivals=(1,), loc=loc)
+            self.waits[place.group] = done, ir.Buffer("product_phase", ir.INT32, (), ir.Scope.LOCAL, loc=loc)
+        done, phase = self.waits[place.group]
+        barrier = ir.Address(done, (ir.ZERO,))
+        wait = ir.Call(MbarrierWait(), (barrier, ir.Load(phase))), ir.Store(phase, (), ir.Load(phase) ^ 1)
+        return ir.Call(tcgen05.Commit(), (barrier,)), wait
 
     def product(self, gemm: ir.TensorMemoryGemm, place: Place) -> ir.Body:
         (a, b), n, loc, base = Operand.both(gemm), _width(gemm), gemm.loc, self.allocation.base
         sums, held, k = self.tiles[gemm.c.buffer], self.tiles.get(a.buffer), wgmma.DEPTH_BYTES // a.dtype.bytes
         if place.group.first % tcgen05.WARP_LANES or place.group.count % tcgen05.WARP_LANES:
             raise _refusal("the threads that start a product must be whole warps", loc)
+        if not self.chip.has(tcgen05.feature_for(a.dtype)):
+            fix = "use `T.gemm` into a `T.alloc_fragment`"
+            raise CompileError("unsupported", f"{self.chip} has no tcgen05 product of {a.dtype}", loc, fix=fix)
         sums.check(gemm.c, 8, place, loc)
         if held is not None:
             held.check(gemm.a, k, place, loc)
             if held.dtype != a.dtype:
                 raise _refusal(f"`{a.buffer.name}` holds sums too, so it must be float32", loc)
-        instruction, steps = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None), gemm.mnk[2] // k
-        shape = ir.Const(tcgen05.Product(sums.m, n, a.dtype, b.dtype, not a.k_major, not b.k_major).bits, ir.UINT32)
+        instruction, steps = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None, gemm.paired), gemm.mnk[2] // k
+        product = tcgen05.Product(_rows(gemm), n, a.dtype, b.dtype, not a.k_major, not b.k_major)
+        shape = ir.Const(product.bits, ir.UINT32)
 
         def products(step: ir.Expr) -> ir.Body:
             facts = place.facts.ranging((step, steps)) if isinstance(step, ir.Var) else place.facts
@@ -157,11 +247,15 @@ class _Lowering:
                     calls.append(ir.Call(instruction, (result, left, right, shape, keep)))
             return tuple(calls)
 
-        commit = () if gemm.barrier is None else (ir.Call(tcgen05.Commit(), (gemm.barrier,)),)
-        issued = ir.Call(tcgen05.FenceAfterSync()), *loop("k", steps, products, ir.LoopKind.UNROLLED), *commit
-        read = (each.buffer for each in (a, b) if each.buffer not in self.tiles)
-        marks = (ir.Call(tcgen05.Reads(), (ir.Address(each, (ir.ZERO,) * len(each.shape)),)) for each in read)
-        return *self._barrier(place, loc), *marks, ir.If(ir.eq(ir.THREAD, place.group.first), issued)
+        commits, wait = list[ir.Stmt](), ir.Body()
+        if gemm.barrier is not None:
+            commits.append(ir.Call(tcgen05.Commit(gemm.paired, gemm.paired), (gemm.barrier,)))
+        if gemm.wait:
+            commit, wait = self._completion(place, loc)
+            commits.append(commit)
+        issued = ir.Call(tcgen05.FenceAfterSync()), *loop("k", steps, products, ir.LoopKind.UNROLLED), *commits
+        marks = _read_marks(each.buffer for each in (a, b) if each.buffer not in self.tiles)
+        return *self._barrier(place, loc), *marks, ir.If(ir.eq(ir.THREAD, place.group.first), issued), *wait
 
     def copy(self, copy: ir.Copy, place: Place) -> ir.Body:
         """It goes through registers. With 128 rows each thread gets one, and several warpgroups split the columns."""
@@ -196,13 +290,17 @@ class _Lowering:
             return ir.Store(target, where, ir.cast(value, target.dtype))
 
         elements = parallel((rows, width), element, loc, layout)
-        body = *self._barrier(place, loc), *fenced(calls, loc), *self._barrier(place, loc)
+        before, after = (() if self._is_per_warp(place) else self._barrier(place, loc) for _ in range(2))
+        body = *before, *fenced(calls, loc), *after
         return (*body, elements) if loads else (elements, *body)
 
     def statement(self, stmt: ir.Stmt, place: Place) -> ir.Body | None:
         if isinstance(stmt, ir.Return):
             fix = "put the rest of the kernel under an `if`"
             raise _refusal("a block that returns early would not free its tensor memory", stmt.loc, fix=fix)
+        if isinstance(stmt, ir.If) and self._is_per_warp(place.inside(stmt)) and not self._is_per_warp(place):
+            arms = [rewrite_places(arm, place.inside(stmt, n), self.statement) for n, arm in enumerate(ir.bodies(stmt))]
+            return *self._barrier(place, stmt.loc), ir.with_bodies(stmt, arms), *self._barrier(place, stmt.loc)
         used = [
             each
             for each in ir.buffers_in((ir.with_bodies(stmt, [()] * len(ir.bodies(stmt))),))
@@ -218,7 +316,7 @@ class _Lowering:
         elif is_plain and isinstance(stmt, ir.Copy) and not stmt.adds:
             body = self.copy(stmt, place)
         else:
-            message = f"`{used[0].name}` is in tensor memory, which only `T.tcgen05_gemm` and `T.copy` can use"
+            message = f"`{used[0].name}` is in tensor memory, which only products and `T.copy` can use"
             raise _refusal(message, stmt.loc, fix="copy it to a fragment first")
         return ir.rewrite(body, lambda each: replace(each, loc=stmt.loc))
 
@@ -232,11 +330,16 @@ def lower_tensor_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         fix = "use `T.gemm` into a `T.alloc_fragment`, which runs on every chip, or compile for sm_100a"
         loc = buffers[0].loc if buffers else commits[0].loc
         raise CompileError("unsupported", f"{context.chip} has no tensor memory", loc, fix=fix)
+    if kernel.paired and not context.chip.has("tcgen05_pairs"):
+        message = f"products by pairs of blocks failed their self-test on this {context.chip}"
+        raise CompileError("unsupported", message, kernel.body[-1].loc, fix="leave `use_2cta` out")
     if not buffers:
         return kernel
-    kernel = _with_operand_layouts(kernel)
+    kernel = _with_operands_freed(_with_operand_layouts(kernel))
     lowering = _Lowering(kernel, buffers, context.chip)
     promises, body = split_promises(rewrite_kernel(kernel, lowering.statement).body)
     everyone, allocation = Place.of(kernel).group, lowering.allocation
     start, finish = allocation.start(lowering.ids, everyone), allocation.finish(lowering.ids, everyone)
-    return replace(kernel, body=(*promises, *start, *body, *finish))
+    phases = (ir.Store(phase, (), ir.ZERO, loc=phase.loc) for _, phase in lowering.waits.values())
+    body = body[:-1] if kernel.paired and ir.is_call(body[-1], ClusterBarrier) else body  # `finish` starts with one
+    return replace(kernel, body=(*promises, *phases, *start, *body, *finish))

@@ -41,7 +41,9 @@ def _atom(m: int, n: int, warpgroups: int, a: ir.DType, b: ir.DType) -> Atom:
     rows, sums, operand = tcgen05.row_digits(m, warpgroups), wgmma.accumulator_layout(n), wgmma.operand_layout(a)
     left, result = Layout((m, operand.shape[1]), [rows, operand.dims[1]]), Layout((m, n), [rows, sums.dims[1]])
     instruction = tcgen05.Mma(tcgen05.FORMATS[a][0])
-    return Atom("tcgen05", Piece(a, left, ()), Piece(b, left, ()), Piece(ir.FLOAT32, result, ()), instruction)
+    return Atom(
+        "tcgen05", Piece(a, left, ()), Piece(b, left, ()), Piece(tcgen05.sums_dtype(a), result, ()), instruction
+    )
 
 
 def columns_for(tiling: Tiling, row_words: int) -> int:
@@ -60,7 +62,7 @@ def _tilings(gemm: ir.Gemm, group: Group) -> Iterator[Tiling]:
     for rows, warpgroups in _SHAPES:
         units, rest = divmod(group.count, warpgroups * WARPGROUP)
         for down in (each for each in range(1, units + 1) if not rest and units % each == 0):
-            step, across = tcgen05.n_step(rows), units // down
+            step, across = tcgen05.n_step(rows, a), units // down
             widths = [each for each in range(step, tcgen05.MOST_N + 1, step) if n % (each * across) == 0]
             if widths and m % (rows * down) == 0:
                 yield Tiling(_atom(rows, max(widths), warpgroups, a, b), gemm.mnk, (down, across), group)
@@ -68,7 +70,7 @@ def _tilings(gemm: ir.Gemm, group: Group) -> Iterator[Tiling]:
 
 def _tiling(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> Tiling:
     (m, n, k), (a, b) = gemm.mnk, Operand.both(gemm)
-    if not has_tensor_core_form(a.dtype, b.dtype) or a.dtype not in tcgen05.FORMATS:
+    if not has_tensor_core_form(a.dtype, b.dtype) or not chip.has(tcgen05.feature_for(a.dtype)):
         raise _Unfit(f"this one multiplies {a.dtype} by {b.dtype}", gemm.loc)
     if any(isinstance(each, ir.For | ir.While) and leaves_loop(each.body) for each in place.parents):
         raise _Unfit("an iteration of this one's loop may end early; shorten the loop's extent instead", gemm.loc)
@@ -105,7 +107,7 @@ def _most_columns(kernel: ir.Kernel, tilings: dict[ir.Gemm, Tiling]) -> int:
     for gemm, tiling in tilings.items():
         c = gemm.c.buffer
         seen[c, tiling.result] += 1
-        is_direct = is_whole_fragment(gemm.c) and c.dtype == ir.FLOAT32
+        is_direct = is_whole_fragment(gemm.c) and c.dtype == tiling.atom.c.dtype
         is_new = not is_direct or seen[c, tiling.result] <= max(versions[c], 1)
         held = gemm.a.buffer.scope is ir.Scope.FRAGMENT
         total += columns_for(tiling, tiling.share[1]) * is_new + columns_for(tiling, operand_words(gemm)) * held

@@ -8,7 +8,7 @@ from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.groups import Place, rewrite_kernel
 from glasstile.analysis.uniformity import is_static
-from glasstile.diagnostics import remark
+from glasstile.diagnostics import CompileError, remark
 from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.layouts.coalesce import coalesced
@@ -34,6 +34,9 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 obstacle = why_not_tma(stmt, place.facts, context)
                 if obstacle is None:
                     return None
+                if stmt.paired:
+                    fix = "complete it on a `T.alloc_barrier`, and then arrive on the first block's barrier"
+                    raise CompileError("unsupported", f"TMA cannot load this for a pair: {obstacle}", stmt.loc, fix=fix)
                 remark("tma", "no-tma-copy", f"the threads make this copy themselves: {obstacle}", stmt.loc, slow=True)
                 # Whoever signals the barrier must know that the whole tile has landed.
                 after = (ir.Call(FenceProxyAsync(), loc=stmt.loc), *ids.barrier(place.group, "the copy ends", stmt.loc))

@@ -94,15 +94,17 @@ class _Lowering:
     def loads(self, copies: ir.Body, arrival: ir.Stmt | None, place: Place) -> ir.Body:
         """Lower adjacent TMA loads. They announce their bytes together, with the arrival that follows them if any."""
         expected: dict[ir.Expr, int] = {}
+        of_pair: dict[ir.Expr, int] = {}  # the first block announces those of both
         issued: list[ir.Stmt] = []
         chip = self.context.chip
         within_block = chip.has("setmaxnreg") and chip.capability >= _EMULATES_CLUSTER_LOADS
         for copy in copies:
             assert isinstance(copy, ir.Copy) and copy.barrier is not None
-            expected[copy.barrier] = expected.get(copy.barrier, 0) + copy_bytes(copy)
+            sizes, blocks = (of_pair, self.kernel.cluster) if copy.paired else (expected, 1)
+            sizes[copy.barrier] = sizes.get(copy.barrier, 0) + copy_bytes(copy) * blocks
             issued += lower_tma(copy, place.facts, self.maps, self.kernel.cluster, within_block)
         merged = None if arrival is None else _arrival(arrival)
-        announced = [
+        announced: list[ir.Stmt] = [
             ir.Call(
                 MbarrierArriveExpect() if barrier is merged else MbarrierExpect(),
                 (barrier, ir.Const(size)),
@@ -110,6 +112,10 @@ class _Lowering:
             )
             for barrier, size in expected.items()
         ]
+        if of_pair:
+            loc, is_first = copies[0].loc, ir.eq(ir.BLOCK[0] % self.kernel.cluster, 0)
+            both = (ir.Call(MbarrierExpect(), (barrier, ir.Const(size)), loc=loc) for barrier, size in of_pair.items())
+            announced.append(ir.If(is_first, tuple(both), loc=loc))
         unmerged = [] if arrival is None or merged in expected else [arrival]
         return in_registers(self.by_first_thread((*announced, *issued, *unmerged), place), self.registers, place.facts)
 

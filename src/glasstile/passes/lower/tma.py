@@ -284,7 +284,7 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1, w
             call = ir.Call(TmaStore(len(dimensions), copy.adds), (tensor_map, address, *coordinates), loc=copy.loc)
         else:
             assert copy.barrier is not None
-            load = TmaLoad(len(dimensions), (1 << CLUSTER) - 1 if multicast else 0, within_block)
+            load = TmaLoad(len(dimensions), (1 << CLUSTER) - 1 if multicast else 0, within_block, copy.paired)
             call = ir.Call(load, (address, tensor_map, copy.barrier, *coordinates), loc=copy.loc)
         calls.append(call)
     return _by_lowest(calls, TmaLoad(len(dimensions), copy.mask), cluster) if copy.mask else tuple(calls)

@@ -12,6 +12,7 @@ from glasstile.analysis.groups import Group
 from glasstile.analysis.products import COMMITS_BYTES, commits_offset_bytes, is_in_tensor_memory
 from glasstile.diagnostics import CompileError
 from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
+from glasstile.isa.nvidia.tcgen05 import Reads
 from glasstile.layout import Swizzled
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
 
@@ -73,6 +74,8 @@ class _Liveness:
                 life.roles.update(() if producing else (role,))
                 if _escapes(stmt, root) and not producing:
                     life.cover(position, math.inf)
+                if isinstance(stmt, ir.Call) and stmt.instruction == Reads(last=True):
+                    life.end = position
             if isinstance(stmt, ir.Gemm) and not stmt.wait:
                 self.in_flight.update(roots)
             elif isinstance(stmt, ir.WaitGemm):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.diagnostics import CompileError
 from glasstile.isa.nvidia.dependent_launch import LaunchControl
+from glasstile.isa.nvidia.launch_control import QueryCancel, TryCancel
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass, program_pass
 
 
@@ -55,6 +56,14 @@ def _promises(tensor: ir.Buffer) -> list[ir.Expr]:
     return promises
 
 
+def _check_launch_control(kernel: ir.Kernel, context: Context) -> None:
+    """It is not for `bind_chip` to refuse, since "sim" runs these instructions whatever its chip."""
+    for stmt in ir.walk(kernel.body):
+        if ir.is_call(stmt, TryCancel, QueryCancel) and not context.chip.has(TryCancel.needs):
+            fix = "loop with `T.Persistent`, or compile for sm_100a or sm_120a"
+            raise CompileError("unsupported", f"{context.chip} has no cluster launch control", stmt.loc, fix=fix)
+
+
 @program_pass(needs={"bind_chip"})
 def specialize(program: ir.Program, context: Context) -> ir.Program:
     """State what the launch has checked: no size is negative, and which tensors are aligned or may overlap."""
@@ -71,6 +80,7 @@ def specialize(program: ir.Program, context: Context) -> ir.Program:
         buffers[tensor] = replace(tensor, aligned=aligned, strides=strides, may_overlap=context.overlapping)
 
     def specialized(kernel: ir.Kernel) -> ir.Kernel:
+        _check_launch_control(kernel, context)
         assumed = (ir.Assume(each, loc=kernel.loc) for each in dict.fromkeys(promises) if each is not ir.TRUE)
         return replace_kernel_buffers(replace(kernel, body=(*assumed, *kernel.body)), buffers)
 

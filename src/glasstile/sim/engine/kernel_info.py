@@ -9,6 +9,7 @@ from typing import NamedTuple
 from glasstile import ir
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.machine import Immediate
+from glasstile.isa.nvidia.launch_control import TryCancel
 from glasstile.isa.nvidia.sync import MbarrierWait
 from glasstile.isa.nvidia.wgmma import Wgmma
 from glasstile.sim.checks.integers import IntegerChecks, integer_checks
@@ -77,6 +78,7 @@ class KernelInfo:
         runs_apart = bool(self.unordered_loops) or any(map(_runs_apart, statements))
         self._in_step = kernel.implicit_barriers and not kernel.per_thread and not runs_apart
         self.may_wait_for_blocks = kernel.cooperative or any(isinstance(stmt, ir.While) for stmt in statements)
+        self.cancels_clusters = any(isinstance(call.instruction, TryCancel) for call in self._calls)
         self._fenced = any(call.instruction.memory_fence for call in self._calls)
 
     def _roots_behind(self, expr: ir.Expr) -> set[ir.Buffer]:

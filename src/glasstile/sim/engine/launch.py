@@ -97,7 +97,8 @@ class Launch:
         self.random = None if settings.seed is None else np.random.default_rng(settings.seed)
         self.host_memory: HostMemory | None = None  # set where pointers into it may be followed
         self.earlier: Sequence[Launch] = ()  # of this call
-        self.changes = 0
+        self.changes = self._started = 0
+        self._queue: Any = ()  # the numbers of the clusters to run
         self.mailboxes: dict[tuple[RaceChecker | None, int], dict[int, Array]] = {}
         self.origins: list[AnyOrigin] = []
         self._taints: dict[tuple[Location, str], int] = {}
@@ -220,14 +221,20 @@ class Launch:
             barrier = next(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.GridBarrier))
             raise self._not_resident(barrier.loc, kernel.loc, labels=["waits for every block", "launches them"])
 
+    def cancel_cluster(self) -> int | None:
+        """Take a cluster that has not started out of the launch. The first wave of them counts as started."""
+        first_wave = max(int(self.info.settings.sm_count) // self.info.kernel.cluster, 1)
+        position = max(self._started, first_wave)
+        return self._queue.pop(position) if position < len(self._queue) else None
+
     def run(self, clusters: Sequence[int], on_end: Callable[[], object]) -> None:
         self._check_cooperative()
-        started = 0
+        self._queue, self._started = list(clusters) if self.info.cancels_clusters else clusters, 0
         resident: list[Cluster] = []
         while True:
-            if starts := started < len(clusters) and len(resident) < self._most_resident:
-                resident.append(Cluster(self, clusters[started]))
-                started += 1
+            if starts := self._started < len(self._queue) and len(resident) < self._most_resident:
+                resident.append(Cluster(self, self._queue[self._started]))
+                self._started += 1
             elif not resident:
                 return
             ran = [cluster.run() for cluster in resident if not cluster.all_in(cluster.at_grid)]
@@ -237,7 +244,7 @@ class Launch:
                 cluster.dismantle()
                 on_end()
             if not starts and resident and not any(ran):
-                self._unblock(resident, all_started=started == len(clusters))
+                self._unblock(resident, all_started=self._started == len(self._queue))
 
     def _unblock(self, resident: list[Cluster], all_started: bool) -> None:
         if all(each.all_in(each.at_grid) for each in resident) and not self._some_missed_the_grid_barrier:

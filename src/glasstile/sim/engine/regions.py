@@ -12,6 +12,7 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa.machine import Array
 from glasstile.sim.engine import memory, taints, watch
+from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.strand import Strand, Value
@@ -105,6 +106,12 @@ class Box:
         self, strand: Strand, place: BoundBuffer, geometry: Geometry, shape: tuple[int, ...], may_race: bool = True
     ) -> None:
         self._strand, self.place, self.geometry, self.shape, self._may_race = strand, place, geometry, shape, may_race
+
+    def in_block(self, block: Block) -> Box:
+        """Return the same elements of another block's shared memory, or this box in its own block."""
+        if block is self._strand.block:
+            return self
+        return Box(self._strand, block.place(self.place.buffer), self.geometry, self.shape, self._may_race)
 
     def _arrays(self) -> tuple[Array, Any, Any]:
         """Return the data, the marks, and the index of the inner part into both."""

@@ -252,6 +252,7 @@ def each_thread(strand: Strand, values: list[Any]) -> list[tuple[int, list[int]]
 @compiles(copies.TmaLoad)
 def _tma_load(builder: Builder, stmt: ir.Call) -> None:
     assert isinstance(stmt.instruction, copies.TmaLoad)
+    paired = stmt.instruction.paired
     multicast, root = stmt.instruction.multicast, builder.info.shared_root(stmt.inputs[0])
     operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
     operands[2] = barrier_address(builder, stmt.inputs[2])
@@ -279,7 +280,9 @@ def _tma_load(builder: Builder, stmt: ir.Call) -> None:
         for bits, (address, number, at, *coordinates) in each_thread(strand, [each(strand) for each in operands]):
             box, tile = _boxes(strand, number, coordinates, block.shared_place(root), address)
             targets = [block.cluster.peer(strand, rank) for rank in ranks] or [block]
-            barriers = [Mbarriers.of(target).at(strand, at, bits) for target in targets]
+            barriers = [
+                Mbarriers.of(each).at(strand, at, bits) for each in (block.cluster.blocks[:1] if paired else targets)
+            ]
             agents = [Agent(barrier.channel, bits, engine=reports.TMA_LOAD, proxy=proxy) for barrier in barriers]
             values, taint = box.read(agents[targets.index(block) if block in targets else 0])
             for target, barrier, agent in zip(targets, barriers, agents):

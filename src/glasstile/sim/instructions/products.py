@@ -203,14 +203,32 @@ def multiplied(strand: Strand, a: tuple[Array, Any], b: tuple[Array, Any]) -> tu
     return product, None if taint is None else np.broadcast_to(taint, product.shape), sources
 
 
+def joined(parts: list[tuple[Array, Any]], axis: int) -> tuple[Array, Any]:
+    """Return matrices and their taints side by side."""
+    if len(parts) == 1:
+        return parts[0]
+    values = np.concatenate([each for each, _ in parts], axis)
+    if all(taint is None for _, taint in parts):
+        return values, None
+    return values, np.concatenate([np.zeros(x.shape, np.uint8) if taint is None else taint for x, taint in parts], axis)
+
+
 @compiles(ir.Gemm)
 def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
     with once_per_group(builder):
         builder.emit(product_step(builder, stmt))
 
 
-def product_step(builder: Builder, stmt: ir.Gemm, issuer: Callable[[Strand], Agent] | None = None) -> Step:
-    """Return what computes a product. One with an `issuer` stays in flight as that agent's, and joins no queue."""
+def product_step(
+    builder: Builder,
+    stmt: ir.Gemm,
+    issuer: Callable[[Strand], Agent] | None = None,
+    blocks_of: Callable[[Strand], list[Block]] = lambda strand: [strand.block],
+) -> Step:
+    """Return what computes a product. One with an `issuer` stays in flight as that agent's, and joins no queue.
+
+    It is computed in each of the blocks that `blocks_of` gives, with their operands B side by side.
+    """
     regions, clear = (
         [box(builder, each) for each in (stmt.a, stmt.b, stmt.c)],
         builder.clean(stmt.clear, "decides a branch"),
@@ -242,13 +260,7 @@ def product_step(builder: Builder, stmt: ir.Gemm, issuer: Callable[[Strand], Age
             watch.check_tile(strand, "the gemm", result, sources, taint)
         c.write(agent, result, taint)
 
-    def gemm(strand: Strand) -> None:
-        products, group = Products.of(strand.block), strand.group
-        a, b, c = (region(strand) for region in regions)
-        if stmt.wait:
-            products.wait(group, 0)
-        agent = issuer(strand) if issuer else strand.group_agent() if stmt.wait else products.queue(group).agent
-        left, right = matrix(a, agent, stmt.transpose_a), matrix(b, agent, stmt.transpose_b)
+    def accumulate(strand: Strand, c: Box, agent: Agent, left: tuple[Array, Any], right: tuple[Array, Any]) -> None:
         if scalings:
             left, right = scalings[0](strand, agent, left), transposed(scalings[1](strand, agent, transposed(right)))
         total, taint, sources = multiplied(strand, left, right)
@@ -264,6 +276,17 @@ def product_step(builder: Builder, stmt: ir.Gemm, issuer: Callable[[Strand], Age
             finish(strand, c, accumulator, accumulates, total, taint, sources)
         if jitter:
             c.write(None, jitter.product(c.read(None)[0].reshape(total.shape), left[0], right[0], old), None)
+
+    def gemm(strand: Strand) -> None:
+        products, group = Products.of(strand.block), strand.group
+        a, b, c = (region(strand) for region in regions)
+        if stmt.wait:
+            products.wait(group, 0)
+        agent = issuer(strand) if issuer else strand.group_agent() if stmt.wait else products.queue(group).agent
+        blocks = blocks_of(strand)
+        right = joined([matrix(b.in_block(each), agent, stmt.transpose_b) for each in blocks], 1)
+        for block in blocks:
+            accumulate(strand, c.in_block(block), agent, matrix(a.in_block(block), agent, stmt.transpose_a), right)
         if not stmt.wait and not issuer:
             for operand in (a, b, c):
                 if operands_of(operand.place) is not None:

@@ -20,10 +20,10 @@ from glasstile.sim.engine import memory, watch
 from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
-from glasstile.sim.engine.strand import Strand
+from glasstile.sim.engine.strand import Strand, Stuck, Wait
 from glasstile.sim.instructions.copies import each_thread
 from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
-from glasstile.sim.instructions.products import WORD_BYTES, multiplied, product_step
+from glasstile.sim.instructions.products import WORD_BYTES, joined, multiplied, product_step
 from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.instructions.warpgroups import from_shared
 from glasstile.sim.state import threadsets
@@ -77,6 +77,26 @@ class TensorMemory(Unit):
         self._accesses: dict[tuple[int, _Span, bool], _Access] = {}
         self._fenced: dict[int, Array] = {}  # what these threads knew at their last `FenceAfterSync`
         self.may_allocate = True
+        self.paired: bool | None = None  # as its instructions so far were
+        self._waiting: list[Strand] = []  # for the other block of the pair
+
+    def check_group(self, strand: Strand, paired: bool) -> None:
+        if self.paired not in (None, paired):
+            message = f"this is `{tcgen05.cta_group(paired)}`, and the block has used `{tcgen05.cta_group(not paired)}`"
+            raise strand.fault("tensor_memory", message, fix="give all tcgen05 instructions of a kernel the same group")
+        self.paired = paired
+
+    def meet_peer(self, strand: Strand, instruction: ir.Instruction) -> None:
+        """Let the first warp of a pair wait until the other block's has come to the same instruction."""
+        blocks = self._block.cluster.blocks
+        theirs = TensorMemory.of(blocks[blocks.index(self._block) ^ 1])._waiting
+        if theirs and theirs[0].waiting and ir.is_call(theirs[0].waiting.site.stmt, type(instruction)):
+            theirs.pop(0).waiting = None
+            return
+        reason = f"the other block of the pair never comes to `{instruction.name}`"
+        stuck = Stuck("deadlock", reason, "let one warp of each of the two blocks execute it")
+        strand.waiting = Wait(strand.site, lambda: stuck)
+        self._waiting.append(strand)
 
     def allocate(self, strand: Strand, warp: int, columns: int) -> int:
         """Return the highest columns that are free, so that a kernel that takes its address for 0 is found out."""
@@ -119,7 +139,7 @@ class TensorMemory(Unit):
     def fence_after(self, bits: int) -> None:
         self._fenced[bits] = self._clocks.view(bits).times
 
-    def _missing(self, old: _Access, new: _Access) -> str | None:
+    def _missing(self, strand: Strand, old: _Access, new: _Access) -> str | None:
         """Return what must be added to order two accesses."""
         if old.bits == new.bits and old.pipeline is not None and old.pipeline == new.pipeline:
             return None
@@ -130,7 +150,8 @@ class TensorMemory(Unit):
         if old.time is None:
             return "follow the earlier access with `tcgen05.fence::before_thread_sync` and a barrier"
         columns = threadsets.members(old.bits) if old.channel is None else old.channel
-        if any(not new.bits & ~bits and np.min(times[columns]) >= old.time for bits, times in self._fenced.items()):
+        fenced = TensorMemory.of(strand.block)._fenced
+        if any(not new.bits & ~bits and np.min(times[columns]) >= old.time for bits, times in fenced.items()):
             return None
         if np.min(self._clocks.view(new.bits).times[columns]) >= old.time:
             return "put `tcgen05.fence::after_thread_sync` between the wait and the later access"
@@ -141,8 +162,10 @@ class TensorMemory(Unit):
             message = f"columns {new.span.low} to {new.span.high - 1} of tensor memory are not allocated"
             raise strand.fault("out_of_bounds", message, fix="add the address that `tcgen05.alloc` gave")
         for old in self._accesses.values() if self._block.settings.check else ():
-            if (old.writes or new.writes) and old.span.meets(new.span) and (fix := self._missing(old, new)):
-                who = threadsets.describe(old.bits >> self._block.first_thread)
+            if (old.writes or new.writes) and old.span.meets(new.span) and (fix := self._missing(strand, old, new)):
+                owner = next(each for each in self._block.cluster.blocks if each.bits & old.bits)
+                who = threadsets.describe(old.bits >> owner.first_thread)
+                who += f" of block {owner.index}" * (owner is not strand.block)
                 other = "its product has completed" if old.channel is not None else "another access is ordered"
                 raise KernelFault(
                     "race",
@@ -154,6 +177,18 @@ class TensorMemory(Unit):
                     fix=fix,
                 )
         self._accesses[new.bits, new.span, new.writes] = new
+
+
+def issuing_blocks(strand: Strand, paired: bool) -> list[Block]:
+    """Return the blocks that one instruction acts on: the strand's own, or both of its pair."""
+    block, blocks = strand.block, strand.block.cluster.blocks
+    TensorMemory.of(block).check_group(strand, paired)
+    if paired and len(blocks) != tcgen05.PAIR:
+        raise strand.fault("tensor_memory", f"`cta_group::2` needs a cluster of 2 blocks, and this has {len(blocks)}")
+    if paired and any(each.has_ended for each in blocks):
+        message = "the other block of the pair has exited"
+        raise strand.fault("deadlock", message, fix="let the two blocks meet at a cluster barrier before they end")
+    return blocks if paired else [block]
 
 
 def _read(strand: Strand, place: BoundBuffer, words: Array) -> tuple[Array, Array | None]:
@@ -186,8 +221,12 @@ def _bookkeeping(builder: Builder, stmt: ir.Call) -> None:
     instruction, root = stmt.instruction, builder.info.shared_root(*stmt.inputs)
     operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
 
-    def step(strand: Strand) -> None:
+    paired = isinstance(instruction, tcgen05.Management) and instruction.paired
+
+    def step(strand: Strand) -> bool:
         unit = TensorMemory.of(strand.block)
+        if isinstance(instruction, tcgen05.Management):
+            issuing_blocks(strand, paired)
         for warp, numbers in _warps(strand, *(each(strand) for each in operands)):
             if isinstance(instruction, tcgen05.Allocate):
                 first = np.uint32(unit.allocate(strand, warp, numbers[1]))
@@ -201,6 +240,9 @@ def _bookkeeping(builder: Builder, stmt: ir.Call) -> None:
                 unit.may_allocate = False
             else:
                 unit.wait_for_stores(warp)
+        if paired and not isinstance(instruction, tcgen05.RelinquishPermit):
+            unit.meet_peer(strand, instruction)
+        return paired
 
     builder.gather_teams(_WARP)
     builder.emit(step)
@@ -274,32 +316,37 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
     a_root, b_root = (builder.info.shared_root(each) for each in stmt.inputs[1:3])
 
     def multiply(strand: Strand, thread: int, d: int, a: int, b: int, bits: int, keep: int) -> None:
-        unit, channel = TensorMemory.of(strand.block), _channel(strand, thread)
-        shape, shared = tcgen05.Product.decode(instruction.kind, bits), (a, b)[instruction.a_in_tensor_memory :]
+        blocks, channel = issuing_blocks(strand, instruction.paired), _channel(strand, thread)
+        shape = tcgen05.Product.decode(instruction.kind, bits, instruction.paired)
+        shared = (a, b)[instruction.a_in_tensor_memory :]
         if shape is None or any(each & _UNUSED_DESCRIPTOR_BITS != tcgen05.DESCRIPTOR_VERSION for each in shared):
             raise strand.fault("tensor_memory", f"a descriptor of this `{instruction}` is not valid")
         agent, now = Agent(channel, thread, engine=reports.PRODUCT, proxy=True), strand.block.clocks.tick()
-        if instruction.a_in_tensor_memory:
-            span, cells = _matrix(strand, a, shape.m, tcgen05.STEP_COLUMNS)
-            unit.access(strand, _Access("multiplies", span, False, thread, strand.site, True, now, channel))
-            words, taint = _read(strand, unit.place, cells)
-            left = words.view(shape.a_dtype.numpy), None if taint is None else taint.max(-1)
-        else:
-            left = from_shared(strand, agent, a_root, a, shape.m, shape.a_dtype, shape.transpose_a)
-        right, right_taint = from_shared(strand, agent, b_root, b, shape.n, shape.b_dtype, shape.transpose_b)
-        total, taint, sources = multiplied(strand, left, (right.T, None if right_taint is None else right_taint.T))
-        span, cells = _matrix(strand, d, shape.m, shape.n)
-        pipeline = span, instruction.kind
-        unit.access(strand, _Access("accumulates", span, True, thread, strand.site, True, now, channel, pipeline))
-        total = total.astype(np.float32)
-        if keep:
-            old, old_taint = _read(strand, unit.place, cells)
-            sources.append(old.view(np.float32))
-            total += sources[-1]
-            taint = either(taint, None if old_taint is None else old_taint.max(-1))
-        if strand.block.settings.find_nan:
-            watch.check_tile(strand, "the tcgen05.mma", total, sources, taint)
-        _write(unit.place, cells, total, None if taint is None else taint[..., None])
+        m, n = shape.m // len(blocks), shape.n // len(blocks)
+        halves = [from_shared(strand, agent, b_root, b, n, shape.b_dtype, shape.transpose_b, each) for each in blocks]
+        right, right_taint = joined(halves, 0)
+        for block in blocks:
+            unit = TensorMemory.of(block)
+            if instruction.a_in_tensor_memory:
+                span, cells = _matrix(strand, a, m, tcgen05.STEP_COLUMNS)
+                unit.access(strand, _Access("multiplies", span, False, thread, strand.site, True, now, channel))
+                words, taint = _read(strand, unit.place, cells)
+                left = words.view(shape.a_dtype.numpy), None if taint is None else taint.max(-1)
+            else:
+                left = from_shared(strand, agent, a_root, a, m, shape.a_dtype, shape.transpose_a, block)
+            total, taint, sources = multiplied(strand, left, (right.T, None if right_taint is None else right_taint.T))
+            span, cells = _matrix(strand, d, m, shape.n)
+            pipeline = span, instruction.kind
+            unit.access(strand, _Access("accumulates", span, True, thread, strand.site, True, now, channel, pipeline))
+            total = total.astype(tcgen05.sums_dtype(shape.a_dtype).numpy)
+            if keep:
+                old, old_taint = _read(strand, unit.place, cells)
+                sources.append(old.view(total.dtype))
+                total += sources[-1]
+                taint = either(taint, None if old_taint is None else old_taint.max(-1))
+            if strand.block.settings.find_nan:
+                watch.check_tile(strand, "the tcgen05.mma", total, sources, taint)
+            _write(unit.place, cells, total, None if taint is None else taint[..., None])
 
     def step(strand: Strand) -> None:
         for thread, numbers in each_thread(strand, [each(strand) for each in operands]):
@@ -308,17 +355,20 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
     builder.emit(step)
 
 
-def _arrive(strand: Strand, thread: int, address: int) -> None:
-    Mbarriers.of(strand.block).at(strand, address, thread).arrive(strand, thread, completes=_channel(strand, thread))
+def _arrive(strand: Strand, thread: int, address: int, blocks: list[Block]) -> None:
+    for block in blocks:
+        Mbarriers.of(block).at(strand, address, thread).arrive(strand, thread, completes=_channel(strand, thread))
 
 
 @compiles(tcgen05.Commit)
 def _commit(builder: Builder, stmt: ir.Call) -> None:
-    address = barrier_address(builder, stmt.inputs[0])
+    instruction, address = stmt.instruction, barrier_address(builder, stmt.inputs[0])
+    assert isinstance(instruction, tcgen05.Commit)
 
     def commit(strand: Strand) -> bool:
+        blocks = issuing_blocks(strand, instruction.paired)
         for thread, (at,) in each_thread(strand, [address(strand)]):
-            _arrive(strand, thread, at)
+            _arrive(strand, thread, at, blocks if instruction.multicast else [strand.block])
         return len(strand.window) > 1
 
     builder.emit(commit)
@@ -332,12 +382,15 @@ def _as_written(builder: Builder, stmt: ir.TensorMemoryGemm) -> None:
     def issuer(strand: Strand) -> Agent:
         return Agent(_channel(strand, strand.group & -strand.group), strand.group, engine=reports.PRODUCT)
 
-    multiply = product_step(builder, stmt, issuer)
+    multiply = product_step(builder, stmt, issuer, lambda strand: issuing_blocks(strand, stmt.paired))
 
     def step(strand: Strand) -> None:
+        thread, clocks = strand.group & -strand.group, strand.block.clocks
         multiply(strand)
         if address is not None:
-            _arrive(strand, strand.group & -strand.group, int(strand.first_lane(address(strand))))
+            _arrive(strand, thread, int(strand.first_lane(address(strand))), issuing_blocks(strand, stmt.paired))
+        if stmt.wait:
+            clocks.acquire(strand.group, clocks.completed(_channel(strand, thread), clocks.tick()))
 
     with once_per_group(builder):
         builder.emit(step)

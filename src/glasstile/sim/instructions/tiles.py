@@ -13,6 +13,7 @@ from glasstile.isa import scalar
 from glasstile.isa.machine import Array
 from glasstile.sim.checks import reports
 from glasstile.sim.engine import watch
+from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.regions import box, uniform
 from glasstile.sim.engine.strand import Strand
@@ -58,6 +59,11 @@ def _in_each_thread(builder: Builder, dst: ir.Region, value: Callable[[list[ir.V
     builder.statement(stmt)
 
 
+def _counting_block(strand: Strand, load: ir.Copy) -> Block:
+    """Return the block on whose barrier a TMA load completes."""
+    return strand.block.cluster.blocks[0] if load.paired else strand.block
+
+
 def _copy_agents(builder: Builder, stmt: ir.Copy) -> Callable[[Strand], tuple[Agent, Agent]]:
     """Return who reads and who writes."""
     barrier = None if stmt.barrier is None else barrier_address(builder, stmt.barrier)
@@ -70,7 +76,7 @@ def _copy_agents(builder: Builder, stmt: ir.Copy) -> Callable[[Strand], tuple[Ag
             block.clocks.expect(Kind.COPY)
             agent = strand.group_agent(Kind.COPY, reports.CP_ASYNC)
         elif barrier:
-            column = Mbarriers.of(block).at(strand, uniform(strand, [barrier])[0]).channel
+            column = Mbarriers.of(_counting_block(strand, stmt)).at(strand, uniform(strand, [barrier])[0]).channel
             agent = Agent(column, group, engine=reports.TMA_LOAD)
         else:
             return Copies.of(block).start_store(strand, group, proxy=False)
@@ -104,7 +110,7 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
         elif stmt.src.buffer is not stmt.dst.buffer or src.geometry.origin != dst.geometry.origin:
             dst.write(writer, converted, taint)
         if stmt.engine is ir.Engine.TMA and barrier:
-            Mbarriers.of(block).at(strand, uniform(strand, [barrier])[0]).land(strand, 0)
+            Mbarriers.of(_counting_block(strand, stmt)).at(strand, uniform(strand, [barrier])[0]).land(strand, 0)
         elif stmt.engine is ir.Engine.TMA:
             Copies.of(block).commit(Kind.BULK_READ, strand.group & -strand.group)
 

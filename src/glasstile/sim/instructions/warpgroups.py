@@ -13,6 +13,7 @@ from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import sync, wgmma
 from glasstile.sim.engine import memory, watch
+from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS, overrun
 from glasstile.sim.engine.strand import Strand
@@ -135,8 +136,10 @@ def from_shared(
     extent: int,
     dtype: ir.DType,
     transposed: bool,
+    block: Block | None = None,
 ) -> tuple[Array, Any]:
-    place = strand.block.shared_place(root)
+    """Return an operand and its taint, from the shared memory of `block`, by default the strand's own."""
+    place = (block or strand.block).shared_place(root)
     indices, footprint = _described(descriptor, extent, dtype.bytes, transposed)
     require_within(strand, place, footprint, "the operand of a product")
     return read_shared(strand, place, agent, indices, footprint, dtype)

@@ -1,0 +1,81 @@
+"""TileLang's description of how to split a kernel into roles. The kernel means the same without it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+from glasstile.diagnostics import remark
+from glasstile.language.tracer.tracing import error, here
+
+WSID = "tl.ws_op_id"  # the key of `annotations` that names a line
+WSSyncKind = Enum("WSSyncKind", ["PRODUCER_ACQUIRE", "PRODUCER_COMMIT", "CONSUMER_WAIT", "CONSUMER_RELEASE"])
+
+
+@dataclass(frozen=True)
+class WSRole:
+    name: str
+    _: KW_ONLY
+    warps_lo: int
+    warps_hi: int
+    max_nreg: int = 0
+
+
+@dataclass(frozen=True)
+class WSPipeline:
+    name: str
+    buffers: Sequence[Any]
+    depth: int
+
+
+@dataclass(frozen=True)
+class WSOpRef:
+    id: str
+
+
+@dataclass(frozen=True)
+class WSSync:
+    kind: WSSyncKind
+    pipeline: str
+    stage: int = 0
+
+    @classmethod
+    def producer_acquire(cls, pipeline: str, stage: int = 0) -> WSSync:
+        return cls(WSSyncKind.PRODUCER_ACQUIRE, pipeline, stage)
+
+    @classmethod
+    def producer_commit(cls, pipeline: str, stage: int = 0) -> WSSync:
+        return cls(WSSyncKind.PRODUCER_COMMIT, pipeline, stage)
+
+    @classmethod
+    def consumer_wait(cls, pipeline: str, stage: int = 0) -> WSSync:
+        return cls(WSSyncKind.CONSUMER_WAIT, pipeline, stage)
+
+    @classmethod
+    def consumer_release(cls, pipeline: str, stage: int = 0) -> WSSync:
+        return cls(WSSyncKind.CONSUMER_RELEASE, pipeline, stage)
+
+
+@dataclass(frozen=True)
+class WSScope:
+    ROOT: ClassVar[str] = "tl.ws_scope_root"
+    id: str
+    bodies: Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class WSSchedule:
+    num_warps: int
+    roles: Sequence[WSRole]
+    pipelines: Sequence[WSPipeline]
+    scopes: Sequence[WSScope]
+
+
+def annotate_ws_schedule(schedule: WSSchedule) -> None:
+    """Leave a remark: the compiler chooses the roles and stages itself."""
+    if not isinstance(schedule, WSSchedule):
+        raise error("type", f"expected a `T.WSSchedule`, not `{schedule!r}`")
+    message = "this schedule is not followed: the compiler chooses the roles; to choose them yourself, use `T.ws`"
+    remark("producer", "schedule-ignored", message, here(), slow=True)
