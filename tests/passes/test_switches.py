@@ -38,6 +38,14 @@ def attention():
     return func, q, k, v, weight / weight.sum(-1, keepdims=True) @ v
 
 
+def latent_attention():
+    rng = np.random.default_rng(0)
+    q, q_rope, cache, k_rope = (np.float16(rng.standard_normal((1, n, d))) for n in (64, 100) for d in (128, 32))
+    weight = np.exp((np.float32(q[0]) @ cache[0].T + np.float32(q_rope[0]) @ k_rope[0].T) / np.sqrt(160))
+    func = example("mla_decode")(1, 64, 100, 128, 32)
+    return func, q, q_rope, cache, k_rope, weight / weight.sum(-1, keepdims=True) @ cache
+
+
 def gathered_and_scaled():
     @T.prim_func
     def main(
@@ -107,6 +115,7 @@ KERNELS = {
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
     "scales_by_tma": block_scaled,
     "halve_products": lambda: block_scaled((256, 128), 256),
+    **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
     "fold_factors": gelu,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),

@@ -57,12 +57,14 @@ class Role(Stmt):
 
     Neither entering nor leaving synchronises, so the roles of a block run side by side.
     A `producer` was made by the compiler: all that it loads is waited for and read by another role.
+    So was an `implicit` one, of statements that the user gave to the whole group. Barriers order it like any of those.
     """
 
     first: int
     count: int
     body: Body
     producer: bool = False
+    implicit: bool = False
 
 
 @node

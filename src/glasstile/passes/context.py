@@ -28,6 +28,7 @@ class Options:
     wgmma: bool = True
     tcgen05: bool = True
     swap_operands: bool = True  # a product of few rows, or with B in registers, is transposed to suit wgmma
+    whole_scores: bool = True  # one warpgroup computes scores that are too narrow to divide
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead
     persistent: bool = True  # one block per multiprocessor, looping over tiles
     multicast: bool = True  # pairs of blocks that share a load
@@ -41,6 +42,7 @@ class Options:
     overlap_products: bool = True  # products stay in flight past independent work and into the next iteration
     take_turns: bool = True  # consumer warpgroups alternate at the tensor cores
     fold_clear: bool = True  # a zero fill becomes the product's own overwrite, where a mask is off too
+    skip_rows: bool = True  # a warp skips the rows of a fragment that an update leaves as they are
     fold_factors: bool = True  # under fast math, a constant factor of a sum joins the sum's own constants
     defer_reductions: bool = True  # a running sum crosses lanes once, after its loop
     balance_tiles: bool = True  # long tiles run first, or paired with short ones

@@ -11,6 +11,7 @@ from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.more_threads import add_threads
+from glasstile.passes.gemm.one_warpgroup import gather_warpgroup_steps
 from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
 from glasstile.passes.gemm.tcgen05_by_hand import lower_tensor_memory
 from glasstile.passes.grid.dependent_launch import overlap_launches
@@ -134,6 +135,7 @@ _ON_LAYOUTS = (
     defer_sums,
     expand_reductions,
     halve_products,
+    gather_warpgroup_steps,
 )
 
 # When each tile operation runs, and on which engine.

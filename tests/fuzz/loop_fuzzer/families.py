@@ -135,15 +135,20 @@ def _softmax(writer, score, mix, gain):
     writer.say(added, f"T.reduce_sum({score.name}, {added.name}, dim=1)")
     terms = (f"{each.name}[i]" for each in (mass, shrink, added))
     writer.assign(mass, writer.spelling("{} * {} + {}", "T.fma({}, {}, {})").format(*terms))
-    writer.assign(mix, f"{mix.name}[i, j] * {shrink.name}[i]")
+    if writer.chance(0.3):
+        rescale = f"if {shrink.name}[i] != 1:", f"    {mix.name}[i, j] = {mix.name}[i, j] * {shrink.name}[i]"
+        writer.say(mix, *writer.parallel(mix, *rescale))
+    else:
+        writer.assign(mix, f"{mix.name}[i, j] * {shrink.name}[i]")
     writer.loop.after += writer.parallel(mix, f"{mix.name}[i, j] /= T.max({mass.name}[i], 0.5)")
     writer.tolerance = _TOLERANCES[writer.dtype]
 
 
-def attention(writer, width=None):
+def attention(writer, width=None, latent=False):
     """Scores, a mask, a softmax or another function, and a product with the values. MLA's values are its keys."""
     writer.policy, depth = _BY_ROWS, writer.loop.depth
-    latent, width = not width and writer.chance(0.25), width or writer.pick(32, 64, 64, 128 if depth == 32 else 64)
+    latent = latent or (not width and writer.chance(0.25))
+    width = width or writer.pick(32, 64, 64, 128 if depth == 32 else 64)
     queries = load(writer, "q", "band", width)
     keys = load(writer, "k", "step", width, per_head=not latent)
     score, mix = writer.fragment("score", writer.band, depth), writer.accumulator("mix", writer.band, width)
@@ -188,6 +193,11 @@ def attention(writer, width=None):
 def wide_attention(writer):
     """Attention whose products take longer than its arithmetic, so that two warpgroups gain by ping-pong."""
     attention(writer, 128)
+
+
+def latent_attention(writer):
+    """MLA on 64 rows, which two warpgroups can only divide by columns."""
+    attention(writer, 128, latent=writer.chance(0.8))
 
 
 def backward(writer):

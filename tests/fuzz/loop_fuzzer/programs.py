@@ -9,6 +9,7 @@ _FAMILIES = {
     families.products: 29,
     families.attention: 20,
     families.wide_attention: 16,
+    families.latent_attention: 14,
     families.dataflow: 12,
     families.quantized: 7,
     families.block_scaled: 6,
@@ -144,10 +145,12 @@ def _draft(rng, family):
     band, threads = (128, 256) if two_groups else (64, 128)
     if family in (families.products, families.quantized) and rng.random() < 0.15:
         band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])
+    if family is families.latent_attention:
+        band, threads = 64, 256
     oddness = rng.choice([0, 0, 0, 0.1, 0.2, 0.35 * (family is not families.wide_attention)])
     dtypes = ["float16"] * 6 + ["bfloat16"] * 2 + ["int8", "float32"] * (family is families.products)
     writer = Writer(rng, band, threads, rng.choice(dtypes), oddness)
-    attends = family in (families.attention, families.wide_attention)
+    attends = family in (families.attention, families.wide_attention, families.latent_attention)
     writer.causal = writer.chance(0.4 if attends or family is families.backward else 0.08)
     if writer.causal and attends and writer.chance(0.25):
         writer.window = writer.pick(24, 64, 100)

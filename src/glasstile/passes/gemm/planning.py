@@ -8,6 +8,7 @@ from glasstile.diagnostics import CompileError, remark
 from glasstile.isa.nvidia.block_scale import PAIRS, kind_of
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.choice import choose_tilings
+from glasstile.passes.gemm.one_warpgroup import with_narrow_products_whole
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.staging import planned
@@ -68,6 +69,7 @@ def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
 def _with_plans(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     candidates = Candidates(kernel)
     tilings = tensor_memory_tilings(kernel, candidates, context) or choose_tilings(kernel, candidates, context)
+    tilings = with_narrow_products_whole(tilings, kernel, context)
     asynchronous = [place.group for gemm, place in _products(kernel) if not gemm.wait]
 
     def plan(stmt: ir.Stmt, place: Place) -> ir.Body | None:

@@ -72,6 +72,8 @@ class _Converter:
 
     def say(self, fragment: ir.Buffer, stmt: ir.Stmt, how: str = "") -> None:
         origin = self.inference.origins.get(fragment, stmt)
+        if fragment in self.inference.confined and len(fragment.shape) == 1:
+            return  # a few bytes, which the remark on the product accounts for
         message = (
             f"`{fragment.name}` goes through shared memory{how}: this line needs it in other threads than hold it;"
             " index it by the loop's variables, in the order of the line that fills it"

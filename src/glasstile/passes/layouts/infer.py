@@ -91,6 +91,7 @@ class Inference:
         for stmt, place in self.units:
             for fragment in fragments_of(stmt):
                 self.groups[fragment] = min(self.groups.get(fragment, place.group), place.group, key=lambda g: g.count)
+        self._confine()
         found = [(s, place) for s, place in self.units if isinstance(s, ir.Parallel) and is_static(s)]
         self.accesses = {stmt: accesses(stmt, place) for stmt, place in found}
         loops = [_Loop(stmt, place.group, self.accesses[stmt]) for stmt, place in found]
@@ -98,6 +99,22 @@ class Inference:
         self._trials = 0
         self._seed()
         self._propagate(sorted((each for each in loops if each.accesses), key=lambda each: -each.size))
+
+    def _confine(self) -> None:
+        """Where part of a group computes a product, what follows from its result stays in those threads too."""
+        products = [(stmt, place) for stmt, place in self.units if isinstance(stmt, ir.Gemm)]
+        self.confined = {s.c.buffer: holders(s.plan.c) for s, place in products if s.plan.c.threads < place.group.count}
+        operands = {each for stmt, _ in products for each in fragments_of(stmt)}.difference(self.confined)
+        known = 0
+        while known != len(self.confined):
+            known = len(self.confined)
+            for stmt, _ in self.units:
+                used, written = fragments_of(stmt), ir.roots_written(stmt)
+                source = next((each for each in used if each in self.confined), None)
+                if source and isinstance(stmt, ir.TileOp) and operands.isdisjoint(used):
+                    free = (each for each in used if each in written and each.layout is None)
+                    self.confined |= dict.fromkeys(free, self.confined[source])
+        self.groups |= self.confined
 
     def _assign(self, fragment: ir.Buffer, layout: Layout | None, origin: ir.Stmt) -> bool:
         if layout is None or fragment in self.fragments or not self.groups[fragment].contains(holders(layout)):

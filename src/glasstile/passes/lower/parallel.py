@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_pinned, leaves_loop, storage, writes, writes_fragment
@@ -17,6 +18,7 @@ from glasstile.passes.layouts.coalesce import coalesced, widest_run
 from glasstile.passes.layouts.reorder import reordered
 from glasstile.passes.lower.interchange import lower_slots, scalars_of_one_iteration
 from glasstile.passes.lower.nest import Nest
+from glasstile.passes.lower.row_branches import by_rows
 from glasstile.passes.normalize.simplify import inline_lets, simplify_body
 
 Registers = Mapping[ir.Buffer, ir.Buffer]
@@ -194,7 +196,8 @@ def lower_parallel(
         facts, loops = facts.ranging(rolled[-1], (var, inner)), [(var, inner), *loops][inner == 1 :]
         body = simplify_body(ir.substitute(body, {var: outer * inner + (var if inner > 1 else 0)}), facts)
     nest = Nest(tuple(loops), body, loop.loc, changing, loop.asynchronous, _spare_bytes(kernel, registers, context))
-    body = lower_slots(nest, scalars_of_one_iteration(loop, kernel), facts, context)
+    lower = partial(lower_slots, scalars=scalars_of_one_iteration(loop, kernel), facts=facts, context=context)
+    body = (by_rows(nest, lower) if context.options.skip_rows else None) or lower(nest)
     for var, extent in reversed(rolled):
         body = (ir.For(var, ir.Const(extent), body, loc=loop.loc),)
     return body if takes_part is ir.TRUE else (ir.If(takes_part, body, loc=loop.loc),)

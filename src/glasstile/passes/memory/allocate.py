@@ -80,7 +80,7 @@ class _Liveness:
                 self.in_flight.update(roots)
             elif isinstance(stmt, ir.WaitGemm):
                 self.in_flight.difference_update(roots)
-            if isinstance(stmt, ir.Role):
+            if isinstance(stmt, ir.Role) and not stmt.implicit:
                 self.body(stmt.body, Group(stmt.first, stmt.count), producing or stmt.producer)
             elif not isinstance(stmt, ir.Parallel):
                 for inner in ir.bodies(stmt):

@@ -48,7 +48,7 @@ class _Summary:
 
     @cached_property
     def holds_role(self) -> bool:
-        return any(isinstance(stmt, ir.Role) for stmt in ir.walk(self.body))
+        return any(isinstance(stmt, ir.Role) and not stmt.implicit for stmt in ir.walk(self.body))
 
     @property
     def exits(self) -> tuple[MemoryAccess, ...]:

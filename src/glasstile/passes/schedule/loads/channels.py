@@ -39,7 +39,9 @@ class ProducerLoads:
 def is_scheduled_by_hand(kernel: ir.Kernel) -> bool:
     """Whether the kernel has roles or a protocol of its own, which a further warp would upset."""
     return not kernel.implicit_barriers or any(
-        isinstance(stmt, ir.Role | ir.GridBarrier) or (isinstance(stmt, ir.Call) and stmt.instruction.synchronizes)
+        isinstance(stmt, ir.GridBarrier)
+        or (isinstance(stmt, ir.Role) and not stmt.implicit)
+        or (isinstance(stmt, ir.Call) and stmt.instruction.synchronizes)
         for stmt in ir.walk(kernel.body)
     )
 

@@ -37,7 +37,10 @@ def with_private_tiles(kernel: ir.Kernel, kept: set[ir.Buffer]) -> ir.Kernel:
     Only a tile that nothing else uses can become a ring. The allocator overlays the new tiles where they are not live
     together. The roots in `kept` are left as they are.
     """
-    jumps = any(isinstance(stmt, ir.Role | ir.Break | ir.Continue) for stmt in ir.walk(kernel.body))
+    jumps = any(
+        isinstance(stmt, ir.Break | ir.Continue) or (isinstance(stmt, ir.Role) and not stmt.implicit)
+        for stmt in ir.walk(kernel.body)
+    )
     if jumps or not kernel.implicit_barriers:
         return kernel
     live: dict[ir.Body, set[ir.Buffer]] = {}
