@@ -1,8 +1,9 @@
 """Programs that resemble what a rewrite of parallel loops looks for, and that it would get wrong."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from lowering import integers
+from lowering import codes, integers
 
 import glasstile as gt
 import glasstile.language as T
@@ -114,3 +115,98 @@ def test_one_update_of_a_tensor_through_a_reshaped_view(target):
     expected = [state[0] + m.sum(), *state[1:]]
     gt.compile(running, target=target)(m, state, state.reshape(4, 1))
     np.testing.assert_array_equal(state, expected)
+
+
+def test_misaligned_rows_from_a_table_that_only_the_guard_keeps_in_bounds(target):
+    @T.prim_func
+    def some_rows(X: T.Tensor((16, 517), "float32"), n: T.int32, Y: T.Tensor((16, 517), "float32")):
+        with T.Kernel(1, threads=128):
+            rows = T.alloc_shared((4,), "int32")
+            for i in T.Parallel(4):
+                rows[i] = 3 * i
+            for i, j in T.Parallel(8, 517):
+                if j < n and i < 4:
+                    Y[rows[i], j] = X[rows[i], j]
+
+    x, y, expected = integers(16, 517), poisoned(16, 517), poisoned(16, 517)
+    expected[:12:3, :500] = x[:12:3, :500]
+    gt.compile(some_rows, target=target)(x, 500, y)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_vectorized_loop_whose_atomics_meet_other_iterations(target, reads):
+    @T.prim_func
+    def chain(X: T.Tensor((8,), "float32"), Y: T.Tensor((12,), "float32")):
+        with T.Kernel(1, threads=1):
+            for j in T.vectorized(8):
+                if reads:
+                    T.atomic_add(Y[j + 4], Y[j])
+                else:
+                    T.atomic_add(Y[j], X[j])
+                    Y[j + 4] = X[j] + 100
+
+    x, y = integers(8) + 5, integers(12) + 5
+    expected = y.copy()
+    for j in range(8):
+        expected[j] += 0 if reads else x[j]
+        expected[j + 4] = expected[j + 4] + expected[j] if reads else x[j] + 100
+    gt.compile(chain, target=target)(x, y)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_shared])
+def test_a_copy_whose_origin_is_in_its_destination(target, allocate):
+    @T.prim_func
+    def follow(Next: T.Tensor((9, 256), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=128):
+            node = allocate((256,), "int32")
+            T.copy(Next[1, :], node)
+            T.copy(Next[node[0], :], node)
+            T.copy(node, Y)
+
+    table, y = integers(9, 256, dtype=np.int32) + 4, np.full(256, -1, np.int32)
+    gt.compile(follow, target=target)(table, y)
+    np.testing.assert_array_equal(y, table[table[1, 0]])
+
+
+def test_a_window_of_bfloat16_that_fills_half_a_register(target):
+    @T.prim_func
+    def neighbours(X: T.Tensor((16, 64), "bfloat16"), Y: T.Tensor((16, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(16, 64):
+                Y[i, j] = T.float32(X[i, j - 1]) + T.float32(X[i, j]) + T.float32(X[i, j + 1])
+
+    x, y = integers(16, 64), poisoned(16, 64)
+    padded = np.pad(x, ((0, 0), (1, 1)))
+    gt.compile(neighbours, target=target)(x.astype(ml_dtypes.bfloat16), y)
+    np.testing.assert_array_equal(y, padded[:, :-2] + x + padded[:, 2:])
+
+
+@pytest.mark.parametrize("signal", ["fence.acq_rel.gpu; red.global.add.u32 [$0], 1;", "st.release.gpu.u32 [$0], 1;"])
+def test_a_result_is_complete_before_a_flag_that_ptx_sets(signal):
+    def kernel(flagged):
+        @T.prim_func
+        def publish(X: T.Tensor((64, 64), "float32"), Y: T.Tensor((64, 64), "float32"), Flag: T.Tensor(1, "uint32")):
+            with T.Kernel(1, threads=128):
+                tile = T.alloc_shared((64, 64), "float32")
+                T.copy(X, tile)
+                T.copy(tile, Y)
+                T.sync_threads()
+                if flagged and T.get_thread_binding() == 0:
+                    T.inline_asm(signal, "l", T.address_of(Flag[0]))
+
+        return gt.compile(publish, target="sim:sm_90a")
+
+    assert "tma-store" in codes(kernel(False)) - codes(kernel(True))
+
+
+def test_a_panel_far_wider_than_the_grid(target):
+    @T.prim_func
+    def numbered(Y: T.Tensor((5, 8), "float32")):
+        with T.Kernel(5, 8, threads=32) as (x, y):
+            T.use_swizzle(1 << 30)
+            Y[x, y] = x * 8 + y
+
+    gt.compile(numbered, target=target)(y := poisoned(5, 8))
+    np.testing.assert_array_equal(y.ravel(), np.arange(40))

@@ -53,6 +53,17 @@ def test_trip_count_overflows(A, B, H, bx, t):
         B[t] = 1
 
 
+@planted("overflow", "does not fit int32", EVERY)
+def test_offset_overflows_before_a_shuffle(A, B, H, bx, t):
+    offset = T.int32(A[t]) * (1 << 28)  # here
+    B[t] = A[T.shfl_xor(offset, 1)]  # here
+
+
+@planted("overflow", "does not fit int64", EVERY)
+def test_a_long_index_overflows_and_is_divided_back(A, B, H, bx, t):
+    B[t] = A[T.int64(A[t]) * (1 << 60) // (1 << 60)]  # here
+
+
 def test_wrapping_that_changes_no_index(target):
     def body(A, B, t):
         mixed = A[t] * 1103515245 + 12345

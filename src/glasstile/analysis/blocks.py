@@ -14,6 +14,8 @@ _SAMPLES = 16
 _BLOCK_NAMES = re.compile(
     r"blockIdx|gridDim|ctaid|cluster|smid|hip[BG]|workgroup|##|#\s*include(?!\s*<(cuda_|hip/|c?math|c?std))"
 )
+# How C code can tell another block that its results are there, or wait to be told.
+_SIGNAL_NAMES = re.compile(r"__threadfence|membar|fence\.(sc|acq)|(ld|st|red|atom)[.\w]*\.(acquire|release|volatile)")
 
 Sources = dict[object, set[ir.Var]]  # by variable or local buffer
 
@@ -92,13 +94,23 @@ def spins(stmt: ir.Stmt) -> bool:
     return polls and not has_tile_ops(stmt)
 
 
+def signals_blocks(kernel: ir.Kernel) -> bool:
+    """Whether it has an ordered atomic, or a fence or the like in its own PTX or C, by which blocks hand data on."""
+    return bool(_SIGNAL_NAMES.search(kernel.prelude)) or any(
+        (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")
+        or (isinstance(stmt, ir.Call) and stmt.instruction.signals)
+        for stmt in ir.walk(kernel.body)
+    )
+
+
 def depends_on_block_order(kernel: ir.Kernel) -> bool:
     """Blocks that wait for each other rely on which of them run together."""
-    return kernel.cooperative or any(
-        (isinstance(stmt, ir.Atomic) and (stmt.order != "relaxed" or stmt.op == "load"))
+    polls = (
+        (isinstance(stmt, ir.Atomic) and stmt.op == "load")
         or (isinstance(stmt, ir.While) and any(isinstance(each, ir.Atomic) for each in ir.walk(stmt.body)))
         for stmt in ir.walk(kernel.body)
     )
+    return kernel.cooperative or signals_blocks(kernel) or any(polls)
 
 
 def observes_blocks(kernel: ir.Kernel) -> bool:

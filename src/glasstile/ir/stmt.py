@@ -145,8 +145,9 @@ class Instruction:
     warp_access     Each lane names an address, but the warp makes the access as one, as in `ldmatrix`.
     orders          Memory accesses may not be moved across it.
     synchronizes    It takes part in a protocol beyond its warp: a barrier, an mbarrier, or asynchronous work.
-    weak_access    Its accesses to memory are plain loads and stores, by which threads cannot signal each other.
+    weak_access     Its accesses to memory are plain loads and stores, by which threads cannot signal each other.
     memory_fence    It is a `fence` or a `membar` for ordinary accesses, which makes relaxed atomics order them.
+    signals         It is a fence, or an atomic, volatile or ordered access, by which blocks may wait for each other.
     inexact         The hardware's result may differ from the simulator's in the last bits.
     sees_cluster    It reads the hardware's registers for the cluster, so the compiler must add no cluster of its own.
     """
@@ -158,6 +159,7 @@ class Instruction:
     orders: bool = False
     synchronizes: bool = False
     memory_fence: bool = False
+    signals: bool = False
     weak_access: bool = False
     inexact: bool = False
     sees_cluster: bool = False

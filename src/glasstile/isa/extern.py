@@ -69,6 +69,14 @@ class ExternCall(Builtin, Immediate):
         return not self.pure
 
     @property
+    def memory_fence(self) -> bool:  # type: ignore[override]
+        return self.function.startswith("__threadfence")
+
+    @property
+    def signals(self) -> bool:  # type: ignore[override]
+        return self.memory_fence
+
+    @property
     def inexact(self) -> bool:  # type: ignore[override]
         return self.model is not None
 

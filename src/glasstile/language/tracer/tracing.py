@@ -337,6 +337,17 @@ def located(stmt: ir.Stmt, where: Location) -> ir.Stmt:
     return replace(ir.map_bodies(stmt, lambda body: (located(each, where) for each in body)), loc=where)
 
 
+def _with_settled_operands(stmt: ir.TileOp) -> ir.Stmt:
+    """Evaluate first each operand that reads what the operation writes, as in `T.copy(Next[node[0], :], node)`."""
+    written = ir.roots_written(stmt)
+    names = {
+        expr: let("operand", expr)
+        for expr in dict.fromkeys(ir.expressions(stmt))
+        if any(load.buffer.root in written for load in ir.loads(expr)) and not isinstance(expr, ir.Address)
+    }
+    return ir.map_operands(stmt, lambda expr: names.get(expr, expr))
+
+
 def emit(stmt: ir.Stmt) -> None:
     """Append a statement to the open block, at the user's current line unless it has one."""
     launch()
@@ -347,6 +358,8 @@ def emit(stmt: ir.Stmt) -> None:
     if together and tracer.in_parallel:
         message = "all threads do this together, so it cannot stand inside a `T.Parallel` loop"
         raise CompileError("inside_parallel", message, stmt.loc, fix="move it out, or make the loop `T.serial`")
+    if together and isinstance(stmt, ir.TileOp):
+        stmt = _with_settled_operands(stmt)
     tracer.statements += 1
     check_limit(tracer.statements, limits.STATEMENTS, "statements", "use a run-time loop, such as `T.serial`")
     defined = stmt.defines()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from glasstile import ir
-from glasstile.analysis.blocks import spins
+from glasstile.analysis.blocks import signals_blocks, spins
 from glasstile.analysis.dependence import bound_within, box_of, is_users_loop, storage
 from glasstile.analysis.graph import LoopDependences
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
@@ -109,12 +109,8 @@ def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: C
             continue
         if passed or effect.mode is not ir.Mode.READ or not _stays_before(stmt, at, copy, place, kernel):
             return f"line {stmt.loc.line} uses `{copy.dst.buffer.name}` too; read it only before this store"
-    if any(
-        isinstance(stmt, ir.Return | ir.GridBarrier)
-        or spins(stmt)
-        or (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")
-        for stmt in ir.walk(kernel.body)
-    ):
+    ends_or_waits = (isinstance(stmt, ir.Return | ir.GridBarrier) or spins(stmt) for stmt in ir.walk(kernel.body))
+    if signals_blocks(kernel) or any(ends_or_waits):
         return "threads end early, or other blocks may wait for the result"
     if any(
         effect.buffer.root is tile and effect.mode is not ir.Mode.READ and at.group != place.group

@@ -24,6 +24,8 @@ from glasstile.isa.chips import Chip
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.target import split_promises
 
+_WIDEST_PANEL = 256  # along an axis of run-time length
+
 
 @dataclass(frozen=True)
 class TileOrder:
@@ -45,10 +47,11 @@ class TileOrder:
         plane, within = number // (a * b), number % (a * b)
         along, across = within % a, within // a
         if self.panel is not None:
-            start = within // (b * self.panel) * self.panel
-            exact = (ir.as_int(a) or 1) % self.panel == 0
-            width = self.panel if exact else ir.minimum(a - start, self.panel)
-            rest = within % (b * self.panel)
+            panel = min(self.panel, ir.as_int(a) or _WIDEST_PANEL)  # so that `b * panel` cannot overflow
+            start = within // (b * panel) * panel
+            exact = (ir.as_int(a) or 1) % panel == 0
+            width = panel if exact else ir.minimum(a - start, panel)
+            rest = within % (b * panel)
             along, across = start + rest % width, rest // width
         if self.folded:
             if (ir.as_int(a) or 1) % 2:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, storage, writes
+from glasstile.analysis.dependence import bound_within, load_conditions, storage, writes
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.passes.context import VECTOR_BYTES, Context
@@ -64,6 +64,9 @@ def find_peeling(loop: ir.Parallel, axis: int, facts: Facts) -> Peeling | None:
     atoms = [atom for monomial in start.terms for atom in monomial]
     changes = any(storage(buffer) in writes(loop) for atom in atoms for buffer in atom.buffers)
     if changes or not bound_within(loop.body).isdisjoint(start.vars):
+        return None
+    when = load_conditions(loop.body)  # `lead` is evaluated outside the loop's guards, where a tile may have no element
+    if any(load.buffer.scope is not ir.Scope.GLOBAL and when.get(load) is not ir.TRUE for load in ir.loads(*atoms)):
         return None
     lead = remainder(start * -1, width, facts)
     return Peeling(lead, (loop.dims[axis] - facts.bounds(lead)[1]) // width * width, width)

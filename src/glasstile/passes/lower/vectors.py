@@ -348,6 +348,14 @@ def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
     return *first, *vectorizer.staged()
 
 
+def _may_reorder(one: ir.Store | ir.Atomic, other: ir.Store | ir.Atomic, var: ir.Var, facts: Facts) -> bool:
+    """Whether the order of iterations cannot matter to two updates: they commute, or each iteration has its element."""
+    if isinstance(one, ir.Atomic) and isinstance(other, ir.Atomic) and one.op == other.op == "add":
+        return True
+    steps = (facts.simplify(ir.substitute(index, {var: var + 1}) - index) for index in one.indices)
+    return (one.buffer, one.indices) == (other.buffer, other.indices) and any(map(ir.as_int, steps))
+
+
 def vectorize_loops(body: ir.Body, changing: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
     """Lower the user's `T.vectorized` loops."""
 
@@ -357,16 +365,16 @@ def vectorize_loops(body: ir.Body, changing: set[ir.Buffer], facts: Facts, conte
         extent = ir.as_int(stmt.extent)
         if extent is None or not 0 < extent <= _MAX_VECTORIZED or any(map(is_pinned, stmt.body)):
             return replace(stmt, kind=ir.LoopKind.SERIAL)
-        if not writes(*stmt.body).isdisjoint(
-            map(storage, ir.roots_read(*(s for s in stmt.body if not isinstance(s, ir.Atomic))))
-        ):
+        loaded = {storage(each.buffer) for each in ir.all_effects(stmt) if each.mode is ir.Mode.READ}
+        if not writes(*stmt.body).isdisjoint(loaded):
             return replace(stmt, kind=ir.LoopKind.UNROLLED)  # like a serial loop, even if iterations meet
         nest = Nest(((stmt.var, extent),), stmt.body, stmt.loc, changing)
-        stores = [each for each in ir.walk(stmt.body) if isinstance(each, ir.Store) and in_memory(each.buffer)]
+        updates = [each for each in ir.walk(stmt.body) if isinstance(each, ir.Store | ir.Atomic)]
         may_meet = _Vectorizer(nest, facts.inside(stmt), context).may_meet
-        if any(
-            may_meet(one, *other.effects()) for one, other in combinations(stores, 2) if one.indices != other.indices
-        ):
+        pairs = combinations((each for each in updates if in_memory(each.buffer)), 2)
+        if any(may_meet(a, *b.effects()) for a, b in pairs if not _may_reorder(a, b, stmt.var, facts)):
+            return replace(stmt, kind=ir.LoopKind.UNROLLED)
+        if any(isinstance(each, ir.Atomic) and each.result is not None for each in updates):
             return replace(stmt, kind=ir.LoopKind.UNROLLED)
         return lower_nest(nest, facts.inside(stmt), context)
 

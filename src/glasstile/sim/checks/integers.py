@@ -22,7 +22,10 @@ _KEEPS_MAGNITUDE = (*ir.POLYNOMIAL, "floordiv", "truncdiv", "ceildiv", "min", "m
 
 @dataclass
 class IntegerChecks:
-    """`exact` has, for each expression that may overflow, the same one in int64. `divisions` may divide by zero."""
+    """`exact` has, for each expression that may overflow, the same one in a wider type.
+
+    `divisions` may divide by zero.
+    """
 
     exact: dict[ir.Expr, ir.Expr] = field(default_factory=dict)
     divisions: set[ir.Expr] = field(default_factory=set)
@@ -38,6 +41,8 @@ def drops_high_bits(node: ir.Op) -> bool:
     """Whether an integer result is as good when an operand has wrapped."""
     if not node.dtype.is_integer:
         return False
+    if node.name == "bitcast":  # as a value passes through a shuffle
+        return not node.args[0].dtype.is_integer
     if node.name == "cast":
         source = node.args[0].dtype
         return source.is_integer and source.bits >= node.dtype.bits and not _narrows_offset(node)
@@ -50,22 +55,32 @@ def _narrows_offset(node: ir.Op) -> bool:
 
 def _may_wrap(expr: ir.Expr, is_shifted_back: bool) -> bool:
     """Whether it may overflow. A left shift that is shifted back extends a sign, and is meant to lose bits."""
-    if not isinstance(expr, ir.Op) or not expr.dtype.is_integer or expr.dtype.bits > 32:
+    if not isinstance(expr, ir.Op) or not expr.dtype.is_integer or expr.dtype == ir.UINT64:
         return False
     if expr.name == "shl":
         return not is_shifted_back and ir.as_int(expr.args[1]) in range(expr.dtype.bits)
     return expr.name in ir.POLYNOMIAL or _narrows_offset(expr)
 
 
-def _in_int64(root: ir.Expr, is_shifted_back: bool) -> tuple[ir.Expr, list[ir.Expr]]:
-    """Return the exact value of a tree of wrapping operations, and the tree's leaves."""
+def _widened(root: ir.Expr, is_shifted_back: bool) -> tuple[ir.Expr, list[ir.Expr]]:
+    """Return the exact value of a tree of wrapping operations, and the tree's leaves.
+
+    For an int64 tree it is a float64, which is near enough to tell a result that is off by 2^64.
+    """
+    is_long = root.dtype == ir.INT64
+    dtype = ir.FLOAT64 if is_long else ir.INT64
     wide: dict[ir.Expr, ir.Expr] = {}
     leaves = []
-    for node in ir.subexpressions(root, within=lambda each: _may_wrap(each, is_shifted_back)):
+    for node in ir.subexpressions(
+        root, within=lambda e: _may_wrap(e, is_shifted_back) and (e.dtype == ir.INT64) == is_long
+    ):
         assert isinstance(node, ir.Op)
         leaves += [arg for arg in node.args if arg not in wide]
-        args = [wide[arg] if arg in wide else ir.cast(arg, ir.INT64) for arg in node.args]
-        wide[node] = args[0] if node.name == "cast" else ir.op(node.name, *args)
+        args = [wide[arg] if arg in wide else ir.cast(arg, dtype) for arg in node.args]
+        if node.name == "shl":
+            wide[node] = args[0] * ir.Const(1 << (ir.as_int(node.args[1]) or 0), dtype)
+        else:
+            wide[node] = args[0] if node.name == "cast" else ir.op(node.name, *args)
     return wide[root], leaves
 
 
@@ -103,6 +118,8 @@ def _definitions(kernel: ir.Kernel) -> dict[ir.Var | ir.Buffer, list[tuple[Any, 
         match stmt:
             case ir.Let(var, value):
                 found[var] = [(value, stmt)]
+            case ir.Call(instruction, inputs, (ir.Var() as var,)) if instruction.warp_wide:
+                found[var] = [(each, stmt) for each in inputs]
             case ir.Store(buffer, _, value) | ir.Fill(ir.Region(buffer), value):
                 found.setdefault(buffer.root, []).append((value, stmt))
             case ir.Copy(src=src, dst=dst) | ir.Reduce(src=src, dst=dst) | ir.Scan(src=src, dst=dst):
@@ -124,7 +141,7 @@ def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
             continue
         seen.add(item)
         if _may_wrap(node, is_shifted_back):
-            found[node], leaves = _in_int64(node, is_shifted_back)
+            found[node], leaves = _widened(node, is_shifted_back)
             pending += [(each, stmt, is_shifted_back) for each in leaves]
         elif isinstance(node, ir.Op) and not drops_high_bits(node):
             pending += [(each, stmt, is_shifted_back or node.name == "shr") for each in node.args]
@@ -153,7 +170,8 @@ def integer_checks(kernel: ir.Kernel, scalars: Mapping[ir.Var, Any] | None = Non
     for stmt, here in _with_ranges(kernel.body, facts):
         for node in ir.subexpressions(*ir.expressions(stmt)):
             if node in trees:
-                (low, high), (least, most) = here.bounds(trees[node]), ir.finite_range(node.dtype)
+                low, high = here.interval(here.poly(node if node.dtype == ir.INT64 else trees[node]))
+                least, most = ir.finite_range(node.dtype)
                 if high > most or (low < least and node.dtype.kind == "int"):
                     checks.exact[node] = trees[node]
             elif isinstance(node, ir.Op) and node.dtype.is_integer and node.name in (*ir.DIVISIONS, "ceildiv", "fmod"):

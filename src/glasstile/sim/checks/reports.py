@@ -50,7 +50,7 @@ def _advice(old: Event, new: Event) -> tuple[str, str]:
     first, second = (each.line for each in _parting_lines(old.site.loc, new.site.loc))
     if old.cluster != new.cluster:
         return (
-            "the blocks of a launch run in no order",
+            "the blocks of a launch run in no order, unless one releases and the other acquires through an atomic",
             "give each block its own elements, use an atomic, or order the blocks with `T.sync_grid()` or a new launch",
         )
     if old.agent.iterations and old.agent.iterations == new.agent.iterations:

@@ -207,9 +207,12 @@ class Expressions:
                 index = self._node(expr.index, in_cache)
                 return _bounded(expr, index) if self._check else index
         assert isinstance(expr, ir.Op), f"{expr!r} is no value"
-        if expr in self._integers.exact:
-            return integers.overflow_checked(expr, self._node(self._integers.exact[expr], in_cache))
+        exact = self._integers.exact.get(expr)
+        if exact is not None and exact.dtype.is_integer:
+            return integers.overflow_checked(expr, self._node(exact, in_cache))
         args = [self._node(arg, in_cache) for arg in expr.args]
+        if kept := _kept_bytes(expr):
+            args[0] = _tainted_only_by(kept, args[0])
         function = scalar.meaning(expr)
         if self._jitter:
             function = self._jitter.operator(expr, function)
@@ -220,6 +223,8 @@ class Expressions:
             return watch.nan_checked(expr.name, function, args)
         is_division = expr in self._integers.divisions
         compute = integers.division_checked(expr, function, *args) if is_division else _applied(function, args)
+        if exact is not None:
+            return integers.long_overflow_checked(expr, compute, self._node(exact, in_cache))
         forgives = self._integers.exact and not in_cache and drops_high_bits(expr)
         return integers.forgiving_overflow(compute) if forgives else compute
 
@@ -323,6 +328,32 @@ class Expressions:
 
 def _in_registers(strand: Strand, place: BoundBuffer, offset: Any) -> Any:
     return offset + strand.threads.astype(np.int64) * (place.pitch_bytes // place.buffer.dtype.bytes)
+
+
+def _kept_bytes(expr: ir.Op) -> list[int]:
+    """Return the bytes of a loaded word that a constant mask or shift keeps, if it drops the others."""
+    if expr.name not in ("and", "shl", "shr") or not isinstance(expr.args[0], ir.Load) or not expr.dtype.is_integer:
+        return []
+    if (constant := ir.as_int(expr.args[1])) is None or (expr.name != "and" and not 0 <= constant < expr.dtype.bits):
+        return []
+    whole = (1 << expr.dtype.bits) - 1
+    mask = constant if expr.name == "and" else whole >> constant if expr.name == "shl" else whole << constant
+    kept = [byte for byte in range(expr.dtype.bytes) if mask >> 8 * byte & 0xFF]
+    return kept if len(kept) < expr.dtype.bytes else []
+
+
+def _tainted_only_by(kept: list[int], load: Value) -> Value:
+    """So the written half of a packed pair stays clean when it is unpacked."""
+
+    def value(strand: Strand) -> Any:
+        outer = strand.take_taint()
+        found, taint = load(strand), strand.take_taint()
+        if taint is not None and strand.taint_by_byte.shape[-1] > 1:
+            taint = taint * strand.taint_by_byte[..., kept].any(-1)
+        strand.taint = either(outer, taint if taint is not None and taint.any() else None)
+        return found
+
+    return value
 
 
 def _short_circuits(expr: ir.Expr) -> bool:

@@ -39,6 +39,20 @@ def overflow_checked(expr: ir.Expr, exact: Value) -> Value:
     return value
 
 
+def long_overflow_checked(expr: ir.Expr, wrapping: Value, estimate: Value) -> Value:
+    """Return the value of an int64 `expr`, given an `estimate` of its exact one."""
+
+    def value(strand: Strand) -> Any:
+        wrapped, near = wrapping(strand), estimate(strand)
+        if (wrong := abs(near - wrapped) >= 2.0**63).any():
+            _taint(
+                strand, wrong, "overflow", near, lambda it: f"`{expr!r}` is about {it:.3g}, which does not fit int64"
+            )
+        return wrapped
+
+    return value
+
+
 def division_checked(expr: ir.Expr, function: scalar.Function, dividend: Value, divisor: Value) -> Value:
     def value(strand: Strand) -> Any:
         above, below = dividend(strand), divisor(strand)

@@ -79,7 +79,7 @@ class KernelInfo:
         self._in_step = kernel.implicit_barriers and not kernel.per_thread and not runs_apart
         self.may_wait_for_blocks = kernel.cooperative or any(isinstance(stmt, ir.While) for stmt in statements)
         self.cancels_clusters = any(isinstance(call.instruction, TryCancel) for call in self._calls)
-        self._fenced = any(call.instruction.memory_fence for call in self._calls)
+        self.has_fences = any(call.instruction.memory_fence for call in self._calls)
 
     def _roots_behind(self, expr: ir.Expr) -> set[ir.Buffer]:
         """Return the buffers from whose addresses a value is computed."""
@@ -121,10 +121,6 @@ class KernelInfo:
             count = self.chip.sm_count  # a grid that ignores the simulated device is meant for a real one
         shared_bytes = least_shared_bytes(kernel)
         return Residency(int(count), max(self.chip.occupancy(kernel.threads, 0, shared_bytes), 1), shared_bytes)
-
-    def order_of(self, order: str) -> str:
-        """Return an atomic's effective order. With any memory fence in the kernel, it is release and acquire."""
-        return "acq_rel" if self._fenced else order
 
 
 def _runs_apart(stmt: ir.Stmt) -> bool:

@@ -296,7 +296,7 @@ def atomic(
     else:
         old = data[at]
     if storage.shadow is not None:
-        _synchronise(strand, place, at * dtype.itemsize, mask, launch.info.order_of(order), bool(update), reads)
+        _synchronise(strand, place, at * dtype.itemsize, mask, order, bool(update), reads)
     result[np.broadcast_to(True if mask is None else mask, shape)] = old
     if strand.iterations is not None and strand.iterations.replica is not None:
         result = result[..., np.arange(shape[-1]) - strand.iterations.replica]
@@ -307,23 +307,32 @@ def _synchronise(
     strand: Strand, place: BoundBuffer, offsets: Array, mask: Any, order: str, writes: bool, reads: bool
 ) -> None:
     """Pass knowledge through the atomic variables at `offsets` (PTX ISA, "Release and Acquire Patterns")."""
-    releases = writes and order in ("release", "acq_rel", "seq_cst")
-    acquires = reads and order in ("acquire", "acq_rel", "seq_cst")
-    if not releases and not acquires:
+    block, has_fences = strand.block, strand.block.info.has_fences
+    releases, acquires = (order in (each, "acq_rel", "seq_cst") for each in ("release", "acquire"))
+    publishes, collects = writes and (releases or has_fences), reads and (acquires or has_fences)
+    if not publishes and not collects:
         return
-    block, (agent, numbers) = strand.block, strand.agent()
-    lanes = spread(numbers, strand.shape, mask)
+    lanes = spread(strand.agent()[1], strand.shape, mask)
     for offset in np.unique(offsets).tolist():
-        bits = agent.bits
-        if agent.per_thread:
-            bits = (
-                sum(1 << lane for lane in set(lanes[offsets == offset].tolist())) << block.first_thread + strand.first
-            )
+        bits = _threads_of(strand, lanes[offsets == offset])
         mailbox = block.launch.mailboxes.setdefault((place.storage.shadow, offset + place.storage.shadow_offset), {})
-        if releases:
-            block.clocks.publish(bits, mailbox)
-        if acquires and mailbox:
-            block.clocks.collect(bits, mailbox)
+        if publishes:
+            block.clocks.publish(bits, mailbox, relaxed=not releases)
+        if collects and mailbox:
+            block.clocks.collect(bits, mailbox, relaxed=not acquires)
+
+
+def _threads_of(strand: Strand, lanes: Array) -> int:
+    """Return the set of threads that may be running these lanes."""
+    if not (agent := strand.agent()[0]).per_thread:
+        return agent.bits
+    return sum(1 << lane for lane in set(lanes.tolist())) << strand.block.first_thread + strand.first
+
+
+def fence(strand: Strand) -> None:
+    """Execute a memory fence in the running lanes."""
+    if strand.block.settings.check:
+        strand.block.clocks.fence_memory(_threads_of(strand, spread(strand.agent()[1], strand.shape, strand.mask)))
 
 
 def resolve(

@@ -253,7 +253,11 @@ def _immediate(builder: Builder, stmt: ir.Call) -> None:
     def call(strand: Strand) -> None:
         inputs, old = ([each for read in side for each in read(strand)] for side in (readers, old_readers))
         lanes = Lanes(strand, root, instruction.warp_access)
+        if instruction.memory_fence:  # at both ends, since the text may have accesses on either side of it
+            memory.fence(strand)
         results = execute(lanes, [value for value, _ in inputs], [value for value, _ in old])
+        if instruction.memory_fence and lanes.trace:
+            memory.fence(strand)
         taints: list[Any] = [None] * len(results)
         taint = _worst(inputs) or lanes.taint or _worst(old)
         if taint and strand.block.settings.check:

@@ -30,10 +30,14 @@ class Kind(IntEnum):
     FENCED_GLOBAL = 4  # `THREAD`, as far as a proxy fence has covered global memory too
     BULK_READ = 5  # the two halves of a TMA store
     BULK_WRITE = 6
+    RELEASED = 7  # `THREAD`, as far as a memory fence has covered it, so that a relaxed atomic may publish it
 
 
 class Knowledge:
-    """One immutable row. `foreign` has the rows of other clusters, learnt through atomics."""
+    """One immutable row. `foreign` has the rows of other clusters, learnt through atomics.
+
+    Under `~cluster` it has those that a relaxed atomic has seen, and that count only after a memory fence.
+    """
 
     __slots__ = ("foreign", "serial", "times")
 
@@ -193,15 +197,33 @@ class Clocks:
         for kind in (Kind.FENCED, Kind.FENCED_GLOBAL)[: 1 + everywhere]:
             self.finish(bits, kind, self.now)
 
-    def publish(self, bits: int, mailbox: dict[int, Array]) -> None:
-        """Release into the rows, by cluster, that an atomic variable carries."""
-        row = self.release(bits)
-        for cluster, times in (*row.foreign.items(), (self.cluster, row.times)):
-            old = mailbox.get(cluster, times)
-            mailbox[cluster] = times if old is times else np.maximum(old, times)
+    def fence_memory(self, bits: int) -> None:
+        """Acquire what relaxed atomics have seen before this fence, and let those after it release what is known."""
+        count, parts = self.threads, []
+        for part, row in self.parts:
+            if part & bits:
+                seen = {~key: times for key, times in row.foreign.items() if key < 0}
+                times = np.maximum(row.times, seen.pop(self.cluster, row.times))
+                times[Kind.RELEASED * count :][:count] = times[:count]
+                parts.append((part & bits, self._sealed(times, _joined(row.foreign, seen))))
+        self._assign(bits, parts)
+        self.finish(bits, Kind.RELEASED, self.now)
 
-    def collect(self, bits: int, mailbox: dict[int, Array]) -> None:
-        foreign = dict(mailbox)
+    def publish(self, bits: int, mailbox: dict[int, Array], relaxed: bool = False) -> None:
+        """Release into the rows, by cluster, that an atomic variable carries. A `relaxed` one needs a fence first."""
+        row, count = self.release(bits), self.threads
+        if relaxed:
+            if not (released := row.times[Kind.RELEASED * count :][:count]).any():
+                return
+            row = self._sealed(np.concatenate((released, row.times[count:])), row.foreign)
+        for cluster, times in (*row.foreign.items(), (self.cluster, row.times)):
+            if cluster >= 0:
+                old = mailbox.get(cluster, times)
+                mailbox[cluster] = times if old is times else np.maximum(old, times)
+
+    def collect(self, bits: int, mailbox: dict[int, Array], relaxed: bool = False) -> None:
+        """Acquire the rows that an atomic variable carries. For a `relaxed` one, that waits for the next fence."""
+        foreign = {~cluster if relaxed else cluster: times for cluster, times in mailbox.items()}
         self.acquire(bits, Knowledge(foreign.pop(self.cluster, self.nothing.times), foreign))
 
     def times_of(self, row: Knowledge, cluster: int) -> Array:

@@ -102,7 +102,7 @@ def forms() -> Iterator[Form]:
         yield from _float_atomics(space)
     for name in ("cvta.global.u64", "cvta.to.global.u64"):
         yield Form(name, "u64", "u64", lambda address: address)
-    # The simulator's memory is sequentially consistent and has no caches, so these leave it nothing to do.
+    # The simulator's memory is sequentially consistent and has no caches, so only its race checks see these.
     for name in ("membar.cta", "membar.gl", "membar.sys", "fence.sc.gpu", "fence.acq_rel.gpu"):
         yield Form(name, "", "", lambda: None, orders=True)
     for name in ("prefetch.global.L1", "prefetch.global.L2"):

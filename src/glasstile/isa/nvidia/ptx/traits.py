@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     orders: bool
     synchronizes: bool
     memory_fence: bool
+    signals: bool
     weak_access: bool
     inexact: bool
     sees_cluster: bool
@@ -37,6 +38,12 @@ def _is_weak_or_in_registers(opcode: str) -> bool:
     name, *words = opcode.split(".")
     is_weak = name in ("ld", "st") and memory_order(opcode) is None and "volatile" not in words
     return is_weak or not any(form.modes for form in forms_of(opcode)[:1])
+
+
+def _may_signal(opcode: str) -> bool:
+    name, *words = opcode.split(".")
+    is_strong = name == "atom" or (name in ("ld", "st", "red") and memory_order(opcode) is not None)
+    return is_strong and not any(word.startswith("shared") for word in words)
 
 
 def traits_of(text: str, pure: bool, ordered: bool) -> Traits:
@@ -58,6 +65,7 @@ def traits_of(text: str, pure: bool, ordered: bool) -> Traits:
     names = {name for name, _ in parts}
     orders = orders or not names.isdisjoint(_FENCES)
     in_registers = pure and not (orders or "trap" in names or any(form.modes for form in known))
+    memory_fence = any(name in _FENCES and not words & {"proxy", "mbarrier_init"} for name, words in parts)
     return Traits(
         pure=in_registers and not warp_wide,
         warp_wide=warp_wide,
@@ -65,7 +73,8 @@ def traits_of(text: str, pure: bool, ordered: bool) -> Traits:
         warp_access=not names.isdisjoint(_MATRIX_MOVES),
         orders=orders,
         synchronizes=synchronizes,
-        memory_fence=any(name in _FENCES and not words & {"proxy", "mbarrier_init"} for name, words in parts),
+        memory_fence=memory_fence,
+        signals=memory_fence or any(map(_may_signal, opcodes)),
         weak_access=bool(modes) and not unknown and all(map(_is_weak_or_in_registers, opcodes)),
         inexact=any(name in _PRODUCTS or words & {"approx", "full"} for name, words in parts),
         sees_cluster=_CLUSTER_REGISTERS.search(text) is not None,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from glasstile import ir
+from glasstile.analysis.blocks import observes_blocks
 from glasstile.analysis.dependence import is_pinned, reads, writes
 from glasstile.isa.nvidia.cluster import StoreRemote
 from glasstile.isa.nvidia.sync import ClusterBarrier
@@ -33,7 +34,7 @@ def can_spread(kernel: ir.Kernel, body: ir.Body, parents: Sequence[ir.Stmt], con
     if not kernel.implicit_barriers or not all(isinstance(each, ir.If) for each in parents):
         return False
     inside, stmts = set(ir.walk(body)), list(ir.walk(kernel.body))
-    if any(isinstance(each, ir.Gemm | ir.Scan) or _is_ordering(each) for each in stmts):
+    if observes_blocks(kernel) or any(isinstance(each, ir.Gemm | ir.Scan) or _is_ordering(each) for each in stmts):
         return False
     outside = [ir.with_bodies(each, [()] * len(ir.bodies(each))) for each in stmts if each not in inside]
     return _tensors(reads(*outside) | writes(*outside)).isdisjoint(writes(*kernel.body))

@@ -69,7 +69,9 @@ class SweepPlan:
             if consumers and not self._can_join(stmt, consumers):
                 self._add_sweep(consumers)
                 consumers = []
-            if cut.effects(stmt) and (self._results(stmt) or stmt.defines() or not self._fills(stmt)):
+            if cut.effects(stmt) and (
+                self._results(stmt) or stmt.defines() or is_pinned(stmt) or not self._fills(stmt)
+            ):
                 consumers.append(position)
         if consumers:
             self._add_sweep(consumers)
