@@ -120,6 +120,11 @@ AGREE = [
     "x = old[0].first + old[1][0] + old[0].second[0]",
     "s = Record(T.alloc_var('int32', a), 0)|match s:|  case Record(p, _):|    s.first = 0|    x = p",
     "def more(p):|  p += 1|  return p|accs = [T.alloc_var('int32', a)]|x = sum(map(more, accs)) + accs[0]",
+    "import numbers|x = isinstance(t, int) + 2 * isinstance(a, numbers.Integral) + 4 * isinstance(t > 1, bool)|"
+    "x += 8 * isinstance(t * 0.5, int) + 16 * (type(t * 0.5) is float) + 32 * isinstance(a, str)",
+    "label = 'value ' + str(a) + f'{b}'|x = a if label else b",
+    "s = [v]|x = T.alloc_var('int32')|" + LOOP + "own = copy.copy(s)|  own[0] += 1|  x += own[0]|x += v",
+    "s = [v]|x = T.alloc_var('int32')|" + LOOP + "own = s[:]|  for j in T.serial(2):|    own[0] += 1|  x += own[0]",
     "x = (Pair(a, 1) if b > 0 else Pair(2, a)).second",
 ]  # fmt: skip
 
@@ -128,7 +133,23 @@ REFUSED = [
     "s = Record(0, 0)|" + LOOP + "s.first += a # here|x = s.first",
     "s = Record(0, 0)|if a > 0:|  s.first = 1|x = s.first # here",
     "s = Record(0, 0)|if a > 0:|  s.first = 1|x = s.spread # here",
-    "s = Record(0, 0)|" + LOOP + "s.plain_add(a) # here|x = s.first",
+    "import types|pair = [T.alloc_var('int32')]|s = types.SimpleNamespace(n=pair[0])|" + LOOP + "s.n += 2|"
+    "x = pair[0] # here",
+    "s = [v]|" + LOOP + "r[0] += sum(s)|  s[0] += 1 # here|x = r[0]",
+    *(f"x = {each} # here" for each in (
+        "len(str(a))", "int(str(t))", "len(f'{a}')", "len('%s' % a)", "len('{}'.format(a))", "len(str([a, b]))",
+        "{'k0': 5}.get(f'k{t}', 1)", "'3' == str(t)", "str(t) in '0123'", "len(','.join(map(str, (a, b))))",
+        "(repr(a) + 'p').startswith('-')", "ord(str(t))", "~(t > 3)",
+    )),
+    "import functools|@functools.cache|def first():|  return r[0] + 0|" + LOOP + "v += first() # here|x = v",
+    "import functools|class C:|  @functools.cached_property|  def p(self):|    return r[0] + 0|c = C()|"
+    "" + LOOP + "v += c.p # here|  r[0] += 1|x = v",
+    "import io|s = io.StringIO()|" + LOOP + "s.write('p')|x = len(s.getvalue()) # here",
+    "import io|s = io.StringIO('1234')|" + LOOP + "v += int(s.read(1)) # here|x = v",
+    "import queue|s = queue.Queue()|" + LOOP + "s.put(1) # here|x = s.qsize()",
+    "import threading|s = threading.local()|s.n = 0|" + LOOP + "s.n += 1 # here|x = s.n",
+    "import contextvars|s = contextvars.ContextVar('s', default=0)|if a > 0:|  s.set(1) # here|x = s.get()",
+    "s = {'p': 1}|values = s.values()|if a > 0:|  s['p'] = 2|x = sum(values) # here",
     "s = [[0]]|row = s[0]|" + LOOP + "row[0] = k|x = s[0][0] # here",
     "s = [1]|if a > 0:|  s.append(2)|x = len(s) # here",
     "s = [1]|" + LOOP + "s.append(2)|  v += len(s) # here|x = v",
@@ -181,8 +202,64 @@ REFUSED = [
 ]  # fmt: skip
 
 
+COUNTER = "class C:|  def __init__(self):|    self.n = T.alloc_var('int32', 1)|"
+TAKE = "    old = self.n|    self.n = old * 2 + 1|    return old|"
+SIZE = "D = {}|def size(n):|  if n not in D:|    D[n] = n * 2|  return D[n]|"
+PUT = "D = {}|def put():|  D['p'] = 5|def get():|  return D.get('p', 1)|"
+LAZY = "F = None|def init():|  global F|  F = (1,)|def ask():|  return 1 if F is None else 2|"
+
+# What stands before "||" is defined outside the kernel.
+AGREE += [
+    "def kind(p):|  return 1 if isinstance(p, int) else 2||x = kind(t) + kind(0.5)",
+    "kind = lambda p: 1 if isinstance(p, int) else 2||import functools|x = sum(map(functools.partial(kind), [t, t]))",
+    "def clip(p):|  if p > 3:|    return 3|  return max(p, 0)||x = clip(a)",
+    "def f(p, n):|  try:|    assert n > 0, f'{p}'|    return p|  except AssertionError:|    return 3||x = f(a, 0)",
+    "class C:|  def at(self, p):|    self.p = p|  def get(self):|    return self.p * 2||c = C()|"
+    "" + LOOP + "c.at(k)|  v += c.get()|x = v",
+    COUNTER + "  @property|  def take(self):|" + TAKE + "|c = C()|" + LOOP + "v += c.take|x = v",
+    COUNTER + "  def __getitem__(self, key):|" + TAKE + "|c = C()|" + LOOP + "v += c[k]|x = v",
+    COUNTER + "  def __next__(self):|" + TAKE + "|c = C()|" + LOOP + "v += next(c)|x = v",
+    COUNTER + "  def __radd__(self, p):|" + TAKE + "  def __neg__(self):|" + TAKE + "|c = C()|x = (a + c) * 9 + -c",
+    COUNTER + "  def __iadd__(self, p):|    self.n += p|    return self||c = C()|" + LOOP + "c += a|x = c.n",
+    COUNTER + "  def __setitem__(self, key, p):|    self.n += p||c = C()|" + LOOP + "c[0] = a|x = c.n",
+    COUNTER + "  def __iter__(self):|    old = self.n|    yield old|    yield old||c, x = C(), 0|"
+    "for p in c:|  c.n += 5|  x += p",
+    COUNTER + "  def __enter__(self):|    self.old, self.n = self.n, 7|  def __exit__(self, *_):|"
+    "    self.n = self.old||c = C()|with c:|  v += c.n|x = v + 100 * c.n",
+    COUNTER + "import contextlib|@contextlib.contextmanager|def saved(c):|  old = c.n|  yield|  c.n = old||"
+    "c = C()|with saved(c):|  c.n = 5|x = c.n",
+    COUNTER + "class Old:|  def __init__(self, c):|    old = c.n|    c.n = 0|    self.p = old||x = Old(C()).p",
+    SIZE + "|" + LOOP + "v += size(1) + size(2) + size(1)|if a > 0:|  v += size(3)|x = v + size(1) + size(4)",
+    SIZE + "def put(r, p):|  r[0] = p * size(2)|  return r[1] + D.setdefault(9, 4)||" + LOOP + "v += put(r, k)|"
+    "x = v + put(r, 3) + r[0]",
+    "class C:|  _n = None|  def times(self, p):|    if self._n is None:|      self._n = 3|    return p * self._n|"
+    "c = C()||" + LOOP + "v += c.times(k)|x = v + c.times(a)",
+    "F = None|def times(p):|  global F|  if F is None:|    F = 3|  return p * F||" + LOOP + "v += times(k)|"
+    "x = v + times(a)",
+]  # fmt: skip
+REFUSED += [
+    "def add(s, p):|  s.first += p # here||s = Record(0, 0)|" + LOOP + "add(s, a)|x = s.first",
+    "def digits(p):|  return len(f'n{p}') # here||x = digits(a)",
+    "def sign(p):|  s = 1|  with T.If(p < 0), T.Then():|    s = -1|  return s # here||x = sign(a)",
+    COUNTER + "  @T.macro|  def bump(self):|    self.n += 1|  def __len__(self):|    self.old = self.n|"
+    "    self.bump() # here|    return 1||c = C()|x = len(c) + c.old",
+    "D = {}|def first(key):|  return key not in D and D.setdefault(key, 1)||" + LOOP + "v += first('p') # here|x = v",
+    "D = {}|def number(key):|  return D.setdefault(key, len(D))||if a > 0:|  number('p')|x = number('q') # here",
+    "D = {}|def keep(p):|  return D.setdefault('p', p) # here||" + LOOP + "v += keep(k)|x = v",
+    PUT + "|if a > 0:|  put()|x = len(D) # here",
+    PUT + "|if a > 0:|  put()|x = get() # here",
+    PUT + "|" + LOOP + "v += get()|  put() # here|x = v",
+    PUT + "|" + LOOP + "v += 'p' in D|  put() # here|x = v",
+    LAZY + "|if a > 0:|  init()|x = 1 if F is None else 2 # here",
+    LAZY + "|if a > 0:|  init()|x = ask() # here",
+    LAZY + "|" + LOOP + "v += 1 if F is None else 2|  init() # here|x = v",
+]  # fmt: skip
+
+
 def source(lines):
-    return module([" " * 8 + line for line in f"{START}{lines}|Out[t, 0] = x".split("|")], may_be_refused=False)
+    outside, _, inside = lines.rpartition("||")
+    text = module([" " * 8 + line for line in f"{START}{inside}|Out[t, 0] = x".split("|")], may_be_refused=False)
+    return text.replace("@T.prim_func", outside.replace("|", "\n") + "\n@T.prim_func")
 
 
 @pytest.mark.parametrize("lines", AGREE)

@@ -76,6 +76,8 @@ CHANGES = [
     ("def f(n=1):|  return n", "f()", "f.__defaults__ = (2,)"),
     ("N = None", "1 if N is None else 2", "N = 0"),
     ("N = [5]", "1 + (N is None)", "N = None"),
+    ("import contextvars|N = contextvars.ContextVar('n', default=1)", "N.get()", "N.set(2)"),
+    ("D = {'a': 1}|N = D.values()", "sum(N)", "D['a'] = 2"),
     ("N = 1", "globals()['N']", "N = 2"),
     ("def f():|  return 1|f.k = 1", "f.k", "f.k = 2"),
 ]  # fmt: skip

@@ -156,7 +156,7 @@ def test_names_hold_values_and_variables_hold_places(target):
             Out[0, t] = x
         else:
             Out[0, t] = x
-        Out[1, t], Out[2, t], Out[3, t], Out[4, t] = v, w, kept[0], pair[0] * 10 + pair[1]
+        Out[1, t], Out[2, t], Out[3, t], Out[4, t] = v, w, kept[0], state.total * 10 + pair[1]
 
     a = integers(32)
     expected = np.broadcast_arrays((a + 1) * np.where(np.arange(32) < 5, 2, 1), 7, a + 3, 7, 63)

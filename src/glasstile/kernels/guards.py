@@ -17,6 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -270,6 +271,10 @@ class _Checks:
             self.require(f"elements({path}) == {self.constant(_elements(value))}")
 
     def _parts(self, path: str, value: Any) -> None:
+        if isinstance(value, ContextVar):
+            return self.whole(f"{self.same_object(path, value)}.get(None)", value.get(None))
+        if isinstance(value, objects.QUEUES):  # other threads fill it
+            return None
         if not holds_state(value):
             inner = getattr(value, "__dict__", {}).get("__wrapped__")  # of a macro or of another `gt.jit` function
             return None if inner is None else self.whole(self.constant(inner), inner)

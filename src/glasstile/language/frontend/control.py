@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,18 +11,18 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Error
-from glasstile.language.frontend import helpers, slots
+from glasstile.language.frontend import operators, outside, slots
 from glasstile.language.frontend.early_returns import EarlyReturns
-from glasstile.language.frontend.operators import COMPARISONS, OPERATORS, in_a_kernel
 from glasstile.language.frontend.source import Text
 from glasstile.language.ops import branches, debugging, loops
 from glasstile.language.tracer import dtypes
 from glasstile.language.tracer.buffers import Element, Variable
 from glasstile.language.tracer.names import Names, is_new_buffer, keep, snapshot
-from glasstile.language.tracer.objects import holds_state, reachable
+from glasstile.language.tracer.objects import holds_state, parts_of
 from glasstile.language.tracer.state import ABSENT, Slot, same
+from glasstile.language.tracer.text import joined
 from glasstile.language.tracer.tracing import Block, Tracer, active, error
-from glasstile.language.tracer.values import Value
+from glasstile.language.tracer.values import Value, varies
 from glasstile.language.tracer.variables import (
     VariableRead,
     claim_variables,
@@ -51,6 +50,13 @@ def _suppressing(manager: suppress) -> Iterator[None]:
             raise
 
 
+def _refuse_remembered_load(result: Any) -> None:
+    """`functools.cache` would give every iteration the first one's value, and a later call that of a branch."""
+    if any(map(varies, parts_of(result))):
+        message = "a cached function cannot give a run-time value in a run-time loop or branch, which is traced once"
+        raise error("scope", message, "call it before the block, or take the cache off")
+
+
 class _Key:
     """`key[a, b:c]` is what Python would pass to `__getitem__`."""
 
@@ -66,10 +72,8 @@ class Body(Names):
 
     key = _Key()
     branch = branches.Branch
-    loop = loops.Iteration
     loop_while = staticmethod(loops.loop_while)
     loop_forever = staticmethod(loops.loop_forever)
-    expand = staticmethod(loops.expand)
     choose = staticmethod(branches.choose)
     logical = staticmethod(branches.logical)
     logical_test = staticmethod(branches.logical_test)
@@ -77,7 +81,9 @@ class Body(Names):
     snapshot = staticmethod(snapshot)
     keep = staticmethod(keep)
     field = staticmethod(debugging.field)
-    text = staticmethod(debugging.text)
+    text = staticmethod(joined)
+    unary = staticmethod(operators.unary)
+    binary = staticmethod(operators.binary)
 
     def __init__(self, tracer: Tracer, source: Text, parent: Body | None = None, home: Block | None = None) -> None:
         super().__init__(tracer, parent)
@@ -97,8 +103,17 @@ class Body(Names):
         body.enter(own)
         return body
 
-    def outer(self, value: Any) -> Any:
+    @staticmethod
+    def loop(items: Any, names: tuple[str, ...]) -> loops.Iteration:
+        return loops.Iteration(outside.iterable(items), names)
+
+    @staticmethod
+    def expand(items: Any) -> Iterator[Any]:
+        return loops.expand(outside.iterable(items))
+
+    def outer(self, name: str, value: Any) -> Any:
         """A global or a built-in."""
+        self.state.read_variable(name)
         self.state.reach(value, None)
         return value_in(value)
 
@@ -107,6 +122,7 @@ class Body(Names):
         if (owner := self.owner_of(name)) is not None:
             return owner.read(name)
         value = cell()
+        self.state.read_variable(name)
         self.state.reach(value, self.home)
         return value_in(value)
 
@@ -121,7 +137,7 @@ class Body(Names):
             old.store(value)
             return old
         controls = self.tracer.controls_since((is_nonlocal and self.home) or self.tracer.host)
-        if controls and old is not ABSENT and not same(old, value):
+        if controls and old is not ABSENT and not same(old, value) and not self.state.may_fill(old, value):
             message = f"`{name}` is a compile-time name, so it cannot change in a run-time {controls[0].kind.value}"
             controls[-1].refuse(error("scope", message, "make it a `T.alloc_var` before the block"))
         return self.snapshot(name, value)
@@ -138,7 +154,7 @@ class Body(Names):
 
     def spread(self, items: Iterable[Any]) -> Iterator[Any]:
         """`*items`."""
-        return map(self.given, items)
+        return map(self.given, outside.iterable(items))
 
     def surely_present(self, read: Callable[[], Any]) -> Any:
         """A name, an item or an attribute inside a `try` that handles its absence."""
@@ -150,15 +166,15 @@ class Body(Names):
 
     def use(self, value: Any) -> Any:
         """An operand of something that may look at all of it."""
-        if holds_state(value) and not slots.is_traced(value):
+        if holds_state(value) and not outside.is_traced(value):
             self.state.read(claim_variables(value))
         return value
 
-    def item(self, holder: Any, key: Any, is_update: bool = False) -> Any:
-        return slots.read(self.tracer, holder, Slot(key), is_update)
+    def item(self, holder: Any, key: Any) -> Any:
+        return slots.read(self.tracer, holder, Slot(key))
 
-    def attribute(self, holder: Any, name: str, is_update: bool = False) -> Any:
-        return slots.read(self.tracer, holder, Slot(name, True), is_update)
+    def attribute(self, holder: Any, name: str) -> Any:
+        return slots.read(self.tracer, holder, Slot(name, True))
 
     def set_item(self, value: Any, holder: Any, key: Any) -> None:
         slots.write(self.tracer, holder, Slot(key), value, names_it=not isinstance(self, HelperBody))
@@ -173,34 +189,36 @@ class Body(Names):
         """Start a call. A built-in method that `only_adds` to its container reads none of it."""
         self._callees.append(function)
         if not (only_adds and isinstance(function, BuiltinFunctionType)):
-            self.use(function)
+            self.argument(function)
         if not self.is_tracing():
             return function
-        if self.tracer.has_variables_in_containers or self.tracer.loose:
-            is_method = isinstance(function, BuiltinFunctionType) and not isinstance(function.__self__, ModuleType)
-            if is_method or helpers.plain_function(function):
-                return partial(self._call_with_variables, function)
-        return in_a_kernel(function)
+        is_method = isinstance(function, BuiltinFunctionType) and not isinstance(function.__self__, ModuleType)
+        if is_method and (self.tracer.has_variables_in_containers or self.tracer.loose):
+            return partial(self._call_with_variables, function)
+        return operators.callable_for(function)
 
-    def _call_with_variables(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        """Make a call that may be handed variables inside containers and objects."""
-        operands, plain = [function, args, keywords], helpers.plain_function(function)
-        if plain is not None and helpers.holds_variables(operands):
-            function = helpers.as_helper(function, plain, lambda text: Body(self.tracer, text))
-        result = in_a_kernel(function)(*args, **keywords)
-        for each in (getattr(function, "__self__", None), *args, *keywords.values()):
+    @staticmethod
+    def _call_with_variables(method: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Call a built-in method, which may copy variables from one container to another."""
+        result = operators.callable_for(method)(*args, **keywords)
+        for each in (method.__self__, *args, *keywords.values()):
             read_copied_variables(each)
         return result
 
     def argument(self, value: Any) -> Any:
-        return value if slots.is_traced(self._callees[-1]) else self.use(value)
+        function = self._callees[-1]
+        if not holds_state(value) or outside.is_traced(function):
+            return value
+        return claim_variables(value) if outside.runs_users_code(function) else self.use(value)
 
     def called(self, result: Any) -> Any:
         """End a call."""
         function = self._callees.pop()
         is_ours = str(getattr(function, "__module__", "")).startswith("glasstile.")
-        if self.state.watches and not is_ours and not slots.is_traced(function):
+        if self.state.watches and not is_ours and not outside.is_traced(function):
             self.state.compare(by_python=not isinstance(function, BuiltinFunctionType))
+        if hasattr(function, "cache_info") and self.tracer.controls_since(self.tracer.host):
+            _refuse_remembered_load(result)
         return self.given(read_copied_variables(result))
 
     @staticmethod
@@ -217,7 +235,7 @@ class Body(Names):
         def link(name: str, operand: Callable[[], Any]) -> Callable[[], Any]:
             def compute() -> Any:
                 operands.append(operand())
-                return COMPARISONS[name](*operands[-2:])
+                return operators.COMPARISONS[name](*operands[-2:])
 
             return compute
 
@@ -227,7 +245,7 @@ class Body(Names):
     def chain(result: Any, *steps: Any) -> Any:
         """A long run of binary operators, as pairs of an operator and its right operand."""
         for how, operand in zip(steps[::2], steps[1::2]):
-            result = getattr(operator, f"__{OPERATORS[how]}__")(result, operand())
+            result = operators.binary(how, result, operand())
         return result
 
     def unpack(self, names: tuple[str, ...], value: Any) -> Any:
@@ -241,7 +259,7 @@ class Body(Names):
         ]
 
     def update(self, how: str, old: Any, value: Any) -> Any:
-        result = getattr(operator, f"__i{OPERATORS[how]}__")(old, value)
+        result = operators.binary(how, old, value, in_place=True)
         if holds_state(old):
             self.state.compare(by_python=False)
         return result
@@ -265,8 +283,7 @@ class Body(Names):
     @staticmethod
     def subject(value: Any, by_type: bool) -> Any:
         """The subject of a `match` that Python runs. Some pattern may go `by_type`, as `int()` and `True` do."""
-        parts = [value, *(part for _, contents in reachable(value, through_code=False) for part in contents.parts())]
-        if by_type and any(isinstance(each, Value) for each in parts):
+        if by_type and any(isinstance(each, Value) for each in parts_of(value)):
             raise error("run_time_value", "this pattern cannot test a run-time value", "use `if` and `==`")
         return value
 
@@ -287,7 +304,7 @@ class Body(Names):
 
     @staticmethod
     def manager(given: Any) -> Any:
-        return _suppressing(given) if type(given) is suppress else given
+        return _suppressing(given) if type(given) is suppress else outside.manager(given)
 
     def is_running(self) -> Any:
         return self._early.is_running()
@@ -306,13 +323,17 @@ class Body(Names):
     def returning(self, value: Any) -> Any:
         return keep("result", value) if isinstance(value, Value) and not isinstance(value, Element) else value
 
+    def failed(self, message: Any) -> Exception:
+        """Return what a failed `assert` raises while tracing."""
+        return error("assertion", f"assertion failed: {message}")
+
     def check(self, condition: Any, message: Callable[[], Any]) -> None:
         """An `assert`. It is checked now if it can be, and `python -O` does not drop it."""
         if self.tracer.eager is not None and self.tracer.eager.probing:
             return
         decided = branches.decide(condition)
         if decided is False:
-            raise error("assertion", f"assertion failed: {message()}")
+            raise self.failed(message())
         if decided is not True:
             debugging.promise(debugging.assertion(decided, message()))
 
@@ -323,7 +344,9 @@ class HelperBody(Body):
     It evaluates nothing when it binds a name, so that `A[i]` stays a place, and its `range` loops are Python's.
     """
 
-    expand = staticmethod(iter)  # type: ignore[assignment]
+    @staticmethod
+    def expand(items: Any) -> Iterator[Any]:
+        return iter(outside.iterable(items))
 
     @staticmethod
     def snapshot(name: str, value: Any) -> Any:  # type: ignore[override]
@@ -332,8 +355,8 @@ class HelperBody(Body):
     keep = snapshot  # type: ignore[assignment]
 
     @staticmethod
-    def loop(items: Any, names: tuple[str, ...]) -> loops.Iteration:  # type: ignore[override]
-        return loops.Iteration(items, names, in_helper=True)
+    def loop(items: Any, names: tuple[str, ...]) -> loops.Iteration:
+        return loops.Iteration(outside.iterable(items), names, in_helper=True)
 
     @staticmethod
     def annotated(annotation: Callable[[], Any], value: Any) -> Any:
@@ -341,6 +364,9 @@ class HelperBody(Body):
 
     def define(self, name: str, value: Any) -> Any:
         return self.hold(name, self.snapshot(name, self.given(value)))
+
+    def failed(self, message: Any) -> Exception:
+        return AssertionError(message)
 
     def yielding(self, value: Any, *controls: Any) -> Any:
         if any(each.is_run_time for each in controls):

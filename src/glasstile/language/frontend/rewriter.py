@@ -23,7 +23,7 @@ from glasstile.language.frontend import early_returns, syntax
 from glasstile.language.frontend.syntax import assign, changed, later, load, method
 from glasstile.language.tracer.objects import BODY
 
-_GROWING = frozenset({"append", "extend", "add"})  # methods that add to a container, and read nothing of it
+_GROWING = frozenset({"append", "extend", "add", "write"})  # methods that add to a container, and read nothing of it
 _HANDLERS = {
     "ZeroDivisionError": ("ZeroDivisionError", "ArithmeticError", "Exception", "BaseException"),
     "IndexError": ("IndexError", "LookupError"),
@@ -129,7 +129,7 @@ class _Expressions:
             case ast.Name(name) if name in self.enclosing:
                 result = self.call("enclosing", name, later(load(name)))
             case ast.Name(name):
-                result = self.call("outer", load(name))
+                result = self.call("outer", name, load(name))
             case ast.Attribute(holder, name):
                 result = self.call("attribute", self.reference(holder), self.mangled(name))
             case ast.Subscript(holder):
@@ -205,7 +205,11 @@ class _Expressions:
         return result
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        return self.call("negate", self.test(node.operand)) if isinstance(node.op, ast.Not) else self.copy(node)
+        if isinstance(node.op, ast.Not):
+            return self.call("negate", self.test(node.operand))
+        if isinstance(node.operand, ast.Constant):
+            return self.copy(node)
+        return self.call("unary", type(node.op).__name__, self.visit(node.operand))
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         """Long sums lean left, so that side is walked in a loop."""
@@ -213,7 +217,8 @@ class _Expressions:
         while isinstance(spine[-1].left, ast.BinOp):
             spine.append(spine[-1].left)
         if len(spine) < 32:
-            return ast.BinOp(self.visit(node.left), node.op, self.right_operand(node.op, node.right))
+            left, right = self.visit(node.left), self.right_operand(node.op, node.right)
+            return self.call("binary", type(node.op).__name__, left, right)
         steps = [(type(each.op).__name__, later(self.right_operand(each.op, each.right))) for each in reversed(spine)]
         return self.call("chain", self.visit(spine[-1].left), *itertools.chain(*steps))
 
@@ -222,7 +227,7 @@ class _Expressions:
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
-            return self.copy(node)
+            return self.call("binary", type(node.ops[0]).__name__, *self.visit([node.left, *node.comparators]))
         names = tuple(type(each).__name__ for each in node.ops)
         return self.call("compare", names, self.visit(node.left), *map(later, self.visit(node.comparators)))
 
@@ -292,7 +297,7 @@ class _Rewriter(_Expressions):
             kind, first = "item", self.key(target)
         else:
             kind, first = "attribute", ast.Constant(self.mangled(target.attr))
-        old = self.call("use", self.call(kind, load(holder), load(key), True))
+        old = self.call("use", self.call(kind, load(holder), load(key)))
         update = self.call(f"set_{kind}", self.call("update", how, old, value), load(holder), load(key))
         return [assign(holder, self.reference(target.value)), assign(key, first), ast.Expr(update)]
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
+from glasstile.language.frontend import outside
 from glasstile.language.tracer.buffers import Variable
 from glasstile.language.tracer.names import is_new_buffer, snapshot
-from glasstile.language.tracer.objects import holds_state, is_rewritten
+from glasstile.language.tracer.objects import holds_state
 from glasstile.language.tracer.state import ABSENT, Slot
 from glasstile.language.tracer.tracing import Tracer, error, here
 from glasstile.language.tracer.variables import VariableRead, is_new_variable, own_copy, value_in
@@ -57,48 +59,53 @@ def _put(holder: Any, slot: Slot, value: Any) -> None:
         holder[slot.key] = value
 
 
-def is_traced(function: Any) -> bool:
-    """Whether the tracer sees the body of this function or method."""
-    function = getattr(function, "__func__", function)
-    return is_rewritten(function) or hasattr(type(function), "is_macro")
+def _accessor(holder: Any, slot: Slot, writes: bool) -> Callable[..., Any] | None:
+    """Return what reads or writes the slot, if that is a property or a special method from outside the kernel."""
+    if not slot.is_attribute:
+        method = outside.special_method(holder, "__setitem__" if writes else "__getitem__")
+        return method and partial(method, slot.key)
+    found = None if isinstance(holder, type) else inspect.getattr_static(type(holder), slot.key, None)
+    function = type(found) is property and (found.fset if writes else found.fget)
+    return partial(outside.call, function, holder) if function and outside.runs_users_code(function) else None
 
 
-def _variable_for(tracer: Tracer, holder: Any, slot: Slot, is_update: bool) -> Any:
+def _variable_for(tracer: Tracer, holder: Any, slot: Slot) -> Any:
     """Return what a stored slot holds. A value read from a variable before a run-time block becomes a variable too.
 
-    So `State(total)` can carry a sum round a loop. An attribute that was given another container's variable, and
-    whose first use is an update, shares that variable.
+    So `State(total)` can carry a sum round a loop. That variable starts afresh wherever its holder is made.
     """
     held = _peek(holder, slot)
-    moment = held.moment if isinstance(held, VariableRead) and not held.is_place else None
-    if moment is None or not moment.block.is_open or not tracer.controls_since(moment.block):
+    if not isinstance(held, VariableRead) or held.is_place or held.moment is None or isinstance(holder, tuple):
         return held
-    shares = is_update and slot.is_attribute and not held.by_name and not moment.is_overwritten(held.variable.expr)
-    if isinstance(holder, tuple):
+    controls = tracer.state.controls_around_unchanged(holder, slot)
+    if not controls or not held.moment.block.is_open:
         return held
     with suppress(AttributeError):  # a frozen object keeps the value
-        variable = copy.copy(held.variable) if shares and not moment.saved else own_copy(held)
+        variable = own_copy(held, controls[-1])
         variable.owner = holder
         _put(holder, slot, variable)
         tracer.state.assigned(holder)
     return _peek(holder, slot)
 
 
-def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> Any:
-    """Read `holder[key]` or `holder.key`. With `is_update`, it is the left side of an augmented assignment."""
+def read(tracer: Tracer, holder: Any, slot: Slot) -> Any:
+    """Read `holder[key]` or `holder.key`."""
     if not holds_state(holder):
         value = _get(holder, slot)
         if isinstance(holder, ModuleType):  # such as `random`, whose functions are the methods of one generator
+            tracer.state.read_variable(slot.key)
             tracer.state.reach(value, None)
         return value
     state, stored = tracer.state, _stored_slot(holder, slot)
-    if stored is not None and _variable_for(tracer, holder, stored, is_update) is not ABSENT:
+    if stored is not None and _variable_for(tracer, holder, stored) is not ABSENT:
         for each in (holder, *type(holder).__mro__) if slot.is_attribute else (holder,):
             state.read_slot(each, stored)
         if slot.is_attribute:  # it may have been assigned through `vars`
             state.read_slot(getattr(holder, "__dict__", None), Slot(slot.key))
         value = _get(holder, slot)
         state.reach_part(holder, value)
+    elif (accessor := _accessor(holder, slot, writes=False)) is not None:
+        value = accessor()
     else:
         value = _get(holder, slot)
         if not (slot.is_attribute and callable(value)):  # a method is looked into when it is used
@@ -110,9 +117,14 @@ def read(tracer: Tracer, holder: Any, slot: Slot, is_update: bool = False) -> An
 def write(tracer: Tracer, holder: Any, slot: Slot, value: Any, names_it: bool) -> None:
     """`holder[key] = value` or `holder.key = value`. A slot that is a variable is stored into."""
     if not holds_state(holder) and not (slot.is_attribute and isinstance(_peek(holder, slot), Variable)):
+        if not type(holder).__module__.startswith("glasstile.") and (controls := tracer.controls_since(tracer.host)):
+            message = f"a `{type(holder).__name__}` cannot change in a run-time {controls[0].kind.value}"
+            controls[-1].refuse(error("scope", f"{message}, which is traced once", "use a `T.alloc_var`"))
         return _put(holder, slot, value)
     state, stored = tracer.state, _stored_slot(holder, slot)
-    old = ABSENT if stored is None else _variable_for(tracer, holder, stored, False)
+    old = ABSENT if stored is None else _variable_for(tracer, holder, stored)
+    if stored is None and (accessor := _accessor(holder, slot, writes=True)) is not None:
+        return accessor(value)
     if stored is None:
         state.read(holder)
         with suppress(Exception):

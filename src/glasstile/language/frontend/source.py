@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from glasstile.diagnostics import CompileError, Location
-from glasstile.language.frontend.syntax import POSTPONED_ANNOTATIONS
+from glasstile.language.frontend import syntax
 from glasstile.language.tracer.objects import nested_code
 
 PARSING = threading.RLock()  # CPython 3.11 shares the depth counter of its tree converter among threads
@@ -65,12 +65,24 @@ class Text:
             pending += [(child, around) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
         return found
 
+    @cached_property
+    def _lambdas(self) -> dict[int, Definition | None]:
+        """Each lambda as a function that returns its expression, or `None` for a line that has several."""
+        found: dict[int, Definition | None] = {}
+        for node in (each for each in ast.walk(self._tree) if isinstance(each, ast.Lambda)):
+            function = syntax.changed(syntax.function("<lambda>", (), [ast.Return(node.body)]), args=node.args)
+            syntax.place(function, node)
+            found[node.lineno] = None if node.lineno in found else Definition(function, (), self)
+        return found
+
     def definition_of(self, code: CodeType) -> Definition | None:
         """Return the function that has this code's name and first line."""
+        if code.co_name == "<lambda>":
+            return self._lambdas.get(code.co_firstlineno)
         return self._definitions.get((code.co_name, code.co_firstlineno))
 
     def compiles_to(self, code: CodeType) -> bool:
-        flags = code.co_flags & POSTPONED_ANNOTATIONS
+        flags = code.co_flags & syntax.POSTPONED_ANNOTATIONS
         if flags not in self._codes:
             found: dict[tuple[str, int], list[CodeType]] = {}
             try:
@@ -125,14 +137,14 @@ def _may_have_changed(file: str) -> bool:
     return status is not None and _IMPORTED_AT <= status.st_ctime <= time.time()
 
 
-def definition(function: FunctionType) -> Definition:
+def definition(function: FunctionType, may_be_lambda: bool = False) -> Definition:
     """Return the tree that the function was compiled from.
 
     A text is taken if it compiles to the function's code. Import hooks, such as pytest's, change that code, so a file
     that nobody has written since the process started is taken too.
     """
     code, where = function.__code__, location_of(function)
-    if code.co_name == "<lambda>":
+    if code.co_name == "<lambda>" and not may_be_lambda:
         raise CompileError("no_source", "a lambda cannot hold a kernel's statements", where, fix="write it with `def`")
     present = present_text(function)
     versions = [each for each in (present, *_versions(where.file)) if each is not None]

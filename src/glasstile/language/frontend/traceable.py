@@ -10,13 +10,13 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, wraps
-from types import CellType, CodeType, FunctionType, MethodType
+from functools import cached_property, partial, wraps
+from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Error, Location
-from glasstile.language.frontend import late_annotations, rewriter, source, syntax
+from glasstile.language.frontend import late_annotations, outside, rewriter, source, syntax
 from glasstile.language.frontend.control import Body
 from glasstile.language.frontend.misuse import in_users_words
 from glasstile.language.tracer import limits
@@ -183,26 +183,11 @@ class Traceable:
                 tracer.calls.pop()
                 tracer.entry = around
 
-        return _rewrapped(self.given, traced)(*args, **keywords)
-
-
-def _rewrapped(outer: Any, core: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a copy of a decorated function in which `core` stands for the innermost one."""
-    if isinstance(outer, MethodType):
-        return MethodType(_rewrapped(outer.__func__, core), outer.__self__)
-    if not hasattr(outer, "__wrapped__"):
-        return core
-    inner, old = _rewrapped(outer.__wrapped__, core), getattr(outer, "__closure__", None) or ()
-    if not any(cell.cell_contents is outer.__wrapped__ for cell in old):
-        return inner
-    cells = tuple(CellType(inner) if cell.cell_contents is outer.__wrapped__ else cell for cell in old)
-    copy = FunctionType(outer.__code__, outer.__globals__, outer.__name__, outer.__defaults__, cells)
-    copy.__kwdefaults__ = outer.__kwdefaults__
-    return copy
+        return outside.rewrapped(self.given, traced)(*args, **keywords)
 
 
 def start(traceable: Traceable, eager: Any = None) -> Tracer:
     """Return a tracer for one run of a kernel function."""
     tracer = Tracer(traceable.name, traceable.loc, eager)
-    tracer.state = PythonState(tracer)
+    tracer.state, tracer.new_body = PythonState(tracer), partial(Body, tracer)
     return tracer

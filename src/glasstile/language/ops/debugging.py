@@ -12,16 +12,12 @@ from glasstile import ir
 from glasstile.isa.records import MOST_ELEMENTS, DebugAssert, DebugPrint
 from glasstile.language.tracer.buffers import Handle, Slice, check_inside, to_region, to_slice
 from glasstile.language.tracer.narrow import NarrowTile, widened
+from glasstile.language.tracer.objects import parts_of
+from glasstile.language.tracer.text import Text, UnknownText, joined, unknown
 from glasstile.language.tracer.tracing import current, emit, error, here, in_kernel, launch
-from glasstile.language.tracer.values import Value, is_scalar, to_condition, to_expr, to_int
+from glasstile.language.tracer.values import Value, is_scalar, number_type, to_condition, to_expr, to_int
 
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
-
-
-class Text(str):
-    """An f-string with run-time values in it. As a string it spells their expressions; `parts` keeps them."""
-
-    parts: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,10 @@ class _Formatted:
     def __str__(self) -> str:
         return str(self.value)
 
+    @property
+    def is_unknown(self) -> bool:
+        return number_type(self.value) is not None
+
 
 def field(value: Any, conversion: int, spec: str) -> Any:
     """One `{...}` of an f-string."""
@@ -42,16 +42,14 @@ def field(value: Any, conversion: int, spec: str) -> Any:
     if isinstance(value, Text):
         return value
     if _is_run_time(value) and not spec:
-        shown = Text(value)
-        shown.parts = tuple(_pieces(value))
-        return shown
-    return format(_CONVERSIONS[conversion](value) if conversion in _CONVERSIONS else value, spec)
+        return joined(*_pieces(value), *[unknown("")] * is_unknown(value))
+    shown = format(_CONVERSIONS[conversion](value) if conversion in _CONVERSIONS else value, spec)
+    return unknown(shown) if is_unknown(value) else shown
 
 
-def text(*parts: Any) -> str:
-    result = Text("".join(map(str, parts)))
-    result.parts = tuple(piece for part in parts for piece in getattr(part, "parts", (part,)))
-    return result if any(not isinstance(part, str) for part in result.parts) else "".join(result.parts)
+def is_unknown(value: Any) -> bool:
+    """Whether the text of this object would show a number that is known only at run time."""
+    return any(isinstance(each, UnknownText) or number_type(each) is not None for each in parts_of(value))
 
 
 def _pieces(item: Any) -> list[str | _Formatted]:

@@ -10,7 +10,8 @@ from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.extents import Extent, distance, is_negative
-from glasstile.language.tracer.tracing import Block, emit, error, here
+from glasstile.language.tracer.objects import attributes_of, holds_state
+from glasstile.language.tracer.tracing import Block, emit, error, here, untraced_frames
 from glasstile.language.tracer.values import (
     Addressable,
     Value,
@@ -209,6 +210,21 @@ class Variable(Element):
         super().__init__(buffer, origin)
         self.made_at = self.moment.clock if self.moment else 0
         self.handle, self.moment = Handle(buffer, named), None  # each use reads what it holds then
+
+    def store(self, value: Any) -> None:
+        if holds_state(self.owner):
+            self._check_no_plain_function_holds_it()
+        super().store(value)
+
+    def _check_no_plain_function_holds_it(self) -> None:
+        """Python that the tracer does not see takes the variable itself from its container, and not its value."""
+        names = {name for name, each in attributes_of(self.owner).items() if each is self}
+        for frame in untraced_frames():
+            if not names.isdisjoint(frame.f_code.co_names) or any(each is self for each in frame.f_locals.values()):
+                where = Location(frame.f_code.co_filename, frame.f_lineno)
+                message = f"`{self.buffer.name}` changes while `{frame.f_code.co_name}`, which is not traced, uses it"
+                fix = "call that function by its name, or make it a `T.macro`"
+                raise CompileError("scope", message, where, here(), labels=["used here", "changed here"], fix=fix)
 
     def __getitem__(self, key: Any) -> Variable:
         if ir.as_int(to_index(key)) != 0:

@@ -18,13 +18,15 @@ from glasstile.language.tracer.tracing import Block, Kind, Tracer, active, here,
 
 
 class Moment:
-    """A place between two statements of the function that is being traced."""
+    """A place between two statements of the function that is being traced: now, or just `before` an open block."""
 
     __slots__ = ("block", "clock", "launches", "position", "saved", "tracer")
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer, self.clock, self.launches = tracer, tracer.clock, len(tracer.kernels)
-        self.block, self.position = tracer.block, len(tracer.block.body)
+    def __init__(self, tracer: Tracer, before: Block | None = None) -> None:
+        self.tracer, self.launches = tracer, len(tracer.kernels)
+        self.clock = tracer.clock if before is None else before.opened - 1
+        self.block = (before and before.parent) or tracer.block
+        self.position = len(self.block.body)
         self.saved: dict[ir.Expr, ir.Var] = {}
 
     def is_overwritten(self, expr: ir.Expr) -> bool:

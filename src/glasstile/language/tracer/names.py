@@ -120,7 +120,7 @@ class Names:
             raise NameError(f"`{name}` has no value here")
         binding.read_at = self.tracer.clock
         self.tracer.state.reach(binding.value, binding.block)
-        return value_in(binding.value, by_name=True)
+        return value_in(binding.value)
 
     def _check_outlives(self, name: str, binding: Binding) -> None:
         """Refuse to read a name from a block that has ended, if its value depends on whether that block ran."""

@@ -6,13 +6,16 @@ import argparse
 import array
 import collections
 import functools
+import gc
 import io
+import queue
 import random
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum
 from functools import lru_cache
 from operator import length_hint
@@ -42,8 +45,12 @@ _SITE = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _RECORDS = (SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _HOLDERS = (dict, MappingProxyType, set, frozenset, *SEQUENCES, *ARRAYS, *_RECORDS)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
+QUEUES = (queue.Queue, queue.SimpleQueue)
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 CODE = (FunctionType, *_METHODS, functools.partial, staticmethod, classmethod, property)
+_GENERATORS = (Iterator, random.Random, np.random.Generator)
+_STATEFUL = (*_HOLDERS, *_VIEWS, *QUEUES, *CODE, *_GENERATORS, ContextVar, type, ModuleType)
 
 
 class Origin(Enum):
@@ -93,16 +100,18 @@ def is_rewritten(function: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _may_hold_state(kind: type) -> bool:
-    if issubclass(kind, (*ATOMS, io.IOBase)):
+    if issubclass(kind, ATOMS):
         return False
-    stateful = (*_HOLDERS, *CODE, type, ModuleType, Iterator, random.Random, np.random.Generator)
-    return issubclass(kind, stateful) or origin_of(kind) is not Origin.BUILT_IN
+    return issubclass(kind, _STATEFUL) or origin_of(kind) is not Origin.BUILT_IN
 
 
 def holds_state(value: Any) -> bool:
     """Whether this, or something that it leads to, may change in a way that matters to a kernel."""
     if isinstance(value, FunctionType | type | ModuleType):
         return origin_of(value) is Origin.USER
+    if isinstance(value, io.IOBase):  # what is written to a stream cannot come back
+        is_in_memory = isinstance(value, io.StringIO | io.BytesIO) and value not in (sys.stdout, sys.stderr)
+        return not value.closed and (is_in_memory or getattr(value, "mode", None) in ("r", "rb", "rt"))
     return _may_hold_state(type(value))  # type: ignore[arg-type]
 
 
@@ -208,16 +217,34 @@ def _position(value: Any) -> Any:
         return value.getstate() if isinstance(value, random.Random) else repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
         return repr(value.get_state(legacy=False))
+    if isinstance(value, QUEUES):
+        return value.qsize()
+    if isinstance(value, ContextVar):
+        return id(value.get(None))
+    if isinstance(value, io.IOBase):
+        with suppress(OSError, ValueError):
+            return value.tell()
+        return -1
     if isinstance(value, Iterator):
         return length_hint(value)
     return getattr(value, "_version", None) if hasattr(type(value), "__dlpack__") else None
 
 
 def _sources(value: Any) -> list[Any]:
-    """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from, or a generator."""
+    """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from, or a generator.
+
+    For a view, it is the dictionary.
+    """
+    if isinstance(value, _VIEWS):
+        return gc.get_referents(value)
     if isinstance(value, GeneratorType):
         return [value.gi_yieldfrom]
     return list(value.__reduce__()[1]) if isinstance(value, enumerate | zip | map | filter) else []
+
+
+def parts_of(root: Any) -> list[Any]:
+    """Return `root` and all the data that it holds, at any depth."""
+    return [root, *(part for _, contents in reachable(root, through_code=False) for part in contents.parts())]
 
 
 def reachable(root: Any, through_code: bool = True) -> Iterator[tuple[Any, Contents]]:

@@ -13,9 +13,11 @@ assignments to its items and attributes directly. It finds what calls did to it 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from io import BytesIO, IOBase, StringIO
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -27,10 +29,11 @@ from glasstile.language.tracer.objects import (
     contents_of,
     holds_state,
     origin_of,
+    parts_of,
     reachable,
 )
 from glasstile.language.tracer.tracing import Block, Tracer, here
-from glasstile.language.tracer.values import Value, is_scalar
+from glasstile.language.tracer.values import Value, is_scalar, varies
 
 ABSENT: Any = object()
 _USE_A_VARIABLE = (
@@ -68,15 +71,44 @@ def _describe(holder: Any, slot: Slot) -> str:
     return f"this Python {'container' if hasattr(holder, '__len__') else 'object'} (a `{type(holder).__name__}`)"
 
 
+def place_of(holder: Any, slot: Slot) -> Hashable:
+    """Return what identifies a slot. The outer variables of functions go by their names, since functions share them."""
+    is_variable = isinstance(holder, FunctionType) and slot.key not in vars(holder)
+    return slot.key.rpartition(".")[2] if is_variable else (id(holder), slot)
+
+
+class Fill(NamedTuple):
+    """A slot that was absent or `None` until a function from outside the kernel set it in `block`, as a cache is."""
+
+    holder: Any
+    slot: Slot
+    old: Any
+    value: Any
+    block: Block
+    loc: Location
+
+    @property
+    def place(self) -> Hashable:
+        return place_of(self.holder, self.slot)
+
+    @property
+    def subject(self) -> str:
+        return _describe(self.holder, self.slot)
+
+
 @dataclass
 class _Watch:
-    """`home` is the block that the object was made in or before. `read_at` has the clock of each slot's last read."""
+    """`home` is the block that the object was made in or before. `read_at` has the clock of each slot's last read.
+
+    `read_directly_at` leaves out the reads of functions from outside the kernel.
+    """
 
     holder: Any
     home: Block
     contents: Contents
     is_outer: bool  # it was made outside the traced function
     read_at: dict[Slot, int] = field(default_factory=dict)
+    read_directly_at: dict[Slot, int] = field(default_factory=dict)
 
 
 class _Change(NamedTuple):
@@ -87,6 +119,7 @@ class _Change(NamedTuple):
     loc: Location
     is_new: bool = False
     repeats: bool = False  # each iteration of a loop would change it further
+    is_fill: bool = False  # whether a function from outside the kernel depends on it is found by trying
 
 
 class PythonState:
@@ -95,11 +128,41 @@ class PythonState:
         self.watches: dict[int, _Watch] = {}
         self.changes: dict[int, dict[Slot, _Change]] = {}
         self.asks_if_present = False  # whether the program is ready for the present read to find nothing
-        self._read_whole: dict[int, tuple[Any, Block]] = {}
+        self.fills: list[Fill] = []
+        self._is_outside = self._is_suspended = False
+        self._variables_read_at: dict[str, int] = {}
+        self._read_whole: dict[tuple[int, bool], tuple[Any, Block]] = {}
+
+    @contextmanager
+    def calling_outside(self) -> Iterator[None]:
+        """Around a call of a function from outside the kernel. The caller checks that it depends on no `fills`."""
+        outer, self._is_outside = self._is_outside, True
+        try:
+            yield
+        finally:
+            self._is_outside = outer
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around a call that is only tried, and whose changes will be undone. Nothing is watched, or refused."""
+        saved = dict(vars(self))
+        vars(self).update(vars(PythonState(self.tracer)), _is_suspended=True)
+        try:
+            yield
+        finally:
+            vars(self).update(saved)
+
+    def controls_around_unchanged(self, holder: Any, slot: Slot) -> list[Block]:
+        """Return the open loops and branches that the object is older than, if none has changed or used the slot."""
+        watch = self.watches.get(id(holder))
+        if watch is None or slot in self.changes.get(id(holder), {}):
+            return []
+        is_used = self.tracer.loop_that_read(watch.home, watch.read_at.get(_ALL, -1))
+        return [] if is_used else self.tracer.controls_since(watch.home)
 
     def reach(self, value: Any, home: Block | None) -> None:
         """Start to watch all that `value` leads to. It was named in `home`, or if that is `None` before tracing."""
-        if id(value) in self.watches or not holds_state(value):
+        if id(value) in self.watches or not holds_state(value) or self._is_suspended:
             return
         controls = self.tracer.controls_since(home or self.tracer.host)
         if not controls:
@@ -121,28 +184,43 @@ class PythonState:
         """Note a use that may depend on all that `value` leads to, and refuse it if some of that has changed."""
         if not (self.watches or self.changes) or not holds_state(value):
             return
-        if self._read_whole.get(id(value), (None, None))[1] is self.tracer.block:
+        if self._read_whole.get((id(value), self._is_outside), (None, None))[1] is self.tracer.block:
             return
-        self._read_whole[id(value)] = value, self.tracer.block
+        self._read_whole[id(value), self._is_outside] = value, self.tracer.block
         for holder, _ in reachable(value):
             if id(holder) in self.watches:
-                if isinstance(holder, Iterator) and (holder is value or type(holder).__module__ == "itertools"):
+                is_iterator = isinstance(holder, Iterator) and not isinstance(holder, IOBase)
+                if is_iterator and (holder is value or type(holder).__module__ == "itertools"):
                     self._refuse_change(self.watches[id(holder)], _ALL, "make the iterator inside the block")
-                self.watches[id(holder)].read_at[_ALL] = self.tracer.clock
+                self._note_read(self.watches[id(holder)], _ALL)
             for slot, change in self.changes.get(id(holder), {}).items():
                 if not (change.is_new and slot.is_attribute):
                     self._check_lasts(slot, change)
 
+    def _note_read(self, watch: _Watch, slot: Slot) -> None:
+        watch.read_at[slot] = self.tracer.clock
+        if not self._is_outside:
+            watch.read_directly_at[slot] = self.tracer.clock
+
+    def read_variable(self, name: str) -> None:
+        """Note that traced code reads a global, or a variable of a function that is not traced."""
+        if self._is_outside:
+            return
+        self._variables_read_at[name] = self.tracer.clock
+        for each in self.fills:
+            if each.place == name and each.old is not ABSENT:
+                self._check_lasts(each.slot, _Change(each.holder, each.block, each.loc))
+
     def read_slot(self, holder: Any, slot: Slot, asks_if_present: bool = False) -> None:
         if id(holder) in self.watches:
-            self.watches[id(holder)].read_at[slot] = self.tracer.clock
+            self._note_read(self.watches[id(holder)], slot)
         for each in (slot, _ALL):
             change = self.changes.get(id(holder), {}).get(each)
             if change is not None and (asks_if_present or self.asks_if_present or not change.is_new):
                 self._check_lasts(each, change)
 
     def _check_lasts(self, slot: Slot, change: _Change) -> None:
-        if not change.block.may_not_have_run and not change.repeats:
+        if not (change.block.may_not_have_run or change.repeats) or (change.is_fill and self._is_outside):
             return
         what, kind = _describe(change.holder, slot), change.block.kind.value
         if change.block.is_open:
@@ -158,21 +236,36 @@ class PythonState:
         if watch is None:
             self.changes.get(id(holder), {}).pop(slot, None)
         elif (earlier is not None and not earlier.block.is_open) or not same(old, new):
-            self._record(watch, slot, is_new=old is ABSENT)
+            self._record(watch, slot, old is ABSENT, self._note_fill(watch, slot, old, new))
+
+    def _note_fill(self, watch: _Watch, slot: Slot, old: Any, new: Any) -> bool:
+        """Add the change to `fills`, if it has that form and its value is the same whenever the block runs."""
+        controls = self.tracer.controls_since(watch.home)
+        has_form = self._is_outside and (old is ABSENT or old is None) and new is not ABSENT and slot is not _ALL
+        if not has_form or not controls or _holds_run_time_values(new):
+            return False
+        self.fills.append(Fill(watch.holder, slot, old, new, controls[0], here()))
+        return True
+
+    def may_fill(self, old: Any, new: Any) -> bool:
+        """Whether this assignment to an outer variable is left for `compare` to find."""
+        return self._is_suspended or (self._is_outside and old is None and not _holds_run_time_values(new))
 
     def assigned(self, holder: Any) -> None:
         if id(holder) in self.watches:
             self.watches[id(holder)].contents = contents_of(holder)
 
-    def _record(self, watch: _Watch, slot: Slot, is_new: bool) -> None:
+    def _record(self, watch: _Watch, slot: Slot, is_new: bool, is_fill: bool = False) -> None:
         holder, changes = watch.holder, self.changes.setdefault(id(watch.holder), {})
         earlier = changes.get(slot)
         is_new = is_new and (slot.is_attribute or not hasattr(holder, "__missing__"))  # a default is a value too
-        grows = slot is _ALL and isinstance(holder, SEQUENCES)
+        grows = slot is _ALL and isinstance(holder, (*SEQUENCES, StringIO, BytesIO))
         since = earlier.block if earlier is not None and earlier.block.is_open else watch.home
-        reads = watch.read_at.values() if slot is _ALL else [watch.read_at.get(slot, -1)]
-        whole = -1 if is_new and slot.is_attribute else watch.read_at.get(_ALL, -1)
-        loop = self.tracer.loop_that_read(since, max([whole, *reads]))
+        read_at = watch.read_directly_at if is_fill else watch.read_at
+        reads = read_at.values() if slot is _ALL else [read_at.get(slot, -1)]
+        whole = -1 if is_new and slot.is_attribute else read_at.get(_ALL, -1)
+        by_name = self._variables_read_at.get(place_of(holder, slot), -1)  # type: ignore[call-overload]
+        loop = self.tracer.loop_that_read(since, max([by_name, whole, *reads]))
         if loop is not None:
             message = f"{_describe(holder, slot)} does not carry over: the body of this run-time loop is traced once"
             loop.refuse(CompileError("scope", message, here(), fix=_USE_A_VARIABLE))
@@ -180,7 +273,7 @@ class PythonState:
         if controls and not (earlier is not None and earlier.repeats):
             repeats = grows and any(block.is_loop for block in controls)
             stays_new = earlier is not None and earlier.is_new and earlier.block is controls[0]
-            changes[slot] = _Change(holder, controls[0], here(), is_new or stays_new, repeats)
+            changes[slot] = _Change(holder, controls[0], here(), is_new or stays_new, repeats, is_fill)
             self._read_whole.clear()
 
     def _refuse_change(self, watch: _Watch, slot: Slot, fix: str) -> None:
@@ -197,24 +290,28 @@ class PythonState:
     def _compare(self, watch: _Watch, by_python: bool) -> None:
         holder, old, new = watch.holder, watch.contents, contents_of(watch.holder)
         watch.contents = new
-        for slot, is_new in _differences(holder, old, new):
-            if by_python and watch.is_outer and _is_cache(holder, slot, is_new, old, new):
-                continue
-            if not is_new or (slot.is_attribute and is_scalar(new.attributes[slot.key])):
+        for slot, is_new in differences(holder, old, new):
+            if by_python and slot.is_attribute and slot.key[0] == "_" and origin_of(type(holder)) is Origin.INSTALLED:
+                continue  # a library's own business
+            if self._note_fill(watch, slot, _held(holder, slot, old), _held(holder, slot, new)):
+                self._record(watch, slot, is_new, is_fill=True)
+            elif not is_new or (slot.is_attribute and is_scalar(new.attributes[slot.key])):
                 self._refuse_change(watch, slot, _USE_A_VARIABLE)
             else:
                 self._record(watch, slot, slot is not _ALL)
 
 
-def _is_cache(holder: Any, slot: Slot, is_new: bool, old: Contents, new: Contents) -> bool:
-    """Whether a plain function has only cached a result: in a dict, in place of `None`, or in a library's object."""
-    if not slot.is_attribute:
-        return is_new and isinstance(holder, dict)
-    is_lazy = old.attributes.get(slot.key, ABSENT) is None and not is_scalar(new.attributes.get(slot.key))
-    return is_lazy or (slot.key.startswith("_") and origin_of(type(holder)) is Origin.INSTALLED)
+def _holds_run_time_values(value: Any) -> bool:
+    return any(map(varies, parts_of(value)))
 
 
-def _differences(holder: Any, old: Contents, new: Contents) -> Iterator[tuple[Slot, bool]]:
+def _held(holder: Any, slot: Slot, contents: Contents) -> Any:
+    if slot.is_attribute:
+        return contents.attributes.get(slot.key, getattr(type(holder), slot.key, ABSENT))
+    return dict(contents.items).get(slot.key, ABSENT)
+
+
+def differences(holder: Any, old: Contents, new: Contents) -> Iterator[tuple[Slot, bool]]:
     """Yield each slot that differs, and whether something was only added."""
     kept = all(a is b or same(a, b) for pair in zip(old.items, new.items) for a, b in zip(*pair))
     if not kept or len(new.items) < len(old.items):
@@ -224,9 +321,10 @@ def _differences(holder: Any, old: Contents, new: Contents) -> Iterator[tuple[Sl
     elif len(new.items) > len(old.items):
         yield _ALL, True
     if old.position != new.position:
-        yield _ALL, isinstance(holder, set) and old.position < new.position
+        yield _ALL, isinstance(holder, set | StringIO | BytesIO) and old.position < new.position
     for name in {**old.attributes, **new.attributes}:
         inherited = getattr(type(holder), name, ABSENT)
         before = old.attributes.get(name, inherited)
-        if not same(before, new.attributes.get(name, inherited)) and not isinstance(before, cached_property):
+        after = new.attributes.get(name, inherited)
+        if not same(before, after) and (not isinstance(before, cached_property) or _holds_run_time_values(after)):
             yield Slot(name, True), before is ABSENT

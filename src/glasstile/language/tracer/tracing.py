@@ -19,7 +19,7 @@ from glasstile import ir
 from glasstile.diagnostics import NOWHERE, CompileError, Location
 from glasstile.diagnostics.location import CalledLocation
 from glasstile.language.tracer import limits
-from glasstile.language.tracer.objects import Origin, origin_at
+from glasstile.language.tracer.objects import BODY, Origin, origin_at
 
 if TYPE_CHECKING:
     from glasstile.language.tracer.buffers import Variable
@@ -52,6 +52,16 @@ def here() -> Location:
     where = CalledLocation(frame.f_code.co_filename, frame.f_lineno)
     where.callers = tuple(callers)
     return where
+
+
+def untraced_frames() -> Iterator[FrameType]:
+    """Yield the running calls, inside the kernel function, of the user's functions that Python runs as they are."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not current().entry:
+        names = (*frame.f_code.co_varnames[:1], *frame.f_code.co_cellvars, *frame.f_code.co_freevars)
+        if is_users(frame) and not any(name.startswith(BODY[:-1]) for name in names):
+            yield frame
+        frame = frame.f_back
 
 
 def error(kind: str, message: str, fix: str = "") -> CompileError:
@@ -108,6 +118,7 @@ class Block:
     broke      Set on a loop that has an `else`: whether a thread left it by `break`.
     sides      Set on the block of a `T.If`: the bodies of its `T.Then` and `T.Else`, by class.
     doubts     Set while it is not known if this is a run-time loop: the errors that count if it is one.
+    calls      On an outermost loop: what checks each call of plain Python in it, once a later one has filled a cache.
     """
 
     kind: Kind
@@ -127,6 +138,7 @@ class Block:
     sides: dict[type, ir.Body] | None = None
     doubts: list[CompileError] | None = None
     on_close: list[Callable[[], None]] = field(default_factory=list)
+    calls: list[Callable[[Any], None]] = field(default_factory=list)
 
     @property
     def is_control(self) -> bool:
@@ -195,9 +207,11 @@ class Tracer:
     clock        Counts the statements emitted and the blocks opened.
     written      The clock of the last statement that may have changed each `storage_of` a buffer.
     loose        The variables that no name and no container owns yet.
+    new_body     Gives the `Body` for a function from outside the kernel, from the text of its file.
     """
 
     state: PythonState
+    new_body: Callable[[Any], Names]
 
     def __init__(self, name: str, loc: Location, eager: EagerRun | None = None) -> None:
         self.name, self.eager = name, eager

@@ -11,7 +11,7 @@ from glasstile import ir
 from glasstile.diagnostics import CompileError
 from glasstile.language.tracer import dtypes, limits, moments
 from glasstile.language.tracer.dtypes import as_dtype
-from glasstile.language.tracer.tracing import active, check_limit, error, in_kernel, let
+from glasstile.language.tracer.tracing import active, check_limit, error, in_kernel, is_dynamic_size, let
 
 _BITWISE = ("and", "or", "xor", "shl", "shr")
 
@@ -135,6 +135,37 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     return Value(value) if isinstance(value, ir.Expr) else value
+
+
+def number_type(value: Any) -> type | None:
+    """Return the class that a run-time scalar would have in plain Python, and `None` for anything else.
+
+    What is read from a buffer is NumPy's, as the element of an array is. An index or a parameter is Python's own.
+    A dynamic size stays the symbol that the program made.
+    """
+    if not isinstance(value, Value):
+        return None
+    tracer, expr = active(), getattr(value, "_expr", None)
+    pending, seen = [] if expr is None else [expr], set[ir.Var]()
+    is_loaded, is_symbol = expr is None, True
+    while pending and not is_loaded:
+        expr = pending.pop()
+        is_loaded = bool(expr.buffers)
+        for var in expr.vars - seen:
+            seen.add(var)
+            if tracer is not None and var in tracer.definitions:
+                pending.append(tracer.definitions[var])
+            else:
+                is_symbol &= is_dynamic_size(var)
+    dtype = as_dtype(value.dtype)
+    if is_loaded or not seen or dtype not in (ir.BOOL, ir.INT32, ir.INT64, ir.FLOAT32):
+        return dtype.numpy.type
+    return None if is_symbol else bool if dtype == ir.BOOL else float if dtype.is_float else int
+
+
+def varies(value: Any) -> bool:
+    """Whether this is a run-time scalar that may differ between threads or iterations. It emits no load."""
+    return number_type(value) is not None and not isinstance(getattr(value, "_expr", None), ir.Const)
 
 
 def is_scalar(value: Any) -> bool:

@@ -12,19 +12,19 @@ from glasstile.diagnostics import CompileError
 from glasstile.language.tracer.buffers import Element, Variable
 from glasstile.language.tracer.moments import Moment
 from glasstile.language.tracer.objects import Contents, holds_state, reachable
-from glasstile.language.tracer.tracing import active, here
+from glasstile.language.tracer.tracing import Block, active, here
 from glasstile.language.tracer.vectors import VectorOperand
 
 
 class VariableRead(Element):
     """What a variable held when it was read. A `T.Ref` parameter or `v[0] = ...` can still store into the variable."""
 
-    def __init__(self, variable: Variable, by_name: bool) -> None:
+    def __init__(self, variable: Variable) -> None:
         super().__init__(variable.buffer, variable.origin)
-        self.variable, self.by_name = variable, by_name
+        self.variable = variable
 
     def __getitem__(self, key: Any) -> VariableRead:
-        return VariableRead(self.variable[key], self.by_name)
+        return VariableRead(self.variable[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.variable[key].store(value)
@@ -36,7 +36,7 @@ def is_new_variable(value: Any) -> TypeGuard[Variable]:
     return isinstance(value, Variable) and not value.handle.named and value.owner is None
 
 
-def value_in(held: Any, by_name: bool = False) -> Any:
+def value_in(held: Any) -> Any:
     """Return what a name, an item or an attribute that holds this gives when it is read."""
     if not isinstance(held, Variable):
         return held
@@ -44,7 +44,7 @@ def value_in(held: Any, by_name: bool = False) -> Any:
         message = f"`{held.buffer.name}` was put in a container and assigned there, which does not change it"
         fix = "read it from the container, or make the variable in it: `totals = [T.alloc_var(dtype)]`"
         raise CompileError("scope", message, here(), held.copy_assigned_at, labels=["read here", "assigned"], fix=fix)
-    return held.vector() if isinstance(held, VectorOperand) else VariableRead(held, by_name)
+    return held.vector() if isinstance(held, VectorOperand) else VariableRead(held)
 
 
 def _slots(holder: Any, contents: Contents) -> Iterator[tuple[Any, Callable[[Any], None]]]:
@@ -106,10 +106,15 @@ def variable_at(moment: Moment, name: str, first: ir.Expr) -> Variable:
     return variable
 
 
-def own_copy(read: VariableRead) -> Variable:
-    """Return a new variable that starts, where the read happened, with the value that was read."""
-    assert read.moment is not None
-    copy = variable_at(read.moment, f"{read.buffer.name}_copy", ir.Load(read.buffer, read.indices))
-    copy.source = read.variable, read.moment.block
-    read.moment.tracer.has_variables_in_containers = True
+def own_copy(read: VariableRead, control: Block) -> Variable:
+    """Return a new variable that gets the value which was read, just before that open loop or branch."""
+    assert read.moment is not None and control.parent is not None
+    tracer, start = read.moment.tracer, read.moment
+    if start.block is control.parent:
+        first: ir.Expr = ir.Load(read.buffer, read.indices)
+    else:
+        start, first = Moment(tracer, before=control), read.expr
+    copy = variable_at(start, f"{read.buffer.name}_copy", first)
+    copy.source = read.variable, control.parent
+    tracer.has_variables_in_containers = True
     return copy
