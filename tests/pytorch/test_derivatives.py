@@ -33,19 +33,19 @@ def test_a_gradient_through_a_written_argument_raises(ones, make):
         whole = ones(2, 4)
         kernel(x, 2.0, whole[1])
         assert whole.tolist() == [[1] * 4, [2] * 4]
-        with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+        with pytest.raises(RuntimeError, match="no backward kernel"):
             (whole + x).sum().backward()
 
 
 def test_overwriting_a_value_that_has_a_history_ends_that_history(ones):
     y = 3 * ones(4, requires_grad=True)
     gt.compile(scale)(ones(4), 2.0, y)
-    with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+    with pytest.raises(RuntimeError, match="no backward kernel"):
         y.sum().backward()
 
 
 def test_a_scalar_that_requires_a_gradient_counts_too(ones):
-    with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+    with pytest.raises(RuntimeError, match="no backward kernel"):
         gt.compile(scale, out_idx=-1)(ones(4), ones(requires_grad=True)).sum().backward()
 
 
@@ -85,6 +85,33 @@ def test_a_forward_mode_derivative_raises(ones, make):
     for derive in (lambda f: torch.func.jvp(f, (x,), (x,)), lambda f: torch.func.jacfwd(f)(x)):
         with pytest.raises(gt.ArgumentError):
             derive(lambda x: x + kernel(x, 2.0))
+
+
+@T.prim_func
+def multiples(X: Vector, Two: Vector, Three: Vector, Four: Vector):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(4):
+            Two[i], Three[i], Four[i] = 2 * X[i], 3 * X[i], 4 * X[i]
+
+
+@T.prim_func
+def multiples_backward(dTwo: Vector, dThree: Vector, dX: Vector):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(4):
+            dX[i] = 2 * dTwo[i] + 3 * dThree[i]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_gradient_through_a_result_that_the_backward_kernel_leaves_out_raises(ones, is_compiled):
+    op, x = gt.torch_op(multiples, out_idx=[1, 2, 3], backward=multiples_backward), ones(4, requires_grad=True)
+    function = torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True) if is_compiled else op
+    for used, expected in (([0], 2), ([1], 3), ([0, 1], 5)):
+        results = function(x)
+        assert torch.autograd.grad(sum(results[at] for at in used).sum(), x)[0].tolist() == [expected] * 4
+    for used in ([2], [0, 2]):
+        results = function(x)
+        with pytest.raises(gt.ArgumentError, match="takes no `dFour`"):
+            sum(results[at] for at in used).sum().backward()
 
 
 NAMED = """

@@ -161,7 +161,8 @@ def test_checks_still_hold_after_good_calls(connect):
 
 
 def test_autograd_sees_repeated_calls_too(connect):
-    connect()
+    gpu = connect()
+    gpu.parameters = AXPY
     kernel, x, y = gt.compile(axpy()), torch.zeros(8), torch.zeros(8)
     for count in (1, 2, 3):
         kernel(x, y, 1.0)
@@ -174,10 +175,20 @@ def test_autograd_sees_repeated_calls_too(connect):
             kernel(x, y, 1.0)
     assert not y.requires_grad
     kernel(x, y, 1.0)
-    with pytest.raises(gt.ArgumentError, match="no backward kernel"):
+    with pytest.raises(RuntimeError, match="no backward kernel"):
         y.sum().backward()
     allocating = gt.compile(axpy(), out_idx=1)
-    assert all(allocating(x, 1.0).requires_grad for _ in range(3))
+    for _ in range(3):
+        result = allocating(x, 1.0)
+        assert gpu.launches[-1].arguments[1] == result.data_ptr()
+        with pytest.raises(RuntimeError, match="`axpy`, which has no backward kernel"):
+            torch.autograd.grad((result.mul_(2) + x).sum(), x)
+    leaf = torch.zeros(8, requires_grad=True)
+    for _ in range(2):
+        kernel(x.detach(), leaf, 1.0)
+        with pytest.raises(gt.ArgumentError, match="writes to a leaf"):
+            kernel(x, leaf, 1.0)
+    assert leaf.is_leaf
 
 
 def test_a_view_of_freed_storage_is_refused_after_good_calls(connect):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from glasstile import ir
@@ -10,7 +12,7 @@ from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels.compile.options import nearest
 from glasstile.profiler.compare import as_list
-from glasstile.pytorch.operators import Operator, claim_name, unique_name
+from glasstile.pytorch.operators import Operator, claim_name, qualified, unique_name
 from glasstile.pytorch.sources import Source
 
 _PREFIXES = ("d", "grad_")
@@ -19,6 +21,29 @@ _PREFIXES = ("d", "grad_")
 def _by_gradient_name(params: Sequence[Any]) -> dict[str, int]:
     tensors = [(at, each) for at, each in enumerate(params) if isinstance(each, ir.Buffer)]
     return {prefix + each.name: at for at, each in tensors for prefix in _PREFIXES}
+
+
+@cache
+def _unless_nonzero() -> Any:
+    """Return an operator that copies its first tensor, and raises unless its second is zero.
+
+    A compiled graph gives zeros for each output that the loss does not use, so only the values tell. While a CUDA graph
+    is captured they cannot be read, and the copy becomes NaN in place of an error.
+    """
+    torch = sys.modules["torch"]
+
+    def run(passed: Any, gradient: Any, message: str) -> Any:
+        is_used = (gradient != 0).any()
+        if not (gradient.is_cuda and torch.cuda.is_current_stream_capturing()) and is_used:
+            raise ArgumentError(
+                "backward", message, fix="give the backward kernel that parameter, or detach the result"
+            )
+        return torch.where(is_used, torch.nan, passed).contiguous()
+
+    schema = "(Tensor passed, Tensor gradient, str message) -> Tensor"
+    op = torch.library.custom_op(qualified("unless_nonzero"), run, mutates_args=(), schema=schema)
+    op.register_fake(lambda passed, gradient, message: passed.new_empty(passed.shape))
+    return op
 
 
 class _Backward:
@@ -43,12 +68,16 @@ class _Backward:
                     f"reads `{name}`, which the forward kernel does not have", notes, nearest(name, known)
                 )
         self.incoming = {name: at for name, at in self.incoming.items() if name in self.names}
+        # What the forward kernel gives only for this one to read, as PyTorch's own layer norm does with its mean.
+        read = (at for at, each in enumerate(forward.results) if each.name in self.names)
+        self.statistics = [at for at in read if at not in self.incoming.values()]
         outgoing = _by_gradient_name(forward.parameters)
         self.outgoing = {outgoing[x.name]: at for at, x in enumerate(self.operator.results) if x.name in outgoing}
         if not self.incoming or not self.outgoing:
             problem = "gives the gradient of no input" if self.incoming else "takes the gradient of no output"
             raise self._error(problem, [], "name the gradient of `X` as `dX` or `grad_X`")
         self.op = self.operator.register(unique_name(None, kernel))
+        self._unless_nonzero = _unless_nonzero()  # defined now, since a stored graph may name it
 
     def _error(self, problem: str, notes: list[str], fix: str) -> CompileError:
         mine, theirs = self.operator.kernel.program, self.forward.kernel.program
@@ -65,7 +94,9 @@ class _Backward:
         context.save_for_backward(*tensors.values())
         context.plan, context.tensor_names = self, list(tensors)
         context.scalars = {param.name: value for param, value in wanted.items() if isinstance(param, ir.Var)}
-        context.mark_non_differentiable(*[each for at, each in enumerate(outputs) if at not in self.incoming.values()])
+        context.mark_non_differentiable(*[outputs[at] for at in self.statistics])
+        context.set_materialize_grads(False)  # so that an output which the loss does not use shows as `None`
+        context.layouts = [(each.shape, each.dtype) for each in outputs]
 
     def apply(self, context: Any, incoming: Sequence[Any]) -> tuple[Any, ...]:
         for at, param in enumerate(self.forward.parameters):
@@ -74,7 +105,17 @@ class _Backward:
                 message = f"`{param.name}` requires a gradient, but `{program.name}` gives no `d{param.name}`"
                 raise ArgumentError("backward", message, program.loc, fix=f"pass `{param.name}.detach()`")
         values = dict(zip(context.tensor_names, context.saved_tensors)) | context.scalars
-        values |= {name: incoming[at] for name, at in self.incoming.items()}
+        given = next((each for each in incoming if each is not None), None)
+        if given is None:
+            return (None,) * len(self.forward.parameters)
+        for name, at in self.incoming.items():
+            shape, dtype = context.layouts[at]
+            values[name] = given.new_zeros(shape, dtype=dtype) if incoming[at] is None else incoming[at]
+        for at, gradient in enumerate(incoming):
+            if gradient is not None and at not in (*self.incoming.values(), *self.statistics):
+                name, output = next(iter(self.incoming)), self.forward.results[at].name
+                message = f"the result `{output}` has a gradient, but `{self.operator.kernel.program.name}` takes no"
+                values[name] = self._unless_nonzero(values[name], gradient, f"{message} `d{output}`")
         args = [values[name] for name in self.names]
         for at in self.operator.updated:  # autograd may hand the same tensor to others
             args[at] = args[at].clone()

@@ -5,9 +5,11 @@ Without it a backward pass would use a saved tensor that was overwritten, or tak
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any
 
 from glasstile import ir
@@ -49,8 +51,13 @@ def refuse_tangents(program: ir.Program, tensors: Sequence[Any]) -> None:
         raise ArgumentError("backward", f"`{program.name}` has no forward-mode derivative", program.loc, fix=fix)
 
 
+def _no_backward_kernel(program: ir.Program) -> str:
+    return f"a gradient is asked for through `{program.name}`, which has no backward kernel: {_GIVE_A_BACKWARD}"
+
+
 @cache
-def _without_derivative() -> Any:
+def _without_derivative() -> Callable[..., Any]:
+    """Return what gives a tensor, in place, a history that ends in an error."""
     torch = sys.modules["torch"]
 
     def forward(context: Any, result: Any, program: ir.Program, *sources: Any) -> Any:
@@ -59,17 +66,18 @@ def _without_derivative() -> Any:
         return result
 
     def backward(context: Any, gradient: Any) -> Any:
-        message = f"a gradient is asked for through `{context.program.name}`, which has no backward kernel"
-        raise ArgumentError("backward", message, context.program.loc, fix=_GIVE_A_BACKWARD)
+        raise RuntimeError(_no_backward_kernel(context.program))
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("KernelWithoutDerivative", (torch.autograd.Function,), members)
+    function: Any = type("KernelWithoutDerivative", (torch.autograd.Function,), members)
+    direct: Any = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    is_transformed = torch._C._are_functorch_transforms_active  # only then is the Python around `apply` needed
+    return lambda *args: function.apply(*args) if is_transformed() else direct(*args)
 
 
 def _is_parameter(tensor: Any) -> bool:
-    """Whether it is a leaf that requires a gradient, or a view of one. Autograd gives neither a history."""
-    base = tensor._base
-    return (tensor.requires_grad and tensor.is_leaf) or (base is not None and base.requires_grad and base.is_leaf)
+    """Whether a tensor that requires a gradient is a leaf, or a view of one. Autograd gives neither a history."""
+    return tensor.is_leaf or ((base := tensor._base) is not None and base.requires_grad and base.is_leaf)
 
 
 def sources(program: ir.Program, read: Sequence[Any], written: Sequence[Any]) -> list[Any]:
@@ -81,18 +89,54 @@ def sources(program: ir.Program, read: Sequence[Any], written: Sequence[Any]) ->
     if not sys.modules["torch"].is_grad_enabled():
         return []
     found = [each for each in (*read, *written) if each.requires_grad]
-    updated = [each for each in written if _is_parameter(each)]
+    _refuse_written_leaves(program, written, found)
+    return found
+
+
+def _refuse_written_leaves(program: ir.Program, written: Sequence[Any], found: Sequence[Any]) -> None:
+    updated = [each for each in written if each.requires_grad and _is_parameter(each)]
     if updated and any(all(each is not other for other in updated) for each in found):
         message = f"`{program.name}` writes to a leaf that requires a gradient, from another tensor that requires one"
         raise ArgumentError("backward", message, program.loc, fix="call it under `torch.no_grad()`")
-    return found
 
 
 def cut_off(program: ir.Program, results: Sequence[Any], found: Sequence[Any]) -> None:
     """After a launch: have a backward pass raise if it reaches `results`. `found` is what `sources` gave."""
     for result in results if found else ():
-        if result.is_floating_point() and not result.is_inference() and not _is_parameter(result):
-            _without_derivative().apply(result, program, *[each for each in found if each is not result])
+        if not result.requires_grad:
+            if result.is_floating_point() and not result.is_inference():
+                _without_derivative()(result, program, *found)
+        elif not _is_parameter(result):
+            _without_derivative()(result, program, *[each for each in found if each is not result])
+
+
+def recorder(
+    program: ir.Program, allocate: Sequence[Callable[[], Any]], is_source: Sequence[bool], is_written: Sequence[bool]
+) -> Callable[..., Sequence[Any]]:
+    """Return what takes the arguments of a repeated call, before its launch, and gives its new outputs first.
+
+    It does the work of `sources` and `cut_off`. An argument `is_source` if it is used and requires a gradient.
+    """
+    if allocate and not any(is_written) and all(program.params[at].dtype.is_float for at in program.outputs):
+        # PyTorch's own node for a missing derivative is quicker than one in Python, but cannot be put on in place.
+        makers, names = (
+            {f"make{at}": each for at, each in enumerate(allocate)},
+            [f"a{at}" for at in range(len(is_source))],
+        )
+        operands = [*(f"{each}()" for each in makers), *compress(names, is_source)]
+        fail = sys.modules["torch"]._C._functions.DelayedError(_no_backward_kernel(program), len(operands))
+        return eval(f"lambda {', '.join(names)}: fail({', '.join(operands)})", {"fail": fail, **makers})
+    may_be_leaf = any(map(operator.and_, is_source, is_written))
+
+    def record(*args: Any) -> Sequence[Any]:
+        found, results = [*compress(args, is_source)], [*compress(args, is_written)]
+        if may_be_leaf:
+            _refuse_written_leaves(program, results, found)
+        outputs = [make() for make in allocate] if allocate else []
+        cut_off(program, results + outputs, found)
+        return outputs
+
+    return record
 
 
 class Recording:

@@ -47,10 +47,10 @@ def call({parameters}, /, *extra, **named):
             return checked(*[each for each in ({names}) if each is not absent], *extra, **named)
     if forward_ad._current_level >= 0:
         return checked({names})
-    if known.requires_grad and is_grad_enabled():
-        return recorded(known, ({names}))
-{bump}
+    if known.record and is_grad_enabled():
+        ({outputs}*_,) = known.record({names})
 {allocations}
+{bump}
     try:
         invocations = packed[known, raw_stream(known.ordinal), {addresses}{scalars}]
     except Exception:
@@ -77,7 +77,7 @@ class _Known:
     allocate: list[Callable[[], Any]]  # for each output
     matches: Callable[..., bool]
     scalar_layout: tuple[Any, ...]
-    requires_grad: bool  # whether any of the tensors does
+    record: Callable[..., Sequence[Any]] | None  # gives the outputs in place of those, if a gradient is required
 
 
 def _listed(items: Any) -> str:
@@ -106,7 +106,7 @@ def _source(signature: Signature, limited: Collection[str], written: Collection[
     addresses = [
         f"0 if {x} is None else " * (each in signature.optional) + f"{x}.data_ptr()" for x, each in tensors.items()
     ]
-    allocations = [f"    {name} = known.allocate[{index}]()" for index, name in enumerate(outputs.values())]
+    allocations = [f"        {name} = known.allocate[{index}]()" for index, name in enumerate(outputs.values())]
     updated = [
         name for param, name in names.items() if param in signature.buffers and signature.positions[param] in written
     ]
@@ -118,7 +118,8 @@ def _source(signature: Signature, limited: Collection[str], written: Collection[
         tensor_layout=_listed(tensor_layout),
         scalar_layout=_listed(scalar_layout),
         scalars_differ=f" or known.scalar_layout != ({_listed(scalar_layout)})" if scalar_layout else "",
-        allocations="\n".join(allocations),
+        outputs=_listed(outputs.values()),
+        allocations="\n".join(["    else:", *allocations]) if allocations else "",
         tensors=_listed(tensors),
         addresses=_listed(addresses),
         scalars=_listed(scalars),
@@ -164,6 +165,14 @@ def _allocator(torch: Any, like: Any, is_only_gpu: bool, geometry: Geometry, dty
     return partial(torch.empty_strided, *geometry, dtype=element, device=like.device)
 
 
+def _recorder(signature: Signature, args: Sequence[Any], allocate: Sequence[Callable[[], Any]]) -> Any:
+    """Return the `_Known.record` for calls like this one."""
+    positions = [signature.positions[each] if isinstance(each, ir.Buffer) else None for each in signature.inputs]
+    is_written = [at in signature.written for at in positions]
+    is_source = [at in signature.used and x.requires_grad for at, x in zip(positions, args)]
+    return autograd.recorder(signature.program, allocate, is_source, is_written) if any(is_source) else None
+
+
 def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
     if len(table) >= _REMEMBERED:
         table.clear()
@@ -190,7 +199,7 @@ class FastCall:
             **{"raw_stream": self._raw_stream, "current_ordinal": driver.current_ordinal, "invoke": invoke},
             **{"name": signature.program.name, "absent": object(), "any_layout": _any_layout},
             **{"is_grad_enabled": torch.is_grad_enabled, "forward_ad": torch.autograd.forward_ad},
-            **{"bump_versions": autograd.version_bumper(), "recorded": self._recorded},
+            **{"bump_versions": autograd.version_bumper()},
         }
         source = _source(signature, limited, written, driver.device_count > 1)
         exec(compile(source, f"<launcher of {signature.program.name}>", "exec"), self._scope)
@@ -211,26 +220,11 @@ class FastCall:
                 _allocator(self._torch, tensors[0], is_only_gpu, geometry, signature.buffers[position].dtype)
                 for position, geometry in zip(signature.outputs, route.outputs)
             ]
-            requires_grad = any(getattr(each, "requires_grad", False) for each in args)
-            known = _Known(route, route.device.ordinal, allocate, matches, layouts[1], requires_grad)
+            record = _recorder(signature, args, allocate)
+            known = _Known(route, route.device.ordinal, allocate, matches, layouts[1], record)
             self._scope["recent"] = known
             _store(self._table, layouts, known)
         return True
-
-    def _recorded(self, known: _Known, args: Sequence[Any]) -> Any:
-        """A call in which a tensor requires a gradient."""
-        signature = known.route.signature
-        given = [(signature.positions[x], arg) for x, arg in zip(signature.inputs, args) if isinstance(x, ir.Buffer)]
-        written = [arg for at, arg in given if at in signature.written]
-        sources = autograd.sources(signature.program, [arg for at, arg in given if at in signature.used], written)
-        self._torch._C._set_grad_enabled(False)  # without the Python frames of `torch.no_grad()`
-        try:
-            result = self.function(*args)
-        finally:
-            self._torch._C._set_grad_enabled(True)
-        outputs = result if isinstance(result, list) else [] if result is None else [result]
-        autograd.cut_off(signature.program, [*written, *outputs], sources)
-        return result
 
     def _slowly(self, known: _Known, args: Sequence[Any], tensors: Sequence[Any], result: Any) -> Any:
         """A known route, but new addresses or scalars, or scratch buffers to allocate."""

@@ -13,6 +13,7 @@ call does is thrown away.
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -89,7 +90,7 @@ def _put_attribute(holder: Any, name: str, value: Any) -> None:
         if not module and name in cells:
             return _put_attribute(cells[name], "cell_contents", value)
         scope = vars(contents_of(holder).attributes[module]) if module else holder.__globals__
-        return scope.__delitem__(name) if value is ABSENT else scope.__setitem__(name, value)
+        return operator.delitem(scope, name) if value is ABSENT else operator.setitem(scope, name, value)
     base: Any = type if isinstance(holder, type) else object
     return base.__delattr__(holder, name) if value is ABSENT else base.__setattr__(holder, name, value)
 
