@@ -239,6 +239,7 @@ _TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "setmaxnreg": ("setmaxnreg", _pipelines),
     "tcgen05": ("tcgen05.mma", _tensor_memory),
     "scaled_mma": ("kind::mxf4nvf4", _block_scales),
+    "scaled_tcgen05": ("tcgen05.cp", _block_scales),
 }
 
 

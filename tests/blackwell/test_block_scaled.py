@@ -96,6 +96,10 @@ def codes(kernel):
     return {each.code for each in kernel.remarks}
 
 
+def kind_of(kernel):
+    return next((each.message.split("::")[1][:-1] for each in kernel.remarks if each.code == "block-scaled"), None)
+
+
 FORMATS = {
     "nvfp4": Case(whole_rows=True),
     "nvfp4 interleaved": Case(tile=(128, 128, 128), layout=CHUNKS, threads=256),
@@ -111,11 +115,11 @@ def test_chips_without_the_instructions_convert(target, name):
     assert len(codes(kernel) & {"converted-block-scales", "block-scaled"}) == 1
 
 
-@pytest.mark.parametrize("chip", ["sm_120a"])
+@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_has_its_instruction_and_assembles(chip, name):
     kernel = FORMATS[name].run(f"sim:{chip}")
-    assert f"kind::{KINDS[name]}.block_scale" in kernel.stages["ptx"]
+    assert kind_of(kernel) == KINDS[name] and ".block_scale" in kernel.stages["ptx"]
     assert ("tcgen05.cp" in kernel.stages["ptx"]) == (chip == "sm_100a")
     assert codes(kernel).isdisjoint({"converted-block-scales", "staged-operand"})
     assert "cp.async.bulk.tensor" in kernel.stages["ptx"] and kernel.resources[0].spill_bytes == 0
@@ -124,7 +128,7 @@ def test_each_format_has_its_instruction_and_assembles(chip, name):
 # With the instruction on sm_120a and on sm_100a, where `None` is the conversion.
 FORMS = {
     "float4 by fp8": (Case((FP4, E4M3), (32, 32)), "mxf8f6f4", "mxf8f6f4"),
-    "coarse mxfp4": (Case(sizes=(128, 64), tile=(128, 16, 64), whole_rows=True), "mxf4", "mxf4"),
+    "coarse mxfp4": (Case(sizes=(128, 64), tile=(128, 16, 64), whole_rows=True), "mxf4", "mxf8f6f4"),
     "mxfp4 from mid-word": (
         Case(sizes=(32, 32), tile=(128, 16, 64), whole_rows=True, shift=32),
         "mxf8f6f4",
@@ -143,11 +147,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("chip", ["sm_120a"])
+@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
 @pytest.mark.parametrize("name", FORMS)
 def test_other_forms_of_operands(chip, name):
     kernel, kind = FORMS[name][0].run(f"sim:{chip}"), FORMS[name][1 + (chip == "sm_100a")]
-    assert f"kind::{kind}.block_scale" in kernel.stages["source"] if kind else "converted-block-scales" in codes(kernel)
+    assert kind_of(kernel) == kind and ("converted-block-scales" in codes(kernel)) == (kind is None)
     assert name != "loaded by a loop" or "staged-operand" not in codes(kernel)
 
 

@@ -128,12 +128,14 @@ from glasstile.ir.tile import (
     Reduce,
     Region,
     Role,
+    ScaleCopy,
     Scan,
     Sort,
     TensorMemoryGemm,
     TileOp,
     WaitGemm,
     WarpPolicy,
+    is_scaled,
 )
 from glasstile.ir.verify import InvalidIR, verify
 from glasstile.ir.visit import (

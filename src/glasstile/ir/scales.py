@@ -73,11 +73,15 @@ class Scales(NamedTuple):
                 return lane, word * chunks * CHUNK_COLUMNS + column, byte
         return row, word, byte
 
-    def shifted_word(self, rows: int, row: Any, k: Any) -> Expr:
-        """Return the word of an element's scale, with that scale shifted into its low byte."""
+    def word(self, rows: int, row: Any, k: Any) -> tuple[Expr, Expr]:
+        """Return the word of an element's scale, and which byte of it that is."""
         down, across, byte = self.place(rows, row, k, self.start)
         *leading, top, left = self.words.origin
-        word = Load(self.words.buffer, (*leading, top + down, left + across))
+        return Load(self.words.buffer, (*leading, top + down, left + across)), byte
+
+    def shifted_word(self, rows: int, row: Any, k: Any) -> Expr:
+        """Return that word, with the scale in its low byte."""
+        word, byte = self.word(rows, row, k)
         return word >> cast(byte * 8, word.dtype)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, TypeGuard
 
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import FALSE, ZERO, Address, Expr, Var
@@ -201,6 +201,26 @@ class TensorMemoryGemm(Gemm):
     """
 
     barrier: Address | None = None
+
+
+def is_scaled(stmt: Stmt) -> TypeGuard[Gemm]:
+    return isinstance(stmt, Gemm) and bool(stmt.scales)
+
+
+@node
+class ScaleCopy(TileOp):
+    """Consecutive chunks of scales go from shared memory to tensor memory, as `ScaleLayout` describes both.
+
+    The group's first thread starts it, in order with its products, and their commits cover it. A `paired` one is made
+    in both blocks.
+    """
+
+    src: Region
+    dst: Region
+    paired: bool = False
+
+    def effects(self) -> tuple[Effect, ...]:
+        return self.src.effect(Mode.READ), self.dst.effect(Mode.WRITE)
 
 
 @node

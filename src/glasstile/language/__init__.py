@@ -8,7 +8,13 @@ from glasstile.language.frontend.eager import const, empty, match_buffer
 from glasstile.language.frontend.function import macro, prim_func
 from glasstile.language.frontend.program import PrimFunc
 from glasstile.language.library.bindings import launch_thread, thread_binding
-from glasstile.language.library.block_scaled import mma_gemm_blockscaled
+from glasstile.language.library.block_scaled import (
+    gemm_blockscaled,
+    make_blockscaled_gemm_layout,
+    tcgen05_cp_warpx4,
+    tcgen05_gemm_blockscaled,
+    tcgen05_sf_warp_transpose,
+)
 from glasstile.language.library.classes import BaseTileScheduler, PersistentTileScheduler, meta_class
 from glasstile.language.library.clusters import (
     clc_get_first_ctaid_x,
@@ -368,7 +374,7 @@ globals().update({name: _lanewise(globals()[name]) for name in (*_ON_VECTORS, "r
 ramp, broadcast = Ramp, Broadcast
 short, int, long, uint = int16, int32, int64, uint32
 half, float, tfloat32, double, float8_e4m3 = float16, float32, float32, float64, float8_e4m3fn
-float4_e2m1_unpacked = float4_e2m1fn
+float4_e2m1_unpacked, mma_gemm_blockscaled = float4_e2m1fn, gemm_blockscaled
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic, handle = dynamic, ptr
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, serial

@@ -6,7 +6,7 @@ from glasstile import ir
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.stamps import Sampling
 from glasstile.passes import printing
-from glasstile.passes.block_scales import prepare_block_scales
+from glasstile.passes.block_scales import order_scales, prepare_block_scales
 from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
@@ -114,6 +114,7 @@ _LAYOUTS = (
     choose_pipelined_loops,
     load_through_shared,
     expand_scans,
+    order_scales,
     plan_products,
     swizzle_shared,
     expand_tiles,

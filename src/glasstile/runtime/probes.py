@@ -39,6 +39,7 @@ PROBES = (
     Probe("setmaxnreg", "a producer warp", ("tma",)),
     Probe("tcgen05", "tensor memory and tcgen05", ("tma", "setmaxnreg")),
     Probe("scaled_mma", "block-scaled mma.sync"),
+    Probe("scaled_tcgen05", "block-scaled tcgen05", ("tma", "setmaxnreg", "tcgen05")),
 )
 
 

@@ -29,6 +29,7 @@ from glasstile.sim.instructions import (  # noqa: F401 (as above)
     machine,
     parallel,
     printing,
+    scale_copies,
     statements,
     tensor_memory,
     warpgroups,

@@ -51,6 +51,11 @@ def kind_of(gemm: ir.Gemm) -> Kind:
     return NVFP4 if gemm.operand_scales[0].granularity == ir.NVFP4_BLOCK else MXFP4
 
 
+def depth_of(gemm: ir.Gemm) -> int:
+    """Return a product's K in elements. That of `Gemm.mnk` counts bytes."""
+    return gemm.mnk[2] * kind_of(gemm).depth // DEPTH_BYTES
+
+
 @cache
 def _table(dtype: ir.DType) -> Array:
     """Return `[byte, element]`: the values that each byte holds."""
@@ -101,6 +106,7 @@ class ScaledMma(Immediate, Asm):
     """`(4 words of A, 2 of B, A's scales, B's scales) -> 4 accumulators`, updated in place: 16 x 8 x 32 bytes.
 
     All four selectors are 0, so scales are the low bytes of lanes `4 * g` and `4 * g + 1` for A, and `4 * g` for B.
+    MXFP4 is spelt with the kind of NVFP4, as in CUTLASS and Triton.
     """
 
     kind: Kind
@@ -114,7 +120,7 @@ class ScaledMma(Immediate, Asm):
     def text(self) -> str:
         kind = self.kind
         a, b = ("e2m1" if each == PAIRS else PTX_TYPES[each] for each in (self.a_dtype, self.b_dtype))
-        form = f"kind::{kind.name}.block_scale.scale_vec::{kind.scales}X"
+        form = f"kind::{(MXFP8 if kind == MXFP8 else NVFP4).name}.block_scale.scale_vec::{kind.scales}X"
         types = f"f32.{a}.{b}.f32.{'ue4m3' if kind.scale_dtype == ir.FLOAT8_E4M3 else 'ue8m0'}"
         operands = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %11, {0, 0}"
         return f"mma.sync.aligned.m16n8k{kind.depth}.row.col.{form}.{types} {operands};"

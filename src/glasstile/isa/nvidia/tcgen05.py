@@ -114,21 +114,30 @@ class Product(NamedTuple):
     transpose_b: bool = False
 
     @property
+    def shape_bits(self) -> int:
+        return self.transpose_a << 15 | self.transpose_b << 16 | self.n >> 3 << 17 | self.m >> 4 << 24
+
+    @property
     def bits(self) -> int:
         types = FORMATS[self.a_dtype][1] << 7 | FORMATS[self.b_dtype][1] << 10
-        shape = self.n >> 3 << 17 | self.m >> 4 << 24
-        return _SUMS[sums_dtype(self.a_dtype)] | types | self.transpose_a << 15 | self.transpose_b << 16 | shape
+        return _SUMS[sums_dtype(self.a_dtype)] | types | self.shape_bits
+
+    @staticmethod
+    def of_shape(bits: int, a: ir.DType, b: ir.DType) -> Product:
+        """The inverse of `shape_bits`."""
+        return Product(
+            (bits >> 24 & 0x1F) << 4, (bits >> 17 & 0x3F) << 3, a, b, bool(bits >> 15 & 1), bool(bits >> 16 & 1)
+        )
 
     @staticmethod
     def decode(kind: str, bits: int, paired: bool = False) -> Product | None:
         """Return `None` for a descriptor that is invalid, or that uses what we never emit."""
-        m, n = (bits >> 24 & 0x1F) << 4, (bits >> 17 & 0x3F) << 3
         a, b = (_DTYPES.get((kind, bits >> shift & 7)) for shift in (7, 10))
-        rows = (PAIR * LANES,) if paired else (64, LANES)
-        if a is None or b is None or m not in rows or not 0 < n <= MOST_N or n % n_step(m, a):
+        if a is None or b is None:
             return None
-        product = Product(m, n, a, b, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
-        return product if product.bits == bits else None
+        product, rows = Product.of_shape(bits, a, b), (PAIR * LANES,) if paired else (64, LANES)
+        is_valid = product.m in rows and 0 < product.n <= MOST_N and product.n % n_step(product.m, a) == 0
+        return product if is_valid and product.bits == bits else None
 
 
 @dataclass(frozen=True)
@@ -152,6 +161,9 @@ class Mma(Ordering):
         a = "[%1]" if self.a_in_tensor_memory else "%1"
         product = f"tcgen05.mma.{cta_group(self.paired)}.kind::{self.kind} [%0], {a}"
         return f"{{ .reg .pred keep; setp.ne.b32 keep, %4, 0; {product}, %2, %3, keep; }}"
+
+    def decode(self, bits: int) -> Product | None:
+        return Product.decode(self.kind, bits, self.paired)
 
     def modes(self, position: int) -> tuple[ir.Mode, ...]:
         return (ir.Mode.READ,) if position in (1, 2) else ()

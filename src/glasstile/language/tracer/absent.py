@@ -13,7 +13,7 @@ _PRODUCTS = "use `T.gemm`, `T.wgmma_gemm` or `T.inline_asm`"
 # From a pattern of TileLang's names to what replaces them.
 _TILELANG = {
     r"(ptx_)?tcgen05_\w+|TCGEN05\w+|\w+_tmem|alloc_tcgen05_\w+|\w*block_?scale\w*|\w+SM120|tma_load_2sm|\w+_umma_\w+": (
-        "it is for Blackwell only; use `T.gemm`, `T.tcgen05_gemm` or `T.mma_gemm_blockscaled`"
+        "it is for Blackwell only; use `T.gemm`, `T.tcgen05_gemm` or `T.gemm_blockscaled`"
     ),
     r"ptx_\w*mma\w*|ptx_ldmatrix|\w*mfma\w*|\w*wmma\w*|mma_(fill|store)": _PRODUCTS,
     r"wgmma_mma|get_ldmatrix_offset|ds_read_\w+": _PRODUCTS,

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import TypeGuard
+
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
-from glasstile.diagnostics import Location, remark
+from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.block_scale import MXFP4, MXFP8, NVFP4
 from glasstile.isa.nvidia.sync import FenceProxyAsync
-from glasstile.passes.block_scales.conversion import converted
+from glasstile.passes.block_scales.conversion import converted, copied_by_threads
 from glasstile.passes.block_scales.packing import packable_tiles, with_packed_operands
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.plan import FP8
+from glasstile.passes.normalize.target import replace_kernel_buffers
 from glasstile.passes.tile_opts.tiles import parallel
+
+_INTO_A_FRAGMENT = "change that, or let `T.gemm_blockscaled` multiply into a fragment"
 
 
 def _is_nvfp4(gemm: ir.Gemm) -> bool:
@@ -26,9 +32,11 @@ def _steps_evenly(gemm: ir.Gemm, depth: int, place: Place) -> bool:
     return all(each % depth == 0 for each in (gemm.mnk[2], *starts))
 
 
-def _why_not_native(gemm: ir.Gemm, place: Place, chip: Chip) -> str | None:
-    depth, (first, count) = (NVFP4 if _is_nvfp4(gemm) else MXFP8).depth, place.group
-    if not chip.has("scaled_mma"):
+def _why_not_native(gemm: ir.Gemm, place: Place, context: Context) -> str | None:
+    """`order_scales` asks the rest of what `tcgen05` needs, once the kernel is in its normal form."""
+    depth, (first, count), chip = (NVFP4 if _is_nvfp4(gemm) else MXFP8).depth, place.group, context.chip
+    is_by_hand = isinstance(gemm, ir.TensorMemoryGemm)
+    if not (chip.has("scaled_mma") or (chip.has("scaled_tcgen05") and (context.options.tcgen05 or is_by_hand))):
         return f"no block-scaled instruction is used on {chip}"
     if other := next((each.buffer.dtype for each in (gemm.a, gemm.b) if each.buffer.dtype not in FP8), None):
         return f"no block-scaled instruction takes {other}"
@@ -36,6 +44,8 @@ def _why_not_native(gemm: ir.Gemm, place: Place, chip: Chip) -> str | None:
         return f"`k_start` may not be a multiple of {depth}"
     if first % chip.warp_size or count % chip.warp_size:
         return f"threads {first} to {first + count - 1} are not whole warps"
+    if chip.has("scaled_tcgen05") and gemm.mnk[0] % ir.CHUNK_ROWS:
+        return f"tcgen05 scales {ir.CHUNK_ROWS} rows at a time, and M = {gemm.mnk[0]}"
     return None
 
 
@@ -49,19 +59,27 @@ def _in_shared(region: ir.Region, loc: Location) -> tuple[ir.Body, ir.Region]:
     return (ir.Copy(region, ir.Region.whole(tile), loc=loc),), ir.Region.whole(tile)
 
 
-def _with_shared_scales(gemm: ir.Gemm) -> ir.Body:
-    (first, a), (second, b) = (_in_shared(each.words, gemm.loc) for each in gemm.operand_scales)
-    scales = (each._replace(words=words) for each, words in zip(gemm.operand_scales, (a, b)))
-    return *first, *second, gemm.with_scales(*scales)
+def _with_shared_inputs(gemm: ir.Gemm, chip: Chip) -> ir.Body:
+    """Scales are read from shared memory, and by `tcgen05` so are fp8 operands. float4 gets there when it is packed."""
+    copies, regions = zip(*(_in_shared(each.words, gemm.loc) for each in gemm.operand_scales))
+    gemm = gemm.with_scales(*(each._replace(words=words) for each, words in zip(gemm.operand_scales, regions)))
+    if chip.has("scaled_tcgen05") and not _is_nvfp4(gemm):
+        copy, a = _in_shared(gemm.a, gemm.loc)
+        copies, gemm = (*copies, copy), replace(gemm, a=a)
+    return *(each for copy in copies for each in copy), gemm
 
 
-def _with_pairs(kernel: ir.Kernel) -> ir.Kernel:
-    """NVFP4 must be packed. MXFP4 is where that costs nothing, and else is multiplied as the MXFP8 that it is too."""
+def _with_pairs(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
+    """NVFP4 must be packed. MXFP4 is where that costs nothing, and else is multiplied as the MXFP8 that it is too.
+
+    `tcgen05` takes two scales from a word for each 64 packed elements, so coarser ones rule packing out.
+    """
     wanted = {
         gemm
         for gemm, place in walk_places(kernel.body, Place.of(kernel))
-        if isinstance(gemm, ir.Gemm) and gemm.scales and all(each.float4 for each in gemm.operand_scales)
+        if ir.is_scaled(gemm) and all(each.float4 for each in gemm.operand_scales)
         if _steps_evenly(gemm, MXFP4.depth, place)
+        if chip.has("scaled_mma") or all(each.granularity <= MXFP4.block for each in gemm.operand_scales)
     }
     while True:
         tiles = packable_tiles(kernel, wanted)
@@ -84,24 +102,61 @@ def _unpacked_by_threads(copy: ir.Copy, place: Place, ids: BarrierIds) -> ir.Bod
     return loop, fence, *ids.barrier(place.group, "the copy ends", copy.loc)
 
 
+def _check_by_hand(gemm: ir.TensorMemoryGemm, place: Place, context: Context) -> None:
+    """Refuse what would need a conversion, or scales from past the end of their buffer."""
+    if reason := _why_not_native(gemm, place, context):
+        raise CompileError("layout", f"tcgen05 cannot make this product: {reason}", gemm.loc, fix=_INTO_A_FRAGMENT)
+    for scales, rows in zip(gemm.operand_scales, gemm.mnk):
+        words = scales.word_count(gemm.mnk[2], place.facts.alignment(scales.start))
+        columns = words * ir.ceildiv(rows, ir.CHUNK_ROWS) * ir.CHUNK_COLUMNS
+        if columns > scales.words.shape[-1]:
+            message = (
+                f"{gemm.mnk[2]} elements from `k_start` on may reach {words} words of scales in each of {rows} rows,"
+                f" which take {columns} columns, and `{scales.words.buffer.name}` has {scales.words.shape[-1]}"
+            )
+            raise CompileError("layout", message, gemm.loc, fix="make `k_start` a multiple of K, or add columns")
+
+
+def _with_scales_in_shared(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
+    """For a GPU that has tensor memory, but whose block-scaled products have failed their self-test."""
+    users = [each for each in ir.walk(kernel.body) if isinstance(each, ir.ScaleCopy) or _is_scaled_by_hand(each)]
+    if users and kernel.paired:
+        message = f"block-scaled products failed their self-test on this {chip}, and a pair's cannot be converted"
+        raise CompileError("unsupported", message, users[0].loc, fix="leave `use_2cta` out")
+    held = {each.dst.buffer.root for each in users if isinstance(each, ir.ScaleCopy)}
+    held.update(scales.words.buffer.root for each in users if ir.is_scaled(each) for scales in each.operand_scales)
+    body = ir.rewrite(kernel.body, lambda each: copied_by_threads(each) if isinstance(each, ir.ScaleCopy) else each)
+    return replace_kernel_buffers(replace(kernel, body=body), {x: replace(x, tensor_memory=False) for x in held})
+
+
+def _is_scaled_by_hand(stmt: ir.Stmt) -> TypeGuard[ir.TensorMemoryGemm]:
+    return isinstance(stmt, ir.TensorMemoryGemm) and bool(stmt.scales)
+
+
 def _needs_work(stmt: ir.Stmt) -> bool:
-    return (isinstance(stmt, ir.Gemm) and bool(stmt.scales)) or (isinstance(stmt, ir.Copy) and stmt.unpacks)
+    return ir.is_scaled(stmt) or isinstance(stmt, ir.ScaleCopy) or (isinstance(stmt, ir.Copy) and stmt.unpacks)
 
 
-@kernel_pass(needs={"find_roles"}, before={"mark_wrapping", "lower_tensor_memory"})
+@kernel_pass(needs={"find_roles", "find_pairs"}, before={"mark_wrapping", "lower_tensor_memory"})
 def prepare_block_scales(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Pack the float4 operands of block-scaled products that the chip has instructions for, and convert the rest."""
     if not any(map(_needs_work, ir.walk(kernel.body))):
         return kernel
-    ids = BarrierIds(kernel, context.chip)
+    chip, ids = context.chip, BarrierIds(kernel, context.chip)
+    if chip.has("tcgen05") and not chip.has("scaled_tcgen05"):
+        kernel = _with_scales_in_shared(kernel, chip)
 
     def choose(stmt: ir.Stmt, place: Place) -> ir.Body | None:
-        if not isinstance(stmt, ir.Gemm) or not stmt.scales:
+        if _is_scaled_by_hand(stmt) and chip.has("scaled_tcgen05"):
+            _check_by_hand(stmt, place, context)
+        if not ir.is_scaled(stmt):
             return None
-        reason = _why_not_native(stmt, place, context.chip)
-        return (converted(stmt, reason),) if reason else _with_shared_scales(stmt)
+        reason = _why_not_native(stmt, place, context)
+        return converted(stmt, reason, place.group.first) if reason else _with_shared_inputs(stmt, chip)
 
     def unpack(stmt: ir.Stmt, place: Place) -> ir.Body | None:
         return _unpacked_by_threads(stmt, place, ids) if isinstance(stmt, ir.Copy) and stmt.unpacks else None
 
-    return rewrite_kernel(_with_pairs(rewrite_kernel(kernel, choose)), unpack)
+    copied = {each.src.buffer.root for each in ir.walk(kernel.body) if isinstance(each, ir.ScaleCopy)}
+    kernel = replace(kernel, layout_hints=tuple(each for each in kernel.layout_hints if each[0] not in copied))
+    return rewrite_kernel(_with_pairs(rewrite_kernel(kernel, choose), chip), unpack)

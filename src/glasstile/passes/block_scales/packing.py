@@ -17,13 +17,14 @@ import numpy as np
 from glasstile import ir
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.arith import Facts
-from glasstile.diagnostics import Location, remark
+from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia.block_scale import PAIRS, elements
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.tile_opts.tiles import parallel
 
+_PACKABLE = "a shared tile with k as its last dimension, which is only copied from a float4 tensor and multiplied"
 _EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 
@@ -105,11 +106,8 @@ def packable_tiles(kernel: ir.Kernel, products: Collection[ir.Gemm]) -> set[ir.B
 
 def _packed_copy(operand: Operand, loc: Location) -> tuple[ir.Stmt, ir.Region]:
     """Return the loop that packs an operand into a tile of its own, and that tile."""
-    message = (
-        f"{operand.name} (`{operand.buffer.name}`) is first packed into a shared tile of its own: that is needless for"
-        " a shared tile along k that is only copied from a float4 tensor and multiplied"
-    )
-    remark("gemm", "staged-operand", message, loc, slow=True)
+    message = f"{operand.name} (`{operand.buffer.name}`) is first packed into a shared tile of its own"
+    remark("gemm", "staged-operand", f"{message}: it is not {_PACKABLE}", loc, slow=True)
     shape = operand.shape[0], operand.shape[1] // 2
     tile = ir.Buffer(f"{operand.buffer.name}_packed", PAIRS, shape, ir.Scope.SHARED, loc=loc)
 
@@ -131,6 +129,9 @@ def with_packed_operands(kernel: ir.Kernel, products: Collection[ir.Gemm], tiles
         for operand in Operand.both(gemm):
             if operand.buffer in packed:
                 regions.append(_halved(operand.region, packed[operand.buffer]))
+            elif isinstance(gemm, ir.TensorMemoryGemm):
+                message = f"tcgen05 reads NVFP4 two to a byte, and `{operand.buffer.name}` cannot be kept so"
+                raise CompileError("layout", message, gemm.loc, fix=f"make it {_PACKABLE}")
             else:
                 copy, region = _packed_copy(operand, gemm.loc)
                 copies.append(copy)

@@ -54,9 +54,12 @@ class Operand:
         starts = (facts.alignment(self.region.origin[-1]), *self.buffer.steps[:-1])
         return all(each * self.dtype.bytes % run_bytes == 0 for each in starts)
 
-    def fits_descriptor(self, layout: Swizzled | None, span: int, facts: Facts) -> bool:
-        """Whether wgmma can read it, `span` of m or n at a time, if its buffer has this layout."""
-        if layout is None or (not self.k_major and self.dtype.bytes != 2):
+    def fits_descriptor(self, layout: Swizzled | None, span: int, facts: Facts, least_bytes: int = 2) -> bool:
+        """Whether wgmma can read it, `span` of m or n at a time, if its buffer has this layout.
+
+        It transposes only 16-bit elements. `tcgen05` does so down to a `least_bytes` of 1.
+        """
+        if layout is None or not (self.k_major or least_bytes <= self.dtype.bytes <= 2):
             return False
         top, left = map(facts.alignment, self.region.origin[-2:])
         if self.k_major:  # a step of k stays in one panel, or takes two whole ones

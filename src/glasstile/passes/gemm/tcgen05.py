@@ -23,6 +23,7 @@ from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierWait
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.registers import Held, loop, words_of
+from glasstile.passes.gemm.scales import chunk_copies, scale_columns, scaled_call
 from glasstile.passes.gemm.tcgen05_choice import columns_for, operand_words
 from glasstile.passes.gemm.tcgen05_residency import Residency
 from glasstile.passes.gemm.warpgroup import descriptor
@@ -46,13 +47,13 @@ class _Home(NamedTuple):
 
 
 def _homes(products: list[ir.Gemm]) -> tuple[dict[ir.Buffer, _Home], int]:
-    """Return each fragment's place, and the columns of them all."""
+    """Return each fragment's place, and the columns of them all. Each product's scales in turn take the first."""
     homes: dict[ir.Buffer, _Home] = {}
     for gemm in products:
         homes[gemm.c.buffer] = _Home(gemm.plan.tiling, gemm.plan.tiling.share[1], 2)
         if gemm.a.buffer.scope is ir.Scope.FRAGMENT:
             homes[gemm.a.buffer] = _Home(gemm.plan.tiling, operand_words(gemm), 1)
-    used = 0
+    used = tcgen05.aligned_columns(max(sum(scale_columns(each)) for each in products))
     for fragment, home in homes.items():
         homes[fragment] = home._replace(first=used)
         used += columns_for(home.tiling, home.row_words)
@@ -193,6 +194,10 @@ class _Emitter:
         steps, sums, held = gemm.mnk[2] // k, self.homes[gemm.c.buffer], self.homes.get(a.buffer)
         instruction = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None)
         shape = ir.Const(tcgen05.Product(m, n, a.dtype, b.dtype, not a.k_major, not b.k_major).bits, ir.UINT32)
+        widths = scale_columns(gemm)
+        scales = [self.base + sum(widths[:at]) for at in range(len(widths))]
+        parts = zip(gemm.operand_scales, scales, widths)
+        copies = (chunk_copies(each.words, column, width, gemm.paired) for each, column, width in parts)
 
         def products(step: ir.Expr) -> ir.Body:
             known = facts.ranging((step, steps)) if isinstance(step, ir.Var) else facts
@@ -210,12 +215,14 @@ class _Emitter:
                         first = (unit // down * tiling.repeats[1] + column) * n
                         right = descriptor(b, first, step * k, known, tcgen05.DESCRIPTOR_VERSION)
                         result = self.base + sums.column(unit, row) + column * n
-                        calls.append(ir.Call(instruction, (result, left, right, shape, keep)))
+                        call = ir.Call(instruction, (result, left, right, shape, keep))
+                        calls.append(scaled_call(call, gemm, n, ((row * down + unit % down) * m, first), step, scales))
             return tuple(calls)
 
         count = ir.Load(self.commits)
         issued = (
             ir.Call(tcgen05.FenceAfterSync()),
+            *itertools.chain(*copies),
             *loop("k", steps, products, ir.LoopKind.UNROLLED),
             ir.Call(tcgen05.Commit(), (ir.Address(self.done, (count & MOST_COMMITS - 1,)),)),
         )

@@ -25,6 +25,7 @@ from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import has_tensor_core_form
 from glasstile.passes.gemm.registers import loop
+from glasstile.passes.gemm.scales import chunk_copies, fits_scales, scaled_call, shaping_dtype
 from glasstile.passes.gemm.tcgen05 import Allocation, fenced, moves, row_moves
 from glasstile.passes.gemm.warpgroup import descriptor
 from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts
@@ -81,7 +82,7 @@ class _Tile(NamedTuple):
 
 def _tiles(kernel: ir.Kernel, buffers: list[ir.Buffer]) -> dict[ir.Buffer, _Tile]:
     products = [each for each in ir.walk(kernel.body) if isinstance(each, ir.TensorMemoryGemm)]
-    sums, tiles, used = {each.c.buffer: tcgen05.sums_dtype(each.a.buffer.dtype) for each in products}, {}, 0
+    sums, tiles, used = {each.c.buffer: tcgen05.sums_dtype(shaping_dtype(each)) for each in products}, {}, 0
     for buffer in buffers:
         tiles[buffer] = _Tile(buffer, sums.get(buffer, buffer.dtype), used)
         used += tiles[buffer].columns
@@ -110,10 +111,14 @@ def _width(gemm: ir.TensorMemoryGemm) -> int:
     if gemm.paired and (m < tcgen05.LANES or n > tcgen05.MOST_N):
         message = f"each block of a pair has 128 or 256 rows of up to {tcgen05.MOST_N} sums, and this is {m} x {n}"
         raise _refusal(message, gemm.loc, fix="change the tiles, or leave `use_2cta` out")
-    step, depth = tcgen05.n_step(_rows(gemm), a, gemm.a.buffer.tensor_memory), wgmma.DEPTH_BYTES // a.bytes
+    step, depth = (
+        tcgen05.n_step(_rows(gemm), shaping_dtype(gemm), gemm.a.buffer.tensor_memory),
+        wgmma.DEPTH_BYTES // a.bytes,
+    )
     if n % step or k % depth:
         raise _refusal(f"N must be a multiple of {step} and K of {depth}, and they are {n} and {k}", gemm.loc)
-    return max(each for each in range(step, tcgen05.MOST_N + 1, step) if n % each == 0)
+    widths = (each for each in range(step, tcgen05.MOST_N + 1, step) if n % each == 0)
+    return max(each for each in widths if fits_scales(gemm, _rows(gemm) // gemm.blocks, each))
 
 
 def _with_operand_layouts(kernel: ir.Kernel) -> ir.Kernel:
@@ -126,10 +131,12 @@ def _with_operand_layouts(kernel: ir.Kernel) -> ir.Kernel:
                 allowed[root] = [
                     each
                     for each in allowed.get(root, candidates.of(root))
-                    if operand.fits_descriptor(layout_through(operand.buffer, each), span, place.facts)
+                    if operand.fits_descriptor(layout_through(operand.buffer, each), span, place.facts, 1)
                 ]
                 if not allowed[root]:
-                    fix = "give it a tile of its own, with k as its last dimension unless it has 16-bit elements"
+                    fix = (
+                        "give it a tile of its own, with k as its last dimension unless its elements have 8 or 16 bits"
+                    )
                     raise _refusal(f"tcgen05 cannot read {operand.name} (`{root.name}`) where it is", gemm.loc, fix=fix)
     return with_layouts(kernel, {root: candidates.best(root, layouts) for root, layouts in allowed.items()})
 
@@ -216,12 +223,27 @@ class _Lowering:
         wait = ir.Call(MbarrierWait(), (barrier, ir.Load(phase))), ir.Store(phase, (), ir.Load(phase) ^ 1)
         return ir.Call(tcgen05.Commit(), (barrier,)), wait
 
+    def _scales_at(self, words: ir.Region, place: Place, loc: Location) -> ir.Expr:
+        if place.facts.alignment(words.origin[-1]) % ir.CHUNK_COLUMNS:
+            raise _refusal(
+                f"scales must start at a multiple of {ir.CHUNK_COLUMNS} columns of `{words.buffer.name}`", loc
+            )
+        return self.allocation.base + self.tiles[words.buffer].column(words, 0)
+
+    def scale_copy(self, copy: ir.ScaleCopy, place: Place) -> ir.Body:
+        source, loc = copy.src, copy.loc
+        if place.facts.alignment(source.buffer.offset(source.origin)) % ir.CHUNK_COLUMNS:
+            raise _refusal(f"these scales may not start at a multiple of 16 bytes of `{source.buffer.name}`", loc)
+        copies = chunk_copies(source, self._scales_at(copy.dst, place, loc), copy.dst.shape[-1], copy.paired)
+        issued = ir.If(ir.eq(ir.THREAD, place.group.first), (ir.Call(tcgen05.FenceAfterSync()), *copies))
+        return *self._barrier(place, loc), *_read_marks([source.buffer]), issued
+
     def product(self, gemm: ir.TensorMemoryGemm, place: Place) -> ir.Body:
         (a, b), n, loc, base = Operand.both(gemm), _width(gemm), gemm.loc, self.allocation.base
         sums, held, k = self.tiles[gemm.c.buffer], self.tiles.get(a.buffer), wgmma.DEPTH_BYTES // a.dtype.bytes
         if place.group.first % tcgen05.WARP_LANES or place.group.count % tcgen05.WARP_LANES:
             raise _refusal("the threads that start a product must be whole warps", loc)
-        if not self.chip.has(tcgen05.feature_for(a.dtype)):
+        if not self.chip.has(tcgen05.feature_for(shaping_dtype(gemm))):
             fix = "use `T.gemm` into a `T.alloc_fragment`"
             raise CompileError("unsupported", f"{self.chip} has no tcgen05 product of {a.dtype}", loc, fix=fix)
         sums.check(gemm.c, 8, place, loc)
@@ -232,6 +254,7 @@ class _Lowering:
         instruction, steps = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None, gemm.paired), gemm.mnk[2] // k
         product = tcgen05.Product(_rows(gemm), n, a.dtype, b.dtype, not a.k_major, not b.k_major)
         shape = ir.Const(product.bits, ir.UINT32)
+        scales = [self._scales_at(each.words, place, loc) for each in gemm.operand_scales]
 
         def products(step: ir.Expr) -> ir.Body:
             facts = place.facts.ranging((step, steps)) if isinstance(step, ir.Var) else place.facts
@@ -244,7 +267,8 @@ class _Lowering:
                 for first in range(0, gemm.mnk[1], n):
                     right = descriptor(b, first, step * k, facts, tcgen05.DESCRIPTOR_VERSION)
                     result = base + sums.column(gemm.c, band) + first
-                    calls.append(ir.Call(instruction, (result, left, right, shape, keep)))
+                    call = ir.Call(instruction, (result, left, right, shape, keep))
+                    calls.append(scaled_call(call, gemm, n, (band * sums.m, first), step, scales))
             return tuple(calls)
 
         commits, wait = list[ir.Stmt](), ir.Body()
@@ -313,6 +337,8 @@ class _Lowering:
         )
         if is_plain and isinstance(stmt, ir.TensorMemoryGemm):
             body = self.product(stmt, place)
+        elif is_plain and isinstance(stmt, ir.ScaleCopy):
+            body = self.scale_copy(stmt, place)
         elif is_plain and isinstance(stmt, ir.Copy) and not stmt.adds:
             body = self.copy(stmt, place)
         else:

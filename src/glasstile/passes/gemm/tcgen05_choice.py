@@ -19,11 +19,14 @@ from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.machine import Asm
 from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.isa.nvidia.block_scale import kind_of
+from glasstile.isa.nvidia.scaled_tcgen05 import ScaledMma
 from glasstile.layout import Layout
 from glasstile.passes.context import Context
 from glasstile.passes.gemm.choice import reads_in_place
 from glasstile.passes.gemm.operands import Operand, is_whole_fragment
 from glasstile.passes.gemm.plan import Atom, Piece, Tiling, has_tensor_core_form
+from glasstile.passes.gemm.scales import fits_scales, scale_columns, shaping_dtype
 from glasstile.passes.layouts.swizzle import Candidates
 
 _SHAPES = ((128, 1), (128, 2), (64, 1))  # an instruction's m, and the warpgroups that hold its result
@@ -36,14 +39,13 @@ class _Unfit(Exception):
         self.loc = loc
 
 
-def _atom(m: int, n: int, warpgroups: int, a: ir.DType, b: ir.DType) -> Atom:
+def _atom(m: int, n: int, warpgroups: int, gemm: ir.Gemm) -> Atom:
     """Along n and k the registers are laid out as wgmma's."""
+    a, b, dtype = gemm.a.buffer.dtype, gemm.b.buffer.dtype, tcgen05.sums_dtype(shaping_dtype(gemm))
     rows, sums, operand = tcgen05.row_digits(m, warpgroups), wgmma.accumulator_layout(n), wgmma.operand_layout(a)
     left, result = Layout((m, operand.shape[1]), [rows, operand.dims[1]]), Layout((m, n), [rows, sums.dims[1]])
-    instruction = tcgen05.Mma(tcgen05.FORMATS[a][0])
-    return Atom(
-        "tcgen05", Piece(a, left, ()), Piece(b, left, ()), Piece(tcgen05.sums_dtype(a), result, ()), instruction
-    )
+    instruction = ScaledMma(kind_of(gemm).name) if gemm.scales else tcgen05.Mma(tcgen05.FORMATS[a][0])
+    return Atom("tcgen05", Piece(a, left, ()), Piece(b, left, ()), Piece(dtype, result, ()), instruction)
 
 
 def columns_for(tiling: Tiling, row_words: int) -> int:
@@ -58,19 +60,20 @@ def operand_words(gemm: ir.Gemm) -> int:
 
 def _tilings(gemm: ir.Gemm, group: Group) -> Iterator[Tiling]:
     """Yield the tilings that need neither padding nor replicas."""
-    (m, n, _), a, b = gemm.mnk, gemm.a.buffer.dtype, gemm.b.buffer.dtype
+    (m, n, _), a = gemm.mnk, shaping_dtype(gemm)
     for rows, warpgroups in _SHAPES:
         units, rest = divmod(group.count, warpgroups * WARPGROUP)
         for down in (each for each in range(1, units + 1) if not rest and units % each == 0):
             step, across = tcgen05.n_step(rows, a), units // down
             widths = [each for each in range(step, tcgen05.MOST_N + 1, step) if n % (each * across) == 0]
+            widths = [each for each in widths if fits_scales(gemm, rows, each)]
             if widths and m % (rows * down) == 0:
-                yield Tiling(_atom(rows, max(widths), warpgroups, a, b), gemm.mnk, (down, across), group)
+                yield Tiling(_atom(rows, max(widths), warpgroups, gemm), gemm.mnk, (down, across), group)
 
 
 def _tiling(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> Tiling:
     (m, n, k), (a, b) = gemm.mnk, Operand.both(gemm)
-    if not has_tensor_core_form(a.dtype, b.dtype) or not chip.has(tcgen05.feature_for(a.dtype)):
+    if not has_tensor_core_form(a.dtype, b.dtype) or not chip.has(tcgen05.feature_for(shaping_dtype(gemm))):
         raise _Unfit(f"this one multiplies {a.dtype} by {b.dtype}", gemm.loc)
     if any(isinstance(each, ir.For | ir.While) and leaves_loop(each.body) for each in place.parents):
         raise _Unfit("an iteration of this one's loop may end early; shorten the loop's extent instead", gemm.loc)
@@ -83,7 +86,8 @@ def _tiling(gemm: ir.Gemm, place: Place, kernel: ir.Kernel, candidates: Candidat
         raise _Unfit(f"K = {k} is not a multiple of {depth}", gemm.loc)
     options = list(_tilings(gemm, place.group))
     if not options:
-        raise _Unfit(f"{m} x {n} does not divide into tiles of 64 x 8 among the warpgroups", gemm.loc)
+        least = "128 x 16" if gemm.scales else "64 x 8"
+        raise _Unfit(f"{m} x {n} does not divide into tiles of {least} among the warpgroups", gemm.loc)
     # Whole rows keep a reduction within a warp, and 128 of them use all the lanes.
     tiling = min(options, key=lambda each: (each.grid[1], -each.atom.mnk[0]))
     if tiling.result.slots > chip.registers_per_thread:
@@ -103,7 +107,7 @@ def _most_columns(kernel: ir.Kernel, tilings: dict[ir.Gemm, Tiling]) -> int:
     """A bound: later passes may give an accumulator another fragment wherever it is overwritten."""
     versions = Counter(root for stmt in ir.walk(kernel.body) for root in overwritten(stmt))
     seen: Counter[tuple[ir.Buffer, Layout]] = Counter()
-    total = 0
+    total = tcgen05.aligned_columns(max(sum(scale_columns(each)) for each in tilings))
     for gemm, tiling in tilings.items():
         c = gemm.c.buffer
         seen[c, tiling.result] += 1
@@ -137,6 +141,15 @@ def _chosen(kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> dict[ir.Ge
     if (columns := _most_columns(kernel, tilings)) > tcgen05.COLUMNS:
         raise _Unfit(f"they may need {columns} of tensor memory's {tcgen05.COLUMNS} columns; use smaller tiles", loc)
     return tilings
+
+
+def why_not_tensor_memory(kernel: ir.Kernel, context: Context) -> str | None:
+    """Return why a kernel's products cannot use `tcgen05`, on a chip that has it."""
+    try:
+        _chosen(kernel, Candidates(kernel), context.chip)
+    except _Unfit as unfit:
+        return str(unfit)
+    return None
 
 
 def tensor_memory_tilings(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
+from glasstile.analysis.products import is_in_tensor_memory
 from glasstile.arith import Facts, walk_with_facts
 from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.copies import CpAsync
@@ -59,6 +60,8 @@ def takes_whole_panels(region: ir.Region, layout: Any, facts: Facts) -> bool:
 def _exposed_roots(kernel: ir.Kernel) -> Iterator[ir.Buffer]:
     """Yield the shared roots whose addresses reach code that the compiler cannot see into."""
     for stmt in ir.walk(kernel.body):
+        if is_in_tensor_memory(stmt):  # `tcgen05.cp` reads scales as consecutive words
+            yield from (each.words.buffer.root for each in stmt.operand_scales)
         within_chunk = ir.is_call(stmt, CpAsync)
         if not isinstance(stmt, ir.Move | ir.Copy) and not within_chunk:
             for expr in ir.subexpressions(*ir.expressions(stmt), within=lambda each: each.buffers):

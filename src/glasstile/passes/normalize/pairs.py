@@ -14,7 +14,7 @@ from glasstile.passes.context import Context, kernel_pass
 def _is_paired(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Call) and isinstance(stmt.instruction, tcgen05.Commit):
         return stmt.instruction.paired
-    return isinstance(stmt, ir.TensorMemoryGemm) and stmt.paired
+    return isinstance(stmt, ir.TensorMemoryGemm | ir.ScaleCopy) and stmt.paired
 
 
 @kernel_pass(before={"lower_tensor_memory"})
@@ -29,8 +29,8 @@ def find_pairs(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     def rule(stmt: ir.Stmt) -> ir.Stmt:
         match stmt:
-            case ir.TensorMemoryGemm(paired=False):
-                message = "a kernel cannot mix products of one block with products of two"
+            case ir.TensorMemoryGemm(paired=False) | ir.ScaleCopy(paired=False):
+                message = "a kernel cannot mix products or copies of one block with those of two"
                 raise CompileError(
                     "tensor_memory", message, stmt.loc, first.loc, fix="give all of them `use_2cta=True`"
                 )

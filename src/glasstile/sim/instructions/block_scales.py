@@ -11,6 +11,7 @@ from glasstile import ir
 from glasstile.isa import scalar
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import block_scale
+from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import Builder
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.regions import box, uniform
@@ -27,12 +28,12 @@ def unpacked(pairs: Array, taint: Array | None) -> Tainted:
     return values, None if taint is None else taint.repeat(2, -1)
 
 
-def scaling(builder: Builder, scales: ir.Scales, dtype: ir.DType) -> Callable[[Strand, Agent, Tainted], Tainted]:
-    """Return what multiplies an operand over (m or n, k) by its scales, in float64."""
+def scaling(builder: Builder, scales: ir.Scales, dtype: ir.DType) -> Callable[[Strand, Block, Agent, Tainted], Tainted]:
+    """Return what multiplies an operand over (m or n, k) by its scales in some block, in float64."""
     region, start = box(builder, scales.words), builder.clean(scales.start, USED_AS_ADDRESS)
     shape: Any = scales.words.extents[-2:]
 
-    def scale(strand: Strand, agent: Agent, operand: Tainted) -> Tainted:
+    def scale(strand: Strand, block: Block, agent: Agent, operand: Tainted) -> Tainted:
         values = block_scale.elements(operand[0], dtype)
         (rows, depth), (first,) = values.shape, uniform(strand, [start])
         down, across, byte = scales.place(rows, np.arange(rows)[:, None], np.arange(depth), first)
@@ -40,7 +41,8 @@ def scaling(builder: Builder, scales: ir.Scales, dtype: ir.DType) -> Callable[[S
             message = f"the scales of elements {first} to {first + depth - 1} lie outside `{scales.words.buffer.name}`"
             raise strand.fault("out_of_bounds", message, fix="count `k_start` from the first scale of that tile")
         words, taint = (
-            None if each is None else each.reshape(shape)[down, across] for each in region(strand).read(agent)
+            None if each is None else each.reshape(shape)[down, across]
+            for each in region(strand).in_block(block).read(agent)
         )
         assert words is not None
         values = values * block_scale.scale_values(words >> byte * 8 & 0xFF, scales.dtype)

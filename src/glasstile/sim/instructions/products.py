@@ -261,8 +261,6 @@ def product_step(
         c.write(agent, result, taint)
 
     def accumulate(strand: Strand, c: Box, agent: Agent, left: tuple[Array, Any], right: tuple[Array, Any]) -> None:
-        if scalings:
-            left, right = scalings[0](strand, agent, left), transposed(scalings[1](strand, agent, transposed(right)))
         total, taint, sources = multiplied(strand, left, right)
         accumulator = agent if c.place.buffer.scope is not ir.Scope.FRAGMENT else None
         if (held := operands_of(c.place)) is not None:
@@ -286,7 +284,11 @@ def product_step(
         blocks = blocks_of(strand)
         right = joined([matrix(b.in_block(each), agent, stmt.transpose_b) for each in blocks], 1)
         for block in blocks:
-            accumulate(strand, c.in_block(block), agent, matrix(a.in_block(block), agent, stmt.transpose_a), right)
+            left, own = matrix(a.in_block(block), agent, stmt.transpose_a), right
+            if scalings:
+                left = scalings[0](strand, block, agent, left)
+                own = transposed(scalings[1](strand, block, agent, transposed(right)))
+            accumulate(strand, c.in_block(block), agent, left, own)
         if not stmt.wait and not issuer:
             for operand in (a, b, c):
                 if operands_of(operand.place) is not None:

@@ -14,7 +14,7 @@ import numpy as np
 from glasstile import ir
 from glasstile.diagnostics import KernelFault
 from glasstile.isa.machine import Array
-from glasstile.isa.nvidia import tcgen05
+from glasstile.isa.nvidia import block_scale, scaled_tcgen05, tcgen05
 from glasstile.sim.checks import reports
 from glasstile.sim.engine import memory, watch
 from glasstile.sim.engine.block import Block, Unit
@@ -23,7 +23,7 @@ from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.strand import Strand, Stuck, Wait
 from glasstile.sim.instructions.copies import each_thread
 from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
-from glasstile.sim.instructions.products import WORD_BYTES, joined, multiplied, product_step
+from glasstile.sim.instructions.products import WORD_BYTES, joined, multiplied, product_step, transposed
 from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.instructions.warpgroups import from_shared
 from glasstile.sim.state import threadsets
@@ -178,6 +178,32 @@ class TensorMemory(Unit):
                 )
         self._accesses[new.bits, new.span, new.writes] = new
 
+    def _scale_cells(self, strand: Strand, thread: int, address: int, columns: int, writes: bool) -> Array:
+        """One thread's copies of scales and the products that read them run in order, so they need no wait."""
+        span, cells = _matrix(strand, address, tcgen05.LANES, columns)
+        if span.low % ir.CHUNK_COLUMNS:
+            raise strand.fault("misaligned", f"scales start at column {span.low} of tensor memory, no multiple of 4")
+        verb, now = "copies scales" if writes else "reads scales", self._clocks.tick()
+        self.access(
+            strand, _Access(verb, span, writes, thread, strand.site, True, now, channel_of(strand, thread), "scales")
+        )
+        return cells
+
+    def write_scales(self, strand: Strand, thread: int, address: int, words: Array, taint: Array | None) -> None:
+        _write(self.place, self._scale_cells(strand, thread, address, words.shape[1], True), words, taint)
+
+    def read_scales(self, strand: Strand, thread: int, address: int, rows: int) -> tuple[Array, Array | None]:
+        """Return the word of each row, and the taint of each of its bytes."""
+        cells = self._scale_cells(strand, thread, address, ir.ceildiv(rows, ir.CHUNK_LANES), False)
+        copies = (
+            cells.reshape(-1, ir.CHUNK_LANES, cells.shape[1]).swapaxes(1, 2).reshape(len(cells) // ir.CHUNK_LANES, -1)
+        )
+        words, taint = _read(strand, self.place, copies[:, :rows])
+        if taint is None and (words != words[0]).any():
+            message = "the four quarters of tensor memory hold different scales"
+            raise strand.fault("tensor_memory", message, fix="write them with `T.tcgen05_cp_warpx4`")
+        return words[0], None if taint is None else taint.max(0)
+
 
 def issuing_blocks(strand: Strand, paired: bool) -> list[Block]:
     """Return the blocks that one instruction acts on: the strand's own, or both of its pair."""
@@ -304,8 +330,22 @@ def _matrix(strand: Strand, address: int, m: int, columns: int) -> tuple[_Span, 
     return span, lanes[:, None] * tcgen05.COLUMNS + np.arange(column, column + columns)
 
 
-def _channel(strand: Strand, thread: int) -> int:
+def channel_of(strand: Strand, thread: int) -> int:
     return strand.block.clocks.channel((TensorMemory, thread))
+
+
+def group_issuer(strand: Strand) -> Agent:
+    """Return the agent of what a group's first thread starts for it."""
+    return Agent(channel_of(strand, strand.group & -strand.group), strand.group, engine=reports.PRODUCT)
+
+
+def _scaled(
+    kind: block_scale.Kind, dtype: ir.DType, operand: tuple[Array, Any], scales: tuple[Array, Any], byte: int
+) -> tuple[Array, Any]:
+    """Return an operand times the scales from that byte of each row's word on, and the taint of each row."""
+    taints = operand[1], None if scales[1] is None else scales[1][:, byte : byte + kind.scales]
+    taint = either(*(None if each is None else each.max(1, keepdims=True) for each in taints))
+    return block_scale.scaled(kind, operand[0], dtype, scales[0] >> np.uint32(8 * byte)), taint
 
 
 @compiles(tcgen05.Mma)
@@ -315,16 +355,15 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
     operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
     a_root, b_root = (builder.info.shared_root(each) for each in stmt.inputs[1:3])
 
-    def multiply(strand: Strand, thread: int, d: int, a: int, b: int, bits: int, keep: int) -> None:
-        blocks, channel = issuing_blocks(strand, instruction.paired), _channel(strand, thread)
-        shape = tcgen05.Product.decode(instruction.kind, bits, instruction.paired)
+    def multiply(strand: Strand, thread: int, d: int, a: int, b: int, bits: int, keep: int, *scales: int) -> None:
+        blocks, channel = issuing_blocks(strand, instruction.paired), channel_of(strand, thread)
+        shape = instruction.decode(bits)
         shared = (a, b)[instruction.a_in_tensor_memory :]
         if shape is None or any(each & _UNUSED_DESCRIPTOR_BITS != tcgen05.DESCRIPTOR_VERSION for each in shared):
             raise strand.fault("tensor_memory", f"a descriptor of this `{instruction}` is not valid")
         agent, now = Agent(channel, thread, engine=reports.PRODUCT, proxy=True), strand.block.clocks.tick()
         m, n = shape.m // len(blocks), shape.n // len(blocks)
         halves = [from_shared(strand, agent, b_root, b, n, shape.b_dtype, shape.transpose_b, each) for each in blocks]
-        right, right_taint = joined(halves, 0)
         for block in blocks:
             unit = TensorMemory.of(block)
             if instruction.a_in_tensor_memory:
@@ -334,16 +373,26 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
                 left = words.view(shape.a_dtype.numpy), None if taint is None else taint.max(-1)
             else:
                 left = from_shared(strand, agent, a_root, a, m, shape.a_dtype, shape.transpose_a, block)
-            total, taint, sources = multiplied(strand, left, (right.T, None if right_taint is None else right_taint.T))
+            right = joined(halves, 0)
+            if isinstance(instruction, scaled_tcgen05.ScaledMma):
+                left, right = (
+                    _scaled(instruction.scaling, dtype, each, unit.read_scales(strand, thread, at, len(each[0])), byte)
+                    for each, dtype, at, byte in zip(
+                        (left, right), (shape.a_dtype, shape.b_dtype), scales, instruction.first_bytes(bits)
+                    )
+                )
+            total, taint, sources = multiplied(strand, left, transposed(right))
             span, cells = _matrix(strand, d, m, shape.n)
             pipeline = span, instruction.kind
             unit.access(strand, _Access("accumulates", span, True, thread, strand.site, True, now, channel, pipeline))
-            total = total.astype(tcgen05.sums_dtype(shape.a_dtype).numpy)
+            sums = (ir.FLOAT32 if scales else tcgen05.sums_dtype(shape.a_dtype)).numpy
+            total = total if scales else total.astype(sums)
             if keep:
                 old, old_taint = _read(strand, unit.place, cells)
-                sources.append(old.view(total.dtype))
+                sources.append(old.view(sums))
                 total += sources[-1]
                 taint = either(taint, None if old_taint is None else old_taint.max(-1))
+            total = block_scale.rounded_sum(total) if scales else total
             if strand.block.settings.find_nan:
                 watch.check_tile(strand, "the tcgen05.mma", total, sources, taint)
             _write(unit.place, cells, total, None if taint is None else taint[..., None])
@@ -357,7 +406,7 @@ def _mma(builder: Builder, stmt: ir.Call) -> None:
 
 def _arrive(strand: Strand, thread: int, address: int, blocks: list[Block]) -> None:
     for block in blocks:
-        Mbarriers.of(block).at(strand, address, thread).arrive(strand, thread, completes=_channel(strand, thread))
+        Mbarriers.of(block).at(strand, address, thread).arrive(strand, thread, completes=channel_of(strand, thread))
 
 
 @compiles(tcgen05.Commit)
@@ -379,10 +428,7 @@ def _as_written(builder: Builder, stmt: ir.TensorMemoryGemm) -> None:
     """Here the buffer is still shared memory, so the usual check for races covers it."""
     address = None if stmt.barrier is None else barrier_address(builder, stmt.barrier)
 
-    def issuer(strand: Strand) -> Agent:
-        return Agent(_channel(strand, strand.group & -strand.group), strand.group, engine=reports.PRODUCT)
-
-    multiply = product_step(builder, stmt, issuer, lambda strand: issuing_blocks(strand, stmt.paired))
+    multiply = product_step(builder, stmt, group_issuer, lambda strand: issuing_blocks(strand, stmt.paired))
 
     def step(strand: Strand) -> None:
         thread, clocks = strand.group & -strand.group, strand.block.clocks
@@ -390,7 +436,7 @@ def _as_written(builder: Builder, stmt: ir.TensorMemoryGemm) -> None:
         if address is not None:
             _arrive(strand, thread, int(strand.first_lane(address(strand))), issuing_blocks(strand, stmt.paired))
         if stmt.wait:
-            clocks.acquire(strand.group, clocks.completed(_channel(strand, thread), clocks.tick()))
+            clocks.acquire(strand.group, clocks.completed(channel_of(strand, thread), clocks.tick()))
 
     with once_per_group(builder):
         builder.emit(step)
