@@ -10,7 +10,8 @@ from attentions import TILINGS, attention
 from example_data import block_scaled_operands, half, int4_weights
 from fp8_block_scaled import fp8_block_scaled
 from harness import REFERENCE, WORKLOADS, Case, normal
-from int4_matmul import GROUP, int4_matmul
+from int4_linear import GROUP, int4_linear, prepack
+from int4_linear import TILINGS as INT4_TILINGS
 from mla_decode import mla_decode
 
 
@@ -64,6 +65,8 @@ def fp8_case(m, n, k):
 
 
 def int4_case(m, n=28672, k=8192):
+    """Both sides prepack the weights."""
+
     def data():
         from humming.layer import HummingLayer
 
@@ -72,11 +75,15 @@ def int4_case(m, n=28672, k=8192):
         layer = HummingLayer(shape_n=n, shape_k=k, weight_config=config, torch_dtype=torch.float16).cuda()
         layer.load_from_unquantized(wide)  # it quantises and packs in its own way, so only its time is compared
         layer.transform()
-        return (a, w, scale, half(m, n)), {REFERENCE: lambda: a @ wide.T, "Humming": lambda: layer(a)}
+        nibbles = torch.stack([w & 15, w >> 4], -1).view(n, k)
+        packed = (torch.tensor(each, device="cuda") for each in prepack(nibbles.cpu().numpy(), scale.cpu().numpy()))
+        return (a, *packed, half(m, n)), {REFERENCE: lambda: a @ wide.T, "Humming": lambda: layer(a)}
 
-    rows = min(max(m, 16), 128)
-    tilings = [((rows, 64, 128), 4, 128), ((rows, 64, 256), 3, 128), ((rows, 128, 128), 3, 256)]
-    return Case([partial(int4_matmul, m, n, k, *t) for t in tilings], data)
+    chosen = next(tiling for most, tiling in INT4_TILINGS.items() if most is None or m <= most)
+    rows = min(chosen[0][0], 128)
+    others = [((rows, 64, 128), 6, 128), ((rows, 128, 256), 3, 256)] if m < 128 else [((128, 256, 64), 6, 256)]
+    others += [((128, 128, 128), 4, 256), ((256, 128, 128), 3, 256)] * (m > 128)
+    return Case([partial(int4_linear, m, n, k, *t) for t in (chosen, *others)], data)
 
 
 WORKLOADS |= {

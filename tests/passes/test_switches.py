@@ -116,6 +116,7 @@ KERNELS = {
     "scales_by_tma": block_scaled,
     "halve_products": lambda: block_scaled((256, 128), 256),
     **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
+    "slice_operands": gathered_and_scaled,
     "fold_factors": gelu,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),

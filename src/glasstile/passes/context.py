@@ -40,6 +40,7 @@ class Options:
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free
     stage_results: bool = True  # an accumulator leaves through shared memory and TMA, in pieces if room is short
     overlap_products: bool = True  # products stay in flight past independent work and into the next iteration
+    slice_operands: bool = True  # an operand in registers is computed in slices, each beside the last one's product
     take_turns: bool = True  # consumer warpgroups alternate at the tensor cores
     fold_clear: bool = True  # a zero fill becomes the product's own overwrite, where a mask is off too
     skip_rows: bool = True  # a warp skips the rows of a fragment that an update leaves as they are

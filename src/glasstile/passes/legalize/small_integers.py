@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from glasstile import ir
+from glasstile.arith import Facts
+from glasstile.passes.legalize.fields import field_of
 
 MANTISSA_BITS = {ir.FLOAT16: 10, ir.BFLOAT16: 7}
 Bounds = Callable[[ir.Expr], tuple[int, int]]
@@ -60,14 +62,23 @@ def _integer(expr: ir.Expr, bounds: Bounds) -> ir.Expr | None:
     return found if found is not None and known and _fits(found, expr.dtype, bounds) else None
 
 
+def _is_small_float(expr: ir.Expr, dtype: ir.DType) -> bool:
+    """Whether it decodes a few bits, to values that `dtype` holds and that are multiples of 2**-8."""
+    field = field_of(expr, Facts())
+    return field is not None and all(
+        (each * 256).is_integer() and ir.representable(each, dtype) == each for each in field.values.tolist()
+    )
+
+
 def _exactly(expr: ir.Expr, dtype: ir.DType, bounds: Bounds) -> ir.Expr | None:
     """A float32 as the same value of a 16-bit type."""
     if isinstance(expr, ir.Op) and expr.name == "cast" and expr.args[0].dtype == dtype:
         return expr.args[0]
     if isinstance(expr, ir.Const):
         return ir.cast(expr, dtype) if ir.cast(ir.cast(expr, dtype), expr.dtype) is expr else None
-    integer = _integer(expr, bounds)
-    return ir.cast(integer, dtype) if integer is not None and _fits(integer, dtype, bounds) else None
+    if (integer := _integer(expr, bounds)) is not None and _fits(integer, dtype, bounds):
+        return ir.cast(integer, dtype)
+    return ir.cast(expr, dtype) if _is_small_float(expr, dtype) else None
 
 
 def narrowed(expr: ir.Expr, bounds: Bounds) -> ir.Expr:
@@ -76,8 +87,9 @@ def narrowed(expr: ir.Expr, bounds: Bounds) -> ir.Expr:
         return ir.cast(integer, expr.dtype)
     match expr:
         case ir.Op("cast", (ir.Op("add" | "sub" | "mul" as name, (a, b)) as wide,)) if wide.dtype == ir.FLOAT32:
-            # With an integer on one side, the float32 result has no fewer digits where it is subnormal.
-            if any(not isinstance(each, ir.Const) and _integer(each, bounds) is not None for each in (a, b)):
+            # With such a value on one side, the float32 result has no fewer digits where it is subnormal.
+            variables = (each for each in (a, b) if not isinstance(each, ir.Const))
+            if any(_integer(each, bounds) is not None or _is_small_float(each, expr.dtype) for each in variables):
                 x, y = _exactly(a, expr.dtype, bounds), _exactly(b, expr.dtype, bounds)
                 if x is not None and y is not None:
                     return ir.op(name, x, y)

@@ -19,6 +19,7 @@ from glasstile.passes.layouts.reorder import reordered
 from glasstile.passes.lower.interchange import lower_slots, scalars_of_one_iteration
 from glasstile.passes.lower.nest import Nest
 from glasstile.passes.lower.row_branches import by_rows
+from glasstile.passes.lower.unpack import with_word_loads
 from glasstile.passes.normalize.simplify import inline_lets, simplify_body
 
 Registers = Mapping[ir.Buffer, ir.Buffer]
@@ -196,6 +197,7 @@ def lower_parallel(
         facts, loops = facts.ranging(rolled[-1], (var, inner)), [(var, inner), *loops][inner == 1 :]
         body = simplify_body(ir.substitute(body, {var: outer * inner + (var if inner > 1 else 0)}), facts)
     nest = Nest(tuple(loops), body, loop.loc, changing, loop.asynchronous, _spare_bytes(kernel, registers, context))
+    nest = with_word_loads(nest, kernel, facts, context)
     lower = partial(lower_slots, scalars=scalars_of_one_iteration(loop, kernel), facts=facts, context=context)
     body = (by_rows(nest, lower) if context.options.skip_rows else None) or lower(nest)
     for var, extent in reversed(rolled):

@@ -36,6 +36,20 @@ def inline_lets(body: ir.Body, loads_from: frozenset[ir.Buffer] = frozenset()) -
     return visit(body)
 
 
+def only_store(body: ir.Body) -> ir.Store | None:
+    """Return the one store of a body with the values that it names put in their places, unless that is very long."""
+    values: dict[ir.Var, ir.Expr] = {}
+    for stmt in body[:-1]:
+        if not isinstance(stmt, ir.Let):
+            return None
+        decodes = not any(each.dtype.is_float for each in (*stmt.value.vars, *stmt.value.buffers))
+        if stmt.value.size > (512 if decodes else 64):  # to decode a word repeats its load many times
+            return None
+        values[stmt.var] = ir.substitute(stmt.value, values)
+    store = ir.substitute(body[-1], values) if body else None
+    return store if isinstance(store, ir.Store) and store.value.size <= 768 else None
+
+
 def _simplify_operands(stmt: ir.Stmt, facts: Facts) -> ir.Stmt:
     return ir.map_operands(stmt, lambda expr: expr if isinstance(expr, ir.Var) else facts.simplify(expr))
 

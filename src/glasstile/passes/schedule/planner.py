@@ -33,6 +33,7 @@ from glasstile.passes.schedule.model.uses import loaded_root
 from glasstile.passes.schedule.ordering.loop import plan_loop, split_guards
 from glasstile.passes.schedule.ordering.overlap import LoopBody
 from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers
+from glasstile.passes.schedule.ordering.slices import with_sliced_operand
 from glasstile.passes.schedule.records import record
 from glasstile.passes.schedule.roles.shared_budget import Expanded, with_roles
 from glasstile.passes.schedule.stages import tile_depth, tile_depths, with_free_stages
@@ -103,6 +104,8 @@ class _Scheduler:
         if loop.stages > 1 and self.context.options.read_ahead:
             body, reads, before = take_scalar_reads(body, dependences)
             early += reads
+        if self.overlaps and self.context.options.slice_operands and not loop.pins:
+            body = with_sliced_operand(body, self.kernel)
         guards, body = ((), body) if early or loop.pins else split_guards(body)
         for guard in guards:
             for stmt in guard.head:

@@ -18,14 +18,14 @@ from glasstile.analysis.groups import Place, walk_places
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.normalize.simplify import inline_lets, simplify_body
+from glasstile.passes.normalize.simplify import only_store, simplify_body
 from glasstile.passes.tile_opts.tiles import copy_loop
 
 
 def _unpacking(loop: ir.Parallel, facts: Facts) -> tuple[ir.Store, ir.Load, int] | None:
     """For a loop that fills a shared tile with several elements from each that it loads: store, load and how many."""
-    match inline_lets(loop.body, frozenset(each for each in ir.roots_read(loop) if each.scope is ir.Scope.GLOBAL)):
-        case (ir.Store(tile, indices, value) as store,) if tile.scope is ir.Scope.SHARED and indices == loop.vars:
+    match only_store(loop.body):
+        case ir.Store(tile, indices, value) as store if tile.scope is ir.Scope.SHARED and indices == loop.vars:
             loads = ir.loads(value)
         case _:
             return None

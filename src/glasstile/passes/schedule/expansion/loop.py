@@ -18,6 +18,7 @@ from dataclasses import replace
 
 from glasstile import ir
 from glasstile.diagnostics import Location
+from glasstile.isa.nvidia.sync import SchedulingBreak
 from glasstile.passes.schedule.expansion.waits import Flight, Waits, with_waits
 from glasstile.passes.schedule.model.steps import Acquire, LoopSchedule, Phase, Recall, Release, Step
 
@@ -165,6 +166,10 @@ class _Expander:
             steady.add(stmt)
         steady.retire(sum(any(each is flight for each in earlier) for flight in steady.flights), self.loop)
         end.retire(len(end.flights), self.loop)
+        if any(each.product.plan.a or each.product.plan.b for each in earlier):
+            # Else ptxas may move conversions of the result above the last wait, and then serialise all the products.
+            # It cannot bound the warp's index, which is broadcast.
+            end.body.append(ir.Call(SchedulingBreak(), (ir.THREAD // 32,), loc=self.loc))
         return (
             *(ir.Store(each, (), _NONE, loc=self.loc) for each in kept.values()),
             self.guarded((*steady.body, *(ir.Store(kept[each], (), each.slot, loc=self.loc) for each in slots))),

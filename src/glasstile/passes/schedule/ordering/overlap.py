@@ -127,6 +127,8 @@ def _explain_no_rotation(body: LoopBody, times: dict[Order, float], spent: float
 def best_order(body: LoopBody) -> Order:
     """Of the orders that fit and are about as quick as the best, take the one with the fewest steps of stage 1."""
     orders, loop = body.orders, body.loop
+    if any(each.plan.a or each.plan.b for each in body.products) and _why_not_in_flight(body.steps, body) is None:
+        return orders.as_written  # each operand is computed beside the product before
     repeats = body.dependences.place.facts.bounds(loop.extent)[1] > 1
     times = {each: orders.trip_cycles(each) for each in orders.candidates() if repeats or not each.late}
     best, spent, reasons = orders.as_written, orders.trip_cycles(orders.as_written), []
@@ -163,14 +165,17 @@ def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
     if not last:
         return f"line {steps[-1].loc.line} must wait for them; take it out of the loop"
     if any(product.plan.a or product.plan.b for product in last):
-        return "an operand is in registers; keep it in shared memory"
+        if len(last) < 2 or not body.context.options.slice_operands:
+            return "an operand is in registers; keep it in shared memory"
+        last = last[1:]  # it covers for the one before, whose registers are written again
     first = next(at for at, stmt in enumerate(steps) if is_async_mma(stmt))
     sums = {product.c.buffer.root for product in last}
     waiting = [s for s in (*body.outside, *steps[: first + 1]) if any(must_wait(s, each, body.rings) for each in last)]
     if waiting := waiting + [stmt for stmt in steps if not is_async_mma(stmt) and sums & touches(stmt)]:
         return f"line {waiting[0].loc.line} must wait for them; take it out of the loop"
     depths = {ring.buffer: s.channel.depth for s in steps if isinstance(s, Acquire) for ring in s.channel.rings}
-    for root in (ir.roots_read(*last) - sums) & (writes(*steps) | body.rings.keys()):
+    tiles = {root for root in ir.roots_read(*last) if root.scope is not ir.Scope.FRAGMENT} - sums
+    for root in tiles & (writes(*steps) | body.rings.keys()):
         if depths.get(root, 0) < 2 or any(root in writes(s) for s in steps if isinstance(s, ir.TileOp)):
             return f"`{root.name}` has no producer warp; load it by a `T.copy` that TMA can make, in two stages"
     return None
