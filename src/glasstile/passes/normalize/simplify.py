@@ -42,7 +42,7 @@ def only_store(body: ir.Body) -> ir.Store | None:
     for stmt in body[:-1]:
         if not isinstance(stmt, ir.Let):
             return None
-        decodes = not any(each.dtype.is_float for each in (*stmt.value.vars, *stmt.value.buffers))
+        decodes = not any(each.dtype.is_float for each in (*stmt.value.vars, *ir.loads(stmt.value)))
         if stmt.value.size > (512 if decodes else 64):  # to decode a word repeats its load many times
             return None
         values[stmt.var] = ir.substitute(stmt.value, values)

@@ -30,9 +30,7 @@ def _filling(body: ir.Body, product: ir.Gemm, held: ir.Buffer, kernel: ir.Kernel
     if not isinstance(fill, ir.Parallel) or fill.layout != held.layout or is_pinned(fill):
         return None
     *named, store = fill.body
-    if not (
-        isinstance(store, ir.Store) and store.buffer is held and covers(fill, store) and store.indices == fill.vars
-    ):
+    if not isinstance(store, ir.Store) or (store.buffer, store.indices) != (held, fill.vars) or not covers(fill, store):
         return None
     alone = len(users(held, kernel.body)) == 2 and ir.roots_read(fill).isdisjoint((held, product.c.buffer))
     passed = before[before.index(fill) + 1 :]
