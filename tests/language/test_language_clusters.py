@@ -154,3 +154,102 @@ def test_a_cluster_extends_along_every_axis(hopper):
     np.testing.assert_array_equal(
         out, np.stack([x * 100 + (y ^ 1) * 10 + z, x % 2 + y % 2 * 2 + z * 4 + y // 2 * 10], -1)
     )
+
+
+def in_halves(order):
+    """Between its arrival and its wait, block 0 waits for what block 1 sends only after its own wait."""
+
+    @T.prim_func
+    def main(X: T.Tensor((4, 3, 64), "int32"), Y: T.Tensor((4, 3, 64), "int32")):
+        with T.ClusterKernel(4, threads=64, cluster_dims=2) as block:
+            sent, thread, rank = T.alloc_cluster_barrier(64), T.get_thread_binding(), T.block_rank_in_cluster()
+            for step in T.serial(3):
+                for what in order:
+                    if what == "write":
+                        X[block, step, thread] += 1
+                    elif what == "arrive":
+                        T.cluster_arrive()
+                    elif what == "wait":
+                        T.cluster_wait()
+                    elif what == "receive" and rank == 0:
+                        T.barrier_wait(sent, step % 2)
+                    elif what == "send" and rank == 1:
+                        T.mbarrier_arrive(sent, 0)
+                Y[block, step, thread] = X[block ^ 1, step, 63 - thread]
+            T.cluster_sync()
+
+    return main
+
+
+def test_a_thread_goes_on_between_the_halves_of_a_cluster_barrier(hopper):
+    x = integers(4, 3, 64)
+    wanted = x[[1, 0, 3, 2], :, ::-1] + 1
+    kernel = gt.compile(in_halves(["write", "arrive", "receive", "wait", "send"]), 1, hopper)
+    np.testing.assert_array_equal(kernel(x), wanted)
+
+
+@pytest.mark.parametrize(
+    ("order", "kind"),
+    [("arrive write wait", "race"), ("wait", "divergent_barrier"), ("arrive arrive wait", "divergent_barrier")],
+)
+def test_the_halves_order_only_what_precedes_the_arrival(order, kind):
+    with pytest.raises(gt.KernelFault) as caught:
+        gt.compile(in_halves(order.split()), 1, "sim:sm_90a")(integers(4, 3, 64))
+    assert caught.value.kind == kind
+
+
+@pytest.mark.parametrize(("mask", "senders"), [(0b1111, [0, 0, 0, 0]), (0b0110, [0, 1, 1, 3])])
+@pytest.mark.parametrize("is_uneven", [False, True])
+def test_a_copy_that_waits_for_itself_is_multicast_where_the_blocks_keep_step(hopper, mask, senders, is_uneven):
+    @T.prim_func
+    def main(X: T.Tensor((8, 3, 16, 64), "float32"), Y: T.Tensor((8, 3, 16, 64), "float32")):
+        with T.ClusterKernel(8, threads=64, cluster_dims=4) as block:
+            tile = T.alloc_shared((16, 64), "float32")
+            for step in T.serial(3 - block % 2 if is_uneven else 3):
+                T.copy_cluster(X[block, step, :, :], tile, cluster_mask=mask)
+                for i, j in T.Parallel(16, 64):
+                    Y[block, step, i, j] = tile[15 - i, j]
+
+    options, x = {"gt.multicast_copies": True}, integers(8, 3, 16, 64, dtype=np.float32)
+    y, wanted = np.full_like(x, 99), x.reshape(2, 4, -1)[:, senders].reshape(x.shape)[:, :, ::-1]
+    wanted[1::2, 3 - is_uneven :] = 99
+    gt.compile(main, target=hopper, pass_configs=options)(x, y)
+    np.testing.assert_array_equal(y, wanted)
+    source = gt.compile(main, target="cuda:sm_90a", pass_configs=options).get_kernel_source()
+    assert ("multicast::cluster" in source) != is_uneven
+
+
+def by_descriptor(swizzle, announced_bytes=2048, is_flat=False):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 128), "float16"), Y: T.Tensor((3, 2, 16, 64), "float16")):
+        with T.Kernel(3, threads=128) as block:
+            tiles, landed = T.alloc_shared(2048 if is_flat else (2, 16, 64), "float16"), T.alloc_barrier([1, 1])
+            if swizzle:
+                T.annotate_layout({tiles: T.make_swizzled_layout(tiles)})
+            descriptor = T.create_tma_descriptor(6, 2, X.data, 128, rows, 2, 256, 64, 16, 1, 1, 0, swizzle, 2, 0)
+            for half in T.serial(2):
+                if T.get_thread_binding() == 0:
+                    T.mbarrier_arrive_expect_tx(landed[half], announced_bytes)
+                    T.tma_load(
+                        descriptor, landed[half], tiles.access_ptr("w", offset=half * 1024), half * 64, block * 16, 0
+                    )
+                T.barrier_wait(landed[half], 0)
+            T.copy(T.reshape(tiles, (2, 16, 64)), Y[block, :, :, :])
+
+    return main
+
+
+@pytest.mark.parametrize(("swizzle", "is_flat"), [(0, False), (0, True), (3, False)])
+def test_a_descriptor_by_hand_loads_its_box(hopper, swizzle, is_flat):
+    x, function = integers(40, 128, dtype=np.float16), by_descriptor(swizzle, is_flat=is_flat)
+    wanted = np.pad(x, ((0, 8), (0, 0))).reshape(3, 16, 2, 64).swapaxes(1, 2)
+    np.testing.assert_array_equal(gt.compile(function, 1, hopper)(x), wanted)
+    assert "cp.async.bulk.tensor.2d" in gt.compile(function, 1, "cuda:sm_90a").get_kernel_source()
+
+
+@pytest.mark.parametrize("where", ["sim", "sim:sm_90a"])
+def test_its_bytes_are_the_programs_to_announce(where):
+    with pytest.raises(gt.KernelFault, match="bytes"):
+        gt.compile(by_descriptor(0, 4096), 1, where)(integers(40, 128, dtype=np.float16))

@@ -218,7 +218,7 @@ def test_a_repeated_fragment_layout_says_who_holds_what():
         ("type", "64 bits", "A[0] = T.reinterpret(A[0:2], 'float32') # here"),
         ("type", "global memory", "T.ldg64(s[0, 0]) # here"),
         ("dtype", "pairs of floats", "T.add2(I[0:2], I[2:4]) # here"),
-        ("dtype", "last dimension", "T.alloc_fragment(4, 'float32x4') # here"),
+        ("dtype", "holds vectors", "T.transpose(T.alloc_shared((4, 4), 'float32x4'), s) # here"),
         ("out_of_bounds", "index 4", "s[0:4, 0:4][4, 0] = 1 # here"),
         ("out_of_bounds", "2:6", "T.clear(s[0:4, 0:4][2:6, :]) # here"),
         ("control_flow", "cannot change it", "with T.While(tx < 4): # here\n    A[0] = 1"),

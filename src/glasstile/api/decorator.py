@@ -24,11 +24,23 @@ from glasstile.language.frontend.late_annotations import inheriting
 from glasstile.language.frontend.program import PrimFunc
 from glasstile.language.frontend.traceable import Traceable
 from glasstile.language.ops.memory import TensorType
+from glasstile.language.tracer.absent import lacking
 from glasstile.runtime.tensors import describe
+
+# From a pattern of what such a function has in TileLang to what replaces it.
+_TILELANG = {
+    r"out_idx|target\w*|pass_configs|compile_flags|execution_backend|verbose|debug_root_path": "see `.options`",
+    r"mode|is_lazy_mode|initialize_jit_mode": "see `.is_eager`",
+    r"func_source": "use `inspect.getsource` on `.func`",
+    r"jit_impl|get_tunner": "a tuned function has `.compile` and `.get_tir` itself",
+}
 
 
 class JITFunction:
     """`options` go to `gt.compile`. Kernels are remembered by their compile-time values, and by a `Guard`."""
+
+    __test__ = False  # so that pytest does not take a kernel named `test_...` for a test
+    __getattr__ = lacking(_TILELANG)
 
     def __init__(self, func: Callable[..., Any], options: Mapping[str, Any]) -> None:
         dynamo.mark()

@@ -27,6 +27,10 @@ _TILELANG = {
     r"export_library": "`kernel.export` writes a header and a source file for C",
     r"print_source_code": "use `kernel.show_source` or `kernel.export_sources`",
     r"resource_usage|n_regs|n_spills|n_max_threads": "`kernel.resources` has a record for each launch",
+    r"\w*backend\w*|target_host|verbose": "there is one way to launch; `kernel.target` and `kernel.chip` say where",
+    r"pass_configs|compile_flags": "keep what you give to `compile`",
+    r"from_\w+|(load_from|save_to)_disk": "`compile` and `autotune` cache by themselves",
+    r"func|libcode": "see `kernel.stages` and `kernel.get_kernel_source()`",
     r"update_tuner_result": "set `kernel.latency`, `kernel.config` and `kernel.ref_latency`",
 }
 

@@ -17,6 +17,7 @@ from glasstile.diagnostics import CompileError
 from glasstile.kernels.compile.hooks import active_hooks
 from glasstile.kernels.compile.options import nearest
 from glasstile.language.frontend.program import PrimFunc
+from glasstile.language.tracer.absent import lacking
 from glasstile.runtime.tensors import describe, is_tensor
 
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
@@ -144,9 +145,13 @@ def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:
 class AutoTuner:
     """`gt.autotune` step by step, for a function whose parameters are all tuned or have defaults."""
 
+    __getattr__ = lacking(
+        {r"\w+_args|\w*cache\w*|jit_\w+": "give options to `set_compile_args` and `set_profile_args`"}
+    )
+
     def __init__(self, kernel: Callable[..., Any], configs: Any) -> None:
         self._function = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel, {})
-        self._configs = configs
+        self.fn, self.configs = self._function.func, configs
         self._compile_options: Mapping[str, Any] = self._function.options
         self._options: dict[str, Any] = {}
         self._inputs: Sequence[Any] | None = None
@@ -171,7 +176,7 @@ class AutoTuner:
     def run(self, *warmup_rep_timeout: float, **options: Any) -> TunedKernel:
         """Takes the options of `gt.autotune` too."""
         options = self._options | dict(zip(("warmup", "rep", "timeout"), warmup_rep_timeout)) | options
-        tuned = autotune(JITFunction(self._function.func, self._compile_options), configs=self._configs, **options)
+        tuned = autotune(JITFunction(self._function.func, self._compile_options), configs=self.configs, **options)
         if self._inputs is None or _inputs.get() is not None:
             return tuned.compile()
         with set_autotune_inputs(self._inputs):

@@ -24,7 +24,7 @@ from glasstile.compat.tvm import PassContext
 from glasstile.diagnostics import Error
 from glasstile.kernels.compile import hooks
 from glasstile.language.frontend.program import PrimFunc, with_sizes
-from glasstile.language.tracer.absent import Missing
+from glasstile.language.tracer.absent import Missing, lacking
 from glasstile.language.tracer.tracing import error
 from glasstile.runtime import cache
 
@@ -99,9 +99,12 @@ class Lowered:
 
     device_mod = host_mod = rt_mod = Missing("IRModule", "`tilelang.compile(func).stages` has every stage")
 
+    __getattr__ = lacking({}, "CompiledArtifact")
+
     def __init__(self, func_or_mod: Any, target: Any = "auto", *further: Any, **without_effect: Any) -> None:
         kernel = compiler.compile(func_or_mod, None, determine_target(target), PassContext.current().config)
         self.kernel_source, self.params = kernel.get_kernel_source(), kernel.params
+        self.target = determine_target(target)
 
 
 def do_bench(*args: Any, **options: Any) -> Any:

@@ -211,7 +211,8 @@ _TIR = {
     **{"all": T.And, "any": T.Or, "indexdiv": T.floordiv, "indexmod": T.floormod, "div": T.Div, "power": T.pow},
     **_missing("use a `T.Layout`, or a plain function", "IndexMap"),
 }
-_REGISTRY = dict.fromkeys(("register_func", "register_global_func"), tvm.register_func)
+_REGISTRY: dict[str, Any] = dict.fromkeys(("register_func", "register_global_func"), tvm.register_func)
+_REGISTRY |= {"get_global_func": tvm.get_global_func}
 _PASSES = {
     "PassContext": tvm.PassContext,
     **dict.fromkeys(("prim_func_pass", "module_pass", "pass_instrument", "mutator", "visitor"), tvm.pass_decorator),

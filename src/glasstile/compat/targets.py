@@ -12,6 +12,8 @@ from typing import Any
 from glasstile.compat import placement
 from glasstile.compat.torch_cuda import properties
 from glasstile.isa.chips import Chip
+from glasstile.language.tracer.absent import UnknownName, lacking
+from glasstile.language.tracer.tracing import here
 from glasstile.runtime.targets import chip_named, parse_target
 
 _UNIT_BYTES = {"bytes": 1, "kb": 2**10, "mb": 2**20}
@@ -53,12 +55,19 @@ class Target(str):
             found["max_shared_memory_per_block"] = chip.shared_bytes_per_block
         return found
 
+    def with_host(self, host: Any = None) -> Target:
+        return self
+
     def export(self) -> dict[str, Any]:
         return {"kind": self.kind.name, **self.attrs}
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self.attrs:
-            raise AttributeError(f"the target {self} has no `{name}`; it has {', '.join(self.attrs)}")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self.attrs:
+            raise UnknownName(
+                "unsupported", f"the target {self} has no `{name}`", here(), fix=f"it has {', '.join(self.attrs)}"
+            )
         return self.attrs[name]
 
 
@@ -143,6 +152,8 @@ def registers(device_id: int = 0) -> int:
 class Architecture:
     """The limits of a chip, under the names that carver gives them."""
 
+    __getattr__ = lacking({r"\w*tensor\w+|bandwidth|sm_partition|transaction_size": "give `autotune` the candidates"})
+
     def __init__(self, target: Any = "auto") -> None:
         self.target = determine_target(target)
         chip = chip_of(self.target)
@@ -151,6 +162,7 @@ class Architecture:
         self.sm_version, self.compute_max_core = int(self.compute_capability), sm_count()
         self.warp_size, self.reg_cap = chip.warp_size, chip.registers_per_sm
         self.smem_cap, self.max_smem_usage = shared_bytes(), chip.shared_bytes_per_block
+        self.l2_cache_size_bytes = properties().L2_cache_size
 
     def __repr__(self) -> str:
         return f"{self.platform}({self.target})"

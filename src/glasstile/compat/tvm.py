@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from glasstile.kernels.compile.hooks import register_cuda_postproc, register_hip_postproc
-from glasstile.language.tracer.absent import Missing, misspelling_of
+from glasstile.language.tracer.absent import Missing, lacking, misspelling_of
 from glasstile.language.tracer.dtypes import NarrowType, VectorType, dtype
 from glasstile.language.tracer.tracing import error
 
@@ -53,6 +54,14 @@ def register_func(name: Any, f: Callable[..., Any] | None = None, override: bool
     return partial(_HOOKS[name], override=override) if f is None else _HOOKS[name](f, override)
 
 
+def get_global_func(name: str, allow_missing: bool = False) -> Any:
+    """Programs ask for a code generator to learn whether TileLang was built for a vendor. Calling one is the error."""
+    missing = Missing(name, "compile a `T.prim_func` with `tilelang.compile` or `tilelang.lower`")
+    if re.fullmatch(r"target\.build\.tilelang_(cuda|hip)(_without_compile)?", name):
+        return missing
+    return None if allow_missing else missing()
+
+
 def pass_decorator(*args: Any, **keywords: Any) -> Any:
     """For the decorators that make a pass or a visitor of TVM's IR. Running what they make is the error."""
     if args and callable(args[0]):
@@ -62,6 +71,8 @@ def pass_decorator(*args: Any, **keywords: Any) -> Any:
 
 class PassContext:
     """Inside its `with` block, `config` has the options of `tilelang.lower`."""
+
+    __getattr__ = lacking({})
 
     def __init__(self, opt_level: int = 2, *further: Any, config: Any = None, **without_effect: Any) -> None:
         self.opt_level, self.config = opt_level, dict(config or {})

@@ -65,7 +65,7 @@ _NAMES = {
     r"ARCH_CONFIGS|AnalysisResult": "see `kernel.resources` and `kernel.traffic`",
     r"tirx|ir_transform|get_buffer_region\w+|get_prim_func_name|TVMTarget": _STAGES,
     r"compile_(cuda|hip|ascend)|\w+_dirs|\w+_search_path|register_(c|metal)_postproc\w*": _TOOLCHAIN,
-    r"IR[A-Z]\w+|Object|get_global_func|build|side_effect|is_device_call|\w*let_value|to_\w+_region|retri\w+": _STAGES,
+    r"IR[A-Z]\w+|Object|build|side_effect|is_device_call|\w*let_value|to_\w+_region|retri\w+": _STAGES,
 }
 # Their public names work. The rest are their helpers and imports.
 _INNER_MODULES = {

@@ -3,18 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from glasstile.diagnostics.location import NOWHERE, Location, callers_of
 
 _MOST_CALLERS = 3  # the outermost ones
+# The kinds of a `CompileError` or an `ArgumentError` that are one more built-in exception too.
+_ALSO = {**dict.fromkeys(("type", "dtype", "run_time_value"), TypeError), "assertion": AssertionError}
+# What a traced function may raise, and its callers still catch under that name.
+_KEPT = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError)
 
 
-class Error(Exception):
+@cache
+def _joined(ours: type[Error], builtin: type[Exception]) -> type[Error]:
+    if issubclass(ours, builtin):
+        return ours
+    return type(ours.__name__, (ours, builtin), {"__module__": ours.__module__, "_parts": (ours, builtin)})
+
+
+def _made(ours: type[Error], builtin: type[Exception], kind: str, message: str) -> Error:
+    return _joined(ours, builtin)(kind, message)
+
+
+class Error(RuntimeError):
     """Base of every error that glasstile raises on purpose.
 
     `labels` annotate `locations` one by one, `notes` are further lines, and `fix` is the way out.
     """
+
+    _parts: tuple[type[Error], type[Exception]] | None = None
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        also = _ALSO.get(args[0]) if cls in (CompileError, ArgumentError) and args else None
+        return super().__new__(_joined(cls, also) if also else cls)
+
+    @classmethod
+    def standing_for(cls, failure: Exception) -> type[Error]:
+        """Return this class, joined with the built-in class of a failure, so that `except` still finds it by that."""
+        builtin = next(each for each in type(failure).__mro__ if each.__module__ == "builtins")
+        return _joined(cls, builtin) if issubclass(builtin, _KEPT) else cls
 
     def __init__(
         self,
@@ -57,14 +85,14 @@ class Error(Exception):
         return "\n".join(lines)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.kind, self.message), self.__dict__
+        return _made, (*(self._parts or (type(self), RuntimeError)), self.kind, self.message), self.__dict__
 
 
-class CompileError(Error):
+class CompileError(Error, ValueError):
     """The program or an option is wrong or unsupported."""
 
 
-class ArgumentError(Error):
+class ArgumentError(Error, ValueError):
     """A call's arguments do not fit. Nothing was launched."""
 
 

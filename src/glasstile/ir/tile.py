@@ -110,6 +110,8 @@ class Copy(TileOp):
     `multicast` says that every block of the cluster makes this same load, so each may fetch a share for all.
     The blocks whose ranks are in `mask` make the same TMA load and order it by hand, so the lowest may load for all.
     Both blocks of a pair make a `paired` TMA load, each of its own box, and both hold the first block's `barrier` open.
+    Those in `same_in` load the same box too, but nothing orders them yet. The bytes of a TMA load that is `expected`
+    have been announced to its barrier by the program itself.
     One that `adds` makes a relaxed atomic addition to each element of `dst`.
     One that `unpacks` takes two float4 from each byte of `src`, so the rows of `dst` are twice as long.
     """
@@ -124,6 +126,8 @@ class Copy(TileOp):
     mask: int = 0
     unpacks: bool = False
     paired: bool = False
+    same_in: int = 0
+    expected: bool = False
 
     def effects(self) -> tuple[Effect, ...]:
         return self.src.effect(Mode.READ), self.dst.effect(Mode.ATOMIC if self.adds else Mode.WRITE)

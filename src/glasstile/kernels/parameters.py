@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
+from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.dtypes import dtype
 from glasstile.language.tracer.values import public
 
@@ -17,6 +18,8 @@ class Declared:
     name: str
     dtype: dtype
     shape: tuple[Any, ...]
+
+    __getattr__ = lacking({}, "KernelParam")
 
     def torch_dtype(self) -> Any:
         return self.dtype.as_torch()

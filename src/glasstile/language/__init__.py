@@ -26,6 +26,7 @@ from glasstile.language.library.clusters import (
     copy_cluster,
     tma_copy,
 )
+from glasstile.language.library.descriptors import create_tma_descriptor, tma_load
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
 from glasstile.language.library.rounding import (
@@ -243,6 +244,7 @@ from glasstile.language.ops.selection import reduce_argmax, reduce_argmin, sort,
 from glasstile.language.ops.sync import (
     cluster_arrive,
     cluster_sync,
+    cluster_wait,
     cp_async_barrier_noinc,
     dec_max_nreg,
     fence_proxy_async,
@@ -352,6 +354,7 @@ from glasstile.language.ops.warp import (
     warp_reduce_sum,
 )
 from glasstile.language.tracer.absent import unknown_name as _unknown_name
+from glasstile.language.tracer.dtypes import TFLOAT32 as tfloat32
 from glasstile.language.tracer.dtypes import dtype
 from glasstile.language.tracer.dtypes import vector_type as _vector_type
 from glasstile.language.tracer.values import Value as PrimExpr
@@ -373,8 +376,8 @@ globals().update({name: _lanewise(globals()[name]) for name in (*_ON_VECTORS, "r
 # Other spellings.
 ramp, broadcast = Ramp, Broadcast
 short, int, long, uint = int16, int32, int64, uint32
-half, float, tfloat32, double, float8_e4m3 = float16, float32, float32, float64, float8_e4m3fn
 float4_e2m1_unpacked, mma_gemm_blockscaled = float4_e2m1fn, gemm_blockscaled
+half, float, double, float8_e4m3 = float16, float32, float64, float8_e4m3fn
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic, handle = dynamic, ptr
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, serial
@@ -383,7 +386,7 @@ cdiv, fabs, nearbyint, c2d_im2col = ceildiv, abs, round, im2col
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 get_warp_idx_sync, sync_global = get_warp_idx, sync_grid
 ClusterKernel, WarpSpecialize = Kernel, ws
-cluster_arrive_relaxed, cluster_wait = cluster_arrive, cluster_sync
+cluster_arrive_relaxed = cluster_arrive
 inline, make_tensor_from_addr, wgmma_gemm_sp = macro, make_tensor, gemm_sp
 buffer, buffer_decl, boolean, Ptr, SizeVar, break_loop = Tensor, Tensor, bool, ptr, Var, loop_break
 CommReducer, tvm_warp_activemask, StringImm = comm_reducer, activemask, _builtins.str

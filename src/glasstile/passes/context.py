@@ -35,6 +35,7 @@ class Options:
     multicast_small_grids: bool = False  # also where each block has only one tile, if its loop is long
     alternate_tiles: bool = False  # two warpgroups take a persistent block's tiles in turn, to hide a heavy epilogue
     always_alternate_tiles: bool = False  # the same for any kernel that can have it
+    multicast_copies: bool = False  # one block loads for all that a `T.copy_cluster` names
     split_k: bool = False  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
     split_k_blocks: int = 0  # 2 or 4 to split among that many blocks, whatever the grid
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free

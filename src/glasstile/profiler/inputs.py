@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError
+from glasstile.language.tracer.absent import lacking
 from glasstile.runtime import staging
 from glasstile.runtime.signature import Signature
 from glasstile.runtime.tensors import HOST, Tensor, allocate
@@ -40,6 +41,8 @@ class Parameter:
     name: str
     dtype: Any
     shape: tuple[int, ...]
+
+    __getattr__ = lacking({}, "KernelParam")
 
     def torch_dtype(self) -> Any:
         """TileLang's other spelling."""

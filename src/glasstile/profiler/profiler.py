@@ -8,6 +8,7 @@ from typing import Any
 
 from glasstile.kernels.call import calls
 from glasstile.kernels.kernel import CompiledKernel
+from glasstile.language.tracer.absent import lacking
 from glasstile.profiler import compare, timing
 from glasstile.profiler.inputs import TensorSupplyType, make_inputs, sizes_by_name
 from glasstile.profiler.resident import resident_times
@@ -22,6 +23,8 @@ class Profiler:
     Made-up inputs are PyTorch tensors if PyTorch is in use, and otherwise NumPy arrays. `sizes` gives the values of
     dynamic sizes for them.
     """
+
+    __getattr__ = lacking({r"\w*adapter|params|result_idx": "ask the kernel, which has `.params` and `.out_idx`"})
 
     def __init__(
         self,

@@ -127,6 +127,22 @@ class ClusterBarrier(Ordering):
 
 
 @dataclass(frozen=True)
+class ClusterArrive(Ordering):
+    """The first half of `ClusterBarrier`, which does not block."""
+
+    name, needs = "barrier.cluster.arrive", "cluster"
+    text = "barrier.cluster.arrive;"
+
+
+@dataclass(frozen=True)
+class ClusterWait(Ordering):
+    """The second half of `ClusterBarrier`. It orders only what the threads did before they arrived."""
+
+    name, needs = "barrier.cluster.wait", "cluster"
+    text = "barrier.cluster.wait;"
+
+
+@dataclass(frozen=True)
 class SchedulingBreak(Immediate, Asm):
     """`(warp)`: nothing. It is a loop that never runs, which ptxas cannot know, and so moves no instruction across."""
 

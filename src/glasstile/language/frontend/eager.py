@@ -114,9 +114,11 @@ class EagerCall:
             for field, written in zip(("shape", "strides"), kind.written):
                 for axis, extent in enumerate(written):
                     if isinstance(extent, _Guess):
+                        if kind.is_vector and field == "strides":
+                            raise error("parameter", "a stride of a tensor of vectors is a number or a `T.dynamic`")
                         scale = 2 if kind.narrow and (axis == len(written) - 1) == (field == "shape") else 1
                         self._found(
-                            extent.const_name, ConstantSource(value.name, field, axis, len(written), scale), value
+                            extent.const_name, ConstantSource(value.name, field, axis, len(kind.shape), scale), value
                         )
         self.parameters[value.name] = parameter(value.name, kind, where or here())
         return self.parameters[value.name]

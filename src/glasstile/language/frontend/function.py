@@ -14,6 +14,7 @@ from glasstile.language.frontend.eager import traced_as_declared
 from glasstile.language.frontend.program import PrimFunc, finish, parameter
 from glasstile.language.frontend.traceable import Traceable, reporting, start
 from glasstile.language.ops.tensors import Ref
+from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.buffers import Element, Handle, Variable
 from glasstile.language.tracer.tracing import (
     current,
@@ -27,6 +28,8 @@ class macro:
     """A function whose statements are inlined. Buffers pass by reference, and scalars by value unless `T.Ref`."""
 
     is_macro = True
+
+    __getattr__ = lacking({r"name|orig_func|source|annotations": "ask `.__wrapped__`, which is the function"})
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self._traceable = Traceable(func)

@@ -10,7 +10,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, Remark
 from glasstile.language.ops.memory import TensorType, ptr
-from glasstile.language.tracer.absent import Missing
+from glasstile.language.tracer.absent import Missing, lacking
 from glasstile.language.tracer.buffers import Handle
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.tracing import (
@@ -24,6 +24,8 @@ from glasstile.language.tracer.values import Value
 
 
 class _Scalar(Value):
+    __getattr__ = lacking({}, "Var")
+
     @property
     def name(self) -> str:
         return repr(self)
@@ -41,6 +43,8 @@ class PrimFunc:
     pass_configs: dict[Any, Any] = field(default_factory=dict)
     compile_flags: tuple[str, ...] = ()
 
+    __getattr__ = lacking({r"body|span|ret_type|with_body|specialize": "there is no TVM IR; `.script()` prints ours"})
+
     @property
     def __name__(self) -> str:
         return self.program.name
@@ -56,10 +60,25 @@ class PrimFunc:
         """From those `params` that are tensors to their buffers, which here are the same objects."""
         return {each: each for each in self.params if isinstance(each, Handle)}
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The name, and what the body asked for, under TileLang's keys."""
+        asked = {"out_idx": list(self.program.outputs), "pass_configs": self.pass_configs}
+        given = {**asked, "compile_flags": list(self.compile_flags)}
+        return {"global_symbol": self.program.name, **{f"tilelang_{key}": each for key, each in given.items() if each}}
+
     def with_attr(self, attr_key_or_dict: Any, attr_value: Any = None) -> PrimFunc:
-        """TVM's attributes. "global_symbol" is the function's name, and the others have no effect."""
+        """Set some of `attrs`. TVM's other attributes have no effect."""
         given = attr_key_or_dict if isinstance(attr_key_or_dict, dict) else {attr_key_or_dict: attr_value}
-        return replace(self, program=replace(self.program, name=given.get("global_symbol", self.program.name)))
+        attrs, count = self.attrs | given, len(self.program.params)
+        outputs = tuple(int(each) + count * (each < 0) for each in attrs.get("tilelang_out_idx", ()))
+        if not all(0 <= each < count and isinstance(self.program.params[each], ir.Buffer) for each in outputs):
+            raise error("out_idx", f"{attrs['tilelang_out_idx']} are not all positions of tensor parameters")
+        program = replace(self.program, name=attrs["global_symbol"], outputs=outputs)
+        configs, flags = dict(attrs.get("tilelang_pass_configs", {})), tuple(attrs.get("tilelang_compile_flags", ()))
+        return replace(self, program=program, pass_configs=configs, compile_flags=flags)
+
+    with_attrs = with_attr
 
     def script(self) -> str:
         return repr(self.program)

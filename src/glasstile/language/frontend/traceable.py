@@ -54,7 +54,7 @@ def as_compile_error(failure: Exception, fallback: Location) -> Error:
     else:
         kind = "assertion" if isinstance(failure, AssertionError) else "python"
         kind, message, fix = in_users_words(failure) or (kind, f"{type(failure).__name__}: {failure}", "")
-        result = CompileError(kind, message, *chain[:1] or [fallback], fix=fix)
+        result = CompileError.standing_for(failure)(kind, message, *chain[:1] or [fallback], fix=fix)
     for caller in [each for each in chain[1:] if each not in result.locations][:3]:
         result.locations.append(caller)
         result.labels.append("called from here")

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
-from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.cluster import FenceCluster, StoreRemote
 from glasstile.isa.nvidia.launch_control import RESPONSE_BYTES, QueryCancel, TryCancel
 from glasstile.language.ops import copies, kernel, sync
@@ -73,13 +72,13 @@ def tma_copy(
     emit(copy)
 
 
-def _shared_source(src: Any, dst: Any, cluster_mask: Any) -> Slice:
-    """A copy that waits for itself would need two barriers of the whole cluster around a multicast."""
+def _load_alike(src: Any, dst: Any, cluster_mask: Any, options: dict[str, Any]) -> None:
+    """Each block of the mask gets the box of the lowest. A pass decides whether that one loads it for all."""
     source, target, *_ = resolve_boxes(src, dst)
-    mask = _to_mask(cluster_mask, source, target)
-    message = "each block of the mask loads this box for itself; `T.tma_copy` would multicast it"
-    remark("multicast", "no-multicast", message, here(), slow=True)
-    return Slice(_as_in_lowest(source, mask), source.axes)
+    mask, body = _to_mask(cluster_mask, source, target), current().block.body
+    copies.copy(Slice(_as_in_lowest(source, mask), source.axes), dst, **options)
+    if body and isinstance(body[-1], ir.Copy) and body[-1].dst == target:
+        body[-1] = replace(body[-1], same_in=mask)
 
 
 def _store_in_block(src: Any, dst: Any, rank: ir.Expr) -> None:
@@ -114,7 +113,9 @@ def copy_cluster(
     if dst_block is None:
         if remote_barrier is not None:
             raise error("type", "`remote_barrier` needs a `dst_block`")
-        return copies.copy(src if cluster_mask is None else _shared_source(src, dst, cluster_mask), dst, **options)
+        return (
+            copies.copy(src, dst, **options) if cluster_mask is None else _load_alike(src, dst, cluster_mask, options)
+        )
     if cluster_mask is not None:
         raise error("type", "a copy takes a `dst_block` or a `cluster_mask`, and not both")
     rank, size = settled("rank", to_expr(to_index(dst_block, "`dst_block`"), ir.INT32)), kernel.get_cluster_size()

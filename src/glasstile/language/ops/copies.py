@@ -24,6 +24,7 @@ from glasstile.language.tracer.narrow import NarrowElement, NarrowTile, encoded,
 from glasstile.language.tracer.sharing import check_iterations, counters, serial_loops
 from glasstile.language.tracer.tracing import current, emit, error, here, let, settled
 from glasstile.language.tracer.values import Value, public, to_expr, to_index, to_int
+from glasstile.language.tracer.vector_buffers import check_no_lanes
 
 _MOST_HELD = 1 << 14  # elements of a fragment that a copy goes through
 
@@ -276,6 +277,7 @@ def clear(buffer: Any, annotations: Any = None) -> None:
 
 def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
     """`dst[..., j, i] = src[..., i, j]`."""
+    check_no_lanes(src)
     source, target = static_region(src, "the source"), static_region(dst, "the destination")
 
     def swapped(items: Sequence[Any]) -> tuple[Any, ...]:

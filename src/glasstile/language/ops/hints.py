@@ -238,6 +238,10 @@ class PartialFragment(Fragment):
 
     def __init__(self, *args: Any, combine: int | None = None, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
+        if combine is not None and self.copies % to_int(combine, "`combine`", least=1):
+            raise error(
+                "value", f"`combine` is {combine}, which does not divide the {self.copies} copies of `replicate`"
+            )
 
 
 def fragment_layout(given: Any, shape: Sequence[Extent]) -> layout.Layout | None:
@@ -271,7 +275,10 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
         buffer = to_buffer(handle.wide if on_chip else handle, "a key of `T.annotate_layout`")
         if isinstance(given, PartialFragment):
             continue
-        if buffer.scope is ir.Scope.LOCAL or (isinstance(given, layout.AnySwizzle) and buffer.scope is ir.Scope.SHARED):
+        if isinstance(given, layout.AnySwizzle) and buffer.scope is ir.Scope.SHARED:
+            launch().swizzled.add(buffer.root)
+            continue
+        if buffer.scope is ir.Scope.LOCAL:
             continue
         if buffer.base is not None and buffer.scope is not ir.Scope.GLOBAL:
             remark(

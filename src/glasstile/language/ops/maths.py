@@ -217,10 +217,7 @@ def max_value(dtype: Any) -> Value:
     return _finite_bound(1, dtype)
 
 
-def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Value:
-    if round not in ("", "rn") or not sat or rbits is not None:
-        message = "a cast always rounds to nearest even, and saturates in the types that have no infinity"
-        raise error("unsupported", message, "write the `cvt` that you need with `T.inline_asm`")
+def cast(value: Any, dtype: Any) -> Value:
     narrow = narrow_type(dtype)
     return rounded(narrow, value) if narrow else wrap(to_expr(value, as_dtype(dtype)))
 

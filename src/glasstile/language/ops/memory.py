@@ -60,12 +60,13 @@ class TensorType:
     strides: tuple[Extent, ...] | None
     written: tuple[tuple[Any, ...], tuple[Any, ...]]
     narrow: NarrowType | None = None  # then `shape` and `dtype` are those of the bytes
+    is_vector: bool = False  # then the last dimension runs over the lanes
 
     def tensor(self, name: str, where: Location) -> Handle:
         buffer = ir.Buffer(
             name, self.dtype, self.shape, ir.Scope.GLOBAL, self.strides, packed=bool(self.narrow), loc=where
         )
-        return NarrowTile(self.narrow, buffer) if self.narrow else Handle(buffer)
+        return NarrowTile(self.narrow, buffer) if self.narrow else (VectorTile if self.is_vector else Handle)(buffer)
 
     def description(self) -> SimpleNamespace:
         """What a tensor of this type would say of itself, for compiling without one."""
@@ -87,6 +88,9 @@ def tensor_type(shape: Any, dtype: Any, strides: Any = None) -> TensorType:
     written = _as_tuple(shape), () if strides is None else _as_tuple(strides)
     if narrow := narrow_type(dtype):
         return TensorType(packed_shape(extents), narrow.storage, steps and packed_strides(steps), written, narrow)
+    if vector := vector_type(dtype):
+        steps = steps and (*(step * vector.lanes for step in steps), 1)
+        return TensorType((*extents, vector.lanes), as_dtype(vector.element), steps, written, is_vector=True)
     return TensorType(extents, as_dtype(dtype), steps, written)
 
 
@@ -124,7 +128,7 @@ def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Ha
         current().scratch.append(handle.buffer)
         return handle
     launch()
-    if (vector := vector_type(dtype)) and where is not ir.Scope.FRAGMENT:
+    if vector := vector_type(dtype):
         return VectorTile(allocate(name, (*extents, vector.lanes), as_dtype(vector.element), scope).buffer)
     if narrow := narrow_type(dtype):
         return NarrowTile(narrow, allocate(name, shape, narrow.wide, scope).buffer)
@@ -212,8 +216,10 @@ def _size_bits(shape: tuple[Extent, ...], dtype: ir.DType) -> Extent:
 
 def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strides: Any) -> Handle:
     root = source.root
-    if source.strides is not None and source.strides != ir.row_major(source.shape):
-        raise error("view", f"`{source.name}` has strides of its own, so it cannot be seen under another shape")
+    dense = zip(source.shape, source.strides or (), ir.row_major(source.shape))
+    if strides is None and any(extent != 1 and step != wanted for extent, step, wanted in dense):
+        message = f"`{source.name}` has strides of its own, so a view of it needs explicit strides too"
+        raise error("view", message, "pass `strides=`, in elements of the view")
     steps = None if strides is None else to_strides(strides, shape)
     if steps == ir.row_major(shape):
         steps = None
@@ -225,7 +231,9 @@ def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strid
         if steps is not None:
             raise error("view", "only a view of a global tensor can have strides", "compute the indices yourself")
     reach: Any = math.prod(shape) if steps is None else 1 + sum((n - 1) * step for n, step in zip(shape, steps))  # type: ignore[arg-type]
-    needed, present = ir.as_int(reach * dtype.bits), ir.as_int(_size_bits(root.shape, root.dtype))
+    spanned: Any = 1 + sum((n - 1) * step for n, step in zip(root.shape, root.steps))
+    size_bits = _size_bits(root.shape if root.strides is None else (spanned,), root.dtype)
+    needed, present = ir.as_int(reach * dtype.bits), ir.as_int(size_bits)
     if needed is not None and present is not None and needed > present:
         raise error("view", f"this view needs {needed // 8} bytes, but `{root.name}` has {present // 8}")
     return Handle(ir.Buffer(f"{root.name}_view", dtype, shape, root.scope, steps, base=root, loc=here()))
@@ -249,7 +257,7 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
         message = (
             f"`{source.name}` is {source.dtype}{list(source.shape)}, which is not the size of {kind}{list(extents)}"
         )
-        raise error("view", message)
+        raise error("view", message, f"keep the bit count: it has {old}, and the view {new}")
     return view_of(source, extents, kind, strides)
 
 

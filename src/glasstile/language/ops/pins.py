@@ -13,6 +13,8 @@ from glasstile.language.tracer.values import to_int
 def _numbers(values: Any, what: str, least: int) -> list[int]:
     try:
         return [to_int(each, f"an entry of `{what}`", least=least) for each in values]
+    except CompileError:
+        raise
     except TypeError:
         raise error("type", f"`{what}` must be a list of integers") from None
 

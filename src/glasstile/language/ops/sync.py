@@ -46,8 +46,13 @@ def cluster_sync() -> None:
 
 
 def cluster_arrive() -> None:
-    """The first half of a cluster barrier. `T.cluster_wait` does the work of both halves."""
-    launch()
+    """The first half of a cluster barrier. The thread goes on, and must `T.cluster_wait` before it arrives again."""
+    emit(ir.Call(sync.ClusterArrive()))
+
+
+def cluster_wait() -> None:
+    """Wait until every thread of the cluster has arrived. What they did before their arrivals is then visible."""
+    emit(ir.Call(sync.ClusterWait()))
 
 
 class ws:

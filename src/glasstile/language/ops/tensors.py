@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from glasstile.diagnostics import Error
 from glasstile.language.ops.memory import ptr, tensor_type, to_strides, view_of
 from glasstile.language.ops.pointers import at_address
 from glasstile.language.tracer.buffers import Handle, to_buffer
@@ -19,6 +20,8 @@ class _Subscripted(type):
     def __call__(cls, *args: Any, **keywords: Any) -> Any:
         try:
             return super().__call__(*args, **keywords)
+        except Error:
+            raise
         except TypeError as problem:  # a signature's annotations are evaluated before any tracing starts
             raise error("type", str(problem).replace(".__new__", "")) from None
 

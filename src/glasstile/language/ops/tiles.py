@@ -14,11 +14,12 @@ from glasstile.language.ops.loops import grid
 from glasstile.language.ops.memory import alloc_var, allocate
 from glasstile.language.ops.sync import to_barrier
 from glasstile.language.tracer.buffers import Element, Handle, Slice, static_region, to_buffer, to_element, to_region
-from glasstile.language.tracer.dtypes import as_dtype
+from glasstile.language.tracer.dtypes import as_dtype, narrow_type
 from glasstile.language.tracer.narrow import widened
 from glasstile.language.tracer.sharing import counters, serial_loops
-from glasstile.language.tracer.tracing import current, emit, error, here, settled
+from glasstile.language.tracer.tracing import Kind, current, emit, error, here, settled
 from glasstile.language.tracer.values import Value, as_term, may_wrap_and_win, public, to_condition, to_int
+from glasstile.language.tracer.vector_buffers import check_no_lanes
 
 _REDUCERS = ("sum", "max", "min", "bitand", "bitor", "bitxor")
 
@@ -50,6 +51,7 @@ class GemmWarpPolicy(IntEnum):
 
 
 def matrix(operand: Any, name: str) -> ir.Region:
+    check_no_lanes(operand)
     region = static_region(operand if name == "C" else widened(operand), f"{name} of a product")
     if len(region.extents) < 2 or any(extent != 1 for extent in region.extents[:-2]):
         message = f"{name} of a product must be a matrix in its last two dimensions, but has extents {region.extents}"
@@ -156,12 +158,18 @@ def warpgroup_wait(num_mma: int) -> None:
 def axis_of(operand: Any, region: ir.Region, dim: Any) -> int:
     """`dim` counts all dimensions of a buffer, and the sliced ones of a slice."""
     axes = getattr(operand, "sliced", range(len(region.extents)))
+    axes = axes[:-1] if getattr(operand, "has_lanes", False) else axes
     axis = to_int(dim, "`dim`")
     if len(axes) <= axis < len(region.extents):
         return axis
     if not -len(axes) <= axis < len(axes):
         raise error("value", f"`dim` is {axis}, but `{operand!r}` has {len(axes)} dimensions")
     return axes[axis]
+
+
+def _on_chip(operand: Any) -> Any:
+    """A 4-bit tile is read through the bytes that hold its values there."""
+    return operand if getattr(operand, "is_packed", False) else widened(operand)
 
 
 def reduce(
@@ -178,14 +186,16 @@ def reduce(
     op = str(reduce_type).removeprefix("bit")
     if op not in ir.COMBINERS:
         raise error("value", f"there is no reduction {reduce_type!r}", f"use one of {', '.join(ir.COMBINERS)}")
-    source, target = static_region(buffer, "what is reduced"), static_region(out, "the result")
-    axis = axis_of(buffer, source, dim)
+    source, target = static_region(_on_chip(buffer), "what is reduced"), static_region(out, "the result")
+    axis = axis_of(_on_chip(buffer), source, dim)
     rest = tuple(extent for each, extent in enumerate(source.extents) if each != axis)
     if tuple(extent for extent in rest if extent != 1) != target.shape:
         message = f"reducing dimension {axis} of {source.extents} gives {rest}, but `{out!r}` has {target.extents}"
         raise error("shape", message)
     if op in ("and", "or", "xor") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):
-        raise error("dtype", "a bitwise reduction needs integers")
+        given_types = f"{source.buffer.dtype} into {target.buffer.dtype}"
+        raise error("dtype", f"`T.reduce_bit{op}` needs an integer dtype on both sides, and this is {given_types}")
+    to_int(batch, "`batch`", least=1)
     # TileLang has `annotations` in the place of `nan_propagate`, and takes that flag from them too.
     given = (each.get("nan_propagate") if isinstance(each, Mapping) else each for each in (nan_propagate, annotations))
     stmt = ir.Reduce(op, _as_terms(op, source, target.buffer.dtype), target, axis, bool(clear), any(given))
@@ -293,7 +303,9 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     if op not in _REDUCERS:
         raise error("value", f"there is no reducer {op!r}", f"use one of {', '.join(_REDUCERS)}")
     if op.startswith("bit") and as_dtype(dtype).is_float:
-        raise error("dtype", "a bitwise reduction needs integers")
+        raise error("dtype", f"a bitwise reducer needs an integer dtype, not {as_dtype(dtype)}")
+    if narrow_type(dtype):
+        raise error("dtype", f"a reducer cannot accumulate in the sub-byte dtype {dtype}", "reduce in a wider type")
     handle = allocate("reducer", shape, dtype, "local.fragment")
     current().reducers[handle.buffer] = ir.COMBINERS[op.removeprefix("bit")]
     return handle
@@ -312,11 +324,15 @@ def reducer_init(reducer: Any, init: Any = None) -> None:
 
 def reducer_update(target: Any, value: Any) -> None:
     element = to_element(target, "the target of an update")
+    repeats = any(block.kind is Kind.LOOP for block in current().block.outwards())
+    if element.buffer in current().reducers and element.buffer not in current().written and not repeats:
+        raise error("value", f"`{element.buffer.name}` is updated before it has a value", "call `T.reducer_init` first")
     element.store(ir.op(_operation(element.buffer), element.expr, maths.cast(value, element.dtype).expr))
 
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
     """Make the result readable, in `dst` if there is one. Each parallel loop has already combined its own terms."""
     _operation(to_buffer(reducer, "a reducer"))
+    to_int(batch, "`batch`", least=1)
     if dst is not None:
         copy(reducer, dst)

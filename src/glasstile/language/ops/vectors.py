@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from glasstile import ir
-from glasstile.language.ops import maths, memory
+from glasstile.language.ops import casts, maths, memory
 from glasstile.language.ops.branches import Branch
 from glasstile.language.ops.copies import copy, fill
 from glasstile.language.tracer.buffers import Handle, Slice
@@ -41,9 +41,9 @@ def cast(value: Any, dtype: Any, *args: Any, **keywords: Any) -> Any:
     """The value in another type. A vector is cast lane by lane."""
     kind = vector_type(dtype)
     if kind is None and not isinstance(value, VectorOperand):
-        return maths.cast(value, dtype, *args, **keywords)
+        return casts.cast(value, dtype, *args, **keywords)
     lanes = to_vector(value, kind.lanes if kind else None)
-    return Vector([maths.cast(each, kind.element if kind else dtype, *args, **keywords) for each in lanes])
+    return Vector([casts.cast(each, kind.element if kind else dtype, *args, **keywords) for each in lanes])
 
 
 def Cast(dtype: Any, value: Any) -> Any:

@@ -19,7 +19,7 @@ _TILELANG = {
     r"wgmma_mma|get_ldmatrix_offset|ds_read_\w+": _PRODUCTS,
     r"tvm_(b?mma_sync|(load|store)_matrix_sync|fill_fragment)|\w+IntrinEmitter\w*|WGMMA\w+": _PRODUCTS,
     r"(alloc|initialize|increase|compute)_(w?gmma_|tcgen05_)?desc\w*": _PRODUCTS,
-    r"tma_(load|gather|scatter)\w*|create_tma_descriptor|ptx_cp_async_bulk": "use `T.tma_copy` or `T.copy`",
+    r"tma_(gather|scatter)\w*|ptx_cp_async_bulk": "use `T.tma_copy` or `T.copy`",
     r"create_barriers|ptx_(init|wait|cp_async)_barrier\w*": "use `T.alloc_barrier`, `T.barrier_wait` and their kin",
     r"CUDASourceCodeKernel|call_kernel": "make it a `__device__` function, for `T.import_source` and `T.call_extern`",
     r"annotate_host_mapped_buffers": "copy the tensor to the GPU first",
@@ -121,13 +121,16 @@ def fix_for(name: str, fixes: Mapping[str, str] = _TILELANG) -> str:
     return next((fix for pattern, fix in fixes.items() if re.fullmatch(pattern, name)), "")
 
 
-def lacking(fixes: Mapping[str, str]) -> Callable[[Any, str], Any]:
-    """Return a `__getattr__` that explains those attributes which only TileLang's class of that name has."""
+def lacking(fixes: Mapping[str, str], noun: str = "") -> Callable[[Any, str], Any]:
+    """Return a `__getattr__` that explains each missing attribute. `fixes` are for those that TileLang's class has."""
 
     def explain(self: Any, name: str) -> Any:
-        if fix := fix_for(name, fixes):
-            raise UnknownName("unsupported", f"glasstile has no `{type(self).__name__}.{name}`", here(), fix=fix)
-        return self.__getattribute__(name)  # raises again, also what a property raised
+        if name.startswith("_") or hasattr(type(self), name):
+            return self.__getattribute__(name)  # raises again, also what a property raised
+        known = [each for each in dir(self) if not each.startswith("_") and not hasattr(str, each)]
+        near = misspelling_of(name, known)
+        fix = fix_for(name, fixes) or (f"did you mean `.{near}`?" if near else f"it has {', '.join(known)}")
+        raise UnknownName("unsupported", f"glasstile has no `{noun or type(self).__name__}.{name}`", here(), fix=fix)
 
     return explain
 

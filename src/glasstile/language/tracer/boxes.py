@@ -12,6 +12,7 @@ from glasstile.language.tracer.buffers import Element, Handle, Slice, check_insi
 from glasstile.language.tracer.extents import Extent, distance, expanded
 from glasstile.language.tracer.sharing import check_iterations
 from glasstile.language.tracer.tracing import error
+from glasstile.language.tracer.vector_buffers import VectorSlice
 
 _NEARNESS = {ir.Scope.GLOBAL: 0, ir.Scope.SHARED: 1, ir.Scope.FRAGMENT: 2, ir.Scope.LOCAL: 2}
 
@@ -92,6 +93,7 @@ def _may_end_early(side: Slice, axis: int, needed: Extent, is_source: bool) -> b
 
 
 def resolve_boxes(src: Any, dst: Any) -> Boxes:
+    src, dst = (a.as_origin(b) if isinstance(a, VectorSlice) else a for a, b in ((src, dst), (dst, src)))
     if isinstance(src, Element) and not isinstance(dst, Element):
         target = to_slice(dst, "the destination")
         boxes = Boxes(_box_at(src, target), target.bounds)

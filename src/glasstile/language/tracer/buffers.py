@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.language.tracer import dtypes, moments
+from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.extents import Extent, distance, is_negative
 from glasstile.language.tracer.objects import attributes_of, holds_state
-from glasstile.language.tracer.tracing import Block, emit, error, here, untraced_frames
+from glasstile.language.tracer.tracing import Block, active, emit, error, here, untraced_frames
 from glasstile.language.tracer.values import (
     Addressable,
     Value,
@@ -23,6 +24,8 @@ from glasstile.language.tracer.values import (
     to_index,
 )
 from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand, to_vector
+
+_explain = lacking({r"vload|vstore": "index a slice, which is a vector"}, "Buffer")
 
 
 class _Tile(Addressable):
@@ -46,6 +49,7 @@ class Handle(_Tile):
     """A whole buffer. It takes its name from the first variable that it is assigned to."""
 
     narrow: dtypes.NarrowType | None = None
+    elem_offset, READ, WRITE = 0, 1, 2
 
     def __init__(self, buffer: ir.Buffer, named: bool = False) -> None:
         self.buffer, self.named = buffer, named
@@ -81,6 +85,20 @@ class Handle(_Tile):
 
     def address(self) -> ir.Address:
         return ir.Address(self.buffer, (0,) * len(self.buffer.shape))
+
+    def access_ptr(
+        self, access_mask: Any, ptr_type: Any = "handle", content_lanes: int = 1, offset: Any = 0, extent: Any = None
+    ) -> Value:
+        """The address `offset` elements from the start, in row-major order."""
+        start = self.address()
+        return Value(ir.Address(start.buffer, ir.unravel(to_index(offset) * content_lanes, start.buffer.shape)))
+
+    def same_as(self, other: Any) -> bool:
+        return isinstance(other, Handle) and self.buffer is other.buffer
+
+    def __getattr__(self, name: str) -> Any:
+        """While tracing, Python's own error is quicker for those who only probe, and is reworded on its way out."""
+        return self.__getattribute__(name) if active() else _explain(self, name)
 
     def __repr__(self) -> str:
         return self.buffer.name

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
-from glasstile.language.tracer.absent import Missing
+from glasstile.language.tracer.absent import Missing, lacking
 from glasstile.language.tracer.tracing import dynamic_size, error
 
 _ALIASES = {
@@ -31,7 +31,25 @@ def make_value(kind: Any, value: Any) -> Any:
     raise error("dtype", f"there are no values of the type {kind}")
 
 
-class NarrowType(str):
+class _Type(str):
+    """What TileLang's programs ask of any type."""
+
+    __getattr__ = lacking({"type_code": "ask `.is_float`, `.is_integer` and `.bits`"})
+
+    def is_float4(self) -> bool:
+        return self.startswith("float4")
+
+    def is_float4_e2m1fn(self) -> bool:
+        return self.startswith("float4_e2m1fn")
+
+    def is_float4_e2m1_unpacked(self) -> bool:
+        return self.startswith("float4_e2m1_unpacked")
+
+    def with_lanes(self, lanes: int) -> Any:
+        return with_lanes(self.element if isinstance(self, VectorType) else self, lanes)
+
+
+class NarrowType(_Type):
     """A 4-bit type. `wide` holds it on the chip, and `storage` holds pairs of it in a global tensor."""
 
     bits, lanes = 4, 1
@@ -73,7 +91,7 @@ def narrow_type(spelling: Any) -> NarrowType | None:
     return NARROW.get(spelling) if isinstance(spelling, str) else None
 
 
-class VectorType(str):
+class VectorType(_Type):
     """`lanes` values of the type `element`, as in "float32x4". Calling it makes a vector of its arguments."""
 
     element: Any
@@ -89,9 +107,6 @@ class VectorType(str):
         return self.bits * self.lanes // 8
 
     itemsize = bytes
-
-    def with_lanes(self, lanes: int) -> Any:
-        return with_lanes(self.element, lanes)
 
     def as_torch(self) -> Any:
         if self != "float4_e2m1fnx2":
@@ -138,7 +153,7 @@ def as_dtype(spelling: Any) -> ir.DType:
         return _NAMES[name]
     if vector := vector_type(name):
         fix = f"give it the type {vector.element}, and a last dimension of {vector.lanes}"
-        raise error("dtype", f"{name} is a vector, which only values, variables, local and shared buffers can be", fix)
+        raise error("dtype", f"{name} is a vector, where a scalar type is needed", fix)
     if name in NARROW:
         raise error("dtype", f"{name} is narrower than a byte, so only tensors, tiles, variables and `T.cast` take it")
     if name.startswith(("float4", "float6")):
@@ -148,11 +163,10 @@ def as_dtype(spelling: Any) -> ir.DType:
     raise error("dtype", f'there is no data type "{name}"', fix)
 
 
-class dtype(ir.DType):
+class dtype(ir.DType, _Type):
     """An element type, which is also its own name. Calling one makes a value of that type."""
 
     lanes = 1
-    with_lanes = with_lanes
 
     def __new__(cls, spelling: Any) -> dtype:
         if isinstance(spelling, ir.DType):
@@ -184,6 +198,7 @@ def _public(inner: ir.DType) -> dtype:
 
 
 _PUBLIC = {inner: _public(inner) for inner in ir.DTYPES.values()}
+TFLOAT32 = _public(ir.FLOAT32)  # float32 in all but a cast that states its rounding
 
 
 def promoted(a: ir.DType, b: ir.DType) -> ir.DType:

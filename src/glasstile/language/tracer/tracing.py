@@ -176,6 +176,7 @@ class Launch:
     prelude: list[str]
     options: dict[str, Any] = field(default_factory=dict)
     layout_hints: dict[ir.Buffer, Any] = field(default_factory=dict)
+    swizzled: set[ir.Buffer] = field(default_factory=set)  # the tiles that were given any swizzled layout
     combiners: list[Any] = field(default_factory=list)  # of the open `T.attr` blocks
     cluster: tuple[int, ...] = (1, 1, 1)
     of_bindings: Any = None  # set where `T.thread_binding` opened it

@@ -37,6 +37,10 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 if stmt.paired:
                     fix = "complete it on a `T.alloc_barrier`, and then arrive on the first block's barrier"
                     raise CompileError("unsupported", f"TMA cannot load this for a pair: {obstacle}", stmt.loc, fix=fix)
+                if stmt.expected:
+                    raise CompileError(
+                        "unsupported", f"TMA cannot do this load: {obstacle}", stmt.loc, fix="use `T.copy`"
+                    )
                 remark("tma", "no-tma-copy", f"the threads make this copy themselves: {obstacle}", stmt.loc, slow=True)
                 # Whoever signals the barrier must know that the whole tile has landed.
                 after = (ir.Call(FenceProxyAsync(), loc=stmt.loc), *ids.barrier(place.group, "the copy ends", stmt.loc))

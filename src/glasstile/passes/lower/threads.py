@@ -101,7 +101,8 @@ class _Lowering:
         for copy in copies:
             assert isinstance(copy, ir.Copy) and copy.barrier is not None
             sizes, blocks = (of_pair, self.kernel.cluster) if copy.paired else (expected, 1)
-            sizes[copy.barrier] = sizes.get(copy.barrier, 0) + copy_bytes(copy) * blocks
+            if not copy.expected:
+                sizes[copy.barrier] = sizes.get(copy.barrier, 0) + copy_bytes(copy) * blocks
             issued += lower_tma(copy, place.facts, self.maps, self.kernel.cluster, within_block)
         merged = None if arrival is None else _arrival(arrival)
         announced: list[ir.Stmt] = [

@@ -9,7 +9,7 @@ from glasstile.analysis.products import is_async_mma
 from glasstile.diagnostics import Location
 from glasstile.isa.nvidia.copies import BulkWait, CpAsync, CpAsyncWait
 from glasstile.isa.nvidia.stamps import Span
-from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierWait
+from glasstile.isa.nvidia.sync import ClusterBarrier, ClusterWait, MbarrierWait
 
 _FEW_SLOTS = 2  # arithmetic on so few registers takes less time than the stamp that would time it
 
@@ -17,7 +17,7 @@ _FEW_SLOTS = 2  # arithmetic on so few registers takes less time than the stamp 
 def is_wait(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Barrier):
         return stmt.wait
-    waits = MbarrierWait, CpAsyncWait, BulkWait, ClusterBarrier
+    waits = MbarrierWait, CpAsyncWait, BulkWait, ClusterBarrier, ClusterWait
     return isinstance(stmt, ir.WaitGemm | ir.GridBarrier) or ir.is_call(stmt, *waits)
 
 

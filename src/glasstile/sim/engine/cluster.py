@@ -10,7 +10,7 @@ from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import behind
 from glasstile.sim.engine.strand import Strand, Stuck
 from glasstile.sim.state import threadsets
-from glasstile.sim.state.clocks import Clocks
+from glasstile.sim.state.clocks import Clocks, Knowledge
 from glasstile.sim.state.events import ProgramPoint, describe_loops
 
 if TYPE_CHECKING:
@@ -37,7 +37,11 @@ def _next_in(window: list[Strand]) -> Strand | None:
 
 
 class Cluster:
-    """`at_barrier` and `at_grid` hold the strands that wait for the whole cluster and for the whole grid."""
+    """`at_barrier` and `at_grid` hold the strands that wait for the whole cluster and for the whole grid.
+
+    Of the cluster's barrier in two halves, `arrived` has the threads that have arrived in the open round, and
+    `unwaited` those that have yet to wait for the round before.
+    """
 
     def __init__(self, launch: Launch, number: int) -> None:
         info, self.launch = launch.info, launch
@@ -46,6 +50,9 @@ class Cluster:
         groups = [] if info.kernel.per_thread else [group << first for first in firsts for group in info.groups]
         self.clocks = Clocks(number, info.lanes * len(firsts), live, groups, info.channels * len(firsts))
         self.at_barrier: list[Strand] = []
+        self.arrived = self.unwaited = 0
+        self._released: Knowledge | None = None  # by the arrivals of the open round
+        self._completed = self.clocks.nothing  # by those of the round before
         self.at_grid: list[Strand] = []
         self.blocks = [Block(self, launch.block_index(number, rank), rank) for rank in range(len(firsts))]
         self._windows = [window for block in self.blocks for window in block.windows]
@@ -75,9 +82,32 @@ class Cluster:
             block.dismantle()
         self.blocks = []
 
+    def arrive(self, bits: int) -> None:
+        self.arrived |= bits
+        self._released = self.clocks.release(bits, self._released)
+        self.recount()
+
+    def pass_completed_round(self, bits: int) -> None:
+        self.unwaited &= ~bits
+        self.clocks.acquire(bits, self._completed)
+
     def recount(self) -> None:
-        if self.at_barrier and self.all_in(self.at_barrier):
-            self.let_through(self.at_barrier)
+        if not self.arrived:
+            if self.at_barrier and self.all_in(self.at_barrier):
+                self.let_through(self.at_barrier)
+            return
+        waiting = sum(strand.bits for strand in self.at_barrier)
+        if self.clocks.live & ~self.arrived & ~waiting:
+            return
+        assert self._released is not None
+        others = threadsets.span(0, self.clocks.threads) & ~self.arrived  # at a whole barrier, or ended
+        self._completed = self.clocks.release(others, self._released) if others else self._released
+        self.unwaited, self.arrived, self._released = self.arrived, 0, None
+        if waiting:
+            self.pass_completed_round(waiting)
+        for strand in self.at_barrier:
+            strand.waiting = None
+        self.at_barrier.clear()
 
     def _run_ready(self) -> bool:
         """Run until every strand waits. Says whether any ran."""

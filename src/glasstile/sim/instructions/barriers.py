@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from glasstile import ir
 from glasstile.diagnostics import KernelFault
-from glasstile.isa.nvidia.sync import ClusterBarrier
+from glasstile.isa.nvidia.sync import ClusterArrive, ClusterBarrier, ClusterWait
 from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.strand import Strand, Stuck, Wait
@@ -158,14 +158,28 @@ def _barrier(builder: Builder, stmt: ir.Barrier) -> None:
     builder.emit(barrier)
 
 
-@compiles(ClusterBarrier)
+@compiles(ClusterBarrier, ClusterArrive, ClusterWait)
 def _cluster_barrier(builder: Builder, stmt: ir.Call) -> None:
     stuck = Stuck("deadlock", "the other threads of the cluster do not reach this barrier", _MOVE_IT)
+    arrives, waits = (not isinstance(stmt.instruction, each) for each in (ClusterWait, ClusterArrive))
 
     def barrier(strand: Strand) -> bool:
-        strand.waiting = Wait(strand.site, lambda: stuck)
-        strand.block.cluster.at_barrier.append(strand)
-        strand.block.cluster.recount()
+        cluster = strand.block.cluster
+        between = cluster.arrived | cluster.unwaited
+        if strand.bits & (between if arrives else ~between):
+            what = (
+                "arrives at the cluster's barrier twice" if arrives else "waits for the cluster without having arrived"
+            )
+            fix = "let each thread run `T.cluster_arrive()` and `T.cluster_wait()` in turn"
+            raise strand.fault("divergent_barrier", f"a thread {what}", fix=fix)
+        if not waits:
+            cluster.arrive(strand.bits)
+        elif not arrives and not strand.bits & cluster.arrived:
+            cluster.pass_completed_round(strand.bits)
+        else:
+            strand.waiting = Wait(strand.site, lambda: stuck)
+            cluster.at_barrier.append(strand)
+            cluster.recount()
         return True
 
     builder.emit(barrier)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -93,6 +94,7 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
     barrier = None if stmt.barrier is None else builder.value(stmt.barrier)
     dtype, in_place = stmt.dst.buffer.dtype, stmt.src.buffer.root is stmt.dst.buffer.root
     in_place &= all(isinstance(extent, int) for extent in stmt.src.shape)  # others go element by element
+    announced_bytes = math.prod(stmt.dst.shape) * dtype.bytes if stmt.expected else 0
 
     def copy(strand: Strand) -> None:
         block, src, dst = strand.block, source(strand), target(strand)
@@ -110,7 +112,7 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
         elif stmt.src.buffer is not stmt.dst.buffer or src.geometry.origin != dst.geometry.origin:
             dst.write(writer, converted, taint)
         if stmt.engine is ir.Engine.TMA and barrier:
-            Mbarriers.of(_counting_block(strand, stmt)).at(strand, uniform(strand, [barrier])[0]).land(strand, 0)
+            Mbarriers.of(_counting_block(strand, stmt)).at(strand, uniform(strand, [barrier])[0]).land(strand, announced_bytes)
         elif stmt.engine is ir.Engine.TMA:
             Copies.of(block).commit(Kind.BULK_READ, strand.group & -strand.group)
 

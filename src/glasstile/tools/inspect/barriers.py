@@ -69,7 +69,7 @@ def waits(kernel: ir.Kernel, traced: ir.Program) -> list[Wait]:
                 found.append(_hardware_barrier(stmt))
             case ir.GridBarrier():
                 found.append(Wait("barrier for the grid", _USERS_OWN, stmt.loc))
-            case ir.Call(sync.ClusterBarrier()):
+            case ir.Call(sync.ClusterBarrier() | sync.ClusterWait()):
                 reason = "blocks of a cluster reach into each other's shared memory"
                 found.append(Wait("barrier for the cluster", reason, stmt.loc))
             case ir.Call(sync.MbarrierWait()):

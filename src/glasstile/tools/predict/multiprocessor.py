@@ -330,7 +330,7 @@ class Multiprocessor:
 
     def _signal(self, actor: _Actor, step: Signal) -> _Run:
         stmt = step.stmt
-        if not isinstance(stmt, ir.Call) or isinstance(stmt.instruction, sync.ClusterBarrier):
+        if not isinstance(stmt, ir.Call) or isinstance(stmt.instruction, sync.ClusterBarrier | sync.ClusterWait):
             yield from self._meet(actor, stmt)
             return
         instruction, here = stmt.instruction, (actor.now, stmt.loc)

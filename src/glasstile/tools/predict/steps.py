@@ -28,7 +28,7 @@ from glasstile.tools.predict.values import Dependences, Name, assigns, names_in
 
 SIGNALS = (
     *(sync.MbarrierArrive, sync.MbarrierArriveRemote, sync.MbarrierExpect, sync.MbarrierArriveExpect),
-    *(sync.MbarrierWait, sync.ClusterBarrier, wgmma.WgmmaCommit, wgmma.WgmmaWait, tcgen05.Commit),
+    *(sync.MbarrierWait, sync.ClusterBarrier, sync.ClusterWait, wgmma.WgmmaCommit, wgmma.WgmmaWait, tcgen05.Commit),
     *(copies.CpAsyncCommit, copies.CpAsyncWait, copies.CpAsyncArrive),
     *(copies.TmaLoad, copies.TmaStore, copies.BulkCommit, copies.BulkWait),
 )

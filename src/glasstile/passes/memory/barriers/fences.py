@@ -12,6 +12,7 @@ from glasstile.analysis.dependence import jumps, storage, writes
 from glasstile.analysis.products import is_async_mma
 from glasstile.isa.nvidia.copies import CpAsync, CpAsyncArrive, CpAsyncWait
 from glasstile.isa.nvidia.sync import (
+    ClusterArrive,
     ClusterBarrier,
     FenceProxyAsync,
     MbarrierArrive,
@@ -49,7 +50,7 @@ def _barriers_of(stmt: ir.Stmt) -> list[ir.Buffer]:
 
 
 def _signals(instruction: ir.Instruction) -> bool:
-    arrives = isinstance(instruction, MbarrierArrive | MbarrierArriveRemote | ClusterBarrier)
+    arrives = isinstance(instruction, MbarrierArrive | MbarrierArriveRemote | ClusterArrive | ClusterBarrier)
     return arrives or (instruction.warp_wide and instruction.orders)
 
 

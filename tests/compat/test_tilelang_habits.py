@@ -1,0 +1,165 @@
+"""What TileLang's users count on besides names: the classes of errors, members of objects, casts and views."""
+
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import glasstile as gt
+import glasstile.language as T
+
+
+def traced(body):
+    @T.prim_func
+    def main(A: T.Tensor(32, "float32")):
+        with T.Kernel(1, threads=32):
+            T.macro(body)(A)
+
+    return main
+
+
+def _checks(A):
+    assert A.shape[0] == 64
+
+
+def _looks_up(A):
+    A[0] = {}["scale"]
+
+
+def _converts(A):
+    A[0] = A[A[1]]
+
+
+def _fills(A):
+    T.fill(A, 3)
+
+
+def _overruns(A):
+    A[32] = 0
+
+
+@pytest.mark.parametrize(
+    ("body", "builtin"),
+    [(_checks, AssertionError), (_looks_up, KeyError), (_converts, TypeError), (_overruns, ValueError)],
+)
+def test_an_error_can_be_caught_as_the_builtin_that_it_stands_for(body, builtin):
+    with pytest.raises(builtin) as caught:
+        traced(body)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, gt.CompileError) and isinstance(error, builtin) and isinstance(error, RuntimeError)
+        assert str(error).startswith("error[") and "A" in error.locations[0].text
+
+
+def test_no_object_answers_for_a_member_in_pythons_words():
+    function = traced(_fills)
+    kernel, factory = gt.compile(function, target="sim"), gt.jit(lambda: function)
+    objects = [function, function.params[0], kernel, kernel.params[0], kernel.get_profiler(), factory]
+    for each in (*objects, gt.AutoTuner(factory, [{}]), T.int4, T.float16, T.float16x2, T.macro(_checks)):
+        assert not hasattr(each, "flavour")
+        with pytest.raises(gt.CompileError, match=r"flavour[^$]*fix: it has \w"):
+            _ = each.flavour
+    assert factory.__test__ is False
+
+
+def test_attributes_of_a_function_are_its_options():
+    function = traced(_fills).with_attr("tilelang_out_idx", [-1])
+    assert function.attrs == {"global_symbol": "main", "tilelang_out_idx": [0]}
+    assert (gt.compile(function, target="sim")() == 3).all()
+
+
+def cast_of(x, dtype, target, bits=None, **keywords):
+    @T.prim_func
+    def main(X: T.Tensor(len(x), "float32"), Bits: T.Tensor(len(x), "uint32"), Y: T.Tensor(len(x), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(len(x)):
+                Y[i] = T.cast(X[i], dtype, rbits=None if bits is None else Bits[i], **keywords)
+
+    return gt.compile(main, 2, target)(x, np.zeros(len(x), np.uint32) if bits is None else bits)
+
+
+def values_of(name):
+    """Every finite value of a type, in order."""
+    if name == "tfloat32":
+        every = (np.arange(1 << 19, dtype=np.uint32) << 13).view(np.float32)
+    elif name == "float4_e2m1fn":
+        every = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    else:
+        kind = np.dtype(getattr(ml_dtypes, name, name))
+        every = np.arange(1 << 8 * kind.itemsize).astype(f"u{kind.itemsize}").view(kind).astype(np.float32)
+    return np.unique(every[np.isfinite(every)]).astype(np.float64)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "tfloat32", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_a_stated_rounding_picks_the_right_neighbour(hopper, name):
+    rng, every = np.random.default_rng(0), values_of(name)
+    at = np.concatenate([rng.integers(0, len(every) - 1, 250), len(every) // 2 + np.arange(-3, 3)])
+    low, high, share = every[at], every[at + 1], rng.integers(0, 8, 256) / 8
+    x, bits = (low + (high - low) * share).astype(np.float32), rng.integers(0, 2**32, 256).astype(np.uint32)
+    high = np.where(share == 0, low, high)
+    near, far = np.where(x < 0, high, low), np.where(x < 0, low, high)
+    carries = np.where(x < 0, 1 - share, share) + bits % 2**16 / 2**16 >= 1
+    for mode, wanted in {"rz": near, "rp": high, "rm": low, "rs": np.where(carries, far, near)}.items():
+        got = cast_of(x, getattr(T, name), hopper, bits if mode == "rs" else None, round=mode)
+        np.testing.assert_array_equal(got, wanted, mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords", "x", "wanted"),
+    [
+        ("float8_e4m3fn", {"sat": False}, [464, 465, -1e9, 17], [448, np.nan, np.nan, 16]),
+        ("float8_e5m2", {"sat": False}, [61439, 61440, -np.inf, np.nan], [57344, np.inf, -np.inf, np.nan]),
+        ("float16", {"round": "rp"}, [1e9, -np.inf, 1e-44, np.nan], [65504, -65504, 2.0**-24, np.nan]),
+        ("float16", {"round": "rp", "sat": False}, [65505, -1e9, -np.inf, 0], [np.inf, -65504, -np.inf, 0]),
+        ("tfloat32", {"round": "rn"}, [1 + 2**-11, 1 + 3 * 2**-11, 2, 0], [1, 1 + 2**-9, 2, 0]),
+    ],
+)
+def test_overflows_and_ties(hopper, name, keywords, x, wanted):
+    np.testing.assert_array_equal(cast_of(np.array(x, np.float32), getattr(T, name), hopper, **keywords), wanted)
+
+
+def test_parameters_and_fragments_hold_vectors(target):
+    @gt.jit(target=target)
+    def scaled(X):
+        rows = T.const("rows")
+        X: T.Tensor((rows, 4), "float32x4")
+        Y, Sums = T.empty(rows, 4, dtype="float32x4"), T.empty(rows, dtype="float32x4")
+        with T.Kernel(T.ceildiv(rows, 32), threads=64) as block:
+            tile, sums = T.alloc_fragment((32, 4), "float32x4"), T.alloc_fragment(32, "float32x4")
+            T.copy(X[block * 32, 0], tile)
+            for i, j in T.Parallel(32, 4):
+                tile[i, j] = tile[i, j] * T.float32x4(1, 2, 3, 4)
+            T.reduce_sum(tile, sums)
+            T.copy(tile, Y[block * 32, 0])
+            T.copy(sums, Sums[block * 32])
+        return Y, Sums
+
+    x = np.random.default_rng(0).integers(-9, 9, (50, 4, 4)).astype(np.float32)
+    y, sums = scaled(x)
+    np.testing.assert_array_equal(y, x * [1, 2, 3, 4])
+    np.testing.assert_array_equal(sums, y.sum(1))
+
+
+def test_a_tensor_with_strides_has_views_with_strides(target):
+    step = T.dynamic("step")
+
+    @T.prim_func
+    def main(X: T.StridedTensor((2, 3, 16), (3 * step, step, 1), "int8"), Y: T.Tensor((6, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            T.copy(T.view(X, (6, 4), "int32", strides=(step // 4, 1)), Y)
+
+    x = np.random.default_rng(0).integers(-99, 99, (2, 3, 40)).astype(np.int8)[:, :, :16]
+    np.testing.assert_array_equal(gt.compile(main, 1, target)(x), x.copy().view(np.int32).reshape(6, 4))
+
+
+def test_a_4_bit_tile_is_reduced_into_a_wider_one(target):
+    @T.prim_func
+    def main(X: T.Tensor((8, 32), "int4"), Y: T.Tensor(8, "int32")):
+        with T.Kernel(1, threads=32):
+            tile, sums = T.alloc_fragment((8, 32), "int4"), T.alloc_fragment(8, "int32")
+            T.copy(X, tile)
+            T.reduce_sum(tile, sums)
+            T.copy(sums, Y)
+
+    x = np.random.default_rng(0).integers(-128, 128, (8, 16)).astype(np.int8)
+    np.testing.assert_array_equal(gt.compile(main, 1, target)(x), ((x >> 4) + (x << 4 >> 4)).sum(1))
