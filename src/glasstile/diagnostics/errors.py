@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from glasstile.diagnostics.location import NOWHERE, Location, callers_of
@@ -14,12 +13,15 @@ _ALSO = {**dict.fromkeys(("type", "dtype", "run_time_value"), TypeError), "asser
 # What a traced function may raise, and its callers still catch under that name.
 _KEPT = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError)
 
+_classes: dict[tuple[type, type], type[Error]] = {}
 
-@cache
+
 def _joined(ours: type[Error], builtin: type[Exception]) -> type[Error]:
     if issubclass(ours, builtin):
         return ours
-    return type(ours.__name__, (ours, builtin), {"__module__": ours.__module__, "_parts": (ours, builtin)})
+    if (parts := (ours, builtin)) not in _classes:
+        _classes[parts] = type(ours.__name__, parts, {"__module__": ours.__module__, "_parts": parts})
+    return _classes[parts]
 
 
 def _made(ours: type[Error], builtin: type[Exception], kind: str, message: str) -> Error:
