@@ -13,7 +13,7 @@ from glasstile.language.ops import copies, kernel, sync
 from glasstile.language.ops.branches import Branch
 from glasstile.language.tracer.boxes import resolve_boxes
 from glasstile.language.tracer.buffers import Slice, to_region
-from glasstile.language.tracer.tracing import current, emit, error, here, settled
+from glasstile.language.tracer.tracing import current, emit, error, settled
 from glasstile.language.tracer.values import Value, to_expr, to_index, to_int
 
 

@@ -112,7 +112,9 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
         elif stmt.src.buffer is not stmt.dst.buffer or src.geometry.origin != dst.geometry.origin:
             dst.write(writer, converted, taint)
         if stmt.engine is ir.Engine.TMA and barrier:
-            Mbarriers.of(_counting_block(strand, stmt)).at(strand, uniform(strand, [barrier])[0]).land(strand, announced_bytes)
+            Mbarriers.of(_counting_block(strand, stmt)).at(strand, uniform(strand, [barrier])[0]).land(
+                strand, announced_bytes
+            )
         elif stmt.engine is ir.Engine.TMA:
             Copies.of(block).commit(Kind.BULK_READ, strand.group & -strand.group)
 
