@@ -135,7 +135,7 @@ def wrong(mistake):
     @T.prim_func
     def main(C: T.Tensor((128, 64), "float32")):
         with T.Kernel(1, threads=64 if mistake == "warps" else 128):
-            dtype = "int16" if mistake == "type" else "float8_e5m2"
+            dtype = {"type": "int16", "transposed": "float32"}.get(mistake, "float8_e5m2")
             a, f = T.alloc_shared((128, 64), dtype), T.alloc_fragment((128, 64), "float32")
             t = T.alloc_tmem((9 if mistake == "columns" else 1, 96 if mistake == "rows" else 128, 64), "float32")
             if mistake == "element":
