@@ -91,17 +91,26 @@ def _tensor_map(tensor: ir.Buffer, width_bytes: int) -> ir.TensorMap:
     return ir.TensorMap(ir.Var("tensor_map", ir.UINT64), tensor, extents, strides, box, width_bytes)
 
 
-def _tma_load(dtype: ir.DType, width_bytes: int) -> Probe:
+def _tma_load(dtype: ir.DType, width_bytes: int, evict_first: bool = False) -> Probe:
     """One box inside the tensor, one past its far edges and one before its near ones."""
     chunk = 16 // dtype.bytes
     data, out = _tensor("data", dtype, 3, 11, 10 * chunk), _tensor("out", ir.UINT32, 3 * 512)
     tensor_map, barrier = _tensor_map(data, width_bytes), ir.Address(BARRIER, (0,))
     corners = (chunk, 2, 1), (9 * chunk, 6, 2), (-chunk, -3, -1)
     loads = (
-        ir.Call(copies.TmaLoad(3), (ir.Address(SHARED, (n * 512,)), tensor_map.var, barrier, *map(ir.Const, corner)))
+        ir.Call(
+            copies.TmaLoad(3, evict_first=evict_first),
+            (ir.Address(SHARED, (n * 512,)), tensor_map.var, barrier, *map(ir.Const, corner)),
+        )
         for n, corner in enumerate(corners)
     )
-    total_bytes = ir.Const(len(corners) * math.prod(tensor_map.box) * dtype.bytes)
+    return _shown(data, out, tensor_map, list(loads))
+
+
+def _shown(data: ir.Buffer, out: ir.Buffer, tensor_map: ir.TensorMap, loads: list[ir.Call]) -> Probe:
+    """Make the loads, and write all of their shared memory to `out`."""
+    barrier = ir.Address(BARRIER, (0,))
+    total_bytes = ir.Const(len(loads) * math.prod(tensor_map.box) * data.dtype.bytes)
     body = (
         ir.If(FIRST_THREAD, (ir.Call(sync.MbarrierInit(), (barrier, ir.ONE)), ir.Call(sync.FenceMbarrierInit()))),
         *_words(SHARED, None, out.dims[0]),
@@ -110,6 +119,18 @@ def _tma_load(dtype: ir.DType, width_bytes: int) -> Probe:
         *_words(out, SHARED, out.dims[0]),
     )
     return Probe(ir.UINT32, _program(data, out, body, tensor_map))
+
+
+def _tma_im2col(shape: tuple[int, ...], pixels: ir.PixelBox, starts: list[tuple[int, ...]]) -> Probe:
+    """Three loads of 16 pixels, each at its offsets and coordinates. They cross rows and images, and leave the last."""
+    data, out = _tensor("data", ir.UINT16, *shape), _tensor("out", ir.UINT32, 3 * 512)
+    box, barrier = (32, 16, *[1] * (len(shape) - 2)), ir.Address(BARRIER, (0,))
+    tensor_map, loads = replace(_tensor_map(data, 64), box=box, pixels=pixels), []
+    for n, start in enumerate(starts):
+        numbers = (ir.Const(each, ir.UINT16 if at < len(shape) - 2 else ir.INT32) for at, each in enumerate(start))
+        operands = ir.Address(SHARED, (n * 512,)), tensor_map.var, barrier, *numbers
+        loads.append(ir.Call(copies.TmaLoad(len(shape), im2col=True), operands))
+    return _shown(data, out, tensor_map, loads)
 
 
 def _tma_multicast() -> Probe:
@@ -209,6 +230,28 @@ def probes() -> dict[str, Probe]:
     return found
 
 
+def unrecorded_probes() -> dict[str, Probe]:
+    """Those that tests/gemm/recordings.npz does not hold yet. Once it does, they belong in `probes`."""
+    padded, strided = ir.PixelBox((-1, -1), (-1, -1), (1, 1)), ir.PixelBox((-2, 0), (-2, -2), (3, 2))
+    return {
+        "tma.load.evict_first": _tma_load(ir.UINT16, 128, evict_first=True),
+        "tma.load.im2col.padded": _tma_im2col(
+            (2, 4, 5, 40), padded, [(0, 0, 0, -1, -1, 0), (2, 1, 16, 2, 1, 0), (1, 2, 0, 0, 1, 1)]
+        ),
+        "tma.load.im2col.strided": _tma_im2col(
+            (3, 7, 9, 32), strided, [(0, 0, 0, -2, 0, 0), (4, 2, 0, 4, 2, 1), (1, 0, 0, 1, 4, 3)]
+        ),
+        "tma.load.im2col.1d": _tma_im2col(
+            (3, 11, 32), ir.PixelBox((-1,), (-1,), (2,)), [(0, 0, -1, 0), (1, 0, 3, 1), (2, 0, 9, 2)]
+        ),
+        "tma.load.im2col.3d": _tma_im2col(
+            (2, 3, 4, 3, 32),
+            ir.PixelBox((0, -1, -1), (-1, -1, 0), (1, 2, 1)),
+            [(0, 0, 0, 0, 0, -1, -1, 0), (1, 2, 1, 0, 1, 1, 1, 0), (0, 1, 1, 0, 0, 1, 0, 1)],
+        ),
+    }
+
+
 def run(probe: Probe, pool: Any, target: str) -> Any:
     """The probe's output."""
     data, out = probe.program.tensors
@@ -221,7 +264,7 @@ def run(probe: Probe, pool: Any, target: str) -> Any:
 
 
 def record(folder: Path, target: str = "cuda:sm_90a") -> None:
-    pools, found = make_pools(), probes()
+    pools, found = make_pools(), probes() | unrecorded_probes()
     inputs = {f"pool.{name}": pool for name, pool in pools.items()}
     outputs = {name: run(probe, pools[probe.pool], target) for name, probe in found.items()}
     folder.mkdir(parents=True, exist_ok=True)

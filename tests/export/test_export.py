@@ -34,8 +34,8 @@ def platform(request):
 class Exported:
     """One export, linked with a stand-in of its own. Calling it gives the status and the launches."""
 
-    def __init__(self, func, platform, folder, parameters):
-        self.kernel = gt.compile(func, target=TARGETS[platform])
+    def __init__(self, func, platform, folder, parameters, **options):
+        self.kernel = gt.compile(func, target=TARGETS[platform], **options)
         _, self.source, _ = self.kernel.export(folder, name="layer")
         recorder["build"](platform, folder / "driver.so")
         hip = ["-x", "hip", "--offload-arch=gfx942", "-nogpuinc", "-nogpulib", "-no-hip-rt"]
@@ -348,3 +348,15 @@ def test_only_generated_files_are_replaced(tmp_path, suffix):
     with pytest.raises(gt.Error, match=f"k.{suffix} exists and was not generated"):
         kernel.export(tmp_path, "k")
     assert before == {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.iterdir()}
+
+
+def test_a_map_for_im2col_has_its_corners_and_strides(tmp_path):
+    convolution = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "convolution.py"))["convolution"]
+    func = convolution(2, 10, 64, 64, stride=2, tile=(64, 64, 64))
+    exported = Exported(func, "cuda", tmp_path, [c_void_p] * 3, pass_configs={"gt.tma_im2col": True}).init()
+    exported.driver.parameters = [recorder["TensorMap"]] * 3
+    status, (launch,) = exported(X, Y, 3 << 40)
+    image, weights, _ = sorted(launch.arguments, key=lambda each: each.address)
+    assert (status, image.address, image.extents[:4], image.box[:2]) == (0, X, [64, 10, 10, 2], [64, 64])
+    assert (image.lower[:2], image.upper[:2], image.steps[:2]) == ([-1, -1], [-2, -2], [2, 2])
+    assert weights.steps[:2] == [0, 0]

@@ -492,3 +492,16 @@ def test_ten_thousand_calls_leak_nothing(connect):
     tracemalloc.stop()
     assert held_bytes < 1_500_000
     assert (sys.getrefcount(x), gpu["modules"]) == (references, 1)
+
+
+def test_a_map_for_im2col_is_encoded_with_its_pixels(connect):
+    gpu, program = connect(), axpy()
+    x, (n,) = program.params[0], program.sizes
+    extents, strides = (ir.Const(8), ir.Const(5), ir.Const(4), n // 160), tuple(map(ir.Const, (32, 160, 640)))
+    pixels = ir.PixelBox((-1, -2), (0, -3), (2, 1))
+    tensor_map = ir.TensorMap(ir.Var("x_map", ir.UINT64), x, extents, strides, (8, 64, 1, 1), 32, pixels)
+    gpu.parameters = (stand_in["TensorMap"], *AXPY)
+    gt.compile(with_kernel(program, tensor_maps=(tensor_map,)))(torch.zeros(640), torch.zeros(640), 2)
+    seen = gpu.launches[-1].arguments[0]
+    assert (seen.extents[:4], seen.box[:2], seen.swizzle) == ([8, 5, 4, 4], [8, 64], 1)
+    assert (seen.lower[:2], seen.upper[:2], seen.steps[:2]) == ([-1, -2], [0, -3], [2, 1])

@@ -156,7 +156,7 @@ int hipFreeAsync(void *address, void *stream) { return release(address); }
 #else
 
 typedef struct { unsigned grid[3], block[3], shared_bytes; void *stream, *attributes; unsigned attribute_count; } Config;
-typedef struct { uint64_t address, extents[5], strides[4]; uint32_t box[5], type, rank, swizzle; } TensorMap;
+typedef struct { uint64_t address, extents[5], strides[4]; uint32_t box[5], type, rank, swizzle; int8_t steps[3], lower[3], upper[3]; } TensorMap;
 
 static int contexts[MAX_DEVICES] = {0, 1, 2, 3};
 static _Thread_local int pushed[MAX_DEPTH], depth;
@@ -238,6 +238,19 @@ int cuTensorMapEncodeTiled(TensorMap *map, int type, uint32_t rank, void *addres
   }
   stand_in_maps++;
   return OK;
+}
+
+int cuTensorMapEncodeIm2col(TensorMap *map, int type, uint32_t rank, void *address, const uint64_t *extents,
+                            const uint64_t *strides, const int *lower, const int *upper, uint32_t channels,
+                            uint32_t pixels, const uint32_t *steps, int interleave, int swizzle, int promotion, int fill) {
+  const uint32_t box[] = {channels, pixels, 1, 1, 1}, ones[] = {1, 1, 1, 1, 1};
+  if (rank < 3) return INVALID_VALUE;
+  int status = cuTensorMapEncodeTiled(map, type, rank, address, extents, strides, box, ones, interleave, swizzle, promotion, fill);
+  for (uint32_t axis = 0; !status && axis < rank - 2; axis++) {
+    if (steps[axis + 1] < 1 || steps[axis + 1] > 8) return INVALID_VALUE;
+    map->lower[axis] = lower[axis], map->upper[axis] = upper[axis], map->steps[axis] = steps[axis + 1];
+  }
+  return status;
 }
 
 #endif

@@ -32,6 +32,9 @@ class TensorMap(ctypes.Structure):
         ("type", c_uint32),
         ("rank", c_uint32),
         ("swizzle", c_uint32),
+        ("steps", ctypes.c_int8 * 3),
+        ("lower", ctypes.c_int8 * 3),
+        ("upper", ctypes.c_int8 * 3),
     )
 
 

@@ -73,7 +73,7 @@ from glasstile.ir.expr import (
     wrapped,
 )
 from glasstile.ir.printer import format_body, format_expr, format_program, program_lines
-from glasstile.ir.program import MAX_GRID, MAX_THREADS, Kernel, Program, TensorMap
+from glasstile.ir.program import MAX_GRID, MAX_THREADS, Kernel, PixelBox, Program, TensorMap
 from glasstile.ir.reductions import COMBINERS, identity
 from glasstile.ir.scales import (
     CHUNK_COLUMNS,
@@ -136,6 +136,7 @@ from glasstile.ir.tile import (
     WaitGemm,
     WarpPolicy,
     is_scaled,
+    Window,
 )
 from glasstile.ir.verify import InvalidIR, verify
 from glasstile.ir.visit import (

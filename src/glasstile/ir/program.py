@@ -17,12 +17,25 @@ MAX_GRID = (2**31 - 1, 65535, 65535)  # blocks along each axis of a launch
 MAX_THREADS = 1024  # in a block
 
 
+@dataclass(frozen=True)
+class PixelBox:
+    """The positions that TMA's im2col mode visits in each image, for each spatial dimension, fastest first.
+
+    They are `strides` apart, from the index `lower` up to the last index plus `upper`.
+    """
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class TensorMap:
     """A TMA descriptor over a global tensor, built by the host for each call. In the kernel, `var` is its address.
 
     Dimensions are listed fastest first, as the driver takes them. `strides_bytes` omits the first, whose elements are
     adjacent. The expressions use the program's scalars and sizes only. Reads past the edge give zero.
+    A map with `pixels` is for the im2col mode. Its `box` holds the channels and the pixels of one load, and then ones.
     """
 
     var: Var
@@ -31,6 +44,7 @@ class TensorMap:
     strides_bytes: tuple[Expr, ...]
     box: tuple[int, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
+    pixels: PixelBox | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -102,6 +102,33 @@ class Engine(Enum):
     TMA = "tma"  # a load completes on `barrier`; a store is committed as a bulk group of the group's first thread
 
 
+@dataclass(frozen=True)
+class Window:
+    """How a convolution's window moves over an image of (batch, *spatial, channels). Each tuple follows `spatial`.
+
+    It takes `outputs` positions, `strides` apart, of which the first is at `lower`. The patches form a tensor of
+    (pixel, *tap, channel), where a pixel counts the positions of all images in row-major order.
+    """
+
+    outputs: tuple[int, ...]
+    strides: tuple[int, ...]
+    lower: tuple[int, ...]
+
+    def corner(self, pixel: Any) -> tuple[Any, ...]:
+        """The image and the place in it of the window's first tap. It takes ints, arrays or expressions."""
+        places = []
+        for outputs, stride, lower in reversed(list(zip(self.outputs, self.strides, self.lower))):
+            places.append(pixel % outputs * stride + lower)
+            pixel = pixel // outputs
+        return pixel, *reversed(places)
+
+    def source(self, indices: Sequence[Any]) -> tuple[Any, ...]:
+        """The image's indices for one element of the patches."""
+        pixel, *taps, channel = indices
+        item, *places = self.corner(pixel)
+        return item, *(place + tap for place, tap in zip(places, taps)), channel
+
+
 @node
 class Copy(TileOp):
     """Copy and cast. Both regions have the same `shape`. Past a global edge, loads are safe and stores dropped.
@@ -113,6 +140,7 @@ class Copy(TileOp):
     Those in `same_in` load the same box too, but nothing orders them yet. The bytes of a TMA load that is `expected`
     have been announced to its barrier by the program itself.
     One that `adds` makes a relaxed atomic addition to each element of `dst`.
+    With a `window`, `src` is a box of the patches of its buffer. `evict_first` is a hint for TMA, as on a `Move`.
     One that `unpacks` takes two float4 from each byte of `src`, so the rows of `dst` are twice as long.
     """
 
@@ -128,9 +156,12 @@ class Copy(TileOp):
     paired: bool = False
     same_in: int = 0
     expected: bool = False
+    window: Window | None = None
+    evict_first: bool = False
 
     def effects(self) -> tuple[Effect, ...]:
-        return self.src.effect(Mode.READ), self.dst.effect(Mode.ATOMIC if self.adds else Mode.WRITE)
+        read = Effect(Mode.READ, self.src.buffer) if self.window else self.src.effect(Mode.READ)
+        return read, self.dst.effect(Mode.ATOMIC if self.adds else Mode.WRITE)
 
 
 @node

@@ -39,7 +39,7 @@ from glasstile.passes.lower.selects import select_per_element
 from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
-from glasstile.passes.memory.eviction import evict_streams_first
+from glasstile.passes.memory.eviction import evict_streams_first, evict_tiles_first
 from glasstile.passes.normalize.control import structure_control
 from glasstile.passes.normalize.copies import recognize_copies
 from glasstile.passes.normalize.counters import replace_counters
@@ -56,6 +56,7 @@ from glasstile.passes.normalize.simplify import simplify
 from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.normalize.unroll import unroll_inner_loops
+from glasstile.passes.schedule.loads.im2col import load_patches_by_tma
 from glasstile.passes.schedule.loads.scale_tiles import load_scales_by_tma
 from glasstile.passes.schedule.loads.through_shared import load_through_shared
 from glasstile.passes.schedule.ordering.pins import check_pinned_schedules
@@ -142,7 +143,9 @@ _ON_LAYOUTS = (
 
 # When each tile operation runs, and on which engine.
 _SCHEDULE = (
+    load_patches_by_tma,
     load_scales_by_tma,
+    evict_tiles_first,
     schedule_loops,
     multicast_copies,
     store_with_tma,

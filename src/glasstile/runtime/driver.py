@@ -245,16 +245,19 @@ class Cuda(Driver):
         storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
         start = ctypes.addressof(storage) + -ctypes.addressof(storage) % TENSOR_MAP_ALIGNMENT
         rank = len(extents)
+        box: tuple[Any, ...] = ((c_uint32 * rank)(*plan.box), (c_uint32 * rank)(*[1] * rank))
+        if (pixels := plan.pixels) is not None:
+            corners = ((c_int * (rank - 2))(*each) for each in (pixels.lower, pixels.upper))
+            box = (*corners, *plan.box[:2], (c_uint32 * rank)(1, *pixels.strides, 1))
         self.call(
-            "TensorMapEncodeTiled",
+            "TensorMapEncodeIm2col" if pixels else "TensorMapEncodeTiled",
             c_void_p(start),
             self.MAP_TYPES.get(plan.dtype, 0),
             rank,
             c_void_p(address),
             (c_uint64 * rank)(*extents),
             (c_uint64 * rank)(*strides_bytes),
-            (c_uint32 * rank)(*plan.box),
-            (c_uint32 * rank)(*[1] * rank),
+            *box,
             0,  # not interleaved
             self.SWIZZLES.index(plan.swizzle_bytes),
             self.L2_PROMOTION_128B,

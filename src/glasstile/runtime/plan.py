@@ -29,6 +29,7 @@ class MapPlan:
     strides_bytes: tuple[ir.Expr, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    pixels: ir.PixelBox | None
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Plan:
 def _launch(program: ir.Program, kernel: ir.Kernel, variables: Sequence[ir.Var]) -> LaunchPlan:
     arguments, position = program.arguments(kernel), program.tensors.index
     maps = tuple(
-        MapPlan(position(m.buffer.root), m.buffer.dtype, m.extents, m.strides_bytes, m.box, m.swizzle_bytes)
+        MapPlan(position(m.buffer.root), m.buffer.dtype, m.extents, m.strides_bytes, m.box, m.swizzle_bytes, m.pixels)
         for m in kernel.tensor_maps
     )
     return LaunchPlan(
@@ -156,7 +157,7 @@ def _size_bytes(buffer: ir.Buffer) -> ir.Expr:
 
 
 _RECORDS: dict[str, Any] = {
-    each.__name__: each for each in (MapPlan, Check, LaunchPlan, Location, LogFormat, Site, Tile, Field)
+    each.__name__: each for each in (MapPlan, ir.PixelBox, Check, LaunchPlan, Location, LogFormat, Site, Tile, Field)
 }
 
 

@@ -16,7 +16,7 @@ CODES = (
     *("producer", "pipelined", "register-prefetch", "read-ahead", "products-in-flight", "rotated", "ping-pong"),
     *("whole-scores", "rows-skipped"),
     *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
-    *("split-k", "alternate-tiles", "scales-by-tma", "halved-product"),
+    *("split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col"),
 )
 _POISON = 77
 _DEFAULTS = {"SIZES": {}, "SIZES_ON_GPU": {}, "RANGES": {}, "OPTIONS": {}, "SIMULATOR": {}, "TOLERANCE": 0}

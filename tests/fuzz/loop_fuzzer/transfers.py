@@ -3,6 +3,8 @@
 An axis of a tile is "band" (the block's rows), "step" (the loop's tile), or a number: a width that is there whole.
 """
 
+import random
+
 from loop_fuzzer.writer import Statement, indented
 
 _PAGE = 32
@@ -30,6 +32,22 @@ def _element(tensor, head, origins):
     )
 
 
+def _patches(writer, rng, origin, depth):
+    """An element of a convolution's patches, in one to three dimensions. Some of its taps lie past the edges."""
+    pixel, rounds, places, sides = f"({origin} + i)", rng.choice([1, 2]), [], []
+    tap = f"step // {rounds}"
+    for _ in range(rng.choice([1, 2, 2, 2, 3])):
+        outputs, taps = rng.choice([3, 4, 5, 8]), rng.randint(1, 3)
+        stride, gap, pad = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2]), rng.randint(0, 2)
+        places.insert(0, f"{pixel} % {outputs} * {stride} + {tap} % {taps} * {gap} - {pad}")
+        sides.insert(0, outputs * stride + rng.randint(-1, 2))
+        pixel, tap = f"{pixel} // {outputs}", f"{tap} // {taps}"
+    image = writer.tensor(
+        "Image", (rng.choice([1, 3, 9]), *sides, depth * rounds - rng.choice([0, 0, 16])), writer.dtype
+    )
+    return f"{image}[{pixel}, {', '.join(places)}, step % {rounds} * {depth} + j]"
+
+
 def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None):
     """A shared tile of a new tensor. It is loaded in the loop if an axis is "step", and else before it."""
     if transposed:
@@ -40,7 +58,10 @@ def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None
     way = (
         "copy" if writer.chance(0.5) else writer.spelling("copy", "elements", "gather", "pages", "looked up", "halves")
     )
-    if way == "elements":
+    rng = random.Random(repr((writer.tensors, writer.tiles, writer.ranges, writer.oddness)))
+    if (rows, columns, way) == ("band", "step", "copy") and rng.random() < 0.25:
+        lines = writer.parallel(tile, f"{tile.name}[i, j] = {_patches(writer, rng, origins[0], extents[1])}")
+    elif way == "elements":
         lines = writer.parallel(tile, f"{tile.name}[i, j] = {_element(tensor, head, origins)}")
     elif way == "gather":
         table = writer.tensor("Rows", sizes[:1], "int32", (0, 70))

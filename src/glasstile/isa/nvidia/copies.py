@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,6 +83,8 @@ class TmaLoad(_Transfer):
     the barrier. With a `multicast` mask of ranks, it lands and counts at the same addresses in each of those blocks.
 
     A load `within_block` names its addresses as the block's own, without which sm_120 calls a routine of the driver.
+    In the `im2col` mode, a 16-bit offset for each spatial dimension comes before the coordinates: see `im2col_pixels`.
+    With `evict_first`, what it reads is the first to leave L2.
     A `paired` one lands in its own block, and counts on the barrier of the first block of the cluster.
     """
 
@@ -89,24 +92,37 @@ class TmaLoad(_Transfer):
     multicast: int = 0
     within_block: bool = False
     paired: bool = False
+    im2col: bool = False
+    evict_first: bool = False
     name, needs = "tma.load", "tma"
+
+    @property
+    def offsets(self) -> int:
+        return self.rank - 2 if self.im2col else 0
 
     @property
     def text(self) -> str:
         mode, mask = (".multicast::cluster", f", {self.multicast}") if self.multicast else ("", "")
+        hint, policy = (".L2::cache_hint", ", policy") if self.evict_first else ("", "")
         space = "cta" if self.within_block and not self.multicast else "cluster"
-        load = f"cp.async.bulk.tensor.{self.rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{mode}"
-        box = f"[%0], [%1, {{{_placeholders(3, self.rank)}}}]"
+        shape, offsets = (".im2col", f", {{{_placeholders(3, self.offsets)}}}") if self.im2col else ("", "")
+        load = f"cp.async.bulk.tensor.{self.rank}d.shared::{space}.global{shape}.mbarrier::complete_tx::bytes{mode}"
+        box = f"[%0], [%1, {{{_placeholders(3 + self.offsets, self.rank)}}}]"
         if self.paired:
-            return f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, %2, 0; {load}.cta_group::2 {box}, [at]; }}"
-        return f"{load} {box}, [%2]{mask};"
+            return f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, %2, 0; {load}.cta_group::2 {box}, [at]{offsets}; }}"
+        whole = f"{load}{hint} {box}, [%2]{offsets}{mask}{policy};"
+        made = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        return f"{{ {made} {whole} }}" if self.evict_first else whole
 
     @property
     def constraints(self) -> tuple[str, ...]:
-        return ("r", "l", "r", *"r" * self.rank)
+        return ("r", "l", "r", *"h" * self.offsets, *"r" * self.rank)
 
     def __str__(self) -> str:
-        return self.name + (f".multicast.{self.multicast:#b}" if self.multicast else "") + ".pair" * self.paired
+        multicast = f".multicast.{self.multicast:#b}" if self.multicast else ""
+        return (
+            self.name + ".im2col" * self.im2col + multicast + ".pair" * self.paired + ".evict_first" * self.evict_first
+        )
 
 
 @dataclass(frozen=True)
@@ -177,3 +193,28 @@ def box_addresses(tensor_map: ir.TensorMap, shared_address: int) -> NDArray[np.i
     """Return the shared address of each element of a box. The array's last axis is the box's fastest dimension."""
     dense = np.arange(math.prod(tensor_map.box), dtype=np.int64) * tensor_map.buffer.dtype.bytes + shared_address
     return swizzle_address(dense, tensor_map.swizzle_bytes).reshape(tensor_map.box[::-1])
+
+
+IM2COL_BITS = {3: 16, 4: 8, 5: 5}  # by the tensor's rank: of each signed corner, and of each unsigned offset
+IM2COL_MOST_STRIDE = 8
+
+
+def im2col_pixels(
+    box: ir.PixelBox, extents: Sequence[int], start: Sequence[int], offsets: Sequence[int], count: int
+) -> NDArray[np.int64]:
+    """Return `[pixel, index]`: the pixels that one load reads (PTX ISA, "im2col mode"), with the slowest index first.
+
+    The arguments are fastest first, and leave out the channels. The load steps from `start` through the box, row after
+    row and image after image, and reads at `offsets` from each position.
+    """
+    place, pixels = list(start), []
+    for _ in range(count):
+        pixels.append([index + offset for index, offset in zip(place, (*offsets, 0))][::-1])
+        for axis, (lower, upper, stride) in enumerate(zip(box.lower, box.upper, box.strides)):
+            place[axis] += stride
+            if place[axis] < extents[axis] + upper:
+                break
+            place[axis] = lower
+        else:
+            place[-1] += 1
+    return np.array(pixels, np.int64)

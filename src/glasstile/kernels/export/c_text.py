@@ -41,6 +41,12 @@ typedef struct {
   unsigned rank;
   int64_t extents[5], strides_bytes[4];
   uint32_t box[5];
+]]
+[[im2col:
+  int is_im2col, lower[3], upper[3];
+  uint32_t steps[5];
+]]
+[[maps:
 } gt_tensor_map;
 
 ]]

@@ -62,6 +62,12 @@ int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *address, co
                            const int64_t *strides_bytes, const uint32_t *box, const uint32_t *steps, int interleave,
                            int swizzle, int promotion, int fill);
 ]]
+[[im2col:
+int cuTensorMapEncodeIm2col(void *map, int type, unsigned rank, void *address, const int64_t *extents,
+                            const int64_t *strides_bytes, const int *lower, const int *upper, uint32_t channels,
+                            uint32_t pixels, const uint32_t *steps, int interleave, int swizzle, int promotion,
+                            int fill);
+]]
 #ifdef __cplusplus
 }
 #endif
@@ -195,6 +201,15 @@ static int gt_encode(const gt_tensor_map *map) {
   static const uint32_t steps[] = {1, 1, 1, 1, 1};
   void *address;
   memcpy(&address, map->tensor, sizeof address);
+]]
+[[im2col:
+  if (map->is_im2col)
+    return gt_driver(cuTensorMapEncodeIm2col(map->encoded, map->type, map->rank, address, map->extents,
+                                             map->strides_bytes, map->lower, map->upper, map->box[0], map->box[1],
+                                             map->steps, 0, map->swizzle, @PROMOTION@, 0),
+                     "making a tensor map");
+]]
+[[maps:
   return gt_driver(cuTensorMapEncodeTiled(map->encoded, map->type, map->rank, address, map->extents,
                                           map->strides_bytes, map->box, steps, 0, map->swizzle, @PROMOTION@, 0),
                    "making a tensor map");

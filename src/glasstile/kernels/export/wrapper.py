@@ -191,6 +191,7 @@ const char *{name}_last_error(void);
         used = {plan.variables[at] for plan, launch in launches for at in (*launch.scalars, *plan.host_variables)}
         features = {
             "maps": any(launch.maps for _, launch in launches),
+            "im2col": any(each.pixels for _, launch in launches for each in launch.maps),
             "cooperative": any(launch.cooperative for _, launch in launches),
             "dependent": any(launch.dependent for _, launch in launches),
             "scratch": any(plan.scratch_bytes for plan in plans),
@@ -346,4 +347,8 @@ const char *{name}_last_error(void);
     def _map(self, plan: MapPlan, encoded: str, pointers: Sequence[str]) -> str:
         kind = Cuda.MAP_TYPES.get(plan.dtype, 0), Cuda.SWIZZLES.index(plan.swizzle_bytes), len(plan.extents)
         shape = (braced(map(self._number, each)) for each in (plan.extents, plan.strides_bytes, plan.box))
-        return braced((f"&{encoded}", f"&{pointers[plan.tensor]}", *kind, *shape))
+        box = plan.pixels or ir.PixelBox((), (), ())
+        pixels = int(bool(plan.pixels)), *map(braced, (box.lower, box.upper, (1, *box.strides, 1)))
+        return braced(
+            (f"&{encoded}", f"&{pointers[plan.tensor]}", *kind, *shape, *pixels * ("im2col" in self._features))
+        )

@@ -16,9 +16,7 @@ from glasstile.isa.nvidia.copies import BulkWait
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.memory.allocate import plan_shared
-from glasstile.passes.normalize.simplify import inline_lets
-
-_LARGEST_NAMED = 256  # nodes of an expression that is put in place of its name
+from glasstile.passes.normalize.simplify import without_names
 
 
 def is_store(stmt: ir.Stmt) -> TypeGuard[ir.Copy]:
@@ -27,10 +25,7 @@ def is_store(stmt: ir.Stmt) -> TypeGuard[ir.Copy]:
 
 def only_write(loop: ir.Parallel) -> ir.Store | ir.Atomic | None:
     """The loop's one statement besides named values, if that stores a value, or adds it atomically to a tensor."""
-    body = inline_lets(loop.body, frozenset(ir.roots_read(loop)))
-    while len(body) > 1 and isinstance(named := body[0], ir.Let) and named.value.size <= _LARGEST_NAMED:
-        body = ir.substitute(body[1:], {named.var: named.value})
-    match body:
+    match without_names(loop):
         case (ir.Store() as write,):
             return write
         case (ir.Atomic("add", result=None, order="relaxed") as write,) if write.buffer.scope is ir.Scope.GLOBAL:

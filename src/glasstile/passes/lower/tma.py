@@ -12,7 +12,7 @@ from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError
 from glasstile.isa.chips import TMA_STRIDE_LIMIT_BYTES
-from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES, TmaLoad, TmaStore
+from glasstile.isa.nvidia.copies import IM2COL_BITS, IM2COL_MOST_STRIDE, TMA_ALIGNMENT_BYTES, TmaLoad, TmaStore
 from glasstile.layout import Swizzled
 from glasstile.layout.memory import CHUNK_BYTES
 from glasstile.passes.context import Context
@@ -100,16 +100,16 @@ def _fits_int32(value: Any, facts: Facts) -> bool:
     return least <= low and high <= greatest
 
 
-def _dimensions(region: ir.Region, facts: Facts) -> list[_Dimension]:
+def _dimensions(region: ir.Region, facts: Facts, keep_all: bool = False) -> list[_Dimension]:
     """Return the tensor map's dimensions, slowest first.
 
-    One is dropped if the copy provably stays inside it and nothing is lost with it.
+    Without `keep_all`, one is dropped if the copy provably stays inside it and nothing is lost with it.
     """
     buffer, axes = region.buffer, region.axes
     dimensions = [
         _Dimension(size, step, origin, axes.index(dim) if dim in axes else None)
         for dim, (size, step, origin) in enumerate(zip(buffer.shape, buffer.steps, region.origin))
-        if not (size == 1 and dim not in axes and ir.as_int(origin) == 0)
+        if keep_all or not (size == 1 and dim not in axes and ir.as_int(origin) == 0)
     ]
     for position in reversed(range(len(dimensions) - 1)):
         outer, inner = dimensions[position : position + 2]
@@ -164,6 +164,28 @@ def _check_tensor(region: ir.Region, is_store: bool, facts: Facts) -> None:
         raise _Unfit(f"the rows of `{name}` may end inside a chunk of {CHUNK_BYTES} bytes")
 
 
+def _pixel_box(window: ir.Window, image: ir.Buffer) -> ir.PixelBox:
+    sizes = image.shape[1:-1]
+    if not all(isinstance(each, int) for each in sizes):
+        raise _Unfit(f"the height or the width of `{image.name}` is dynamic")
+    axes = zip(window.lower, window.outputs, window.strides, sizes)
+    upper = [lower + (outputs - 1) * stride - (int(size) - 1) for lower, outputs, stride, size in axes]
+    return ir.PixelBox(window.lower[::-1], tuple(upper[::-1]), window.strides[::-1])
+
+
+def _check_window(window: ir.Window, region: ir.Region, facts: Facts) -> None:
+    """The limits of cuTensorMapEncodeIm2col, and of the instruction's offsets."""
+    image, box = region.buffer, _pixel_box(window, region.buffer)
+    span = 1 << IM2COL_BITS[len(image.shape)]
+    if max(box.strides) > IM2COL_MOST_STRIDE:
+        raise _Unfit(f"its stride is more than {IM2COL_MOST_STRIDE}")
+    corners_fit = all(-span // 2 <= each < span // 2 for each in (*box.lower, *box.upper))
+    if not corners_fit or not all(facts.prove((tap >= 0) & (tap < span)) for tap in region.origin[1:-1]):
+        raise _Unfit(f"its window or its padding is more than {span // 2} pixels")
+    if not all(_is_aligned(step, image, facts) for step in image.steps[:-1]):
+        raise _Unfit(f"a stride of `{image.name}` is not a multiple of {CHUNK_BYTES} bytes")
+
+
 def _check_tile(copy: ir.Copy, facts: Facts) -> None:
     tile = _sides(copy)[1]
     buffer = tile.buffer
@@ -202,6 +224,8 @@ def why_not_tma(copy: ir.Copy, facts: Facts, context: Context) -> str | None:
     try:
         _check_tensor(region, region is copy.dst, facts)
         _check_tile(copy, facts)
+        if copy.window:
+            _check_window(copy.window, region, facts)
     except _Unfit as unfit:
         return str(unfit)
     return None
@@ -230,11 +254,18 @@ class TensorMaps:
     def maps(self) -> tuple[ir.TensorMap, ...]:
         return tuple(self._maps.values())
 
-    def over(self, root: ir.Buffer, dimensions: Sequence[_Dimension], box: Sequence[int], swizzle_bytes: int) -> ir.Var:
+    def over(
+        self,
+        root: ir.Buffer,
+        dimensions: Sequence[_Dimension],
+        box: Sequence[int],
+        swizzle_bytes: int,
+        pixels: ir.PixelBox | None,
+    ) -> ir.Var:
         """Return the address of the map with these dimensions, which are given slowest first."""
         extents = tuple(ir.as_expr(each.size) for each in reversed(dimensions))
         strides = tuple(_widened(each.step) * root.dtype.bytes for each in reversed(dimensions[:-1]))
-        fields = root, extents, strides, tuple(reversed(box)), swizzle_bytes
+        fields = root, extents, strides, tuple(reversed(box)), swizzle_bytes, pixels
         if fields not in self._maps:
             earlier = sum(each.buffer is root for each in self.maps)
             self._maps[fields] = ir.TensorMap(ir.Var(f"{root.name}_map{earlier or ''}", ir.UINT64), *fields)
@@ -264,12 +295,15 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1, w
     multicast = copy.multicast and cluster == CLUSTER
     shape = (tile.shape[0] // CLUSTER, *tile.shape[1:]) if multicast else tile.shape
     try:
-        swizzled, box, dimensions = _swizzle(tile), _box(tile, shape), _dimensions(region, facts)
+        swizzled, box, dimensions = _swizzle(tile), _box(tile, shape), _dimensions(region, facts, bool(copy.window))
+        pixels = copy.window and _pixel_box(copy.window, region.buffer)
     except _Unfit as unfit:
         raise CompileError("unsupported", f"TMA cannot do this copy: {unfit}", copy.loc, fix="use `T.copy`") from None
     swizzle_bytes = swizzled.width_bytes if swizzled and swizzled.width_bytes > CHUNK_BYTES else 0
     lengths = [1 if each.axis is None else box[each.axis] for each in dimensions]
-    tensor_map, storage = maps.over(region.buffer.root, dimensions, lengths, swizzle_bytes), flat_storage(tile.buffer)
+    lengths = [*lengths[1:-1], *box] if pixels else lengths
+    tensor_map = maps.over(region.buffer.root, dimensions, lengths, swizzle_bytes, pixels)
+    storage = flat_storage(tile.buffer)
     calls = []
     for corner in itertools.product(*(range(0, extent, length) for extent, length in zip(shape, box))):
         at = (corner[0] + ir.BLOCK[0] % CLUSTER * shape[0], *corner[1:]) if multicast else corner
@@ -280,11 +314,16 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1, w
             _coordinate(each.origin + (0 if each.axis is None else at[each.axis]), each.size, facts)
             for each in reversed(dimensions)
         ]
+        if copy.window:
+            pixel, *taps, channel = region.at(at)
+            offsets = (ir.cast(tap, ir.UINT16) for tap in reversed(taps))
+            coordinates = [*offsets, *map(facts.simplify, (channel, *reversed(copy.window.corner(pixel))))]
         if region is copy.dst:
             call = ir.Call(TmaStore(len(dimensions), copy.adds), (tensor_map, address, *coordinates), loc=copy.loc)
         else:
             assert copy.barrier is not None
             load = TmaLoad(len(dimensions), (1 << CLUSTER) - 1 if multicast else 0, within_block, copy.paired)
+            load = replace(load, im2col=bool(pixels), evict_first=copy.evict_first)
             call = ir.Call(load, (address, tensor_map, copy.barrier, *coordinates), loc=copy.loc)
         calls.append(call)
     return _by_lowest(calls, TmaLoad(len(dimensions), copy.mask), cluster) if copy.mask else tuple(calls)

@@ -9,6 +9,7 @@ from glasstile.arith import Facts
 from glasstile.passes.context import Context, kernel_pass
 
 INLINE_SIZE = 48  # nodes; a larger index keeps its name, so that repeated inlining cannot blow up
+_LARGEST_NAMED = 256  # nodes of an expression that `without_names` puts in place of its name
 
 
 def inline_lets(body: ir.Body, loads_from: frozenset[ir.Buffer] = frozenset()) -> ir.Body:
@@ -52,6 +53,14 @@ def only_store(body: ir.Body) -> ir.Store | None:
 
 def _simplify_operands(stmt: ir.Stmt, facts: Facts) -> ir.Stmt:
     return ir.map_operands(stmt, lambda expr: expr if isinstance(expr, ir.Var) else facts.simplify(expr))
+
+
+def without_names(loop: ir.Parallel) -> ir.Body:
+    """Return the loop's body with the values that it names first, such as tests and floats, put in their places."""
+    body = inline_lets(loop.body, frozenset(ir.roots_read(loop)))
+    while len(body) > 1 and isinstance(named := body[0], ir.Let) and named.value.size <= _LARGEST_NAMED:
+        body = ir.substitute(body[1:], {named.var: named.value})
+    return body
 
 
 def simplify_body(body: ir.Body, facts: Facts) -> ir.Body:

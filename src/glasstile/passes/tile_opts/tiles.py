@@ -33,7 +33,8 @@ def copy_loop(copy: ir.Copy) -> ir.Parallel:
     """Return a copy as a parallel loop."""
 
     def element(at: tuple[ir.Var, ...]) -> ir.Stmt:
-        value = ir.cast(ir.Load(copy.src.buffer, copy.src.at(at)), copy.dst.buffer.dtype)
+        indices = copy.window.source(copy.src.at(at)) if copy.window else copy.src.at(at)
+        value = ir.cast(ir.Load(copy.src.buffer, indices), copy.dst.buffer.dtype)
         if copy.adds:
             return ir.Atomic("add", copy.dst.buffer, copy.dst.at(at), value, loc=copy.loc)
         return ir.Store(copy.dst.buffer, copy.dst.at(at), value, loc=copy.loc)

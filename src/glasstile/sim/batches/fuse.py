@@ -175,7 +175,9 @@ class _Fuser:
             case ir.Parallel(variables, extents, body):
                 _require(self._is_same_for_blocks(*extents) and all(map(self._is_same_for_threads, ir.walk(body))))
                 yield self._loop(dict(zip(variables, extents)), body, active)
-            case ir.Copy(src, dst, ir.Engine.THREADS, adds=False) if src.buffer.root is not dst.buffer.root:
+            case ir.Copy(src, dst, ir.Engine.THREADS, adds=False, window=None) if (
+                src.buffer.root is not dst.buffer.root
+            ):
                 yield self._by_element(dst, src, active)
             case ir.Fill(dst, value) if not value.buffers:
                 yield self._by_element(dst, value, active)

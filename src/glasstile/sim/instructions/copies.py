@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.regions import Box, Geometry
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
+from glasstile.sim.instructions.pixels import read_pixels
 from glasstile.sim.state import threadsets
 from glasstile.sim.state.arrays import either
 from glasstile.sim.state.clocks import Kind
@@ -200,7 +201,9 @@ def _mapped_place(strand: Strand, number: int, tensor_map: ir.TensorMap) -> Boun
     return launch.tensor_map_places[number]
 
 
-def _boxes(strand: Strand, number: int, coordinates: list[int], shared: BoundBuffer, address: int) -> tuple[Box, _Tile]:
+def _sides(
+    strand: Strand, number: int, coordinates: list[int], shared: BoundBuffer, address: int
+) -> tuple[BoundBuffer, _Tile]:
     tensor_map = strand.block.info.kernel.tensor_maps[number]
     place, tile = _mapped_place(strand, number, tensor_map), _tile(tensor_map, address)
     if address % copies.TMA_ALIGNMENT_BYTES or coordinates[0] * place.buffer.dtype.bytes % _TMA_UNIT_BYTES:
@@ -210,6 +213,28 @@ def _boxes(strand: Strand, number: int, coordinates: list[int], shared: BoundBuf
             fix=f"align it to {copies.TMA_ALIGNMENT_BYTES} bytes in shared memory, and to 16 in the tensor",
         )
     require_within(strand, shared, tile.footprint, "a TMA box")
+    return place, tile
+
+
+def _patches(
+    strand: Strand, number: int, image: BoundBuffer, operands: list[int], agent: Agent
+) -> tuple[Array, Array | None]:
+    """Return what a load in the im2col mode reads, and its taint. It must start within the box of its map."""
+    tensor_map, extents = strand.block.info.kernel.tensor_maps[number], image.buffer.dims[-2::-1]
+    box, (channels, count, *_) = tensor_map.pixels, tensor_map.box
+    assert box is not None
+    offsets, (first_channel, *start) = operands[: len(box.lower)], operands[len(box.lower) :]
+    if not all(lower <= at < extent + upper for lower, at, extent, upper in zip(box.lower, start, extents, box.upper)):
+        message = f"an im2col load starts at {start[::-1]}, outside the box of its tensor map"
+        raise strand.fault("out_of_bounds", message, fix="start at a position that the window takes")
+    pixels = copies.im2col_pixels(box, extents, start, offsets, count)
+    values, taint = read_pixels(strand, image, pixels, first_channel, channels, agent)
+    return values.ravel(), None if taint is None else taint.ravel()
+
+
+def _boxes(strand: Strand, number: int, coordinates: list[int], shared: BoundBuffer, address: int) -> tuple[Box, _Tile]:
+    tensor_map = strand.block.info.kernel.tensor_maps[number]
+    place, tile = _sides(strand, number, coordinates, shared, address)
     box = Box(strand, place, Geometry(place, coordinates[::-1], tensor_map.box[::-1]), (math.prod(tensor_map.box),))
     box.check_bounds()
     return box, tile
@@ -255,6 +280,7 @@ def _tma_load(builder: Builder, stmt: ir.Call) -> None:
     paired = stmt.instruction.paired
     multicast, root = stmt.instruction.multicast, builder.info.shared_root(stmt.inputs[0])
     operands = [builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs]
+    offsets = stmt.instruction.offsets
     operands[2] = barrier_address(builder, stmt.inputs[2])
     ranks, proxy = (
         [rank for rank in range(multicast.bit_length()) if multicast >> rank & 1],
@@ -278,13 +304,18 @@ def _tma_load(builder: Builder, stmt: ir.Call) -> None:
         block = strand.block
         block.clocks.announce(strand.bits)
         for bits, (address, number, at, *coordinates) in each_thread(strand, [each(strand) for each in operands]):
-            box, tile = _boxes(strand, number, coordinates, block.shared_place(root), address)
+            if offsets:
+                image, tile = _sides(strand, number, coordinates[offsets:], block.shared_place(root), address)
+                read: Any = partial(_patches, strand, number, image, coordinates)
+            else:
+                box, tile = _boxes(strand, number, coordinates, block.shared_place(root), address)
+                read = box.read
             targets = [block.cluster.peer(strand, rank) for rank in ranks] or [block]
             barriers = [
                 Mbarriers.of(each).at(strand, at, bits) for each in (block.cluster.blocks[:1] if paired else targets)
             ]
             agents = [Agent(barrier.channel, bits, engine=reports.TMA_LOAD, proxy=proxy) for barrier in barriers]
-            values, taint = box.read(agents[targets.index(block) if block in targets else 0])
+            values, taint = read(agents[targets.index(block) if block in targets else 0])
             for target, barrier, agent in zip(targets, barriers, agents):
                 deliver(strand, target.shared_place(root), agent, tile, values, taint)
                 barrier.land(strand, values.nbytes)

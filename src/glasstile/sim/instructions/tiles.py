@@ -16,11 +16,13 @@ from glasstile.sim.checks import reports
 from glasstile.sim.engine import watch
 from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import Builder, Label, compiles
+from glasstile.sim.engine.expressions import USED_AS_ADDRESS
 from glasstile.sim.engine.regions import box, uniform
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.instructions.block_scales import unpacked
 from glasstile.sim.instructions.copies import Copies
 from glasstile.sim.instructions.mbarriers import Mbarriers, barrier_address
+from glasstile.sim.instructions.pixels import read_pixels
 from glasstile.sim.state.arrays import either
 from glasstile.sim.state.clocks import Kind
 from glasstile.sim.state.events import Agent
@@ -86,11 +88,28 @@ def _copy_agents(builder: Builder, stmt: ir.Copy) -> Callable[[Strand], tuple[Ag
     return agents
 
 
+def _patches(builder: Builder, region: ir.Region, window: ir.Window) -> Callable[[Strand, Agent], tuple[Array, Any]]:
+    """Compile the read of a box of an image's patches."""
+    operands, (rows, channels) = [builder.clean(each, USED_AS_ADDRESS) for each in region.origin], region.shape
+
+    def read(strand: Strand, agent: Agent) -> tuple[Array, Any]:
+        pixel, *rest = uniform(strand, operands)
+        *pixels, channel = window.source((pixel + np.arange(rows), *rest))
+        return read_pixels(strand, strand.block.place(region.buffer), np.stack(pixels, 1), channel, channels, agent)
+
+    return read
+
+
 @compiles(ir.Copy)
 def _copy(builder: Builder, stmt: ir.Copy) -> None:
     if ir.Scope.LOCAL in (stmt.src.buffer.scope, stmt.dst.buffer.scope):
         return _in_each_thread(builder, stmt.dst, lambda at: ir.Load(stmt.src.buffer, stmt.src.at(at)))
-    source, target, agents = box(builder, stmt.src), box(builder, stmt.dst), _copy_agents(builder, stmt)
+    source, target, agents = (
+        box(builder, stmt.src, checked=not stmt.window),
+        box(builder, stmt.dst),
+        _copy_agents(builder, stmt),
+    )
+    patches = stmt.window and _patches(builder, stmt.src, stmt.window)
     barrier = None if stmt.barrier is None else builder.value(stmt.barrier)
     dtype, in_place = stmt.dst.buffer.dtype, stmt.src.buffer.root is stmt.dst.buffer.root
     in_place &= all(isinstance(extent, int) for extent in stmt.src.shape)  # others go element by element
@@ -99,7 +118,8 @@ def _copy(builder: Builder, stmt: ir.Copy) -> None:
     def copy(strand: Strand) -> None:
         block, src, dst = strand.block, source(strand), target(strand)
         reader, writer = agents(strand)
-        values, taint = unpacked(*src.read(reader)) if stmt.unpacks else src.read(reader)
+        read = patches(strand, reader) if patches else src.read(reader)
+        values, taint = unpacked(*read) if stmt.unpacks else read
         if in_place:  # it reads everything before it writes
             block.clocks.meet(strand.group)
         converted = scalar.cast(values, dtype)

@@ -227,7 +227,9 @@ def note_sharing(access: Access, values: Values, weight: Array) -> None:
             (start, is_guess), (end, _) = values(index), values(extent)
             place = place * 1_000_003 + start
             inside = inside * (
-                1 if is_guess else np.clip(np.minimum(start + side, end) - np.maximum(start, 0), 0, side) / side
+                1
+                if is_guess or tensor_map.pixels
+                else np.clip(np.minimum(start + side, end) - np.maximum(start, 0), 0, side) / side
             )
         access.l2_bytes = access.width_bytes * float(np.average(np.broadcast_to(inside, weight.shape), weights=active))
     place = np.broadcast_to(place, np.broadcast_shapes(np.shape(place), weight.shape))

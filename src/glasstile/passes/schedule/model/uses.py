@@ -8,7 +8,7 @@ from glasstile import ir
 from glasstile.analysis.dependence import box_of, covers, touches
 from glasstile.analysis.uniformity import is_static
 from glasstile.arith import Facts
-from glasstile.passes.normalize.simplify import inline_lets
+from glasstile.passes.normalize.simplify import without_names
 from glasstile.passes.schedule.model.rings import fill_tile
 from glasstile.passes.tile_opts.tiles import copy_loop
 
@@ -27,7 +27,7 @@ def as_gather(stmt: ir.Stmt) -> ir.Parallel | None:
         return None
     if any(root.scope is not ir.Scope.SHARED for root in ir.roots_written(loop)):
         return None
-    body = inline_lets(loop.body, frozenset(ir.roots_read(loop)))
+    body = without_names(loop)
     if len(body) != 1 or not isinstance(store := body[0], ir.Store) or store.buffer.root in ir.roots_read(loop):
         return None
     from_global = any(buffer.scope is ir.Scope.GLOBAL for buffer in store.value.buffers)
