@@ -10,6 +10,7 @@ from glasstile.passes.block_scales import order_scales, prepare_block_scales
 from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
+from glasstile.passes.gemm.halves import halve_products
 from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.gemm.one_warpgroup import gather_warpgroup_steps
 from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
@@ -68,7 +69,6 @@ from glasstile.passes.tile_opts.factoring import fold_factors
 from glasstile.passes.tile_opts.fold_clear import fold_clear
 from glasstile.passes.tile_opts.long_rows import stream_fragments
 from glasstile.passes.tile_opts.packed import keep_tiles_packed
-from glasstile.passes.tile_opts.product_halves import halve_products
 from glasstile.passes.tile_opts.reductions import expand_reductions
 from glasstile.passes.tile_opts.scans import expand_scans
 from glasstile.passes.tile_opts.selection import expand_selections
