@@ -165,11 +165,11 @@ def _check_tensor(region: ir.Region, is_store: bool, facts: Facts) -> None:
 
 
 def _pixel_box(window: ir.Window, image: ir.Buffer) -> ir.PixelBox:
-    sizes = image.shape[1:-1]
-    if not all(isinstance(each, int) for each in sizes):
+    sizes = [each for each in image.shape[1:-1] if isinstance(each, int)]
+    if len(sizes) < len(window.outputs):
         raise _Unfit(f"the height or the width of `{image.name}` is dynamic")
     axes = zip(window.lower, window.outputs, window.strides, sizes)
-    upper = [lower + (outputs - 1) * stride - (int(size) - 1) for lower, outputs, stride, size in axes]
+    upper = [lower + (outputs - 1) * stride - (size - 1) for lower, outputs, stride, size in axes]
     return ir.PixelBox(window.lower[::-1], tuple(upper[::-1]), window.strides[::-1])
 
 
@@ -296,7 +296,7 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1, w
     shape = (tile.shape[0] // CLUSTER, *tile.shape[1:]) if multicast else tile.shape
     try:
         swizzled, box, dimensions = _swizzle(tile), _box(tile, shape), _dimensions(region, facts, bool(copy.window))
-        pixels = copy.window and _pixel_box(copy.window, region.buffer)
+        pixels = _pixel_box(copy.window, region.buffer) if copy.window else None
     except _Unfit as unfit:
         raise CompileError("unsupported", f"TMA cannot do this copy: {unfit}", copy.loc, fix="use `T.copy`") from None
     swizzle_bytes = swizzled.width_bytes if swizzled and swizzled.width_bytes > CHUNK_BYTES else 0
