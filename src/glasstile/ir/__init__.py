@@ -135,8 +135,8 @@ from glasstile.ir.tile import (
     TileOp,
     WaitGemm,
     WarpPolicy,
-    is_scaled,
     Window,
+    is_scaled,
 )
 from glasstile.ir.verify import InvalidIR, verify
 from glasstile.ir.visit import (
