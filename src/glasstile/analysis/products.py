@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from glasstile import ir
 from glasstile.analysis.dependence import is_pinned, touches, writes
+from glasstile.isa.nvidia import tcgen05
 
 MOST_COMMITS = 8  # of `tcgen05` products in flight, each on an mbarrier of its own
-COMMITS_BYTES = 8 * MOST_COMMITS + 8  # of shared memory, for those and for the address of tensor memory
+MOST_PAIRED_LEAD = 24  # the products by which the first block of a pair may be ahead of the second
+
+
+def commit_barriers(paired: bool) -> int:
+    """Return the length of the ring of mbarriers on which `tcgen05` products complete."""
+    return MOST_COMMITS + MOST_PAIRED_LEAD * paired
+
+
+def commits_bytes(paired: bool = False) -> int:
+    """Return the shared memory for that ring, for one on which a pair meets, and for the address of tensor memory."""
+    return ir.UINT64.bytes * (commit_barriers(paired) + MOST_COMMITS * paired + 1)
 
 
 def is_async_mma(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
@@ -21,11 +33,39 @@ def is_in_tensor_memory(stmt: ir.Stmt) -> TypeGuard[ir.Gemm]:
     return isinstance(stmt, ir.Gemm) and stmt.plan is not None and stmt.plan.kind == "tcgen05"
 
 
-def commits_offset_bytes(offsets: Mapping[ir.Buffer, int]) -> int:
-    """Return the first place for `COMMITS_BYTES` that none of the shared roots at these offsets ever uses."""
+def operand_roots(kernel: ir.Kernel) -> set[ir.Buffer]:
+    """Return the buffers that its products multiply."""
+    return {each.buffer.root for s in ir.walk(kernel.body) if isinstance(s, ir.Gemm) for each in (s.a, s.b)}
+
+
+def columns_for(tiling: Any, row_words: int) -> int:
+    """Return the columns of tensor memory for a fragment of which each unit holds rows of that many words."""
+    return tcgen05.aligned_columns(tiling.grid[0] * tiling.grid[1] * tiling.repeats[0] * row_words)
+
+
+def operand_words(gemm: ir.Gemm) -> int:
+    """Return the words in a row of A."""
+    return gemm.mnk[2] * gemm.a.buffer.dtype.bytes // ir.UINT32.bytes
+
+
+def blocks_by_tensor_memory(kernel: ir.Kernel) -> int:
+    """Return how many of its blocks one multiprocessor's tensor memory holds. Any more would wait for theirs."""
+    columns: dict[object, int] = {}
+    for stmt in ir.walk(kernel.body):
+        if ir.is_call(stmt, tcgen05.Allocate):
+            columns[stmt] = ir.as_int(stmt.inputs[1]) or tcgen05.COLUMNS
+        elif is_in_tensor_memory(stmt):
+            columns[stmt.c.buffer] = columns_for(stmt.plan.tiling, stmt.plan.tiling.share[1])
+            if stmt.a.buffer.scope is ir.Scope.FRAGMENT:
+                columns[stmt.a.buffer] = columns_for(stmt.plan.tiling, operand_words(stmt))
+    return max(tcgen05.COLUMNS // tcgen05.allocated_columns(sum(columns.values())), 1) if columns else sys.maxsize
+
+
+def commits_offset_bytes(offsets: Mapping[ir.Buffer, int], paired: bool) -> int:
+    """Return the first place for `commits_bytes` that none of the shared roots at these offsets ever uses."""
     free = 0
     for root, offset in sorted(offsets.items(), key=lambda each: each[1]):
-        if free + COMMITS_BYTES <= offset:
+        if free + commits_bytes(paired) <= offset:
             break
         free = max(free, ir.ceildiv(offset + root.size_bytes, ir.UINT64.bytes) * ir.UINT64.bytes)
     return free

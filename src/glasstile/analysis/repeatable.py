@@ -7,11 +7,14 @@ from glasstile.analysis.dependence import leaves_loop, storage, writes
 
 
 class Repeatable:
-    """The values that any thread can compute for itself: from indices and from tensors that the kernel only reads."""
+    """The values that any thread can compute for itself: from indices and from tensors that the kernel only reads.
 
-    def __init__(self, kernel: ir.Kernel) -> None:
+    With a block index as `apart`, they are those that neighbours along that axis have in common too.
+    """
+
+    def __init__(self, kernel: ir.Kernel, *apart: ir.Var) -> None:
         # `vars` and `storage` hold what is not repeatable.
-        self.vars: set[ir.Var] = {ir.THREAD}
+        self.vars: set[ir.Var] = {ir.THREAD, *apart}
         self.storage = {each for each in writes(*kernel.body) if each.scope is not ir.Scope.LOCAL}
         known = -1
         while known != len(self.vars) + len(self.storage):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
-from glasstile.analysis.products import COMMITS_BYTES
+from glasstile.analysis.products import blocks_by_tensor_memory, commits_bytes
 from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
 from glasstile.isa.chips import WARPGROUP, Chip
 
@@ -67,9 +67,9 @@ def _gathering_budget(kernel: ir.Kernel, blocks: int, chip: Chip, spare: int) ->
 
 
 def _useful_blocks(kernel: ir.Kernel, chip: Chip) -> int:
-    """As many as the grid has for a multiprocessor, or as still hide latency."""
-    total = ir.as_int(block_count(kernel))
-    return _MOST_BLOCKS if total is None else min(max(ir.ceildiv(total, chip.sm_count), 1), _MOST_BLOCKS)
+    """As many as the grid has for a multiprocessor, as its tensor memory holds, or as still hide latency."""
+    total, most = ir.as_int(block_count(kernel)), min(_MOST_BLOCKS, blocks_by_tensor_memory(kernel))
+    return most if total is None else min(max(ir.ceildiv(total, chip.sm_count), 1), most)
 
 
 def resident_blocks(kernel: ir.Kernel, shared_bytes: int, chip: Chip, extra_registers: int = 0) -> int:
@@ -148,5 +148,5 @@ def free_shared_bytes(kernel: ir.Kernel, chip: Chip, during: ir.Stmt | None = No
         live = set(ir.buffers_in(kernel.body[: position + 1])).intersection(ir.buffers_in(kernel.body[position:]))
     stages, roots = stages_asked(kernel), (each for each in live if each.scope is ir.Scope.SHARED and each.base is None)
     commits = chip.has("tcgen05") and any(isinstance(each, ir.Gemm) for each in ir.walk(kernel.body))
-    taken_bytes = sum(each.size_bytes * stages.get(each, 1) for each in roots) + COMMITS_BYTES * commits
+    taken_bytes = sum(each.size_bytes * stages.get(each, 1) for each in roots) + commits_bytes() * commits
     return chip.shared_limit_bytes(kernel.min_blocks) - taken_bytes

@@ -29,6 +29,7 @@ class Options:
     tma_im2col: bool = False  # TMA gathers the patches of a convolution
     wgmma: bool = True
     tcgen05: bool = True
+    pair_blocks: bool = True  # two neighbouring blocks share their tcgen05 products, and each loads half of B
     swap_operands: bool = True  # a product of few rows, or with B in registers, is transposed to suit wgmma
     whole_scores: bool = True  # one warpgroup computes scores that are too narrow to divide
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead

@@ -27,7 +27,7 @@ def alloc_tmem(shape: Any, dtype: Any) -> Handle:
 
 def deallocate_tmem(tmem: Any) -> None:
     """Nothing: a block's tensor memory is one allocation, which is freed at its end."""
-    if not isinstance(tmem, Handle) or not tmem.buffer.tensor_memory:
+    if not isinstance(tmem, Handle) or not tmem.buffer.root.tensor_memory:
         raise error("type", f"expected a buffer from `T.alloc_tmem`, not `{tmem!r}`")
 
 
@@ -49,10 +49,10 @@ def tcgen05_gemm(
     With `use_2cta`, one block of a cluster of two starts it for both. A result in a fragment is waited for at once.
     """
     product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar, bool(use_2cta))
-    if mbar is not None and not product.c.buffer.tensor_memory:
+    if mbar is not None and not product.c.buffer.root.tensor_memory:
         fix = "use `T.alloc_tmem`, or leave `mbar` out"
         raise error("type", f"a product arrives on `mbar` only if `{product.c.buffer.name}` is in tensor memory", fix)
-    emit(replace(product, wait=not product.c.buffer.tensor_memory))
+    emit(replace(product, wait=not product.c.buffer.root.tensor_memory))
 
 
 def tcgen05_mma_arrive(mbar: Any, arrive_2cta: bool = False) -> None:

@@ -89,11 +89,11 @@ def product_of(
 ) -> ir.Gemm:
     """Return the product, with its wait. `mbar` and `paired` are for a result in tensor memory."""
     a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
-    if paired and not c.buffer.tensor_memory:
+    if paired and not c.buffer.root.tensor_memory:
         raise error(
             "type", f"the result `{c.buffer.name}` of two blocks must be in tensor memory", "use `T.alloc_tmem`"
         )
-    if not c.buffer.tensor_memory and c.buffer.scope is not ir.Scope.FRAGMENT:
+    if not c.buffer.root.tensor_memory and c.buffer.scope is not ir.Scope.FRAGMENT:
         raise error("type", f"the result `{c.buffer.name}` must be a fragment", "use `T.alloc_fragment`")
     if c.buffer.root in (a.buffer.root, b.buffer.root):
         raise error("race", f"`{c.buffer.name}` is both an operand and the result", "copy it to another fragment")
@@ -108,11 +108,11 @@ def product_of(
         raise error("value", f"`policy` is a member of `T.GemmWarpPolicy`, not {policy!r}")
     split, clear = ir.WarpPolicy(GemmWarpPolicy(policy).name), settled("clear", to_condition(clear_accum))
     operands = a, b, c, bool(transpose_A), bool(transpose_B), split, clear
-    if not c.buffer.tensor_memory:
+    if not c.buffer.root.tensor_memory:
         return ir.Gemm(*operands)
     if ir.Scope.FRAGMENT in (a.buffer.scope, b.buffer.scope):
         raise error("type", "this product reads no fragment", "copy A to a `T.alloc_tmem`, or B to a `T.alloc_shared`")
-    if b.buffer.tensor_memory or (a.buffer.tensor_memory and transpose_A):
+    if b.buffer.root.tensor_memory or (a.buffer.root.tensor_memory and transpose_A):
         raise error("type", "only A can be in tensor memory, and it cannot be transposed there")
     return ir.TensorMemoryGemm(*operands, barrier=None if mbar is None else to_barrier(mbar), paired=paired)
 
@@ -134,7 +134,7 @@ def _product(wait: bool) -> Callable[..., None]:
         """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds. `mbar` is for tensor memory only."""
         wg_wait = wg_wait if isinstance(wg_wait, int) else 0  # TileLang has `annotations` in this place
         product = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar)
-        if product.c.buffer.tensor_memory and (wg_wait or not wait):
+        if product.c.buffer.root.tensor_memory and (wg_wait or not wait):
             raise error("type", "`T.wait_wgmma` waits for no result in tensor memory", "use `T.tcgen05_gemm`")
         emit(replace(product, wait=wait and wg_wait == 0))
         if wait and wg_wait > 0:

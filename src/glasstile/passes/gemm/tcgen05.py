@@ -2,6 +2,10 @@
 
 The threads meet at a barrier before each product, which the first of them then issues and commits. Commits arrive on a
 ring of mbarriers in turn, so "wait until one product is in flight" is a wait on the last but one of those.
+
+In a pair of blocks the first issues each product for both, and its commit arrives in both. So the first alone waits for
+the operands, whose loads all complete on its barriers. The second must only tell it when its threads have used tensor
+memory since the last product.
 """
 
 from __future__ import annotations
@@ -14,21 +18,30 @@ from typing import NamedTuple
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.groups import Group, Place, rewrite_kernel
-from glasstile.analysis.products import MOST_COMMITS, commits_offset_bytes, is_in_tensor_memory
+from glasstile.analysis.products import (
+    MOST_COMMITS,
+    columns_for,
+    commit_barriers,
+    commits_offset_bytes,
+    is_in_tensor_memory,
+    operand_roots,
+    operand_words,
+)
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, Location
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia import tcgen05
-from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierWait
+from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierArrive, MbarrierArriveRemote, MbarrierWait
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.registers import Held, loop, words_of
 from glasstile.passes.gemm.scales import chunk_copies, scale_columns, scaled_call
-from glasstile.passes.gemm.tcgen05_choice import columns_for, operand_words
 from glasstile.passes.gemm.tcgen05_residency import Residency
 from glasstile.passes.gemm.warpgroup import descriptor
+from glasstile.passes.normalize.target import split_promises
 
 _MOST_MOVED_REGISTERS = 64  # by one instruction
+_IS_FIRST = ir.eq(ir.BLOCK[0] % tcgen05.PAIR, 0)  # of its pair
 
 
 class _Home(NamedTuple):
@@ -154,6 +167,32 @@ class Allocation:
         return *self._barrier(ids, group, "tensor memory is freed"), self._by_first_warp(*free)
 
 
+class _Ring:
+    """Mbarriers that are used in turn. Each thread counts the uses, modulo two turns of the ring."""
+
+    def __init__(self, name: str, length: int, arrivals: int, offset_bytes: int, loc: Location) -> None:
+        barriers = ir.Buffer(name, ir.UINT64, (length,), ir.Scope.SHARED, loc=loc)
+        self.barriers = replace(barriers, arrivals=(arrivals,) * length, offset_bytes=offset_bytes)
+        self.length, self.end_bytes = length, offset_bytes + barriers.size_bytes
+        self.uses = ir.Buffer(f"{name}_uses", ir.INT32, (), ir.Scope.LOCAL, loc=loc)
+
+    @property
+    def next(self) -> ir.Address:
+        return ir.Address(self.barriers, (ir.Load(self.uses) & self.length - 1,))
+
+    def advance(self, loc: Location) -> ir.Stmt:
+        return ir.Store(self.uses, (), ir.Load(self.uses) + 1 & 2 * self.length - 1, loc=loc)
+
+    def wait(self, age: int, loc: Location) -> ir.Stmt:
+        """Wait for the use that lies `age` before the latest one.
+
+        If there have not been that many, the wait is for parity 1 of a new barrier, and returns at once.
+        """
+        number = ir.Load(self.uses) + (2 * self.length - 1 - age)
+        barrier, parity = ir.Address(self.barriers, (number & self.length - 1,)), number >> self.length.bit_length() - 1
+        return ir.Call(MbarrierWait(), (barrier, parity & 1), loc=loc)
+
+
 class _Emitter:
     def __init__(self, kernel: ir.Kernel, registers: Held, chip: Chip) -> None:
         products = [each for each in ir.walk(kernel.body) if is_in_tensor_memory(each)]
@@ -163,16 +202,21 @@ class _Emitter:
         placed = {
             each: each.offset_bytes for each in kernel.buffers if each.base is None and each.offset_bytes is not None
         }
-        offset = commits_offset_bytes(placed)
-        done = ir.Buffer("products_done", ir.UINT64, (MOST_COMMITS,), ir.Scope.SHARED, loc=loc)
-        self.done = replace(done, arrivals=(1,) * MOST_COMMITS, offset_bytes=offset)
-        self.allocation = Allocation(columns, False, loc, offset + done.size_bytes)
+        self.paired = kernel.paired
+        self.done = _Ring(
+            "products_done", commit_barriers(self.paired), 1, commits_offset_bytes(placed, self.paired), loc
+        )
+        self.ready = _Ring("pair_ready", MOST_COMMITS, tcgen05.PAIR, self.done.end_bytes, loc)
+        self.has_moved = ir.Buffer("has_moved", ir.INT32, (), ir.Scope.LOCAL, loc=loc)  # since the pair last met
+        self.allocation = Allocation(columns, self.paired, loc, (self.ready if self.paired else self.done).end_bytes)
         self.base = self.allocation.base
-        self.commits = ir.Buffer("commits", ir.INT32, (), ir.Scope.LOCAL, loc=loc)  # modulo two turns of the ring
 
-    def around(self, body: ir.Body) -> ir.Body:
-        start, finish = self.allocation.start(self.ids, self.group), self.allocation.finish(self.ids, self.group)
-        return ir.Store(self.commits, (), ir.ZERO, loc=self.commits.loc), *start, *body, *finish
+    def counted(self, body: ir.Body) -> ir.Body:
+        counts = self.done.uses, *(self.ready.uses, self.has_moved) * self.paired
+        return *(ir.Store(each, (), ir.ZERO, loc=each.loc) for each in counts), *body
+
+    def allocated(self, body: ir.Body) -> ir.Body:
+        return *self.allocation.start(self.ids, self.group), *body, *self.allocation.finish(self.ids, self.group)
 
     def _moved(self, kind: type[tcgen05.Move], fragments: list[ir.Buffer], loc: Location) -> ir.Body:
         calls = []
@@ -180,7 +224,8 @@ class _Emitter:
             home, atom = self.homes[fragment], self.homes[fragment].tiling.atom
             corners = [self.base + home.column(ir.THREAD // atom.threads, row) for row in range(home.tiling.repeats[0])]
             calls += moves(kind, self.registers[fragment], home.words, corners, atom.mnk[0], atom.threads // WARPGROUP)
-        return fenced(calls, loc)
+        noted = (ir.Store(self.has_moved, (), ir.ONE, loc=loc),) if calls and self.paired else ()
+        return *fenced(calls, loc), *noted
 
     def load(self, fragments: list[ir.Buffer], loc: Location) -> ir.Body:
         return self._moved(tcgen05.Load, fragments, loc)
@@ -192,9 +237,9 @@ class _Emitter:
         tiling: Tiling = gemm.plan.tiling
         (m, n, k), (down, across), (a, b), loc = tiling.atom.mnk, tiling.grid, Operand.both(gemm), gemm.loc
         steps, sums, held = gemm.mnk[2] // k, self.homes[gemm.c.buffer], self.homes.get(a.buffer)
-        instruction = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None)
-        shape = ir.Const(tcgen05.Product(m, n, a.dtype, b.dtype, not a.k_major, not b.k_major).bits, ir.UINT32)
-        widths = scale_columns(gemm)
+        instruction = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None, gemm.paired)
+        product = tcgen05.Product(m * gemm.blocks, n, a.dtype, b.dtype, not a.k_major, not b.k_major)
+        shape, widths = ir.Const(product.bits, ir.UINT32), scale_columns(gemm)
         scales = [self.base + sum(widths[:at]) for at in range(len(widths))]
         parts = zip(gemm.operand_scales, scales, widths)
         copies = (chunk_copies(each.words, column, width, gemm.paired) for each, column, width in parts)
@@ -219,30 +264,47 @@ class _Emitter:
                         calls.append(scaled_call(call, gemm, n, ((row * down + unit % down) * m, first), step, scales))
             return tuple(calls)
 
-        count = ir.Load(self.commits)
-        issued = (
+        issued: ir.Body = (
             ir.Call(tcgen05.FenceAfterSync()),
             *itertools.chain(*copies),
             *loop("k", steps, products, ir.LoopKind.UNROLLED),
-            ir.Call(tcgen05.Commit(), (ir.Address(self.done, (count & MOST_COMMITS - 1,)),)),
+            ir.Call(tcgen05.Commit(self.paired, self.paired), (self.done.next,)),
         )
+        if self.paired:
+            issued = self._meeting(loc), ir.If(_IS_FIRST, issued)
         return (
             *self.ids.barrier(self.group, "one thread issues the product for all", loc, loc),
             ir.If(ir.eq(ir.THREAD, 0), ir.rewrite(issued, lambda stmt: replace(stmt, loc=loc)), loc=loc),
-            ir.Store(self.commits, (), count + 1 & 2 * MOST_COMMITS - 1, loc=loc),
+            self.done.advance(loc),
         )
+
+    def _meeting(self, loc: Location) -> ir.Stmt:
+        """Let the first block of a pair wait until the threads of both have done with tensor memory."""
+        arrive = ir.Call(MbarrierArriveRemote(), (self.ready.next, ir.ZERO))
+        meet = arrive, self.ready.advance(loc), ir.If(_IS_FIRST, (self.ready.wait(0, loc),))
+        return ir.If(ir.ne(ir.Load(self.has_moved), 0), (*meet, ir.Store(self.has_moved, (), ir.ZERO)))
 
     def retire(self, age: int, loc: Location) -> ir.Body:
-        """Wait for the commit that lies `age` before the latest one.
+        return (self.done.wait(age, loc),)
 
-        If there have not been that many, the wait is for parity 1 of a new barrier, and returns at once.
-        """
-        number = ir.Load(self.commits) + (2 * MOST_COMMITS - 1 - age)
-        barrier, parity = (
-            ir.Address(self.done, (number & MOST_COMMITS - 1,)),
-            number >> MOST_COMMITS.bit_length() - 1 & 1,
-        )
-        return (ir.Call(MbarrierWait(), (barrier, parity), loc=loc),)
+
+def _with_paired_loads(kernel: ir.Kernel) -> ir.Kernel:
+    """Let the operands of both blocks complete on the first block's barriers, on which only that block waits."""
+    operands = operand_roots(kernel)
+    loads = {s: s.barrier for s in ir.walk(kernel.body) if isinstance(s, ir.Copy) and s.dst.buffer.root in operands}
+    barriers = {each.buffer for each in loads.values() if each is not None}
+
+    def rule(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Copy) and stmt in loads:
+            return replace(stmt, paired=True)
+        if not ir.is_call(stmt, MbarrierArrive, MbarrierWait) or barriers.isdisjoint(stmt.inputs[0].buffers):
+            return stmt
+        if isinstance(stmt.instruction, MbarrierWait):
+            return ir.If(_IS_FIRST, (stmt,), loc=stmt.loc)
+        return replace(stmt, instruction=MbarrierArriveRemote(), inputs=(*stmt.inputs, ir.ZERO))
+
+    for_both = {each: replace(each, arrivals=(tcgen05.PAIR,) * each.dims[0]) for each in barriers}
+    return replace(kernel, body=ir.replace_buffers(ir.rewrite(kernel.body, rule), for_both))
 
 
 def _has_product(stmt: ir.Stmt) -> bool:
@@ -253,11 +315,13 @@ def with_tensor_memory(kernel: ir.Kernel, registers: Held, chip: Chip) -> ir.Ker
     """Replace the `tcgen05` products and their waits by each thread's code. `registers` has the fragments' slots."""
     if not any(map(_has_product, kernel.body)):
         return kernel
+    kernel = _with_paired_loads(kernel) if kernel.paired else kernel
     emitter = _Emitter(kernel, registers, chip)
     residency = Residency(emitter.homes, emitter)
 
     def lowered(body: ir.Body, place: Place) -> ir.Body:
-        return emitter.around(residency.body(body, residency.start, frozenset(), place)[0])
+        body = emitter.counted(residency.body(body, residency.start, frozenset(), place)[0])
+        return body if kernel.paired else emitter.allocated(body)
 
     def in_consumers(stmt: ir.Stmt, place: Place) -> ir.Stmt:
         is_theirs = isinstance(stmt, ir.Role) and _has_product(stmt)
@@ -265,4 +329,6 @@ def with_tensor_memory(kernel: ir.Kernel, registers: Held, chip: Chip) -> ir.Ker
 
     if kernel.threads == emitter.group.count:
         return replace(kernel, body=lowered(kernel.body, Place.of(kernel)))
-    return rewrite_kernel(kernel, in_consumers)  # there is a producer warp
+    kernel = rewrite_kernel(kernel, in_consumers)  # there is a producer warp
+    promises, roles = split_promises(kernel.body)
+    return replace(kernel, body=(*promises, *emitter.allocated(roles))) if kernel.paired else kernel

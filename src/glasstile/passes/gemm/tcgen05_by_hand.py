@@ -94,6 +94,13 @@ def _tiles(kernel: ir.Kernel, buffers: list[ir.Buffer]) -> dict[ir.Buffer, _Tile
         )
         error.labels = [f"`{each.buffer.name}`: {each.columns} columns" for each in tiles.values()]
         raise error
+    for view in (each for each in kernel.buffers if each.base in tiles):
+        tile = tiles[view] = _Tile(view, sums.get(view, view.dtype), tiles[view.root].first)
+        rows = {(each.dims[-2:-1], each.dims[-1] * each.dtype.bytes) for each in (view, view.root)}
+        is_as_declared = all(each.dtype.bytes == each.buffer.dtype.bytes for each in (tile, tiles[view.root]))
+        if len(rows) > 1 or view.strides is not None or view.dtype.bits > 32 or not is_as_declared:
+            fix = "keep the number of rows and the bytes of each, and declare sums with 32 bits"
+            raise _refusal(f"tensor memory cannot be seen as `{view.name}`", view.loc, view.root.loc, fix=fix)
     return tiles
 
 
@@ -111,10 +118,8 @@ def _width(gemm: ir.TensorMemoryGemm) -> int:
     if gemm.paired and (m < tcgen05.LANES or n > tcgen05.MOST_N):
         message = f"each block of a pair has 128 or 256 rows of up to {tcgen05.MOST_N} sums, and this is {m} x {n}"
         raise _refusal(message, gemm.loc, fix="change the tiles, or leave `use_2cta` out")
-    step, depth = (
-        tcgen05.n_step(_rows(gemm), shaping_dtype(gemm), gemm.a.buffer.tensor_memory),
-        wgmma.DEPTH_BYTES // a.bytes,
-    )
+    step = tcgen05.n_step(_rows(gemm), shaping_dtype(gemm), gemm.a.buffer.root.tensor_memory)
+    depth = wgmma.DEPTH_BYTES // a.bytes
     if n % step or k % depth:
         raise _refusal(f"N must be a multiple of {step} and K of {depth}, and they are {n} and {k}", gemm.loc)
     widths = (each for each in range(step, tcgen05.MOST_N + 1, step) if n % each == 0)
@@ -179,7 +184,7 @@ def _with_operands_freed(kernel: ir.Kernel) -> ir.Kernel:
     others: set[ir.Buffer] = set()  # an address or a TMA store may outlive the products
     for stmt, _ in statements:
         if isinstance(stmt, ir.TensorMemoryGemm):
-            operands |= {each.buffer.root: None for each in (stmt.a, stmt.b) if not each.buffer.tensor_memory}
+            operands |= {each.buffer.root: None for each in (stmt.a, stmt.b) if not each.buffer.root.tensor_memory}
         elif isinstance(stmt, ir.Copy):
             others.add(stmt.src.buffer.root)
         else:
@@ -200,7 +205,7 @@ def _only_copies(branch: ir.If) -> bool:
 class _Lowering:
     def __init__(self, kernel: ir.Kernel, buffers: list[ir.Buffer], chip: Chip) -> None:
         self.tiles, self.ids = _tiles(kernel, buffers), BarrierIds(kernel, chip)
-        self.allocation = Allocation(sum(each.columns for each in self.tiles.values()), kernel.paired, buffers[0].loc)
+        self.allocation = Allocation(sum(self.tiles[each].columns for each in buffers), kernel.paired, buffers[0].loc)
         self.chip, self.uniformity = chip, Uniformity(kernel.body)
         self.waits: dict[Group, tuple[ir.Buffer, ir.Buffer]] = {}  # the mbarrier and the phase of a group's `T.gemm`s
 
@@ -332,9 +337,7 @@ class _Lowering:
         ]
         if not used:
             return None
-        is_plain = all(each.base is None for each in used) and not any(
-            buffer.root in self.tiles for expr in ir.expressions(stmt) for buffer in expr.buffers
-        )
+        is_plain = not any(buffer.root in self.tiles for expr in ir.expressions(stmt) for buffer in expr.buffers)
         if is_plain and isinstance(stmt, ir.TensorMemoryGemm):
             body = self.product(stmt, place)
         elif is_plain and isinstance(stmt, ir.ScaleCopy):

@@ -13,7 +13,7 @@ from glasstile import ir
 from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.groups import Group, Place, walk_places
-from glasstile.analysis.products import COMMITS_BYTES
+from glasstile.analysis.products import columns_for, commits_bytes, operand_words
 from glasstile.analysis.resources import free_shared_bytes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
@@ -30,7 +30,6 @@ from glasstile.passes.gemm.scales import fits_scales, scale_columns, shaping_dty
 from glasstile.passes.layouts.swizzle import Candidates
 
 _SHAPES = ((128, 1), (128, 2), (64, 1))  # an instruction's m, and the warpgroups that hold its result
-_WORD_BYTES = 4
 
 
 class _Unfit(Exception):
@@ -46,16 +45,6 @@ def _atom(m: int, n: int, warpgroups: int, gemm: ir.Gemm) -> Atom:
     left, result = Layout((m, operand.shape[1]), [rows, operand.dims[1]]), Layout((m, n), [rows, sums.dims[1]])
     instruction = ScaledMma(kind_of(gemm).name) if gemm.scales else tcgen05.Mma(tcgen05.FORMATS[a][0])
     return Atom("tcgen05", Piece(a, left, ()), Piece(b, left, ()), Piece(dtype, result, ()), instruction)
-
-
-def columns_for(tiling: Tiling, row_words: int) -> int:
-    """Return the columns of tensor memory for a fragment of which each unit holds rows of that many words."""
-    return tcgen05.aligned_columns(tiling.grid[0] * tiling.grid[1] * tiling.repeats[0] * row_words)
-
-
-def operand_words(gemm: ir.Gemm) -> int:
-    """Return the words in a row of A."""
-    return gemm.mnk[2] * gemm.a.buffer.dtype.bytes // _WORD_BYTES
 
 
 def _tilings(gemm: ir.Gemm, group: Group) -> Iterator[Tiling]:
@@ -128,8 +117,8 @@ def _chosen(kernel: ir.Kernel, candidates: Candidates, chip: Chip) -> dict[ir.Ge
     if kernel.cluster > 1 or depends_on_block_order(kernel):
         raise _Unfit("blocks that wait for each other could hang while one waits for tensor memory", loc)
     tiles = (each for each in kernel.buffers if each.scope is ir.Scope.SHARED and each.base is None)
-    if 0 <= chip.shared_bytes_per_block - sum(each.size_bytes for each in tiles) < COMMITS_BYTES:
-        raise _Unfit(f"shared memory has no room for their mbarriers, which take {COMMITS_BYTES} bytes", loc)
+    if 0 <= chip.shared_bytes_per_block - sum(each.size_bytes for each in tiles) < commits_bytes():
+        raise _Unfit(f"shared memory has no room for their mbarriers, which take {commits_bytes()} bytes", loc)
     for stmt in ir.walk(kernel.body):
         if isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Asm) and "tcgen05." in stmt.instruction.text:
             raise _Unfit("the kernel uses tensor memory by hand", stmt.loc)

@@ -7,10 +7,17 @@ import math
 from dataclasses import dataclass, field, replace
 
 from glasstile import ir
+from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.groups import Group
-from glasstile.analysis.products import COMMITS_BYTES, commits_offset_bytes, is_in_tensor_memory
+from glasstile.analysis.products import (
+    blocks_by_tensor_memory,
+    commits_bytes,
+    commits_offset_bytes,
+    is_in_tensor_memory,
+)
 from glasstile.diagnostics import CompileError
+from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
 from glasstile.isa.nvidia.tcgen05 import Reads
 from glasstile.layout import Swizzled
@@ -140,10 +147,10 @@ def _first_fit(lives: dict[ir.Buffer, Lifetime], share_small: bool) -> dict[ir.B
     return offsets
 
 
-def _total_bytes(offsets: dict[ir.Buffer, int], commits: bool) -> int:
+def _total_bytes(offsets: dict[ir.Buffer, int], commits: bool, paired: bool) -> int:
     """The mbarriers for the `commits` of tcgen05 products take a gap, or come last."""
     end = max((offset + root.size_bytes for root, offset in offsets.items()), default=0)
-    return max(end, commits_offset_bytes(offsets) + COMMITS_BYTES) if commits else end
+    return max(end, commits_offset_bytes(offsets, paired) + commits_bytes(paired)) if commits else end
 
 
 def plan_shared(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int], int]:
@@ -151,9 +158,22 @@ def plan_shared(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, in
     lives = lifetimes(kernel)
     offsets = _first_fit(lives, False)
     commits = context.chip.has("tcgen05") and any(map(is_in_tensor_memory, ir.walk(kernel.body)))
-    if _total_bytes(offsets, commits) > context.chip.shared_bytes_per_block:
+    if _total_bytes(offsets, commits, kernel.paired) > context.chip.shared_bytes_per_block:
         offsets = _first_fit(lives, True)
-    return offsets, _total_bytes(offsets, commits)
+    return offsets, _total_bytes(offsets, commits, kernel.paired)
+
+
+def _padded(size_bytes: int, kernel: ir.Kernel, chip: Chip) -> int:
+    """The GPU places blocks without regard to tensor memory, and those that wait for each other could then hang.
+
+    So they ask for enough shared memory to keep out any block that would have to wait for its columns.
+    """
+    most = blocks_by_tensor_memory(kernel)
+    if chip.occupancy(kernel.threads, 0, size_bytes) <= most or not (
+        kernel.cluster > 1 or depends_on_block_order(kernel)
+    ):
+        return size_bytes
+    return chip.shared_limit_bytes(most + 1) + chip.shared_step_bytes
 
 
 @kernel_pass(needs={"expand_reductions"})
@@ -172,4 +192,6 @@ def allocate_shared(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             fix="use smaller tiles",
         )
     placed = {root: replace(root, offset_bytes=offset) for root, offset in offsets.items()}
-    return replace(kernel, body=ir.replace_buffers(kernel.body, placed), shared_bytes=total_bytes)
+    return replace(
+        kernel, body=ir.replace_buffers(kernel.body, placed), shared_bytes=_padded(total_bytes, kernel, context.chip)
+    )

@@ -13,6 +13,7 @@ from glasstile.analysis.resources import register_ceiling
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.copies import CpAsyncWait
 from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.grid.pairs import with_pairs
 from glasstile.passes.grid.split_k import with_split_k
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.normalize.target import split_promises
@@ -178,6 +179,10 @@ def _scheduled(source: ir.Kernel, gathers: bool, context: Context) -> ir.Kernel:
     return replace(result, schedule=tuple(record(each, depths) for each in schedules))
 
 
+def _with_gathers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    return _scheduled(kernel, True, context)
+
+
 @kernel_pass(needs={"expand_reductions", "choose_pipelined_loops"}, before={"expand_copies", "allocate_shared"})
 def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Software-pipeline the loops: start loads early, keep products in flight, and add a producer warp.
@@ -196,7 +201,7 @@ def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     ):
         return kernel
     try:
-        return with_split_k(kernel, lambda each, under: _scheduled(each, True, under), context)
+        return with_split_k(kernel, lambda each, under: with_pairs(each, _with_gathers, under), context)
     except ScheduleError as error:
         return as_written(kernel, error)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from glasstile import ir
+from glasstile.analysis.products import blocks_by_tensor_memory
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.machine import Immediate
 from glasstile.isa.nvidia.launch_control import TryCancel
@@ -120,7 +121,8 @@ class KernelInfo:
         if isinstance(count, Default) and not any(ir.SM_COUNT in extent.vars for extent in kernel.grid):
             count = self.chip.sm_count  # a grid that ignores the simulated device is meant for a real one
         shared_bytes = least_shared_bytes(kernel)
-        return Residency(int(count), max(self.chip.occupancy(kernel.threads, 0, shared_bytes), 1), shared_bytes)
+        blocks = min(self.chip.occupancy(kernel.threads, 0, shared_bytes), blocks_by_tensor_memory(kernel))
+        return Residency(int(count), max(blocks, 1), shared_bytes)
 
 
 def _runs_apart(stmt: ir.Stmt) -> bool:

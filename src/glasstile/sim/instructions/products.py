@@ -20,7 +20,7 @@ from glasstile.sim.engine import watch
 from glasstile.sim.engine.block import Block, Unit
 from glasstile.sim.engine.code import Builder, compiles
 from glasstile.sim.engine.regions import Box, box, uniform
-from glasstile.sim.engine.strand import Step, Strand
+from glasstile.sim.engine.strand import Step, Strand, Stuck, Wait
 from glasstile.sim.instructions.block_scales import scaling
 from glasstile.sim.instructions.tiles import once_per_group
 from glasstile.sim.state import threadsets
@@ -213,9 +213,44 @@ def joined(parts: list[tuple[Array, Any]], axis: int) -> tuple[Array, Any]:
     return values, np.concatenate([np.zeros(x.shape, np.uint8) if taint is None else taint for x, taint in parts], axis)
 
 
+class _Halves(Unit):
+    """The halves of B that the other block of a pair has sent, before the products are lowered to one block's."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self._received: deque[tuple[Array, Any]] = deque()
+        self._waiter: Strand | None = None
+
+    def exchange(self, strand: Strand, own: tuple[Array, Any]) -> bool:
+        """Send this block's half, and wait for the other."""
+        theirs = _Halves.of(next(each for each in self._block.cluster.blocks if each is not self._block))
+        theirs._received.append((own[0].copy(), own[1]))
+        if theirs._waiter is not None:
+            theirs._waiter.waiting, theirs._waiter = None, None
+        if not self._received:
+            stuck = Stuck("deadlock", "the other block of the pair never comes to this product", "let both make it")
+            strand.waiting, self._waiter = Wait(strand.site, lambda: stuck), strand
+        return True
+
+    def whole(self, own: tuple[Array, Any]) -> tuple[Array, Any]:
+        other = self._received.popleft()
+        return joined([other, own] if self._block.first_thread else [own, other], 1)
+
+
+def _matrix(operand: Box, agent: Agent | None, is_transposed: bool) -> tuple[Array, Any]:
+    values, taint = (
+        None if each is None else each.reshape(operand.geometry.extents[-2:]) for each in operand.read(agent)
+    )
+    assert values is not None
+    return transposed((values, taint)) if is_transposed else (values, taint)
+
+
 @compiles(ir.Gemm)
 def _gemm(builder: Builder, stmt: ir.Gemm) -> None:
     with once_per_group(builder):
+        if stmt.paired:
+            half = box(builder, stmt.b)
+            builder.emit(lambda at: _Halves.of(at.block).exchange(at, _matrix(half(at), None, stmt.transpose_b)))
         builder.emit(product_step(builder, stmt))
 
 
@@ -236,13 +271,6 @@ def product_step(
     dtype, jitter = stmt.c.buffer.dtype, builder.info.jitter
     scalings = [scaling(builder, x, each.buffer.dtype) for x, each in zip(stmt.operand_scales, (stmt.a, stmt.b))]
     guard_operands(builder)
-
-    def matrix(operand: Box, agent: Agent, flipped: bool) -> tuple[Array, Any]:
-        values, taint = (
-            None if each is None else each.reshape(operand.geometry.extents[-2:]) for each in operand.read(agent)
-        )
-        assert values is not None
-        return transposed((values, taint)) if flipped else (values, taint)
 
     def words(operand: Box) -> Array:
         return operand.geometry.indices.ravel() * operand.place.buffer.dtype.bytes // WORD_BYTES
@@ -282,9 +310,11 @@ def product_step(
             products.wait(group, 0)
         agent = issuer(strand) if issuer else strand.group_agent() if stmt.wait else products.queue(group).agent
         blocks = blocks_of(strand)
-        right = joined([matrix(b.in_block(each), agent, stmt.transpose_b) for each in blocks], 1)
+        right = joined([_matrix(b.in_block(each), agent, stmt.transpose_b) for each in blocks], 1)
+        if stmt.paired and not issuer:
+            right = _Halves.of(strand.block).whole(right)
         for block in blocks:
-            left, own = matrix(a.in_block(block), agent, stmt.transpose_a), right
+            left, own = _matrix(a.in_block(block), agent, stmt.transpose_a), right
             if scalings:
                 left = scalings[0](strand, block, agent, left)
                 own = transposed(scalings[1](strand, block, agent, transposed(right)))

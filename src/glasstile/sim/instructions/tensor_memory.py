@@ -143,6 +143,8 @@ class TensorMemory(Unit):
         """Return what must be added to order two accesses."""
         if old.bits == new.bits and old.pipeline is not None and old.pipeline == new.pipeline:
             return None
+        if old.channel is not None and old.channel == new.channel and not old.writes:
+            return None  # a product has read its A before the thread's next one writes
         if not old.is_waited_for:
             return "follow the store with `tcgen05.wait::st`"
         if old.channel is None and old.bits == new.bits:

@@ -199,9 +199,9 @@ class _Estimate:
         flows |= {x: flows[x]._replace(latency=flows[x].latency / 2) for x in flows if x.loc in self.relief.hidden}
         early = [each for each in flows if each.loc in self.relief.early]
         flows |= {each: flows[each]._replace(latency=-sum(flows[other].port for other in early)) for each in early}
-        outcome = Multiprocessor(card, self.groups, flows, self.efforts, launch.start, launch.guessed).run(
-            self.blocks, launch.resident
-        )
+        outcome = Multiprocessor(
+            card, self.groups, flows, self.efforts, launch.start, launch.guessed, launch.kernel.cluster
+        ).run(self.blocks, launch.resident)
         spent = outcome.cycles
         if outcome.is_cut or self.relief.balanced or launch.blocks > len(launch.sample):
             spent += (self.most - outcome.work) * outcome.pace

@@ -41,8 +41,10 @@ class Count:
 
 def _of_call(call: ir.Call) -> Count:
     match instruction := call.instruction:
-        case tcgen05.Mma() if shape := tcgen05.Product.decode(instruction.kind, ir.as_int(call.inputs[3]) or 0):
-            return Count(2, multiplies=shape.m * shape.n * wgmma.DEPTH_BYTES / 2 / _TCGEN05_SPEEDUP)
+        case tcgen05.Mma(kind, _, paired) if shape := tcgen05.Product.decode(
+            kind, ir.as_int(call.inputs[3]) or 0, paired
+        ):
+            return Count(2, multiplies=min(shape.m, tcgen05.LANES) * shape.n * wgmma.DEPTH_BYTES / 2 / _TCGEN05_SPEEDUP)
         case wgmma.Wgmma():
             return Count(2, multiplies=wgmma.ROWS // 4 * instruction.columns * wgmma.DEPTH_BYTES / 2)
         case SparseMma():

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
+from glasstile.analysis.products import blocks_by_tensor_memory
 from glasstile.isa.cards import Card
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia.copies import TmaLoad
@@ -48,7 +49,8 @@ class Launch:
         self.kernel, self.grid, self.usage, self.setting = kernel, grid, usage, setting
         self.card, self.blocks = setting.card, math.prod(grid)
         self.shared_bytes = (kernel.shared_bytes or 0) + usage.static_shared_bytes
-        self.resident = max(self.card.chip.occupancy(kernel.threads, usage.registers, self.shared_bytes), 1)
+        resident = self.card.chip.occupancy(kernel.threads, usage.registers, self.shared_bytes)
+        self.resident = max(min(resident, blocks_by_tensor_memory(kernel)), 1)
         statements, dependences = list(ir.walk(kernel.body)), Dependences(kernel)
         found = {stmt: accesses.accesses_of(stmt, kernel) for stmt in statements}
         self.accesses = [each for stmt in statements for each in found[stmt]]
@@ -95,6 +97,8 @@ class Launch:
                 yield from (expr for expr in ir.expressions(stmt) if expr not in ir.loop_vars(stmt))
 
     def _values(self, block: Any, thread: Any, needed: Any) -> Values:
+        if self.kernel.paired:  # the first block of a pair stands for both, since it starts their products
+            block = block - block % self.kernel.cluster
         indices = dict(zip(ir.BLOCK, reversed(ir.unravel(block, self.grid[::-1]))))
         built_in = {ir.THREAD: thread, ir.GRID_BLOCKS: self.blocks, ir.WARP_SIZE: self.card.chip.warp_size}
         return Values(self.setting.evaluator, {**self.setting.values, **indices, **built_in}, needed)

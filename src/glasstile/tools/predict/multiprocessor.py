@@ -120,9 +120,10 @@ class Multiprocessor:
         work: dict[Step, float],
         start: Callable[[int, int], Values],
         guessed: Sequence[ir.Stmt],
+        cluster: int = 1,
     ) -> None:
         self._card, self._groups, self._flows, self._work = card, groups, flows, work
-        self._start, self._guessed = start, guessed
+        self._start, self._guessed, self._cluster = start, guessed, cluster
         self._free = dict.fromkeys(("issue", "special", "passes", "tensor", "in", "out", "memory"), 0.0)
         self._ready: list[tuple[float, int, _Actor]] = []
         self._runs: dict[_Actor, _Run] = {}
@@ -349,7 +350,7 @@ class Multiprocessor:
         elif isinstance(instruction, copies.TmaLoad) and step.transfer:
             barrier, wanted = self._mbarrier(actor, stmt.inputs[2])
             (box,) = step.transfer.requests
-            barrier.bytes_due -= box.width_bytes * box.fanout
+            barrier.bytes_due -= box.width_bytes * box.fanout * (tcgen05.PAIR if instruction.paired else 1)
             self._arrive(barrier, 0, wanted, self._flow(actor, step.transfer))
         else:  # what arrives in another block of the cluster is matched by what that block does here
             barrier, wanted = self._mbarrier(actor, stmt.inputs[0])
@@ -357,7 +358,10 @@ class Multiprocessor:
                 barrier.bytes_due += actor.values(stmt.inputs[1])[0] * step.lanes
             follows = {copies.CpAsyncArrive: actor.copies.open, tcgen05.Commit: actor.products.open}
             due = max(here, follows.get(type(instruction), here))  # type: ignore[arg-type]
-            self._arrive(barrier, step.lanes * (not isinstance(instruction, sync.MbarrierExpect)), wanted, due)
+            lanes = step.lanes
+            if isinstance(instruction, sync.MbarrierArriveRemote) and ir.as_int(stmt.inputs[1]) == 0:
+                lanes *= self._cluster  # every block signals the first
+            self._arrive(barrier, lanes * (not isinstance(instruction, sync.MbarrierExpect)), wanted, due)
 
 
 _GROUPS: dict[type, str] = {
