@@ -27,6 +27,7 @@ _TYPES = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
     "float32": np.float32,
+    "int8": np.int8,
     "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
     "float8_e5m2": ml_dtypes.float8_e5m2,
 }
@@ -60,7 +61,7 @@ def matmul(
         with T.Kernel(T.ceildiv(n, tn), tiles, threads=threads) as (col, row):
             a = T.alloc_shared((tk, tm) if flip_a else (tm, tk), dtype)
             b = T.alloc_shared((tn, tk) if flip_b else (tk, tn), dtype)
-            total = T.alloc_fragment((tm, tn), "float32")
+            total = T.alloc_fragment((tm, tn), "int32" if dtype == "int8" else "float32")
             T.clear(total)
             for step in T.Pipelined(T.ceildiv(k, tk), num_stages=3):
                 T.copy(A[step * tk, row * tm] if flip_a else A[row * tm, step * tk], a)
@@ -228,7 +229,65 @@ def _tensor_memory(tiles: int) -> Iterator[Trial]:
     yield matmul((256, 16, 32), 256, transposed="")
     yield chain(64, 128, "float8_e5m2")
     yield chain(128, 128, "float32")
+    yield matmul((128, 48, 64), 128, "int8")
     yield _by_hand()
+
+
+def _pair_by_hand() -> Trial:
+    """Each block of a pair has its own A in tensor memory, and half of B."""
+
+    @T.prim_func
+    def pair(A: T.Tensor((256, 64), "float16"), B: T.Tensor((64, 64), "float16"), C: T.Tensor((256, 64), "float32")):
+        with T.Kernel(2, threads=128, cluster_dims=2) as rank:
+            a, b = T.alloc_tmem((128, 64), "float16"), T.alloc_shared((32, 64), "float16")
+            total, done = T.alloc_tmem((128, 64), "float32"), T.alloc_barrier(1)
+            T.copy(A[rank * 128, 0], a)
+            T.copy(B[rank * 32, 0], b)
+            T.cluster_sync()
+            if rank == 0:
+                T.tcgen05_gemm(a, b, total, transpose_B=True, clear_accum=True, mbar=done, use_2cta=True)
+            T.mbarrier_wait_parity(done, 0)
+            T.copy(total, C[rank * 128, 0])
+
+    a, b = integers("float16", (256, 64), (64, 64))
+    return Trial("a product of a pair by hand", pair, (a, b), a.astype(np.float32) @ b.astype(np.float32).T)
+
+
+def _pairs(tiles: int) -> Iterator[Trial]:
+    yield matmul((128, 256, 32), 256, tiles=tiles + tiles % 2)
+    yield matmul((128, 64, 64), 128, "bfloat16", "")
+    yield matmul((256, 48, 16), 256, transposed="A")
+    yield matmul((128, 32, 128), 128, "float8_e4m3fn")
+    yield matmul((128, 32, 32), 128, "float32")
+    yield matmul((128, 64, 32), 128, "int8")
+    yield _pair_by_hand()
+
+
+def stealing(cluster: int, clusters: int) -> Trial:
+    """Each cluster does its own work, and then that of as many others as it can cancel."""
+
+    @T.prim_func
+    def steal(X: T.Tensor((clusters, cluster), "float32"), Y: T.Tensor((clusters, cluster), "float32")):
+        with T.Kernel(cluster, clusters, threads=1, cluster_dims=cluster) as (rank, first):
+            response, landed = T.alloc_shared((4,), "uint32"), T.alloc_barrier(1)
+            row, phase = T.alloc_var("int32", init=first), T.alloc_var("int32", init=0)
+            while row >= 0:
+                Y[row, rank] = X[row, rank]
+                T.mbarrier_arrive_expect_tx(landed, 16)
+                if cluster == 1:
+                    T.clc_try_cancel(response, landed)
+                else:
+                    T.cluster_sync()
+                    if rank == 0:
+                        T.clc_try_cancel_multicast(response, landed)
+                T.mbarrier_wait_parity(landed, phase)
+                phase ^= 1
+                row = T.if_then_else(
+                    T.clc_is_canceled(response), T.cast(T.clc_get_first_ctaid_y(response), "int32"), -1
+                )
+
+    (x,) = integers("float32", (clusters, cluster))
+    return Trial(f"clusters of {cluster} that take each other's work", steal, (x,), x)
 
 
 # For each feature: an instruction that some of its trials must hold, and the trials for a number of tiles.
@@ -238,6 +297,8 @@ _TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "cluster": ("mapa", lambda _: [_relay(2), _exchange()]),
     "setmaxnreg": ("setmaxnreg", _pipelines),
     "tcgen05": ("tcgen05.mma", _tensor_memory),
+    "tcgen05_pairs": ("cta_group::2", _pairs),
+    "launch_control": ("try_cancel", lambda tiles: [stealing(size, min(tiles**2, 50_000)) for size in (1, 2)]),
     "scaled_mma": ("kind::mxf4nvf4", _block_scales),
     "scaled_tcgen05": ("tcgen05.cp", _block_scales),
 }

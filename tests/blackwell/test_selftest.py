@@ -67,6 +67,16 @@ def test_a_probe_that_hangs_costs_only_its_feature(card, capsys, monkeypatch):
     assert "a producer warp (it did not end within 3 s)" in capsys.readouterr().err
 
 
+def test_a_card_that_fails_pairs_multiplies_in_single_blocks(card, capsys):
+    card(100, "import sys; print('started'); print('it is wrong' if sys.argv[1] == 'tcgen05_pairs' else 'passed')")
+    assert "cta_group::1" in (ptx := launched_ptx()) and "cta_group::2" not in ptx
+    assert "products by pairs of blocks (it is wrong)" in capsys.readouterr().err
+    card(100, "print('passed')")
+    assert selftest.run()
+    card(100)
+    assert "cta_group::2" in launched_ptx()
+
+
 def test_a_probe_that_never_reached_the_gpu_is_tried_again(card):
     card(120, "raise SystemExit('the GPU is busy')")
     assert "tma" in devices.current().failed_features

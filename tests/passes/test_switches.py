@@ -129,7 +129,7 @@ KERNELS = {
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_a_switch_changes_the_code_and_not_the_result(request, switch):
     target = "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
-    target = "sim:sm_100a" if switch == "tcgen05" else target
+    target = "sim:sm_100a" if switch in ("tcgen05", "pair_blocks") else target
     func, *inputs, expected = KERNELS.get(switch, matmul)()
     on, off = (
         gt.compile(func, target=target, pass_configs={"gt.fast_math": True, f"gt.{switch}": each})

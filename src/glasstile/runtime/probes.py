@@ -38,6 +38,8 @@ PROBES = (
     Probe("cluster", "clusters", ("tma",)),
     Probe("setmaxnreg", "a producer warp", ("tma",)),
     Probe("tcgen05", "tensor memory and tcgen05", ("tma", "setmaxnreg")),
+    Probe("tcgen05_pairs", "products by pairs of blocks", ("tma", "cluster", "setmaxnreg", "tcgen05")),
+    Probe("launch_control", "cluster launch control", ("tma", "cluster")),
     Probe("scaled_mma", "block-scaled mma.sync"),
     Probe("scaled_tcgen05", "block-scaled tcgen05", ("tma", "setmaxnreg", "tcgen05")),
 )

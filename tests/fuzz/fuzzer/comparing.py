@@ -24,6 +24,7 @@ _PATHS = {  # what a remark says where a tuned path was taken
     "persistent": "up tile after tile",
     "paired tiles": "paired with a short one",
     "multicast": "share the loads",
+    "pairs of blocks": "pairs of blocks share their products",
     "overlapped products": "runs beside the next",
     "turns": "take turns",
     "TMA store": "TMA makes this store",

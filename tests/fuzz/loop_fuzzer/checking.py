@@ -15,7 +15,16 @@ from loop_fuzzer.reference import Reference, numpy_dtype
 CODES = (
     *("producer", "pipelined", "register-prefetch", "read-ahead", "products-in-flight", "rotated", "ping-pong"),
     *("whole-scores", "rows-skipped"),
-    *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
+    *(
+        "persistent",
+        "multicast",
+        "pairs",
+        "heavy-blocks-first",
+        "staged-result",
+        "tma-store",
+        "more-stages",
+        "fewer-stages",
+    ),
     *("split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col"),
 )
 _POISON = 77

@@ -137,14 +137,16 @@ def _launch(writer, body, dynamic):
     return [f"with T.Kernel({grid}, threads={writer.threads}{options}) as {indices}:", *indented([*tiles, *body])]
 
 
-def _draft(rng, family):
-    """The program's text, or None if its tiles are too large for some chip."""
+def _draft(rng, family, in_pairs):
+    """The program's text, or None if its tiles are too large for some chip. `in_pairs`, its grid suits sm_100a's."""
     two_groups = rng.random() < {families.wide_attention: 1, families.attention: 0.4, families.block_scaled: 0.6}.get(
         family, 0.2
     )
     band, threads = (128, 256) if two_groups else (64, 128)
     if family in (families.products, families.quantized) and rng.random() < 0.15:
         band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])
+    if in_pairs:
+        band = 128
     if family is families.latent_attention:
         band, threads = 64, 256
     oddness = rng.choice([0, 0, 0, 0.1, 0.2, 0.35 * (family is not families.wide_attention)])
@@ -170,6 +172,8 @@ def _draft(rng, family):
         bands, heads = writer.pick((2, 1), (2, 1), (2, 2), (3, 1))
     elif "g" in dynamic or "m" in dynamic:
         bands, heads = writer.pick((2, 2), (2, 2), (bands, heads))
+    if in_pairs:
+        bands, dynamic = 2, dynamic.replace("m", "")
     trips = writer.pick(1, 2, 3, 4, 5, 6, 7 if bands * heads > 2 else 9)
     sizes = {
         "g": heads,
@@ -214,6 +218,6 @@ def generate(seed):
     """The source of a module that defines the kernel `main`, and the constants that `check` runs it with."""
     rng = random.Random(seed)
     (family,) = rng.choices(list(_FAMILIES), list(_FAMILIES.values()))
-    while (source := _draft(rng, family)) is None:
+    while (source := _draft(rng, family, family is families.products and seed % 2 == 0)) is None:
         pass
     return source

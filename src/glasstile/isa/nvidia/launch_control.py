@@ -1,4 +1,7 @@
-"""A running cluster cancels one that has not started, to do its work (PTX ISA, "clusterlaunchcontrol")."""
+"""A running cluster cancels one that has not started, to do its work (PTX ISA, "clusterlaunchcontrol").
+
+"sim" runs these instructions whatever its chip, so it is `specialize` that asks the chip for them.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ class TryCancel(Ordering):
     """
 
     multicast: bool = False
-    name, needs = "clusterlaunchcontrol.try_cancel", "launch_control"
+    name = "clusterlaunchcontrol.try_cancel"
     constraints = ("r", "r")
     sees_cluster = True
 
@@ -35,7 +38,7 @@ class TryCancel(Ordering):
 class QueryCancel(Ordering):
     """`(response) -> (cancelled, x, y, z)`: the index of the cancelled cluster's first block, or else zeros."""
 
-    name, needs = "clusterlaunchcontrol.query_cancel", "launch_control"
+    name = "clusterlaunchcontrol.query_cancel"
     constraints = ("=r", "=r", "=r", "=r", "r")
     text = (
         "{ .reg .pred cancelled; .reg .b128 response; ld.shared.b128 response, [%4];"

@@ -57,9 +57,8 @@ def _promises(tensor: ir.Buffer) -> list[ir.Expr]:
 
 
 def _check_launch_control(kernel: ir.Kernel, context: Context) -> None:
-    """It is not for `bind_chip` to refuse, since "sim" runs these instructions whatever its chip."""
     for stmt in ir.walk(kernel.body):
-        if ir.is_call(stmt, TryCancel, QueryCancel) and not context.chip.has(TryCancel.needs):
+        if ir.is_call(stmt, TryCancel, QueryCancel) and not context.chip.has("launch_control"):
             fix = "loop with `T.Persistent`, or compile for sm_100a or sm_120a"
             raise CompileError("unsupported", f"{context.chip} has no cluster launch control", stmt.loc, fix=fix)
 

@@ -89,7 +89,11 @@ class TensorMemory(Unit):
     def meet_peer(self, strand: Strand, instruction: ir.Instruction) -> None:
         """Let the first warp of a pair wait until the other block's has come to the same instruction."""
         blocks = self._block.cluster.blocks
-        theirs = TensorMemory.of(blocks[blocks.index(self._block) ^ 1])._waiting
+        peer = blocks[blocks.index(self._block) ^ 1]
+        if self._block.settings.check and not self._clocks.view(strand.bits).times[threadsets.members(peer.bits)].any():
+            message = "the other block of the pair may not have started yet"
+            raise strand.fault("race", message, fix="let the two blocks meet at a cluster barrier first")
+        theirs = TensorMemory.of(peer)._waiting
         if theirs and theirs[0].waiting and ir.is_call(theirs[0].waiting.site.stmt, type(instruction)):
             theirs.pop(0).waiting = None
             return
