@@ -117,6 +117,7 @@ KERNELS = {
     "halve_products": lambda: block_scaled((256, 128), 256),
     **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
     "slice_operands": gathered_and_scaled,
+    "pair_blocks": lambda: matmul(256, (128, 128, 64), 256),
     "fold_factors": gelu,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),

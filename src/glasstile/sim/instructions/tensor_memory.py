@@ -121,7 +121,9 @@ class TensorMemory(Unit):
         if self._allocations.get(first, (None,))[0] != first + columns:
             raise strand.fault("tensor_memory", f"{columns} columns from {first} on are freed, and are no allocation")
         span = _Span(_ALL_LANES, first, first + columns)
-        self.access(strand, _Access("frees", span, True, warp, strand.site))
+        for block in issuing_blocks(strand, bool(self.paired)):  # either warp of a pair may free the columns of both
+            if first in (unit := TensorMemory.of(block))._allocations:
+                unit.access(strand, _Access("frees", span, True, warp, strand.site))
         self._accesses = {key: each for key, each in self._accesses.items() if not each.span.meets(span)}
         del self._allocations[first]
 
@@ -145,6 +147,8 @@ class TensorMemory(Unit):
 
     def _missing(self, strand: Strand, old: _Access, new: _Access) -> str | None:
         """Return what must be added to order two accesses."""
+        if old.verb == new.verb == "frees":
+            return None
         if old.bits == new.bits and old.pipeline is not None and old.pipeline == new.pipeline:
             return None
         if old.channel is not None and old.channel == new.channel and not old.writes:
