@@ -172,3 +172,48 @@ def test_a_mistake_is_refused_at_its_line(mistake, words, line):
     with pytest.raises(gt.CompileError) as caught:
         gt.compile(wrong(mistake), target="sim:sm_120a" if mistake == "chip" else "sim:sm_100a")
     assert words in str(caught.value) and line in caught.value.locations[0].text
+
+
+@TARGETS
+def test_a_plain_product_into_tensor_memory_waits_for_itself(where):
+    """Its A is a view of other sums, and its result is the lower band of the second of two matrices."""
+
+    @T.prim_func
+    def main(A: T.Tensor((128, 32), "float16"), C: T.Tensor((2, 256, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            a, first = T.alloc_shared((128, 32), "float16"), T.alloc_tmem((128, 32), "float32")
+            sums, held = T.alloc_tmem((2, 256, 32), "float32"), T.alloc_fragment((128, 32), "float32")
+            narrow = T.view(first, (128, 64), "float16")
+            T.copy(A, a)
+            T.copy(C, sums)
+            for _ in T.serial(3):
+                T.gemm(a, a[0:32, :], first, transpose_B=True, clear_accum=True)
+                T.copy(first, held)
+                T.copy(held, narrow[:, 32:64])
+                T.gemm(narrow[:, 32:64], a[0:32, :], sums[1, 128:256, :])
+            T.copy(sums, C)
+
+    (a,), (c,) = integers("float16", (128, 32)), integers("float32", (2, 256, 32))
+    expected = c.copy()
+    expected[1, 128:] += 3 * a.astype("f") @ a[:32].astype("f").T @ a[:32].astype("f")
+    gt.compile(main, target=where)(a, c)
+    np.testing.assert_array_equal(c, expected)
+
+
+def test_warps_may_part_ways_around_their_own_rows():
+    @T.prim_func
+    def main(X: T.Tensor((128, 16), "float32"), Wanted: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=128):
+            kept, held = T.alloc_tmem((128, 16), "float32"), T.alloc_fragment((128, 16), "float32")
+            T.copy(X, kept)
+            if Wanted[T.get_thread_binding() // 32] != 0:
+                T.copy(kept, held)
+                for i, j in T.Parallel(128, 16):
+                    held[i, j] *= 2
+                T.copy(held, kept)
+            T.copy(kept, X)
+
+    (x,), wanted = integers("float32", (128, 16)), np.int32([0, 1, 1, 0])
+    expected = x * np.repeat(1 + wanted, 32)[:, None]
+    gt.compile(main, target="sim:sm_100a")(x, wanted)
+    np.testing.assert_array_equal(x, expected)

@@ -26,9 +26,10 @@ def example(name):
         sys.path.pop(0)
 
 
-def matmul(rows=300, tile=(128, 256, 64), threads=256):
+def matmul(rows=300, tile=(128, 256, 64), threads=256, static=False):
     a, b = integers(rows, 1024, most=1), integers(256, 1024, most=1)
-    return example("matmul")(T.dynamic("m"), 256, 1024, tile, 3, threads), np.float16(a), np.float16(b), a @ b.T
+    func = example("matmul")(rows if static else T.dynamic("m"), 256, 1024, tile, 3, threads)
+    return func, np.float16(a), np.float16(b), a @ b.T
 
 
 def attention():
@@ -118,6 +119,7 @@ KERNELS = {
     **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
     "slice_operands": gathered_and_scaled,
     "pair_blocks": lambda: matmul(256, (128, 128, 64), 256),
+    "pair_blocks": lambda: matmul(256, static=True),
     "fold_factors": gelu,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),

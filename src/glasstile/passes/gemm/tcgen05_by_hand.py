@@ -67,15 +67,17 @@ class _Tile(NamedTuple):
         return math.prod(self.buffer.dims[:-2]) * self.bands * self.band_columns
 
     def column(self, region: ir.Region, band: int) -> ir.Expr:
-        *leading, _, left = (ir.cast(each, ir.INT32) for each in region.origin)
+        *leading, top, left = (ir.cast(each, ir.INT32) for each in region.origin)
         matrix = sum(index * step for index, step in zip(leading, ir.row_major(self.buffer.dims[:-2])))
-        return left // self.packed + (matrix * self.bands + band) * self.band_columns + self.first
+        return left // self.packed + (matrix * self.bands + top // self.m + band) * self.band_columns + self.first
 
     def check(self, region: ir.Region, unit: int, place: Place, loc: Location) -> None:
-        """A region is whole rows of one matrix, in steps of `unit` columns."""
+        """A region is whole bands of one matrix, in steps of `unit` columns."""
         *leading, rows, width = region.extents
-        if any(each != 1 for each in leading) or rows != self.buffer.shape[-2] or ir.as_int(region.origin[-2]) != 0:
-            raise _refusal(f"this must use all {self.buffer.shape[-2]} rows of one matrix of `{self.buffer.name}`", loc)
+        if any(each != 1 for each in leading) or any(
+            place.facts.alignment(x) % self.m for x in (rows, region.origin[-2])
+        ):
+            raise _refusal(f"this must use all {self.m} rows of a band of one matrix of `{self.buffer.name}`", loc)
         if not isinstance(width, int) or width % unit or place.facts.alignment(region.origin[-1]) % unit:
             raise _refusal(f"this must start and end at multiples of {unit} columns of `{self.buffer.name}`", loc)
 
@@ -202,6 +204,18 @@ def _only_copies(branch: ir.If) -> bool:
     )
 
 
+def _matrices(copy: ir.Copy, loc: Location) -> list[ir.Copy]:
+    """Cut a copy along its first dimension."""
+
+    def part(region: ir.Region, index: int) -> ir.Region:
+        extents = tuple(1 if axis == region.axes[0] else each for axis, each in enumerate(region.extents))
+        return ir.Region(region.buffer, region.at([index, *[0] * len(region.axes[1:])]), extents)
+
+    if not isinstance(count := copy.src.shape[0], int):
+        raise _refusal("a copy of tensor memory needs a constant number of matrices", loc)
+    return [replace(copy, src=part(copy.src, index), dst=part(copy.dst, index)) for index in range(count)]
+
+
 class _Lowering:
     def __init__(self, kernel: ir.Kernel, buffers: list[ir.Buffer], chip: Chip) -> None:
         self.tiles, self.ids = _tiles(kernel, buffers), BarrierIds(kernel, chip)
@@ -254,6 +268,8 @@ class _Lowering:
         sums.check(gemm.c, 8, place, loc)
         if held is not None:
             held.check(gemm.a, k, place, loc)
+            if held.m != sums.m:
+                raise _refusal(f"`{a.buffer.name}` and `{sums.buffer.name}` must have the same rows in a band", loc)
             if held.dtype != a.dtype:
                 raise _refusal(f"`{a.buffer.name}` holds sums too, so it must be float32", loc)
         instruction, steps = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None, gemm.paired), gemm.mnk[2] // k
@@ -264,7 +280,7 @@ class _Lowering:
         def products(step: ir.Expr) -> ir.Body:
             facts = place.facts.ranging((step, steps)) if isinstance(step, ir.Var) else place.facts
             keep, calls = ir.select(ir.eq(step, 0), ir.cast(~gemm.clear, ir.INT32), 1), []
-            for band in range(sums.bands):
+            for band in range(gemm.mnk[0] // sums.m):
                 if held is not None:
                     left = base + held.column(gemm.a, band) + step * tcgen05.STEP_COLUMNS
                 else:
@@ -295,6 +311,8 @@ class _Lowering:
         if first % WARPGROUP or threads % WARPGROUP:
             message = f"threads {first} to {first + threads - 1} cannot reach all the lanes of tensor memory"
             raise _refusal(message, loc, fix=f"copy it in whole warpgroups of {WARPGROUP} threads")
+        if any(each != 1 for each in region.extents[:-2]):
+            return tuple(each for part in _matrices(copy, loc) for each in self.copy(part, place))
         tile = self.tiles[region.buffer]
         across, words = threads // WARPGROUP, 2 if tile.packed == 1 else 1
         run = words * tile.packed
@@ -304,9 +322,13 @@ class _Lowering:
         share, kind = width // across, tcgen05.Load if loads else tcgen05.Store
         held = ir.Buffer(f"{tile.buffer.name}_held", tile.dtype, (rows * width // threads,), ir.Scope.LOCAL, loc=loc)
         own = self.allocation.base + (ir.THREAD - first) // WARPGROUP * (share // tile.packed)
-        corners = [own + tile.column(region, band) for band in range(tile.bands)]
+        corners = [own + tile.column(region, band) for band in range(rows // tile.m)]
         if tile.m == tcgen05.LANES:
-            down, along, calls = [slot(tile.bands), thread(WARPGROUP, 1)], [slot(share)], row_moves(kind, held, corners)
+            down, along, calls = (
+                [slot(len(corners)), thread(WARPGROUP, 1)],
+                [slot(share)],
+                row_moves(kind, held, corners),
+            )
         else:
             down, along = tcgen05.row_digits(tile.m, 1), [slot(share // (4 * run)), thread(4, 1), slot(run)]
             calls = moves(kind, held, words, corners, tile.m, 1)
