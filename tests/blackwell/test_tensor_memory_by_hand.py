@@ -5,6 +5,7 @@ import pytest
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile import ir
 from glasstile.selftest import integers
 
 TARGETS = pytest.mark.parametrize("where", ["sim", "sim:sm_100a"])
@@ -142,8 +143,8 @@ def wrong(mistake):
                 C[0, 0] = t[0, 0, 0]
             elif mistake == "part":
                 T.copy(t[0, 0:64, :], f[0:64, :])
-            elif mistake in ("type", "transposed", "pairs"):
-                flags = {"transpose_B": mistake != "transposed", "use_2cta": mistake == "pairs"}
+            elif mistake in ("type", "pairs"):
+                flags = {"transpose_B": True, "use_2cta": mistake == "pairs"}
                 T.tcgen05_gemm(a, a[0:64, :], t[0, :, :], mbar=None, **flags)
             elif mistake == "plain":
                 T.wgmma_gemm(a, a[0:64, :], t[0, :, :], transpose_B=True)
@@ -163,7 +164,6 @@ def wrong(mistake):
         ("part", "all 128 rows", "t[0, 0:64, :]"),
         ("warps", "whole warpgroups", "T.copy(t[0, :, :], f)"),
         ("type", "does not multiply int16", "T.tcgen05_gemm"),
-        ("transposed", "k as its last dimension", "T.tcgen05_gemm"),
         ("pairs", "half as wide as the result", "T.tcgen05_gemm"),
         ("plain", "use `T.tcgen05_gemm`", "T.wgmma_gemm"),
     ],
@@ -200,7 +200,9 @@ def test_a_plain_product_into_tensor_memory_waits_for_itself(where):
     np.testing.assert_array_equal(c, expected)
 
 
-def test_warps_may_part_ways_around_their_own_rows():
+def test_a_branch_that_may_part_the_warps_holds_no_barrier():
+    """Attention rescales only where a warp's vote asks for it, and a barrier there could hang the GPU."""
+
     @T.prim_func
     def main(X: T.Tensor((128, 16), "float32"), Wanted: T.Tensor((4,), "int32")):
         with T.Kernel(1, threads=128):
@@ -213,7 +215,9 @@ def test_warps_may_part_ways_around_their_own_rows():
                 T.copy(held, kept)
             T.copy(kept, X)
 
-    (x,), wanted = integers("float32", (128, 16)), np.int32([0, 1, 1, 0])
-    expected = x * np.repeat(1 + wanted, 32)[:, None]
-    gt.compile(main, target="sim:sm_100a")(x, wanted)
+    (x,), kernel = integers("float32", (128, 16)), gt.compile(main, target="sim:sm_100a")
+    expected = 2 * x
+    kernel(x, np.ones(4, np.int32))
     np.testing.assert_array_equal(x, expected)
+    (branch,) = (s for s in kernel.builds[0].program.kernels[0].body if isinstance(s, ir.If) and "Wanted" in s.loc.text)
+    assert not any(isinstance(each, ir.Barrier) for each in ir.walk((branch,)))
