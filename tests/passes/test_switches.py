@@ -118,7 +118,6 @@ KERNELS = {
     "halve_products": lambda: block_scaled((256, 128), 256),
     **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
     "slice_operands": gathered_and_scaled,
-    "pair_blocks": lambda: matmul(256, (128, 128, 64), 256),
     "pair_blocks": lambda: matmul(256, static=True),
     "fold_factors": gelu,
     "stream_fragments": long_row,
