@@ -163,3 +163,28 @@ def test_a_4_bit_tile_is_reduced_into_a_wider_one(target):
 
     x = np.random.default_rng(0).integers(-128, 128, (8, 16)).astype(np.int8)
     np.testing.assert_array_equal(gt.compile(main, 1, target)(x), ((x >> 4) + (x << 4 >> 4)).sum(1))
+
+
+@pytest.mark.parametrize(("total", "name"), [("float32", "fp32"), ("float16", "fp16")])
+def test_a_product_from_raw_instructions(target, total, name):
+    @T.prim_func
+    def main(A: T.Tensor((16, 32), "float16"), B: T.Tensor((32, 8), "float16"), C: T.Tensor((16, 8), total)):
+        with T.Kernel(1, threads=32):
+            left, right = T.alloc_shared((16, 32), "float16"), T.alloc_shared((32, 8), "float16")
+            a, b, c = T.alloc_local((2, 8), "float16"), T.alloc_local(8, "float16"), T.alloc_local(4, total)
+            lane = T.get_thread_binding()
+            T.annotate_layout({left: T.make_swizzled_layout(left)})
+            T.copy(A, left)
+            T.copy(B, right)
+            T.clear(c)
+            T.ptx_ldmatrix("float16", T.bool(True), 4, ".b16", b.data, 0, right.data, lane * 8)
+            for k in T.serial(2):
+                T.ptx_ldmatrix(False, 4, T.access_ptr(left[lane % 16, k * 16 + lane // 16 * 8]), T.access_ptr(a[k, 0]))
+                T.ptx_mma(
+                    total, "m16n8k16", "row", "col", "fp16", "fp16", name, a.data, k * 8, b.data, k * 4, c.data, 0
+                )
+            for at in T.serial(4):
+                C[at // 2 * 8 + lane // 4, lane % 4 * 2 + at % 2] = c[at]
+
+    a, b = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float16) for shape in ((16, 32), (32, 8)))
+    np.testing.assert_array_equal(gt.compile(main, 2, target)(a, b), a @ b)

@@ -7,8 +7,6 @@ mma.m16n8k16" and its neighbours).
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import glasstile.language as T
@@ -17,20 +15,7 @@ from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.tracing import error, here
 
 _WARP, _TILE, _HALF_TILE, _REGISTER_BITS = 32, 16, 8, 32
-_PTX_TYPES = {
-    **{"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"},
-    **{"int8": "s8", "uint8": "u8", "float32": "f32", "int32": "s32"},
-}
-
-
-def _registers(array: Any, first: Any, count: int) -> list[Any]:
-    """`count` registers' worth of elements, packed from the low bits up."""
-    bits = array.dtype.bits
-    if bits == _REGISTER_BITS:
-        return [T.reinterpret(array[first + at], "uint32") for at in range(count)]
-    each = _REGISTER_BITS // bits
-    words = [T.reinterpret(array[first + at], f"uint{bits}").astype("uint32") for at in range(count * each)]
-    return [reduce(or_, (words[at * each + part] << part * bits for part in range(each))) for at in range(count)]
+_TYPES = {"float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "float32", "int32"}
 
 
 def _lane_place() -> tuple[Any, Any]:
@@ -61,7 +46,7 @@ class TensorCoreIntrinEmitter:
         is_m_first: bool = False,
     ) -> None:
         self.a_dtype, self.b_dtype, self.accum_dtype = map(T.dtype, (a_dtype, b_dtype, accum_dtype))
-        if not {self.a_dtype, self.b_dtype, self.accum_dtype} <= _PTX_TYPES.keys() or num_elems_per_byte != 1:
+        if not {self.a_dtype, self.b_dtype, self.accum_dtype} <= _TYPES or num_elems_per_byte != 1:
             raise error("unsupported", f"no `mma.sync` multiplies {a_dtype} by {b_dtype} here", "use `T.gemm`")
         if warp_row_tiles % _TILE or warp_col_tiles % _TILE:
             raise error("shape", f"a warp's tile of {warp_row_tiles} x {warp_col_tiles} is not made of 16 x 16 tiles")
@@ -73,6 +58,7 @@ class TensorCoreIntrinEmitter:
         self.threads = _WARP * block_row_warps * block_col_warps * reduce_k
         self._per_register = _REGISTER_BITS // self.a_dtype.bits
         self.micro_size_k = self.k_dim = 8 * self._per_register
+        self.mma_prefix, self.reduce_k, self.num_elems_per_byte = f"m16n8k{self.k_dim}", reduce_k, num_elems_per_byte
         self.local_size_a = self.local_size_b = 4 * self._per_register
 
     def _warp_place(self) -> tuple[Any, Any]:
@@ -99,22 +85,9 @@ class TensorCoreIntrinEmitter:
 
     def _multiply(self, a_array: Any, b_array: Any, c_array: Any, row: Any, half: Any) -> None:
         """One instruction: a row of tiles, and a column of half tiles."""
-        a, b = ("tf32" if each == "float32" else _PTX_TYPES[each] for each in (self.a_dtype, self.b_dtype))
-        c, bits = _PTX_TYPES[self.accum_dtype], self.accum_dtype.bits
-        count = 4 * bits // _REGISTER_BITS
-        numbers = iter(range(2 * count + 6))
-        groups = ("{" + ", ".join(f"${next(numbers)}" for _ in range(size)) + "}" for size in (count, 4, 2, count))
-        text = f"mma.sync.aligned.m16n8k{self.micro_size_k}.row.col.{c}.{a}.{b}.{c} {', '.join(groups)};"
-        first = row * self.warp_cols * self.local_size_out + half * 4
-        inputs = (
-            *_registers(a_array, row * self.local_size_a, 4),
-            *_registers(b_array, half * (self.local_size_b // 2), 2),
-            *_registers(c_array, first, count),
-        )
-        results = T.inline_asm(text, ",".join(["=r"] * count + ["r"] * len(inputs)), *inputs, dtype=("uint32",) * count)
-        for at in range(4):
-            register, shift = divmod(at * bits, _REGISTER_BITS)
-            c_array[first + at] = T.reinterpret((results[register] >> shift).astype(f"uint{bits}"), self.accum_dtype)
+        a, b = row * self.local_size_a, half * (self.local_size_b // 2)
+        c, types = row * self.warp_cols * self.local_size_out + half * 4, (self.a_dtype, self.b_dtype, self.accum_dtype)
+        T.ptx_mma(self.accum_dtype, self.mma_prefix, "row", "col", *types, a_array, a, b_array, b, c_array, c)
 
     def mma_atom(
         self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0

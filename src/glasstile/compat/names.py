@@ -163,6 +163,7 @@ _LANGUAGE = {
         name: host.with_keywords(AMONG_32_LANES.get(name) or getattr(T, name), *names)
         for name, names in _KEYWORDS.items()
     },
+    **dict.fromkeys(("gemm_v1", "gemm_v2"), T.gemm),  # as older releases have it
     **{"get_tvm_dtype": T.dtype, "AnyDType": Any, "__tilelang_dialect__": "cuda"},
     **{name: partial(host.is_named, "float4") for name in ("is_float4", "is_float4_e2m1fn")},
     "is_float4_e2m1_unpacked": partial(host.is_named, "float4_e2m1_unpacked"),

@@ -28,6 +28,7 @@ from glasstile.language.library.clusters import (
 )
 from glasstile.language.library.descriptors import create_tma_descriptor, tma_load
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
+from glasstile.language.library.matrix_instructions import ptx_ldmatrix, ptx_mma
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
 from glasstile.language.library.rounding import (
     fast_rcp,
