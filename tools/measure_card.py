@@ -158,7 +158,8 @@ def products(bench, sms):
             bench.run(f"{name} {trips=}", name, 1, 128, *args, shared=MOST_SHARED, runs=3)
     for trips in (4, 64, 256, 1024):  # each for a quarter of a second, in which the power settles
         run(256, False, 2, trips, size=32, runs=min(250_000 // (trips * 2 // 3 + 100), 1000))
-    run(256, False, 2, 256, 1, 1500, 32, runs=500)
+    for pause in (700, 1500, 3500, 15000):
+        run(256, False, 2, 256, 1, pause, 32, runs=150_000 // (pause // 6 + 150))
     for threads in (128, 512):
         bench.run(f"mma {threads}", "warp_products", sms, threads, bench.random, 2048, bench.sink, bench.cycles)
 

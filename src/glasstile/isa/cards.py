@@ -14,7 +14,8 @@ class Card:
     """tools/measure_card.py measures these, and the defaults are an H100's. Latencies and intervals are in cycles.
 
     gigahertz            The clock. Busy tensor cores lower it to `loaded_gigahertz`, and in long kernels, as the power
-                         limit takes hold, to `sustained_gigahertz`.
+                         limit takes hold, to `sustained_gigahertz`. If they are busy for a share of the time, it falls
+                         by that share to the power `clock_exponent` of the way.
     peak_terabytes       The data sheet's bandwidth each second. Reading or writing reaches `one_way_terabytes`, and a
                          copy `terabytes`, counting both ways. One multiprocessor gets `memory_port_bytes` in a cycle.
     l2_terabytes         What all multiprocessors together can read from L2. The next three are for lines that many
@@ -40,6 +41,7 @@ class Card:
     gigahertz: float = 1.98
     loaded_gigahertz: float = 1.72
     sustained_gigahertz: float = 1.55
+    clock_exponent: float = 0.3
     peak_terabytes: float = 3.35
     one_way_terabytes: float = 3.25
     terabytes: float = 3.03

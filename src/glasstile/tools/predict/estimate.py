@@ -168,7 +168,7 @@ def _clock(card: Card, tensor_cycles: float, cycles: float) -> float:
     share = min(tensor_cycles / card.sm_count / max(cycles, 1), 1)
     ends = card.loaded_gigahertz, card.sustained_gigahertz
     loaded = np.interp(cycles / card.loaded_gigahertz / 1000, (_BRIEF_US, _LONG_US), ends)
-    return float(card.gigahertz - share * (card.gigahertz - loaded))
+    return float(card.gigahertz - share**card.clock_exponent * (card.gigahertz - loaded))
 
 
 class _Estimate:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -124,7 +124,7 @@ class Multiprocessor:
     ) -> None:
         self._card, self._groups, self._flows, self._work = card, groups, flows, work
         self._start, self._guessed, self._cluster = start, guessed, cluster
-        self._free = dict.fromkeys(("issue", "special", "passes", "tensor", "in", "out", "memory"), 0.0)
+        self._free = defaultdict[str, float](float)  # when each pipe and each path has done its queue
         self._ready: list[tuple[float, int, _Actor]] = []
         self._runs: dict[_Actor, _Run] = {}
         self._serials, self._steps, self._last_start = itertools.count(), 0, -card.block_interval
@@ -271,13 +271,17 @@ class Multiprocessor:
             self._record(actor, work.loc, "product" if work.tensor else "math", start, end)
         actor.now = end
 
+    def _queue(self, path: str, transfer: Transfer, now: float, cycles: float) -> float:
+        """The threads' own loads and stores share a path with the copies that were started ahead, but overtake them."""
+        end = self._take(path, now, cycles)
+        return end if transfer.is_async else self._take(f"direct {path}", now, cycles)
+
     def _flow(self, actor: _Actor, transfer: Transfer) -> _Due:
         flow, now, is_load = self._flows[transfer], actor.now, transfer.mode is ir.Mode.READ
-        end = self._take("in" if is_load else "out", now, flow.port)
+        end = self._queue("in" if is_load else "out", transfer, now, flow.port)
         if flow.memory:
-            end = max(
-                end, self._take("memory", max(now - _BURST_CYCLES, 0), flow.memory) - _BURST_CYCLES * (not is_load)
-            )
+            fetched = self._queue("memory", transfer, max(now - _BURST_CYCLES, 0), flow.memory)
+            end = max(end, fetched - _BURST_CYCLES * (not is_load))
         self._record(actor, transfer.loc, "load" if is_load else "store", now, end + flow.latency)
         return end + flow.latency, transfer.loc
 

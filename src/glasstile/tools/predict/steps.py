@@ -223,7 +223,7 @@ class Builder:
     def _signal(self, stmt: ir.Stmt, lanes: int) -> None:
         self._flush()
         boxes = [each for each in self._code.accesses[stmt] if each.tensor_map]
-        transfer = Transfer(boxes[0].mode, stmt.loc, {boxes[0]: 1}) if boxes else None
+        transfer = Transfer(boxes[0].mode, stmt.loc, {boxes[0]: 1}, is_async=True) if boxes else None
         self._steps.append(Signal(stmt, max(lanes, 1), transfer))
 
     def _add(self, stmt: ir.Stmt, times: Array, in_turn: float) -> None:
