@@ -1,6 +1,7 @@
 """`--target` chooses where the tests that take the `target` fixture run. A test marked `gpu` needs a real one."""
 
 import functools
+import gc
 import os
 import runpy
 import shutil
@@ -26,11 +27,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "also_on(*targets): further targets for the `target` fixture, without --target")
     config.addinivalue_line("markers", "schedule_may_fail: a schedule that fails its own check does not fail the test")
     split_targets(config.getoption("target"))
+    gc.set_threshold(50_000)
     for name in _SETTINGS:
         os.environ.pop(name, None)
     folder = os.environ["GLASSTILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="glasstile-tests-")
     os.environ["XDG_DATA_HOME"] = os.path.join(folder, "data")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    """Or else the garbage collector spends a quarter of the time walking over PyTorch and the collected tests."""
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
