@@ -41,6 +41,8 @@ class Options:
     multicast_copies: bool = False  # one block loads for all that a `T.copy_cluster` names
     split_k: bool = False  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
     split_k_blocks: int = 0  # 2 or 4 to split among that many blocks, whatever the grid
+    stream_k: bool = False  # the blocks that a last wave would leave idle take the ends of its tiles' sums
+    always_stream_k: bool = False  # the same, however little it saves
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free
     stage_results: bool = True  # an accumulator leaves through shared memory and TMA, in pieces if room is short
     overlap_products: bool = True  # products stay in flight past independent work and into the next iteration

@@ -15,17 +15,8 @@ from loop_fuzzer.reference import Reference, numpy_dtype
 CODES = (
     *("producer", "pipelined", "register-prefetch", "read-ahead", "products-in-flight", "rotated", "ping-pong"),
     *("whole-scores", "rows-skipped"),
-    *(
-        "persistent",
-        "multicast",
-        "pairs",
-        "heavy-blocks-first",
-        "staged-result",
-        "tma-store",
-        "more-stages",
-        "fewer-stages",
-    ),
-    *("split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col"),
+    *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
+    *("pairs", "split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col", "stream-k"),
 )
 _POISON = 77
 _DEFAULTS = {"SIZES": {}, "SIZES_ON_GPU": {}, "RANGES": {}, "OPTIONS": {}, "SIMULATOR": {}, "TOLERANCE": 0}

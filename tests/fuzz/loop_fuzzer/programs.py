@@ -21,7 +21,8 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 _CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
 _SWITCHES = ("tma", "wgmma", "warp_specialize", "async_copy", "multicast", "deepen_rings", "stage_results")
 _SPLITS = (0, 0, 0, 0, 2, 4)  # for any family, since a loop that cannot be split must be left alone
-_ON_REQUEST = ("always_alternate_tiles", "multicast_small_grids", "tma_im2col")  # each in half of the programs
+# Each is asked of half of the programs.
+_ON_REQUEST = ("always_alternate_tiles", "multicast_small_grids", "tma_im2col", "always_stream_k")
 _PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
 
 

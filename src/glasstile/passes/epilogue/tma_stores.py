@@ -65,12 +65,15 @@ def _are_one_line(stmt: ir.Stmt, copy: ir.Copy) -> bool:
     return is_store(stmt) and stmt.loc == copy.loc and stmt.adds == copy.adds and stmt.dst.buffer is copy.dst.buffer
 
 
+def _persists(place: Place) -> bool:
+    return any(isinstance(parent, ir.For) and parent.over_blocks for parent in place.parents)
+
+
 def _is_for_other_tiles(at: Place, place: Place) -> bool:
     """Whether two consumers of a persistent block stand there. They work for different blocks of the user's grid."""
 
     def consumes_tiles(each: Place) -> bool:
-        persists = any(isinstance(parent, ir.For) and parent.over_blocks for parent in each.parents)
-        return persists and not any(isinstance(parent, ir.Role) and parent.producer for parent in each.parents)
+        return _persists(each) and not any(isinstance(parent, ir.Role) and parent.producer for parent in each.parents)
 
     return not at.group.overlaps(place.group) and consumes_tiles(at) and consumes_tiles(place)
 
@@ -105,7 +108,8 @@ def why_threads_store(copy: ir.Copy, place: Place, kernel: ir.Kernel, context: C
         if passed or effect.mode is not ir.Mode.READ or not _stays_before(stmt, at, copy, place, kernel):
             return f"line {stmt.loc.line} uses `{copy.dst.buffer.name}` too; read it only before this store"
     ends_or_waits = (isinstance(stmt, ir.Return | ir.GridBarrier) or spins(stmt) for stmt in ir.walk(kernel.body))
-    if signals_blocks(kernel) or any(ends_or_waits):
+    # A persistent kernel has no signals of the user's, and those of Stream-K are not about results.
+    if (signals_blocks(kernel) and not _persists(place)) or any(ends_or_waits):
         return "threads end early, or other blocks may wait for the result"
     if any(
         effect.buffer.root is tile and effect.mode is not ir.Mode.READ and at.group != place.group

@@ -11,6 +11,7 @@ from glasstile.diagnostics import Location, remark
 from glasstile.passes.context import Context
 from glasstile.passes.grid.multicast import Multicast, best_pairing, describe_multicast, pairs_small_grid
 from glasstile.passes.grid.order import TileOrder, cache_order, renumbered
+from glasstile.passes.grid.stream_k import StreamK, Tail, describe_stream_k
 from glasstile.passes.lower.tma import CLUSTER
 
 _EVEN_ENOUGH = (
@@ -25,6 +26,7 @@ class Persistence:
     `shared` holds the tiles that the two blocks of a cluster load for each other. Along an axis of odd or unknown
     length, two tiles with consecutive numbers may not be neighbours, so `shares` and `paired` are then variables.
     A block that `alternates` has two consumer warpgroups, which take its tiles in turn.
+    With a `stream`, the blocks that have no tile in the last wave share those of the others.
     """
 
     kernel: ir.Kernel
@@ -32,6 +34,7 @@ class Persistence:
     blocks: int = 1
     shared: frozenset[ir.Buffer] = frozenset()
     alternates: bool = False
+    stream: StreamK | None = None
     _shares: ir.Var = field(default_factory=lambda: ir.Var("shares", ir.BOOL))
     _paired: ir.Var = field(default_factory=lambda: ir.Var("paired", ir.BOOL))
 
@@ -55,24 +58,45 @@ class Persistence:
     @property
     def grid(self) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """The blocks to launch. Each takes one tile at a time, or a long one and a short one."""
-        total = block_count(self.kernel)
+        total, parts = block_count(self.kernel), 2 if self.stream else 1
         if self.shared:
-            pairs = ir.minimum(ir.ceildiv(total, CLUSTER), ir.maximum(ir.SM_COUNT // CLUSTER, 1) * self.blocks)
+            pairs = ir.minimum(ir.ceildiv(total, CLUSTER) * parts, ir.maximum(ir.SM_COUNT // CLUSTER, 1) * self.blocks)
             return pairs * CLUSTER, ir.ONE, ir.ONE
-        return ir.minimum(ir.ceildiv(total, 1 + self.order.folded), ir.SM_COUNT * self.blocks), ir.ONE, ir.ONE
+        return ir.minimum(ir.ceildiv(total, 1 + self.order.folded) * parts, ir.SM_COUNT * self.blocks), ir.ONE, ir.ONE
 
     @property
     def trips(self) -> ir.Expr:
         """The number of tiles that this block takes."""
         total, together = block_count(self.kernel), 1 + self.order.folded
         members = ((total + together - 1 - each) // together for each in range(together))
-        return sum((ir.ceildiv(count - ir.BLOCK[0], self.grid[0]) for count in members), ir.ZERO)
+        own = sum((ir.ceildiv(count - ir.BLOCK[0], self.grid[0]) for count in members), ir.ZERO)
+        if (tail := self._tail) is None:
+            return own
+        helped = ir.ceildiv(tail.tiles - (ir.BLOCK[0] - tail.owners), tail.helpers)
+        return own + ir.select(tail.is_shared & (tail.owners <= ir.BLOCK[0]), helped, 0)
+
+    @property
+    def _tail(self) -> Tail | None:
+        if self.stream is None:
+            return None
+        return self.stream.tail(block_count(self.kernel), ir.maximum(self.grid[0], 1), CLUSTER if self.shared else 1)
+
+    def _number(self, trip: ir.Var) -> tuple[ir.Body, ir.Expr]:
+        """Return the running number of the block's tile, with the statements that name it and its stretch, if any."""
+        together, workers = 1 + self.order.folded, self.grid[0]
+        number = (trip // together * workers + ir.BLOCK[0]) * together + trip % together
+        if self.stream is None or (tail := self._tail) is None:
+            return (), number
+        helped, name = trip - tail.first // workers, ir.Var("number")
+        helping = tail.first + helped * tail.helpers + ir.BLOCK[0] - tail.owners
+        value = ir.select((helped >= 0) & (tail.owners <= ir.BLOCK[0]), helping, number)
+        named = ir.Let(name, value, loc=self.kernel.loc), ir.Assume(name >= 0, loc=self.kernel.loc)
+        return (*named, *self.stream.named(name, tail)), name
 
     def over_tiles(self, body: ir.Body, trip: ir.Var | None = None) -> ir.Stmt:
         """The loop in which one role of a block runs `body` for each of the block's tiles, which `trip` counts."""
-        kernel, workers, total = self.kernel, self.grid[0], block_count(self.kernel)
-        trip, together = ir.Var("tile") if trip is None else trip, 1 + self.order.folded
-        number = (trip // together * workers + ir.BLOCK[0]) * together + trip % together
+        kernel, total, trip = self.kernel, block_count(self.kernel), ir.Var("tile") if trip is None else trip
+        numbered, number = self._number(trip)
         partner = number + 1 - ir.BLOCK[0] % CLUSTER * 2
         mine, theirs = (self.order.coordinates(each, kernel.grid) for each in (number, partner))
         alike = ir.all_of([ir.eq(mine[var], theirs[var]) for var in ir.BLOCK if var is not ir.BLOCK[self.order.fast]])
@@ -84,7 +108,7 @@ class Persistence:
             if isinstance(var, ir.Var) and var in used
         ]
         body = renumbered(kernel, body, number, self.order)
-        return ir.For(trip, self.trips, (*named, *body), over_blocks=True, loc=kernel.loc)
+        return ir.For(trip, self.trips, (*numbered, *named, *body), over_blocks=True, loc=kernel.loc)
 
 
 def _refuse(why: str, loc: Location, slow: bool) -> None:
@@ -92,20 +116,26 @@ def _refuse(why: str, loc: Location, slow: bool) -> None:
 
 
 def plan_persistence(
-    kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer], blocks: int, computes: bool, context: Context
+    kernel: ir.Kernel,
+    multi_buffered: Collection[ir.Buffer],
+    blocks: int,
+    computes: bool,
+    context: Context,
+    any_size: bool = False,
 ) -> Persistence | None:
     """Return the plan for a persistent grid, or leave a remark that says why there is none.
 
     `blocks` share a multiprocessor, and the producer loads the `multi_buffered` tiles more than one step ahead.
     A kernel that `computes` is limited by its arithmetic, and does not persist only for the sake of multicast.
+    With `any_size`, a grid of one wave may persist too.
     """
     options, chip, total, loc = context.options, context.chip, ir.as_int(block_count(kernel)), kernel.loc
     uneven, pairing = uneven_axes(kernel), best_pairing(kernel, multi_buffered)
     for_pairs = pairing is not None and not (uneven or computes) and pairs_small_grid(kernel, context)
-    least = 1 if for_pairs else chip.sm_count * (2 * blocks - 1)
+    least = 0 if any_size else 1 if for_pairs else chip.sm_count * (2 * blocks - 1)
     if not options.persistent:
         _refuse("it is switched off", loc, False)
-    elif blocks > 1 and (uneven or computes or not pairing):
+    elif blocks > 1 and not any_size and (uneven or computes or not pairing):
         _refuse("several share a multiprocessor, and hide each other's start and end", loc, False)
     elif total is not None and not least < total < 1 << 31:
         _refuse(f"the grid has {total} blocks", loc, False)
@@ -130,4 +160,6 @@ def describe(persistence: Persistence, context: Context) -> None:
     if persistence.alternates:
         message = "two warpgroups take the tiles in turn, so that one's epilogue runs beside the other's products"
         remark("persistent", "alternate-tiles", message, loc)
+    if persistence.stream is not None:
+        describe_stream_k(persistence.stream)
     describe_multicast(persistence.shared, loc, context)

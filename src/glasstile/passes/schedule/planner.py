@@ -12,9 +12,10 @@ from glasstile.analysis.groups import Place
 from glasstile.analysis.resources import register_ceiling
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.copies import CpAsyncWait
-from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.context import Context, program_pass
 from glasstile.passes.grid.pairs import with_pairs
 from glasstile.passes.grid.split_k import with_split_k
+from glasstile.passes.grid.stream_k import with_scratch
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.expansion.check import ScheduleError, check_expansion, check_schedule
@@ -183,17 +184,7 @@ def _with_gathers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     return _scheduled(kernel, True, context)
 
 
-@kernel_pass(needs={"expand_reductions", "choose_pipelined_loops"}, before={"expand_copies", "allocate_shared"})
-def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Software-pipeline the loops: start loads early, keep products in flight, and add a producer warp.
-
-    On Hopper:
-
-        for k in range(n):           producer:   for k in range(n): wait(empty); copy(A[k], a[slot]); arrive(full)
-            copy(A[k], a)      ->    consumers:  for k in range(n):
-            gemm(a, b, c)                            wait(full); gemm(a[slot], b, c, wait=False)
-                                                     wait_gemm(pending=1); arrive(empty[slot before])
-    """
+def _schedule_kernel(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if waits_by_hand(kernel):
         kernel = with_operands_of_waits(kernel)
     if not any(
@@ -204,6 +195,21 @@ def schedule_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return with_split_k(kernel, lambda each, under: with_pairs(each, _with_gathers, under), context)
     except ScheduleError as error:
         return as_written(kernel, error)
+
+
+@program_pass(needs={"expand_reductions", "choose_pipelined_loops"}, before={"expand_copies", "allocate_shared"})
+def schedule_loops(program: ir.Program, context: Context) -> ir.Program:
+    """Software-pipeline the loops: start loads early, keep products in flight, and add a producer warp.
+
+    On Hopper:
+
+        for k in range(n):           producer:   for k in range(n): wait(empty); copy(A[k], a[slot]); arrive(full)
+            copy(A[k], a)      ->    consumers:  for k in range(n):
+            gemm(a, b, c)                            wait(full); gemm(a[slot], b, c, wait=False)
+                                                     wait_gemm(pending=1); arrive(empty[slot before])
+    """
+    result = replace(program, kernels=tuple(_schedule_kernel(kernel, context) for kernel in program.kernels))
+    return with_scratch(result) if context.options.stream_k or context.options.always_stream_k else result
 
 
 def as_written(kernel: ir.Kernel, error: ScheduleError) -> ir.Kernel:

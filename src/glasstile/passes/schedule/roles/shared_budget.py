@@ -16,8 +16,9 @@ from glasstile.passes.context import Context
 from glasstile.passes.epilogue.staging import Result, describe_staging, find_results, with_staging
 from glasstile.passes.grid import persistent
 from glasstile.passes.grid.alternate_tiles import CONSUMERS, alternating_budget, refuse_alternation
+from glasstile.passes.grid.stream_k import plan_stream_k, refuse_stream_k
 from glasstile.passes.memory.allocate import plan_shared
-from glasstile.passes.schedule.model.steps import Channel, LoopSchedule
+from glasstile.passes.schedule.model.steps import Acquire, Channel, LoopSchedule, Release
 from glasstile.passes.schedule.ordering.ping_pong import PingPong
 from glasstile.passes.schedule.roles.split import with_producer
 
@@ -111,13 +112,16 @@ def _best_fit(
         is_plainest = not pieces and not persistence
         if rings_bytes + beside <= limit or is_plainest:
             staged = with_staging(kernel, results, pieces) if pieces else kernel
+            staged = persistence.stream.applied(staged) if persistence and persistence.stream else staged
             result = with_producer(staged, depths, expanded.ping_pong, persistence, budget, chip)
             if is_plainest or plan_shared(result, context)[1] <= limit:
                 return _Division(result, depths, pieces, persistence)
     return None
 
 
-def _plan_persistence(expanded: Expanded, blocks: int, context: Context) -> persistent.Persistence | None:
+def _plan_persistence(
+    expanded: Expanded, blocks: int, context: Context, any_size: bool = False
+) -> persistent.Persistence | None:
     multi_buffered = [
         ring.root
         for channel in expanded.channels
@@ -125,7 +129,7 @@ def _plan_persistence(expanded: Expanded, blocks: int, context: Context) -> pers
         if channel.depth > 1 and ring.buffer not in channel.gathered
     ]
     computes = any(each.is_rotated for each in expanded.schedules)
-    return persistent.plan_persistence(expanded.source, multi_buffered, blocks, computes, context)
+    return persistent.plan_persistence(expanded.source, multi_buffered, blocks, computes, context, any_size)
 
 
 def _alternating(expanded: Expanded, results: list[Result], blocks: int, context: Context) -> _Division | None:
@@ -144,6 +148,28 @@ def _alternating(expanded: Expanded, results: list[Result], blocks: int, context
     return division
 
 
+def _streamed(expanded: Expanded, results: list[Result], budget: Budget, context: Context) -> _Division | None:
+    """Return the kernel with Stream-K for its last wave, where that is wanted and can be had."""
+    if (stream := plan_stream_k(expanded.source, budget.blocks, context)) is None:
+        return None
+    body, schedules = expanded.kernel.body, expanded.schedules
+    if [each.loop.var for each in schedules] != [stream.step] or any(s.early or s.is_rotated for s in schedules):
+        refuse_stream_k("the threads load ahead or run a step late, or another loop is pipelined", stream.loc)
+        return None
+    if any(isinstance(stmt, Acquire | Release) for stmt in ir.walk(body[stream.parts_of(body)[1] :])):
+        refuse_stream_k("the producer loads a tile for the epilogue, and cannot know which block runs that", stream.loc)
+        return None
+    with collect_remarks():
+        planned = _plan_persistence(expanded, budget.blocks, context, any_size=True)
+    if planned is None or planned.order.folded:
+        refuse_stream_k("tiles differ in their amount of work", stream.loc)
+        return None
+    division = _best_fit(expanded, results, replace(planned, stream=stream), budget, context)
+    if division is None:
+        refuse_stream_k("shared memory is too full for persistent blocks; use fewer stages", stream.loc)
+    return division
+
+
 def _divided(expanded: Expanded, results: list[Result], budget: Budget, context: Context) -> _Division:
     if (planned := _plan_persistence(expanded, budget.blocks, context)) is not None:
         if (division := _best_fit(expanded, results, planned, budget, context)) is not None:
@@ -158,7 +184,11 @@ def _divided(expanded: Expanded, results: list[Result], budget: Budget, context:
 def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
     """Return the kernel with its producer, and the final depths."""
     kernel, asked, results = expanded.kernel, expanded.depths, find_results(expanded.kernel, context)
-    division = _alternating(expanded, results, budget.blocks, context) or _divided(expanded, results, budget, context)
+    division = (
+        _alternating(expanded, results, budget.blocks, context)
+        or _streamed(expanded, results, budget, context)
+        or _divided(expanded, results, budget, context)
+    )
     result, depths, pieces, persistence = division
     names = ", ".join(
         f"`{ring.root.name}` in {n} stage{'s' * (n > 1)}" for channel, n in depths.items() for ring in channel.rings

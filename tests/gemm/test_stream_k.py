@@ -1,0 +1,85 @@
+"""The blocks that a last wave leaves idle take the ends of its sums, and the result does not depend on who is first."""
+
+import numpy as np
+import pytest
+from test_split_k import codes, hopper, product, reference  # noqa: F401
+
+import glasstile as gt
+import glasstile.language as T
+
+ALWAYS = {"gt.always_stream_k": True}
+
+
+def compiled(func, target, multiprocessors, seed=None, **options):
+    settings = {"sim": gt.SimOptions(sm_count=multiprocessors, seed=seed)} if target != "cuda" else {}
+    return gt.compile(func, target=target, pass_configs={**ALWAYS, **options}, **settings)
+
+
+def check(kernel, m, n, k, **form):
+    rng = np.random.default_rng(k)
+    a, b, old = (rng.integers(-2, 3, shape) for shape in ((m, k), (n, k), (m, n)))
+    reads = form.get("start") == "tensor" or "finish" in form
+    c = np.float32(old) if reads else np.full((m, n), np.nan, np.float32)
+    kernel(np.float16(a), np.float16(b), c)
+    np.testing.assert_array_equal(c, reference(a, b, old, **form))
+
+
+@pytest.mark.parametrize("multicast", [True, False])
+def test_any_last_wave_is_right(hopper, multicast):  # noqa: F811
+    """With 8 blocks: one tile, an odd number, a helper with several tiles, no helper at all, and too few steps."""
+    func = product(T.dynamic("m"), 64, T.dynamic("k"))
+    kernel = compiled(func, hopper, 2, seed=1, **{"gt.multicast": multicast})
+    assert {"stream-k", "tma-store"} <= codes(kernel) and ("multicast" in codes(kernel)) == multicast
+    for tiles, steps in ((1, 2), (5, 5), (11, 2), (7, 1), *[(777, 9), (1400, 31)] * (hopper == "cuda")):
+        check(kernel, 64 * tiles - 8, 64, 64 * steps - 8)
+
+
+@pytest.mark.parametrize("form", [{"start": "tensor"}, {"within": "scales terms"}, {"finish": "atomic"}], ids=str)
+def test_old_values_and_the_epilogue_count_once(hopper, form):  # noqa: F811
+    kernel = compiled(product(128, 64, 192, **form), hopper, 4)
+    assert "stream-k" in codes(kernel)
+    check(kernel, 128, 64, 192, **form)
+
+
+def test_a_loop_that_does_more_than_add_is_left_alone():
+    kernel = compiled(product(128, 64, 192, within="scales total"), "sim:sm_90a", 4)
+    assert codes(kernel) & {"stream-k", "no-stream-k"} == {"no-stream-k"}
+
+
+def test_the_result_is_the_same_whichever_part_ends_first(hopper):  # noqa: F811
+    a, b = np.float16(np.random.default_rng(0).standard_normal((2, 64, 256)))
+    results = [np.full((64, 64), np.nan, np.float32) for _ in range(3)]
+    for seed, c in enumerate(results):
+        compiled(product(64, 64, 256), hopper, 2, seed)(a, b, c)
+    np.testing.assert_allclose(results[0], np.float64(a) @ np.float64(b).T, atol=1e-3)
+    assert len({each.tobytes() for each in results}) == 1
+
+
+@pytest.mark.parametrize(("rows", "depth", "applies"), [(27, 16384, True), (33, 16384, False), (27, 512, False)])
+def test_it_is_chosen_for_a_ragged_wave_of_long_sums(rows, depth, applies):
+    func = product(128 * rows, 1024, depth, tile=(128, 128))
+    kernel = gt.compile(func, target="sim:sm_90a", pass_configs={"gt.stream_k": True})
+    assert ("stream-k" in codes(kernel)) == applies
+
+
+@pytest.mark.gpu
+def test_calls_on_several_streams_and_from_a_graph_agree(hopper):  # noqa: F811
+    if hopper != "cuda":
+        pytest.skip("streams and graphs need a GPU: pass --target cuda")
+    torch = pytest.importorskip("torch")
+    a, b = (torch.randint(-2, 3, (rows, 4096), device="cuda").half() for rows in (128 * 45, 1024))
+    kernel = compiled(product(128 * 45, 1024, 4096, tile=(128, 128)), hopper, 0)
+    outputs = [torch.full((128 * 45, 1024), torch.nan, device="cuda") for _ in range(4)]
+    kernel(a, b, outputs[0])
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        kernel(a, b, outputs[1])
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in range(20):
+        outputs[1].fill_(torch.nan)
+        graph.replay()
+        for stream, out in zip(streams, outputs[2:]):
+            with torch.cuda.stream(stream):
+                kernel(a, b, out)
+    torch.cuda.synchronize()
+    assert all(torch.equal(each, (a.double() @ b.double().T).float()) for each in outputs)
