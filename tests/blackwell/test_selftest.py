@@ -1,5 +1,8 @@
 """A GPU that our lowerings have never run on is probed first, and gets older instructions where a probe fails."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ import glasstile as gt
 from glasstile import selftest
 from glasstile.runtime import devices, probes
 
+stand_in = runpy.run_path(str(Path(__file__).parents[1] / "stand_ins" / "recorder.py"))
 SIMULATED = probes._START.replace("serve(*", "sys.argv[2] = sys.argv[2].replace('cuda', 'sim'); serve(*")
 
 
@@ -75,6 +79,14 @@ def test_a_card_that_fails_pairs_multiplies_in_single_blocks(card, capsys):
     assert selftest.run()
     card(100)
     assert "cta_group::2" in launched_ptx()
+
+
+@pytest.mark.parametrize(("version", "bits"), [(13010, [1, 0]), (13020, [1, 1])])
+def test_the_map_of_a_small_tensor_is_mended_for_older_drivers(card, version, bits):
+    gpu, trial = card(120, "print('passed')"), selftest.matmul((128, 64, 64), 128, tiles=4)
+    gpu["version"], gpu.parameters = version, [stand_in["TensorMap"]] * 2
+    gt.compile(trial.function, target="cuda")(*trial.inputs, np.zeros_like(trial.expected))
+    assert [each.extents[0] >> 21 for each in gpu.launches[-1].arguments] == bits
 
 
 def test_a_probe_that_never_reached_the_gpu_is_tried_again(card):

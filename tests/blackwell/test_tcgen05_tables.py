@@ -23,6 +23,19 @@ def test_instruction_descriptors(a, b, bits):
 
 
 @pytest.mark.parametrize(
+    ("m", "a", "b", "bits"),
+    [
+        (256, ir.BFLOAT16, ir.BFLOAT16, 0x10400490),
+        (128, ir.INT8, ir.UINT8, 0x84000A0),
+        (256, ir.INT8, ir.INT8, 0x104004A0),
+    ],
+)
+def test_instruction_descriptors_of_pairs_and_of_integers(m, a, b, bits):
+    product = tcgen05.Product(m, 256, a, b)
+    assert product.bits == bits and tcgen05.Product.decode(tcgen05.FORMATS[a][0], bits, m == 256) == product
+
+
+@pytest.mark.parametrize(
     ("width_bytes", "k_major", "transposed"),
     [
         (16, 0x400800800000, 0x402000080000),

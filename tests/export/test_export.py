@@ -14,6 +14,7 @@ import pytest
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile import selftest
 from glasstile.runtime.toolchains.amd import find_clang
 
 ROOT = Path(__file__).parents[2]
@@ -34,8 +35,8 @@ def platform(request):
 class Exported:
     """One export, linked with a stand-in of its own. Calling it gives the status and the launches."""
 
-    def __init__(self, func, platform, folder, parameters, **options):
-        self.kernel = gt.compile(func, target=TARGETS[platform], **options)
+    def __init__(self, func, platform, folder, parameters, target=None, **options):
+        self.kernel = gt.compile(func, target=target or TARGETS[platform], **options)
         _, self.source, _ = self.kernel.export(folder, name="layer")
         recorder["build"](platform, folder / "driver.so")
         hip = ["-x", "hip", "--offload-arch=gfx942", "-nogpuinc", "-nogpulib", "-no-hip-rt"]
@@ -249,6 +250,18 @@ def test_scalars_arrive_in_their_own_types(platform, tmp_path):
             halves = [x.astype(dtype).view(np.uint16) for dtype in (np.float16, ml_dtypes.bfloat16)]
         byte = np.clip(x, -448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
         assert exported(X, x, x, x, 0.1, -3, True)[1][0].arguments == [X, *halves, byte, 0.1, -3, True]
+
+
+@pytest.mark.parametrize("chip", ["sm_100a", "sm_120a"])
+def test_blackwell_gets_its_grid_and_a_mended_map_of_each_small_tensor(chip, tmp_path):
+    """A has more than 128 KiB, and B less. On sm_100a, the grid is one of pairs."""
+    function = selftest.matmul((128, 64, 64), 128, tiles=4).function
+    exported = Exported(function, "cuda", tmp_path, [c_void_p] * 3, f"cuda:{chip}")
+    exported.driver["capability"] = int(chip[3:-1])
+    exported.init().driver.parameters = [recorder["TensorMap"]] * 2
+    status, (launch,) = exported(X, Y, 2 * Y)
+    assert (status, launch.grid) == (0, (2, 2, 1) if chip == "sm_100a" else (1, 4, 1))
+    assert [each.extents[0] >> 21 for each in launch.arguments] == [1, 0]
 
 
 def test_tensor_maps_are_built_and_shared_memory_is_raised(tmp_path):

@@ -236,6 +236,7 @@ int cuTensorMapEncodeTiled(TensorMap *map, int type, uint32_t rank, void *addres
     map->extents[axis] = extents[axis];
     map->box[axis] = box[axis];
   }
+  if (stand_in_capability >= 100) map->extents[0] |= 1 << 21; /* the bit that is wrong for a small tensor */
   stand_in_maps++;
   return OK;
 }

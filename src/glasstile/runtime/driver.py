@@ -172,6 +172,9 @@ class Cuda(Driver):
     }
     SWIZZLES = (0, 32, 64, 128)  # CUtensorMapSwizzle, by position
     L2_PROMOTION_128B = 2
+    # Up to this version, drivers set a bit that is wrong for a small tensor. CUTLASS and Triton clear it too.
+    SMALL_MAP_VERSION, SMALL_MAP_BYTES, SMALL_MAP_BIT = 13010, 128 * 1024, 64 + 21
+    SMALL_MAP_CAPABILITY = 100  # earlier chips have run with the bit as it is
 
     def __init__(self) -> None:
         super().__init__()
@@ -241,7 +244,9 @@ class Cuda(Driver):
         attributes = (ctypes.addressof(self._EARLY_START), 1) if launch.dependent and self._overlaps else (0, 0)
         return self._launch, (self._CONFIG.pack(*shape, stream, *attributes), entry, parameters, None)
 
-    def tensor_map(self, plan: MapPlan, address: int, extents: Sequence[int], strides_bytes: Sequence[int]) -> bytes:
+    def tensor_map(
+        self, plan: MapPlan, address: int, extents: Sequence[int], strides_bytes: Sequence[int], capability: int
+    ) -> bytes:
         storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
         start = ctypes.addressof(storage) + -ctypes.addressof(storage) % TENSOR_MAP_ALIGNMENT
         rank = len(extents)
@@ -263,7 +268,12 @@ class Cuda(Driver):
             self.L2_PROMOTION_128B,
             0,  # zero past the edge
         )
-        return ctypes.string_at(start, TENSOR_MAP_BYTES)
+        encoded = bytearray(ctypes.string_at(start, TENSOR_MAP_BYTES))
+        last_byte = sum((extent - 1) * stride for extent, stride in zip(extents, (plan.dtype.bytes, *strides_bytes)))
+        is_small = capability >= self.SMALL_MAP_CAPABILITY and last_byte + 1 < self.SMALL_MAP_BYTES
+        if is_small and self.query("DriverGetVersion", c_int) <= self.SMALL_MAP_VERSION:
+            encoded[self.SMALL_MAP_BIT // 8] &= ~(1 << self.SMALL_MAP_BIT % 8)
+        return bytes(encoded)
 
 
 class Hip(Driver):

@@ -93,7 +93,7 @@ class LoadedPlan:
         driver = self.device.driver
         assert isinstance(driver, Cuda)
         with self.device.using():
-            return driver.tensor_map(self.plan.launches[launch].maps[index], address, *shape)
+            return driver.tensor_map(self.plan.launches[launch].maps[index], address, *shape, self.chip.capability)
 
     def invocations(
         self, addresses: Sequence[int], scalars: Sequence[Any], stream: int, log_address: int = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from glasstile import ir
 from glasstile.runtime.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Cuda, Hip
 
 FORMAT = 1
@@ -93,6 +94,9 @@ static int gt_run(const gt_device *device, void *stream, const gt_launch *launch
 [[maps:
     for (int i = 0; i < launch->map_count; ++i) GT_TRY(gt_encode(&launch->maps[i]));
 ]]
+[[small_maps:
+    for (int i = 0; i < launch->map_count; ++i) GT_TRY(gt_mend_if_small(&launch->maps[i]));
+]]
   }
   for (const gt_launch *launch = launches; launch < launches + count; ++launch)
     if (!gt_is_empty(launch)) GT_TRY(gt_start(device, launch, stream));
@@ -168,9 +172,14 @@ static unsigned gt_narrow(float value, unsigned width, unsigned mantissa, unsign
 }""",
 }
 
+_MAP_ITEM_BYTES = {code: ir.dtype_named(name).bytes for name, code in Cuda.MAP_TYPES.items()}
 _CONSTANTS = {
     "MAP_BYTES": TENSOR_MAP_BYTES,
     "MAP_ALIGNMENT": TENSOR_MAP_ALIGNMENT,
+    "SMALL_MAP_VERSION": Cuda.SMALL_MAP_VERSION,
+    "SMALL_MAP_BYTES": Cuda.SMALL_MAP_BYTES,
+    "SMALL_MAP_BIT": Cuda.SMALL_MAP_BIT,
+    "MAP_ITEM_BYTES": ", ".join(str(_MAP_ITEM_BYTES.get(code, 1)) for code in range(max(_MAP_ITEM_BYTES) + 1)),
     "PROMOTION": Cuda.L2_PROMOTION_128B,
     "SHARED_ATTRIBUTE": Cuda.MAX_DYNAMIC_SHARED_SIZE_BYTES,
     "EARLY_START": Cuda.PROGRAMMATIC_STREAM_SERIALIZATION,

@@ -216,6 +216,20 @@ static int gt_encode(const gt_tensor_map *map) {
 }
 
 ]]
+[[small_maps:
+/* Some drivers set a bit that is wrong for a small tensor. */
+static int gt_mend_if_small(const gt_tensor_map *map) {
+  static const int item_bytes[] = {@MAP_ITEM_BYTES@};
+  int64_t last_byte = (map->extents[0] - 1) * item_bytes[map->type];
+  for (unsigned i = 1; i < map->rank; ++i) last_byte += (map->extents[i] - 1) * map->strides_bytes[i - 1];
+  int version;
+  GT_TRY(gt_driver(cuDriverGetVersion(&version), "finding the driver's version"));
+  if (version <= @SMALL_MAP_VERSION@ && last_byte + 1 < @SMALL_MAP_BYTES@)
+    map->encoded->bytes[@SMALL_MAP_BIT@ / 8] &= (unsigned char)~(1 << @SMALL_MAP_BIT@ % 8);
+  return 0;
+}
+
+]]
 static int gt_start(const gt_device *device, const gt_launch *launch, void *stream) {
   void *function = device->loaded->functions[launch->kernel];
   unsigned x = (unsigned)launch->grid[0], y = (unsigned)launch->grid[1], z = (unsigned)launch->grid[2];

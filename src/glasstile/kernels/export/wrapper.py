@@ -192,6 +192,8 @@ const char *{name}_last_error(void);
         features = {
             "maps": any(launch.maps for _, launch in launches),
             "im2col": any(each.pixels for _, launch in launches for each in launch.maps),
+            "small_maps": any(launch.maps for _, launch in launches)
+            and self.chip.capability >= Cuda.SMALL_MAP_CAPABILITY,
             "cooperative": any(launch.cooperative for _, launch in launches),
             "dependent": any(launch.dependent for _, launch in launches),
             "scratch": any(plan.scratch_bytes for plan in plans),
