@@ -81,10 +81,10 @@ def test_a_card_that_fails_pairs_multiplies_in_single_blocks(card, capsys):
     assert "cta_group::2" in launched_ptx()
 
 
-@pytest.mark.parametrize(("version", "bits"), [(13010, [1, 0]), (13020, [1, 1])])
+@pytest.mark.parametrize(("version", "bits"), [(13010, [0, 1, 0]), (13020, [1, 1, 1])])
 def test_the_map_of_a_small_tensor_is_mended_for_older_drivers(card, version, bits):
     gpu, trial = card(120, "print('passed')"), selftest.matmul((128, 64, 64), 128, tiles=4)
-    gpu["version"], gpu.parameters = version, [stand_in["TensorMap"]] * 2
+    gpu["version"], gpu.parameters = version, [stand_in["TensorMap"]] * 3
     gt.compile(trial.function, target="cuda")(*trial.inputs, np.zeros_like(trial.expected))
     assert [each.extents[0] >> 21 for each in gpu.launches[-1].arguments] == bits
 

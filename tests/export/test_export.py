@@ -254,14 +254,14 @@ def test_scalars_arrive_in_their_own_types(platform, tmp_path):
 
 @pytest.mark.parametrize("chip", ["sm_100a", "sm_120a"])
 def test_blackwell_gets_its_grid_and_a_mended_map_of_each_small_tensor(chip, tmp_path):
-    """A has more than 128 KiB, and B less. On sm_100a, the grid is one of pairs."""
+    """Of C, A and B, only A has more than 128 KiB. On sm_100a, the grid is one of pairs."""
     function = selftest.matmul((128, 64, 64), 128, tiles=4).function
     exported = Exported(function, "cuda", tmp_path, [c_void_p] * 3, f"cuda:{chip}")
     exported.driver["capability"] = int(chip[3:-1])
-    exported.init().driver.parameters = [recorder["TensorMap"]] * 2
+    exported.init().driver.parameters = [recorder["TensorMap"]] * 3
     status, (launch,) = exported(X, Y, 2 * Y)
     assert (status, launch.grid) == (0, (2, 2, 1) if chip == "sm_100a" else (1, 4, 1))
-    assert [each.extents[0] >> 21 for each in launch.arguments] == [1, 0]
+    assert [each.extents[0] >> 21 for each in launch.arguments] == [0, 1, 0]
 
 
 def test_tensor_maps_are_built_and_shared_memory_is_raised(tmp_path):

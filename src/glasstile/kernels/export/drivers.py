@@ -42,8 +42,8 @@ int cuLaunchKernel(void *function, unsigned, unsigned, unsigned, unsigned, unsig
 int cuLaunchCooperativeKernel(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                               unsigned shared_bytes, void *stream, void **arguments);
 ]]
-[[dependent:
 int cuDriverGetVersion(int *version);
+[[dependent:
 int cuLaunchKernelEx(const void *config, void *function, void **arguments, void **extra);
 ]]
 int cuCtxGetDevice(int *device);

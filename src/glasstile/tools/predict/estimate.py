@@ -15,10 +15,11 @@ from glasstile.diagnostics import Location
 from glasstile.isa.cards import Card
 from glasstile.isa.chips import KIB
 from glasstile.isa.machine import Array
+from glasstile.isa.nvidia import tcgen05
 from glasstile.tools.inspect.banks import SECTOR_BYTES
 from glasstile.tools.predict import caches, steps
 from glasstile.tools.predict.accesses import Access
-from glasstile.tools.predict.instructions import Count
+from glasstile.tools.predict.instructions import TCGEN05_SPEEDUP, Count
 from glasstile.tools.predict.launch import Launch
 from glasstile.tools.predict.multiprocessor import Event, Group, Multiprocessor, Outcome
 from glasstile.tools.predict.steps import Signal, Step, Transfer, Work
@@ -231,6 +232,7 @@ def estimate(launch: Launch, relief: Relief = Relief()) -> LaunchPrediction:
     shares |= {name: each / peak_cycles for name, each in (of_pipes | {"tensor": products}).items()}
     fullest = max(loads, key=lambda name: loads[name] * (_L2_GIVES_WAY if name == "L2" else 1))
     actors = len(model.groups) * min(launch.resident, -(-launch.blocks // card.sm_count))
+    speedup = TCGEN05_SPEEDUP if any(ir.is_call(each, tcgen05.Mma) for each in ir.walk(launch.kernel.body)) else 1
     return LaunchPrediction(
         name=launch.kernel.name,
         microseconds=microseconds,
@@ -245,7 +247,7 @@ def estimate(launch: Launch, relief: Relief = Relief()) -> LaunchPrediction:
         memory_bytes=float(traffic.memory_bytes),
         l2_bytes=float(traffic.l2_bytes),
         unique_bytes=float(traffic.unique_bytes),
-        tensor_flops=float(2 * products * card.chip.rates.multiplies),
+        tensor_flops=float(2 * products * card.chip.rates.multiplies * speedup),
         shares={name: float(each) for name, each in shares.items()},
         caveats=(*launch.caveats, *[_STUCK] * outcome.is_stuck),
         events=outcome.events,

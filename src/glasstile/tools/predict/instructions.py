@@ -18,7 +18,7 @@ from glasstile.tools.predict.values import Dependences, Name
 
 _MMA = re.compile(r"\bmma\.sync\S*?\.m(\d+)n(\d+)k(\d+)\.row\.col\.\w+\.([a-z]+\d+)")
 _SPECIAL_OPCODES = ("ex2", "lg2", "rcp", "rsqrt", "sqrt", "sin", "cos", "tanh")
-_TCGEN05_SPEEDUP = 2
+TCGEN05_SPEEDUP = 2
 _SCATTERED_PASSES = 16  # of an access to local memory whose lanes have different indices, and so different lines
 _ITEM_BYTES = {"f64": 32, "tf32": 4, "f16": 2, "bf16": 2}  # float64 runs at a sixteenth of the rate of 16 bits
 
@@ -44,7 +44,7 @@ def _of_call(call: ir.Call) -> Count:
         case tcgen05.Mma(kind, _, paired) if shape := tcgen05.Product.decode(
             kind, ir.as_int(call.inputs[3]) or 0, paired
         ):
-            return Count(2, multiplies=min(shape.m, tcgen05.LANES) * shape.n * wgmma.DEPTH_BYTES / 2 / _TCGEN05_SPEEDUP)
+            return Count(2, multiplies=min(shape.m, tcgen05.LANES) * shape.n * wgmma.DEPTH_BYTES / 2 / TCGEN05_SPEEDUP)
         case wgmma.Wgmma():
             return Count(2, multiplies=wgmma.ROWS // 4 * instruction.columns * wgmma.DEPTH_BYTES / 2)
         case SparseMma():
