@@ -78,6 +78,16 @@ CHANGES = [
     ("N = [5]", "1 + (N is None)", "N = None"),
     ("import contextvars|N = contextvars.ContextVar('n', default=1)", "N.get()", "N.set(2)"),
     ("D = {'a': 1}|N = D.values()", "sum(N)", "D['a'] = 2"),
+    ("", "globals().get('LATE', 1)", "LATE = 2"),
+    (HOLDER, "getattr(c, 'm', 1)", "C.m = 2"),
+    ("import enum|class E(enum.Enum):|  A = 1|  def get(self):|    return N|N, arg = 1, E.A", "given.get()", "N = 2"),
+    ("class S(str): pass|arg = S()|arg.n = 1", "given.n", "arg.n = 2"),
+    ("import threading|N = threading.local()|N.n = 1", "N.n", "N.n = 2"),
+    ("import configparser|N = configparser.ConfigParser()|N['s'] = {'n': 1}", "N.getint('s', 'n')",
+     "N['s']['n'] = '2'"),
+    ("import os|os.environ['TEST_N'] = '1'|KEY = 'N'", "int(os.getenv('TEST_' + KEY))", "os.environ['TEST_N'] = '2'"),
+    (MODULE_OBJECT + "|sys.modules['kit'] = sys.modules['kit.m'] = m|m.__path__, __package__ = [], 'kit'|"
+     "def f():|  from .m import N|  return N", "f()", "m.N = 2"),
     ("N = 1", "globals()['N']", "N = 2"),
     ("def f():|  return 1|f.k = 1", "f.k", "f.k = 2"),
 ]  # fmt: skip

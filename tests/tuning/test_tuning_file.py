@@ -158,6 +158,15 @@ def test_an_old_entry_serves_one_search_and_only_if_its_winner_is_right(tuning_f
     assert tuned(scale, tiles)(200, 5).trials and tuned(scale, tiles)(201, 2).trials
 
 
+def test_an_old_entry_for_an_edited_kernel_is_held_against_every_configuration(tuning_file):
+    def scale(length, factor, tile):
+        return stored_searches.scale(length, factor + (tile != 64), tile)
+
+    shutil.copy(FIRST_RELEASE, tuning_file)
+    with pytest.raises(gt.CompileError, match="give different results"):
+        stored_searches.tuned(scale, stored_searches.TILES)(200, 2)
+
+
 EDITED = """
 import glasstile.language as T
 OFFSET = 1

@@ -81,10 +81,9 @@ def test_a_majority_that_leaves_elements_unwritten_is_dropped(monkeypatch, out_i
     assert statuses(monkeypatch, configs, out_idx, dtype) == ["wrong", "wrong", "wrong", "ok"]
 
 
-def test_a_minority_is_dropped_and_any_other_disagreement_is_an_error(monkeypatch):
+def test_any_other_disagreement_is_an_error_whatever_the_majority(monkeypatch):
     right, also_right, wrong = {}, {"threads": 64}, {"offset": 1}
-    assert statuses(monkeypatch, [right, wrong, also_right]) == ["ok", "wrong", "ok"]
-    for configs in ([right, wrong], [right, wrong, wrong | also_right]):
+    for configs in ([right, wrong], [right, wrong, also_right], [wrong, wrong | also_right, right]):
         with pytest.raises(gt.CompileError, match=r"(?s)give different results.*offset=1.*ref_prog"):
             statuses(monkeypatch, configs)
     assert statuses(monkeypatch, [right, wrong], skip_check=True) == ["ok", "ok"]

@@ -1,6 +1,6 @@
 """Without a reference, candidates that ran on the same inputs are compared with each other.
 
-A majority alone does not decide: tile sizes that do not divide a length often make the same mistake together.
+A majority decides nothing: tile sizes that do not divide a length often make the same mistake together.
 """
 
 from __future__ import annotations
@@ -91,13 +91,11 @@ class Agreement:
                     reasons |= dict.fromkeys(group.indices, omission)
                 else:
                     whole.append(group)
-            differences = [self._difference(each, whole[0]) or "its results differ" for each in whole[1:]]
-            if differences and len(whole[0].indices) <= sum(len(each.indices) for each in whole[1:]):
+            if differences := [self._difference(each, whole[0]) or "its results differ" for each in whole[1:]]:
                 message = f"the configurations of {subject} give different results, so at least one is wrong"
                 notes = [f"with {self._name(each)}, {text}" for each, text in zip(whole[1:4], differences)]
                 fix = "give `ref_prog` to tell which are right, or `skip_check=True` if they are meant to differ"
                 raise CompileError("tuning", message, where, notes=notes, fix=fix)
-            reasons |= {index: text for group, text in zip(whole[1:], differences) for index in group.indices}
         return reasons
 
 

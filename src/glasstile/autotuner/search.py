@@ -228,8 +228,13 @@ class Search:
         entry = next((each for each in ours if each.program == self._programs(each.index)), None)
         if entry is None:
             entry = entries.get(self._stored_key(sizes)) or self._of_first_release(entries, sizes)
-            if not path or not entry or not self._is_named_by(entry) or not self._is_right(entry.index, sizes, runner):
+            if not path or not entry or not self._is_named_by(entry) or not self._is_right(entry, sizes, runner):
                 return None
+            if entries.get(self._stored_key(sizes)) is not entry and not self._has_same_ir(entry):
+                notice(
+                    f"`{self._name}` takes the configuration that glasstile 0.1.0 stored, which gives right results. "
+                    f"If the kernel was edited since, delete its entries from {path} to time it again"
+                )
             store.write(path, self._stored_key(sizes), replace(entry, program=self._programs(entry.index)), False)
         best = Trial(self._configs[entry.index], latency=self._time(entry.latency_ms), sizes=sizes)
         ref_ms = entry.ref_latency_ms
@@ -251,14 +256,21 @@ class Search:
         if len({each.index for each in found}) != 1:
             return None
         # With the same IR and no bytecode in it, the key differs only if the options or the configurations do.
-        is_same_ir = found[0].program == self._winner(found[0].index).digest
+        is_same_ir = self._has_same_ir(found[0])
         return None if is_same_ir and not self._settings.reference and "sim" not in self._options else found[0]
 
-    def _is_right(self, index: int, sizes: dict[str, int], runner: runners.LocalRunner) -> bool:
-        """Runs a stored winner once. Without a reference, the first and the last configuration stand in for one."""
-        settings, indices = self._settings, {index}
+    def _has_same_ir(self, entry: store.Entry) -> bool:
+        """Whether an entry of release 0.1.0 is known to be for this very program."""
+        return entry.program == self._winner(entry.index).digest
+
+    def _is_right(self, entry: store.Entry, sizes: dict[str, int], runner: runners.LocalRunner) -> bool:
+        """Runs a stored winner once. Without a reference, other configurations stand in for one.
+
+        Those are the first and the last if the program is unchanged, and else all, as in a new search.
+        """
+        settings, index, indices = self._settings, entry.index, {entry.index}
         if not settings.reference and not settings.skip_check:
-            indices |= {0, len(self._configs) - 1}
+            indices.update((0, len(self._configs) - 1) if self._has_same_ir(entry) else range(len(self._configs)))
         subject = f"the stored winner of `{self._name}`"
         outcomes, _, agreement = self._try(sorted(indices), subject, sizes, runner, timing.Effort(0, 0))
         return outcomes[index].status == "ok" and agreement.is_unanimous

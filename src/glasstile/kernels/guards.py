@@ -9,8 +9,8 @@ mentions `GAIN` and `config.tile.rows`, it is:
 
 from __future__ import annotations
 
-import dis
 import inspect
+import itertools
 import operator
 import os
 import sys
@@ -20,15 +20,15 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 
-from glasstile.diagnostics import CompileError
 from glasstile.kernels.keys import argument_key, needs_guard, value_key
 from glasstile.kernels.memo import ENVIRONMENT, remember
-from glasstile.language.frontend import late_annotations, source, syntax
+from glasstile.kernels.uses import IS_NONE, annotation_uses, environment_names, uses_in
+from glasstile.language.frontend import source
 from glasstile.language.tracer import objects
 from glasstile.language.tracer.objects import ATOMS, SEQUENCES, Origin, holds_state, origin_of
 from glasstile.runtime.tensors import is_tensor
@@ -36,72 +36,10 @@ from glasstile.runtime.tensors import is_tensor
 _ABSENT = object()
 _LAYOUT = {"shape", "ndim", "size", "dim", "numel", "nbytes", "stride", "strides", "is_contiguous"}
 _LAYOUT |= {"dtype", "itemsize", "element_size", "device", "is_cuda"}
-_IS_NONE = "is None"  # as a last step: nothing else is asked of the value
-_COMPARES_WITH_NONE = (None, "LOAD_CONST", "IS_OP")
+_TORCH_SETTINGS = {"get_default_dtype", "get_default_device", "get_float32_matmul_precision", "is_grad_enabled"}
+_TORCH_SETTINGS |= {"are_deterministic_algorithms_enabled", "is_autocast_enabled", "is_inference_mode_enabled"}
 _STATES = 64  # of a function's surroundings, whose kernels are found again when one comes back
 _LONGEST_PATH = 400  # characters; a longer one is named, which keeps the expressions of a deep structure shallow
-
-
-class _Use(NamedTuple):
-    """A variable, and the attributes (as text) and constant keys (in a tuple) that are taken from it in a row."""
-
-    is_global: bool
-    name: str
-    steps: tuple[str | tuple[Any], ...] = ()
-
-
-@lru_cache(maxsize=1024)
-def _uses(code: CodeType) -> tuple[_Use, ...]:
-    """Return how a function, with those in it, uses its globals, its parameters and its closure."""
-    found: list[_Use] = []
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-    cells = {*code.co_cellvars, *code.co_freevars}
-    for at, each in enumerate(instructions):
-        is_global = each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-        if is_global or ("LOAD" in each.opname and "DEREF" in each.opname):
-            found.append(_Use(is_global, each.argval, _steps(instructions, at + 1)))
-        elif "LOAD_FAST" in each.opname:  # one instruction may load two; a cell is loaded only to build a closure
-            *first, last = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            found += [_Use(False, name) for name in first if name not in cells]
-            found += [_Use(False, last, _steps(instructions, at + 1))] * (last not in cells)
-    if not {"super", "locals", "vars", "eval"}.isdisjoint(code.co_names):
-        found += [_Use(False, name) for name in (*code.co_varnames, *cells)]
-    if "globals" in code.co_names:
-        found += [_Use(True, each) for each in code.co_consts if isinstance(each, str)]
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        found += [use for use in _uses(inner) if use.is_global or use.name in inner.co_freevars]
-    return tuple(dict.fromkeys(found))
-
-
-def _annotation_uses(function: FunctionType) -> list[_Use]:
-    """Return what the annotations in a kernel's or a factory's body use, of which the bytecode may have nothing."""
-    names = {name for each in objects.nested_code(function.__code__) for name in each.co_names}
-    if not names.isdisjoint(("Kernel", "prim_func", "const")):
-        with suppress(CompileError):
-            node = source.definition(function).node
-            own = syntax.local_names(node).union(function.__code__.co_freevars)
-            uses = (use for stmt in node.body for code in late_annotations.compiled(stmt) for use in _uses(code))
-            return [use._replace(is_global=use.name not in own) for use in uses]
-    return []
-
-
-def _steps(instructions: list[dis.Instruction], at: int) -> tuple[str | tuple[Any], ...]:
-    steps: list[str | tuple[Any]] = []
-    while at + 1 < len(instructions):
-        this, following = instructions[at : at + 2]
-        if this.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            steps.append(this.argval)
-        elif this.opname.endswith("_NONE") or (this.argval, this.opname, following.opname) == _COMPARES_WITH_NONE:
-            return (*steps, _IS_NONE)
-        elif this.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(this.argval) in (int, str):
-            if following.opname != "BINARY_SUBSCR" and (following.opname, following.argrepr) != ("BINARY_OP", "[]"):
-                break
-            steps.append((this.argval,))
-            at += 1
-        else:
-            break
-        at += 1
-    return tuple(steps)
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -133,7 +71,9 @@ def _elements(tensor: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, ATOMS) or (type(value) is tuple and all(map(_is_plain, value)))
+    return (isinstance(value, ATOMS) and not holds_state(value)) or (
+        type(value) is tuple and all(map(_is_plain, value))
+    )
 
 
 @lru_cache(maxsize=256)
@@ -188,41 +128,56 @@ class _Checks:
         code, scope = function.__code__, function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         closure = objects.closure_of(function)
-        for use in (*_uses(code), *_annotation_uses(function)):
+        built_in, absent = function.__builtins__, set()  # type: ignore[attr-defined]
+        for use in (*uses_in(code), *annotation_uses(function)):
             if use.is_global and use.name in scope:
                 self.follow(f"{self.constant(scope)}[{use.name!r}]", scope[use.name], use.steps)
+            elif use.is_global:
+                absent.add(use.name)
+                if use.name in built_in and getattr(built_in[use.name], "__module__", None) != "builtins":
+                    self.follow(f"{self.constant(built_in)}[{use.name!r}]", built_in[use.name], use.steps)
             elif not use.is_global and use.name in closure:
                 self.follow(f"{self.constant(cells[use.name])}.cell_contents", closure[use.name], use.steps)
             elif not use.is_global and use.name in given:
                 self.follow(*given[use.name], use.steps)
+        for name in sorted(absent):
+            self.require(f"{name!r} not in {self.constant(scope)}")
         self.same_object(f"{self.constant(function)}.__code__", code)  # a notebook's autoreload replaces it
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self.whole(f"{self.constant(function)}.{name}", getattr(function, name))
         for name, value in vars(function).items():
             self.whole(f"{self.constant(vars(function))}[{name!r}]", value)
-        self._imports(code)
+        self._imports(code, scope.get("__package__") or "")
         self._environment(code)
 
     def _environment(self, code: CodeType) -> None:
-        """Guard the environment variables that a function which reads some may name."""
-        for each in objects.nested_code(code):
-            for name in each.co_consts if not {"environ", "getenv"}.isdisjoint(each.co_names) else ():
-                if isinstance(name, str) and name.isidentifier():
-                    key = os.environ.encodekey(name)
-                    self.whole(f"{self.constant(ENVIRONMENT)}.get({key!r})", ENVIRONMENT.get(key))
+        """Guard the environment variables that a function names, or all of them if it computes a name."""
+        for name in (name for each in objects.nested_code(code) for name in environment_names(each)):
+            if name is None:
+                self.require(f"{self.constant(ENVIRONMENT)} == {self.constant(dict(ENVIRONMENT))}")
+            else:
+                key = os.environ.encodekey(name)
+                self.whole(f"{self.constant(ENVIRONMENT)}.get({key!r})", ENVIRONMENT.get(key))
 
-    def _imports(self, code: CodeType) -> None:
-        """A module that the body imports counts with those of its attributes that the body may name."""
-        names = [name for each in objects.nested_code(code) for name in each.co_names]
-        for module in filter(holds_state, map(sys.modules.get, names)):
+    def _imports(self, code: CodeType, package: str) -> None:
+        """A module that the body imports or names in a string counts with the attributes that the body may name."""
+        codes = list(objects.nested_code(code))
+        names = [name for each in codes for name in each.co_names]
+        parents = ["", *itertools.accumulate(f"{each}." for each in package.split(".") if each)]
+        spelled = {parent + name for parent in parents for name in names}
+        if "" in names:  # as in `from . import settings`
+            spelled.update(each.rstrip(".") for each in parents)
+        if not {"import_module", "__import__", "modules"}.isdisjoint(names):
+            spelled.update(text for each in codes for text in each.co_consts if isinstance(text, str))
+        for module in filter(holds_state, map(sys.modules.get, sorted(spelled))):
             for name in (each for each in names if each in vars(module)):
                 self.whole(f"{self.constant(module)}.{name}", vars(module)[name])
 
     def follow(self, path: str, value: Any, steps: tuple[Any, ...]) -> None:
         """Guard what some attributes and keys, taken in a row, lead to."""
-        for step in steps:
-            if step is _IS_NONE:
+        for at, step in enumerate(steps):
+            if step is IS_NONE:
                 return self.require(f"{path} is {'' if value is None else 'not '}None")
             if is_tensor(value) and step in _LAYOUT:
                 return self.require(f"layout({path}) == {self.constant(_layout(value))}")
@@ -230,7 +185,10 @@ class _Checks:
                 if type(value) not in (dict, list, tuple) or (part := _item(value, *step)) is _ABSENT:
                     break
                 path, value = f"{path}[{step[0]!r}]", part
-            elif not holds_state(value) or is_tensor(value):
+            elif is_tensor(value):
+                break
+            elif not holds_state(value):
+                self._setting(path, value, steps[at:])
                 break
             elif (part := _stored(value, step)) is not _ABSENT:
                 path, value = f"{path}.{step}", part
@@ -244,6 +202,22 @@ class _Checks:
                 break
         self.whole(path, value, is_named=True)
 
+    def _setting(self, path: str, value: Any, steps: tuple[Any, ...]) -> None:
+        """Guard what a library's module or object gives, if that is a number, a string or a mode of PyTorch."""
+        name = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
+        if objects.is_ours(name) or _is_plain(value):
+            return
+        with suppress(Exception):  # such as in a branch that is never traced
+            for step in itertools.takewhile(lambda each: each is not IS_NONE, steps):
+                if isinstance(step, tuple):
+                    path, value = f"{path}[{step[0]!r}]", value[step[0]]
+                elif name == "torch" and step in _TORCH_SETTINGS:
+                    return self.require(f"{path}.{step}() == {self.constant(getattr(value, step)())}")
+                else:
+                    path, value = f"{path}.{step}", getattr(value, step)
+                if _is_plain(value):
+                    return self.whole(path, value)
+
     def whole(self, path: str, value: Any, is_named: bool = False) -> None:
         """Guard a value and all that it leads to. One that `is_named` in the code counts with a tensor's elements."""
         if _is_plain(value):
@@ -251,6 +225,8 @@ class _Checks:
                 self.require(f"{path} is {name} or equal({path}, {name})")
         elif is_tensor(value) or isinstance(value, objects.ARRAYS):
             self._tensor(path, value, is_named)
+            for each in objects.objects_in(value):
+                self.whole(self.constant(each), each)
         elif id(value) in self._whole:
             self.require(f"{path} is {self._whole[id(value)][1]}")
         else:
@@ -289,6 +265,7 @@ class _Checks:
         if isinstance(value, objects.CODE):
             self.require(f"{path} == {self.constant(value)}")
         elif isinstance(value, type | ModuleType):
+            self.require(f"len({self.constant(vars(value))}) == {len(vars(value))}")
             for name, part in objects.attributes_of(value).items():
                 self.whole(f"{self.constant(vars(value))}[{name!r}]", part)
         else:
@@ -299,7 +276,9 @@ class _Checks:
     def _instance(self, path: str, value: Any, contents: objects.Contents) -> None:
         kind = type(value)
         self.require(f"type({path}) is {self.constant(kind)}")
-        if isinstance(value, set | frozenset):
+        if isinstance(value, ATOMS):
+            self.require(f"{path} is {self.constant(value)} or equal({path}, {self.constant(value)})")
+        elif isinstance(value, set | frozenset):
             self.require(f"{path} == {self.constant(frozenset(value))}")
         elif isinstance(value, dict | MappingProxyType):
             self.require(f"all_equal({path}, {self.constant(tuple(value))})")

@@ -13,7 +13,7 @@ from typing import Any
 from glasstile.language.frontend import outside
 from glasstile.language.tracer.buffers import Variable
 from glasstile.language.tracer.names import is_new_buffer, snapshot
-from glasstile.language.tracer.objects import holds_state
+from glasstile.language.tracer.objects import holds_state, is_ours
 from glasstile.language.tracer.state import ABSENT, Slot
 from glasstile.language.tracer.tracing import Tracer, error, here
 from glasstile.language.tracer.variables import VariableRead, is_new_variable, own_copy, value_in
@@ -117,7 +117,7 @@ def read(tracer: Tracer, holder: Any, slot: Slot) -> Any:
 def write(tracer: Tracer, holder: Any, slot: Slot, value: Any, names_it: bool) -> None:
     """`holder[key] = value` or `holder.key = value`. A slot that is a variable is stored into."""
     if not holds_state(holder) and not (slot.is_attribute and isinstance(_peek(holder, slot), Variable)):
-        if not type(holder).__module__.startswith("glasstile.") and (controls := tracer.controls_since(tracer.host)):
+        if not is_ours(type(holder).__module__) and (controls := tracer.controls_since(tracer.host)):
             message = f"a `{type(holder).__name__}` cannot change in a run-time {controls[0].kind.value}"
             controls[-1].refuse(error("scope", f"{message}, which is traced once", "use a `T.alloc_var`"))
         return _put(holder, slot, value)

@@ -13,7 +13,8 @@ import random
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
@@ -38,12 +39,13 @@ import numpy as np
 BODY = "<body>"  # a rewritten function's name for its `Body`; no program can spell it
 ATOMS = (type(None), type(...), int, float, complex, str, bytes, range, np.generic, np.dtype, Enum)
 SEQUENCES = (list, tuple, collections.deque)
-ARRAYS = (np.ndarray, bytearray, array.array)
+ARRAYS = (np.ndarray, bytearray, array.array, memoryview)
 
 _OUR_PACKAGES = ("glasstile", "tilelang", "tvm")
 _SITE = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_RESERVED = re.compile(r"_.*_")  # the names that Python and `enum` keep for themselves
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
-_RECORDS = (SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
+_RECORDS = (SimpleNamespace, argparse.Namespace, collections.UserList, MutableMapping, weakref.ref)
 _HOLDERS = (dict, MappingProxyType, set, frozenset, *SEQUENCES, *ARRAYS, *_RECORDS)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
 QUEUES = (queue.Queue, queue.SimpleQueue)
@@ -69,11 +71,15 @@ def origin_of(thing: FunctionType | type | ModuleType) -> Origin:
     return origin_at(name, "<frozen" if name in sys.builtin_module_names else str(getattr(module, "__file__", "")))
 
 
+def is_ours(module: str) -> bool:
+    return module.partition(".")[0] in _OUR_PACKAGES
+
+
 @lru_cache(maxsize=4096)
 def origin_at(module: str, file: str) -> Origin:
     """Return whose code this is. An installed package that defines kernels counts as the user's own."""
     package = module.partition(".")[0]
-    if package in _OUR_PACKAGES:
+    if is_ours(module):
         return Origin.USER if module == "glasstile.demo" else Origin.BUILT_IN
     if _SITE.search(file):
         return Origin.USER if package in _packages_with_kernels else Origin.INSTALLED
@@ -100,8 +106,10 @@ def is_rewritten(function: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _may_hold_state(kind: type) -> bool:
-    if issubclass(kind, ATOMS):
-        return False
+    if issubclass(kind, ATOMS):  # but for the user's own subclass, with methods or attributes of its own
+        own = [part for base in kind.__mro__ if origin_of(base) is Origin.USER for part in attributes_of(base).items()]
+        has_methods = any(isinstance(part, CODE) and not name.startswith("_") for name, part in own)
+        return has_methods or (origin_of(kind) is Origin.USER and not issubclass(kind, Enum))
     return issubclass(kind, _STATEFUL) or origin_of(kind) is not Origin.BUILT_IN
 
 
@@ -125,7 +133,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     """Return the attributes that an object stores itself, in its dictionary or in slots."""
     found = dict(getattr(value, "__dict__", ()))
     if isinstance(value, type | ModuleType):
-        return {name: each for name, each in found.items() if not name.endswith("__") or isinstance(each, CODE)}
+        return {name: each for name, each in found.items() if not _RESERVED.fullmatch(name) or isinstance(each, CODE)}
     for name in slot_names(type(value)):  # type: ignore[arg-type]
         with suppress(AttributeError):
             found[name] = getattr(value, name)
@@ -202,7 +210,12 @@ def contents_of(value: Any) -> Contents:
         items = list(dict.items(value) if is_plain else value.items())  # type: ignore[arg-type]
     elif isinstance(value, SEQUENCES):
         items = list(enumerate(value))
-    return Contents(items, attributes_of(value), _position(value), (type(value), *_sources(value)))
+    return Contents(items, attributes_of(value), _position(value), (type(value), *_sources(value), *objects_in(value)))
+
+
+def objects_in(value: Any) -> list[Any]:
+    """Return the elements of a NumPy array of objects, and nothing for any other value."""
+    return list(value.flat) if isinstance(value, np.ndarray) and value.dtype == object else []
 
 
 def _position(value: Any) -> Any:
@@ -233,8 +246,10 @@ def _position(value: Any) -> Any:
 def _sources(value: Any) -> list[Any]:
     """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from, or a generator.
 
-    For a view, it is the dictionary.
+    For a view, it is the dictionary, and for a weak reference its object.
     """
+    if isinstance(value, weakref.ref):
+        return [value()]
     if isinstance(value, _VIEWS):
         return gc.get_referents(value)
     if isinstance(value, GeneratorType):
