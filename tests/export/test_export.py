@@ -356,6 +356,14 @@ def test_only_generated_files_are_replaced(tmp_path, suffix):
         (tmp_path / f"k.{each}").write_bytes(line.encode())
     kernel, own = gt.compile(zero, target="cuda:sm_90a"), tmp_path / f"k.{suffix}"
     assert all(len(path.read_text().splitlines()) > 1 for path in kernel.export(tmp_path, "k"))
+    generated = own.read_text()
+    for edited in (generated + "mine\n", generated.replace("\n", "\nmine\n", 1)):
+        own.write_text(edited)
+        with pytest.raises(gt.Error, match=f"k.{suffix} was edited"):
+            kernel.export(tmp_path, "k")
+        assert own.read_text() == edited
+    own.write_bytes(generated.replace("\n", "\r\n").encode("utf-8-sig"))  # as a checkout on Windows has it
+    assert kernel.export(tmp_path, "k") and own.read_text() == generated
     own.write_bytes(b"// caf\xe9\n" + first_lines[suffix].encode())
     before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.iterdir()}
     with pytest.raises(gt.Error, match=f"k.{suffix} exists and was not generated"):

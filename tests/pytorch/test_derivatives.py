@@ -11,6 +11,7 @@ import glasstile.language as T
 
 torch = pytest.importorskip("torch")
 forward_ad = torch.autograd.forward_ad
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 Vector = T.Tensor((4,), "float32")
 
 
@@ -112,6 +113,61 @@ def test_a_gradient_through_a_result_that_the_backward_kernel_leaves_out_raises(
         results = function(x)
         with pytest.raises(gt.ArgumentError, match="takes no `dFour`"):
             sum(results[at] for at in used).sum().backward()
+
+
+def test_a_number_that_requires_a_gradient_is_refused_by_an_operator(ones):
+    op, gain = gt.torch_op(scale, out_idx=-1), ones(requires_grad=True)
+    for call in (lambda: op(ones(4), gain), lambda: op(ones(4), gain=gain)):
+        with pytest.raises(gt.ArgumentError, match="takes it as a number"):
+            call()
+    assert op(ones(4), 3 * gain.detach()).tolist() == [3] * 4
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "fx"])
+def test_a_traced_graph_has_the_operator_and_refuses_the_plain_kernel(ones, trace):
+    kernel, op = gt.compile(scale, out_idx=-1), gt.torch_op(scale, out_idx=-1)
+    for _ in range(2):
+        kernel(ones(4), 2.0)
+    with pytest.raises(gt.ArgumentError, match="tracing a graph"):
+        trace(lambda x: kernel(x, 2.0), ones(4))
+    assert trace(lambda x: op(x, 2.0), ones(4))(3 * ones(4)).tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("changed", ["forward", "backward"])
+def test_a_compiled_graph_is_not_used_after_a_change_that_gives_another_kernel(ones, changed):
+    gains = {"forward": 2.0, "backward": 2.0}
+
+    def forward(X):
+        @T.prim_func
+        def kernel(X: Vector, Y: Vector):
+            with T.Kernel(1, threads=4):
+                Y[T.get_thread_binding()] = X[T.get_thread_binding()] * abs(gains["forward"])
+
+        return kernel
+
+    def backward(X):
+        @T.prim_func
+        def kernel(dY: Vector, dX: Vector):
+            with T.Kernel(1, threads=4):
+                dX[T.get_thread_binding()] = dY[T.get_thread_binding()] * abs(gains["backward"])
+
+        return kernel
+
+    def found(function):
+        y = function(x)
+        return {"forward": y[0].item(), "backward": torch.autograd.grad(y.sum(), x)[0][0].item()}[changed]
+
+    op, x = gt.torch_op(forward, out_idx=-1, backward=backward), ones(4, requires_grad=True)
+    compiled = torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True)
+    assert found(compiled) == 2
+    gains[changed] = -2.0
+    assert found(compiled) == 2
+    gains[changed] = 3.0
+    with pytest.raises(gt.ArgumentError, match="has changed since"):
+        found(compiled)
+    torch.compiler.reset()
+    assert found(op) == found(compiled) == 3
 
 
 NAMED = """

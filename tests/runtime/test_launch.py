@@ -191,6 +191,18 @@ def test_autograd_sees_repeated_calls_too(connect):
     assert leaf.is_leaf
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_repeated_call_is_refused_while_pytorch_traces_a_graph(connect):
+    connect()
+    kernel, x = gt.compile(axpy(), out_idx=1), torch.zeros(8)
+    make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
+    for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
+        for _ in range(3):
+            kernel(x, 1.0)
+        with pytest.raises(gt.ArgumentError, match="tracing a graph"):
+            trace(lambda x: kernel(x, 1.0), x)
+
+
 def test_a_view_of_freed_storage_is_refused_after_good_calls(connect):
     gpu = connect()
     kernel, whole, y = gt.compile(axpy()), torch.zeros(512), torch.zeros(256)

@@ -42,6 +42,18 @@ def test_a_few_wrong_elements_are_found(case, dtype):
     assert "differ from the reference" in Tolerance().problem("Y", actual, expected)
 
 
+def test_wide_integers_must_be_equal_unless_a_tolerance_is_given():
+    indices = np.arange(50_000, 51_000)
+    actual = changed(indices, 3, 50_004).astype(np.int32)
+    assert "`Y[3]` is 50004, not 50003" in Tolerance().problem("Y", actual, indices)
+    assert Tolerance(atol=1).problem("Y", actual, indices) is None
+
+
+def test_a_reference_that_gives_only_nan_checks_nothing(monkeypatch):
+    with pytest.raises(gt.ArgumentError, match="only NaN"):
+        statuses(monkeypatch, [{"count": 1}], ref_prog=lambda x: x * np.nan)
+
+
 def test_rounding_passes():
     def rounded(values, dtype=ml_dtypes.bfloat16):
         return values.astype(dtype).astype(np.float64)

@@ -65,9 +65,16 @@ class Tolerance:
     max_mismatched_ratio: float | None = None
     rounded_share: float = _DEFAULT
 
+    def _demands_equality(self, actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+        """Integers of 32 bits or more are indices, counts or exact sums. Narrower ones may be rounded floats."""
+        are_integers = actual.dtype.kind in "iu" and expected.dtype.kind in "iu" and actual.itemsize >= 4
+        return are_integers and (self.rtol, self.atol, self.max_mismatched_ratio) == (_DEFAULT, None, None)
+
     def misses(self, actual: NDArray[Any], expected: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Two flat masks: the elements that do not match, and those of them that fail however few they are."""
         mine, theirs = actual.reshape(-1), expected.reshape(-1)
+        if self._demands_equality(actual, expected):
+            return (mine != theirs,) * 2
         missed, fatal = np.zeros((2, mine.size), bool)
         wide = np.float32 if max(mine.itemsize, theirs.itemsize) < 4 else np.float64
         is_exact = mine.dtype.kind in "iu" and mine.dtype == theirs.dtype  # floats cannot hold every int64
@@ -113,9 +120,10 @@ class Tolerance:
         are_integers = actual.dtype.kind in "iu" and expected.dtype.kind in "iu"
         found, due = (str(x[shown]) if are_integers else f"{float(x[shown]):.6g}" for x in (actual, expected))
         atol = f"up to {_DEFAULT}" if self.atol is None else self.atol
+        limits = "as integers" if self._demands_equality(actual, expected) else f"rtol={self.rtol}, atol={atol}"
         return (
-            f"{count} of the {actual.size} elements of `{name}` differ from {other} (rtol={self.rtol}, "
-            f"atol={atol}): `{name}[{', '.join(map(str, shown))}]` is {found}, not {due}"
+            f"{count} of the {actual.size} elements of `{name}` differ from {other} ({limits}): "
+            f"`{name}[{', '.join(map(str, shown))}]` is {found}, not {due}"
         )
 
     def first_problem(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
@@ -161,6 +169,10 @@ def expected_results(signature: Signature, reference: Callable[..., Any], args: 
     if not expected:
         message = "the reference returns nothing and changes no argument that the kernel writes to"
         raise ArgumentError("reference", message, signature.program.loc, fix="have it return the expected results")
+    arrays = (to_numpy(each) for each in expected.values())
+    if all(each.size and (each != each).all() for each in arrays):
+        message = "the reference gives only NaN for these inputs, as a kernel that writes nothing does"
+        raise ArgumentError("reference", message, signature.program.loc, fix="supply inputs that suit the kernel")
     return expected
 
 

@@ -31,8 +31,8 @@ def torch_op(kernel: Any = None, *, name: str | None = None, backward: Any = Non
     shared = {option: value for option, value in options.items() if option != "out_idx"}
     reverse = None if backward is None else Source(backward, shared, role="backward")
     if forward.fixed is None:
-        return operators.choosing(forward, partial(gradients.differentiable, reverse, name, False))
-    op = gradients.differentiable(reverse, name, True, forward.fixed, (), {})
+        return operators.choosing(forward, partial(gradients.differentiable, forward, reverse, name, False))
+    op = gradients.differentiable(forward, reverse, name, True, forward.fixed, (), {})
     if reverse is None or reverse.fixed:
         return op
     # The operator's name cannot tell of a backward kernel that is yet to be made, so a stored graph might be stale.

@@ -12,7 +12,7 @@ from glasstile.api.kernel import JITKernel
 from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels.compile.options import nearest
 from glasstile.profiler.compare import as_list
-from glasstile.pytorch.operators import Operator, claim_name, qualified, unique_name
+from glasstile.pytorch.operators import Operator, call_chosen, claim_name, qualified, unique_name
 from glasstile.pytorch.sources import Source
 
 _PREFIXES = ("d", "grad_")
@@ -49,7 +49,7 @@ def _unless_nonzero() -> Any:
 class _Backward:
     """One backward kernel as an operator, with where each of its arguments comes from and each result goes."""
 
-    def __init__(self, forward: Operator, kernel: JITKernel) -> None:
+    def __init__(self, forward: Operator, kernel: JITKernel, source: Source) -> None:
         self.forward, signature = forward, kernel.variants[0][1].signature
         known = {each.name for each in (*forward.parameters, *forward.results, *forward.kernel.program.sizes)}
         self.incoming = {name: at for name, at in _by_gradient_name(forward.results).items() if name not in known}
@@ -57,7 +57,7 @@ class _Backward:
         others = [each for each in signature.inputs if each.name not in known]
         zeroed = [each for each in others if isinstance(each, ir.Buffer)]
         zeroed = [each for each in zeroed if signature.positions[each] in signature.written]
-        self.operator = Operator(kernel, zeroed)
+        self.operator = Operator(kernel, source, zeroed)
         self.names = [each.name for each in self.operator.parameters]
         for name in self.names:
             if name not in known:
@@ -119,13 +119,14 @@ class _Backward:
         args = [values[name] for name in self.names]
         for at in self.operator.updated:  # autograd may hand the same tensor to others
             args[at] = args[at].clone()
-        results = as_list(self.op(*args))
+        results = as_list(call_chosen(self.op, *args))
         return tuple(
             results[self.outgoing[at]] if at in self.outgoing else None for at in range(len(self.forward.parameters))
         )
 
 
 def differentiable(
+    forward_source: Source,
     source: Source | None,
     name: str | None,
     is_exact_name: bool,
@@ -137,12 +138,12 @@ def differentiable(
 
     A function that chose `kernel` calls its inputs by the `aliases`, and was also given the `constants`.
     """
-    forward = Operator(kernel)
+    forward = Operator(kernel, forward_source)
     if source and forward.updated:
         updated = forward.parameters[forward.updated[0]].name
         message = f"`{kernel.program.name}` writes to its argument `{updated}`, so autograd cannot differentiate it"
         raise CompileError("backward", message, kernel.program.loc, fix="name its outputs with `out_idx`")
-    plans = {source.fixed: _Backward(forward, source.fixed)} if source and source.fixed else {}
+    plans = {source.fixed: _Backward(forward, source.fixed, source)} if source and source.fixed else {}
     if name and is_exact_name:
         op = forward.register(claim_name(name, [kernel, *plans], source and not source.fixed and source.fingerprint()))
     else:
@@ -163,7 +164,7 @@ def differentiable(
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:  # PyTorch passes these by name
         chosen = source.fixed or backward_kernel(inputs, as_list(output))
         if chosen not in plans:
-            plans[chosen] = _Backward(forward, chosen)
+            plans[chosen] = _Backward(forward, chosen, source)
         plans[chosen].save(ctx, inputs, as_list(output))
 
     op.register_autograd(lambda context, *incoming: context.plan.apply(context, incoming), setup_context=save)

@@ -7,23 +7,34 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
 from glasstile import ir
 from glasstile.api.kernel import JITKernel
 from glasstile.autotuner.digests import digest
-from glasstile.diagnostics import CompileError
+from glasstile.diagnostics import ArgumentError, CompileError
 from glasstile.kernels.call import autograd
 from glasstile.kernels.keys import value_key
 from glasstile.profiler.compare import as_list
 from glasstile.pytorch import shapes
-from glasstile.pytorch.sources import Source
+from glasstile.pytorch.sources import Source, text_of
 
 _LIBRARY = "glasstile"
 _WORD = r"[A-Za-z_][A-Za-z0-9_]*"
 _uses = Counter[str]()
 _versions: dict[str, str] = {}  # by the names that users gave
+_is_chosen = ContextVar("is_chosen", default=False)
+
+
+def call_chosen(op: Any, *args: Any) -> Any:
+    """Call an operator whose kernel was chosen for this very call, and not when a graph was compiled."""
+    token = _is_chosen.set(True)
+    try:
+        return op(*args)
+    finally:
+        _is_chosen.reset(token)
 
 
 def check_name(name: Any) -> None:
@@ -36,8 +47,7 @@ def qualified(name: str) -> str:
 
 
 def _digest(kernels: Sequence[JITKernel]) -> str:
-    text = "".join(repr(variant.program) + str(kernel.out_idx) for kernel in kernels for _, variant in kernel.variants)
-    return f"{zlib.crc32(text.encode()):08x}"
+    return f"{zlib.crc32(''.join(map(text_of, kernels)).encode()):08x}"
 
 
 def claim_name(name: str, kernels: Sequence[JITKernel], further: Any) -> str:
@@ -66,10 +76,13 @@ def unique_name(stem: str | None, *kernels: JITKernel) -> str:
 
 
 class Operator:
-    """It takes `parameters`, and returns `results`: the kernel's outputs, then the `zeroed`, which it allocates."""
+    """It takes `parameters`, and returns `results`: the kernel's outputs, then the `zeroed`, which it allocates.
 
-    def __init__(self, kernel: JITKernel, zeroed: Collection[ir.Buffer] = ()) -> None:
-        self.kernel, self._zeroed = kernel, list(zeroed)
+    `source` is what gave the kernel.
+    """
+
+    def __init__(self, kernel: JITKernel, source: Source, zeroed: Collection[ir.Buffer] = ()) -> None:
+        self.kernel, self._source, self._zeroed = kernel, source, list(zeroed)
         signature = self.signature = kernel.variants[0][1].signature
         given = [param for param in signature.inputs if param not in self._zeroed]
         self._named = shapes.unseen_sizes(signature, given)
@@ -96,6 +109,8 @@ class Operator:
         return [shapes.empty(buffer, sizes, args[self._tensors[0][0]]) for buffer in buffers]
 
     def _run(self, *args: Any) -> Any:
+        if not _is_chosen.get():
+            self._source.check_current(self.kernel)
         fitted = self._conforming(args)
         if self._zeroed or self._named:
             zeros = [each.zero_() for each in self._allocate(self._zeroed, fitted)]
@@ -125,7 +140,25 @@ class Operator:
         op.register_fake(self._describe)
         op.__deepcopy__ = lambda memo: op  # so that a model which holds it can be copied
         self._watch_derivatives(op)
+        if any(_kind(each) == "float" for each in self.parameters):
+            self._refuse_differentiable_scalars(op, names)
         return op
+
+    def _refuse_differentiable_scalars(self, op: Any, names: Sequence[str]) -> None:
+        """PyTorch turns a tensor that is given for a float into a number before autograd sees the call."""
+        torch, program, overload = sys.modules["torch"], self.kernel.program, op._opoverload
+        floats = [(at, names[at]) for at, each in enumerate(self.parameters) if _kind(each) == "float"]
+
+        def call(_: Any, *args: Any, **keywords: Any) -> Any:
+            for at, name in floats:
+                given = args[at] if at < len(args) else keywords.get(name)
+                if isinstance(given, torch.Tensor) and given.requires_grad and torch.is_grad_enabled():
+                    message = f"`{name}` requires a gradient, but `{program.name}` takes it as a number"
+                    fix = f"declare it as a tensor, or pass `{name}.detach()`"
+                    raise ArgumentError("backward", message, program.loc, fix=fix)
+            return overload(*args, **keywords)
+
+        op.__class__ = type(type(op).__name__, (type(op),), {"__call__": call})
 
     def _watch_derivatives(self, op: Any) -> None:
         """PyTorch's own autograd kernel drops tangents, and takes an argument that was written for a constant.
@@ -172,7 +205,7 @@ def choosing(source: Source, register: Callable[[JITKernel, Sequence[str], dict[
         key = kernel, value_key(rest)
         if key not in operators:
             operators[key] = register(kernel, list(taken), rest)
-        return operators[key](*taken.values())
+        return call_chosen(operators[key], *taken.values())
 
     return traced_through(call, source.name)
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from glasstile.api import compiler
 from glasstile.api.decorator import JITFunction
@@ -44,14 +44,29 @@ def _layout(tensor: Any) -> tuple[Any, ...]:
     return tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())), tensor.dtype, tensor.device
 
 
+def text_of(kernel: JITKernel) -> str:
+    """Return a text that is equal for kernels that compute the same."""
+    return "".join(repr(variant.program) + str(kernel.out_idx) for _, variant in kernel.variants)
+
+
+class _Origin(NamedTuple):
+    """The last call that gave a kernel: its guard, the layouts of its tensors, and its other arguments."""
+
+    guard: Guard
+    layouts: Mapping[str, tuple[Any, ...]]
+    others: Mapping[str, Any]
+
+
 class Source:
     """`fixed` is the kernel, if there is only one. In the `role` "backward", a compiled one ignores `options`."""
 
     def __init__(self, given: Any, options: Mapping[str, Any], role: str = "kernel") -> None:
         self._given, self._options, self._role = given, options, role
         self._torch = sys.modules["torch"]
+        self._real_types = self._torch.Tensor, self._torch.nn.Parameter
         self._kernels: dict[Hashable, tuple[Guard, JITKernel]] = {}
         self._guards = Guards(given)
+        self._origins: dict[JITKernel, _Origin] = {}
         self.is_eager = isinstance(given, JITFunction)
         is_function = callable(given) and not isinstance(given, Family) and not hasattr(given, "program")
         self.fixed = None if is_function else self._compiled(given)
@@ -118,43 +133,59 @@ class Source:
         run_time = self._given._run_time if self.is_eager else ()
         tensors = {name: each for name, each in arguments.items() if isinstance(each, self._torch.Tensor)}
         others = {k: _hint(v) if k in run_time else _pinned(v) for k, v in arguments.items() if k not in tensors}
+        layouts = {name: _layout(each) for name, each in tensors.items()}
         key = (
             surroundings(),
-            *[(name, _layout(each)) for name, each in tensors.items()],
+            *layouts.items(),
             *[(name, type(each) if name in run_time else value_key(each)) for name, each in others.items()],
         )
         found = self._kernels.get(key)
         if found is None or not found[0].holds():
-            guard = self._given.guard(**others) if self.is_eager else self._guards.present(others)
+            is_real = all(type(x) in self._real_types and not x.is_meta for x in tensors.values())
+            guard = self._guard(others)
             with self._guards.excusing_own_changes():
-                found = remember(self._kernels, key, (guard, self._make(tensors, others)))
+                kernel = self._make(tensors, others) if is_real else self._make_from_stand_ins(layouts, others)
+            found = remember(self._kernels, key, (guard, kernel))
+            self._origins[kernel] = _Origin(guard, layouts, others)
         # The kernel's own declarations guard the rest, so only what the function has looked at is pinned.
         seen = {name for plan in self._given._plans.values() for name in plan.inspected} if self.is_eager else tensors
         for name in tensors.keys() & seen:
             _pinned(tensors[name].shape)
         return found[1]
 
+    def _guard(self, others: Mapping[str, Any]) -> Guard:
+        return self._given.guard(**others) if self.is_eager else self._guards.present(others)
+
+    def check_current(self, kernel: JITKernel) -> None:
+        """Raise if the function would now give another kernel. A compiled graph calls the old one without asking it."""
+        origin = self._origins.get(kernel)
+        if origin is None or origin.guard.holds():
+            return
+        guard = self._guard(origin.others)
+        with self._guards.excusing_own_changes():
+            present = self._make_from_stand_ins(origin.layouts, origin.others)
+        if text_of(present) != text_of(kernel):
+            message = f"something that `{self.name}` reads has changed since PyTorch compiled a graph that calls it"
+            fix = "pass that value as an argument, or call `torch.compiler.reset()` after changing it"
+            raise ArgumentError("stale", message, kernel.program.loc, fix=fix)
+        self._origins[kernel] = origin._replace(guard=guard)
+
     def _make(self, tensors: Mapping[str, Any], others: Mapping[str, Any]) -> JITKernel:
-        torch = self._torch
+        if self.is_eager:
+            return self._given.compile(**tensors, **others)
+        made = self._given(**tensors, **others)
+        if any(isinstance(each, self._torch.Tensor) for each in as_list(made)):
+            raise self._gives_tensors()
+        return self._compiled(made)
 
-        def make(real: Mapping[str, Any]) -> JITKernel:
-            if self.is_eager:
-                return self._given.compile(**real, **others)
-            made = self._given(**real, **others)
-            if any(isinstance(each, torch.Tensor) for each in as_list(made)):
-                raise self._gives_tensors()
-            return self._compiled(made)
+    def _make_from_stand_ins(self, layouts: Mapping[str, tuple[Any, ...]], others: Mapping[str, Any]) -> JITKernel:
+        gpu = next((device for *_, device in layouts.values() if device.type == "cuda"), None)
 
-        if all(type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta for each in tensors.values()):
-            return make(tensors)
-        layouts = {name: _layout(each) for name, each in tensors.items()}
-        gpu = next((each.device for each in tensors.values() if each.device.type == "cuda"), None)
+        def make() -> JITKernel:
+            with self._torch.cuda.device(gpu) if gpu else nullcontext():
+                return self._make({name: self._stand_in(*layout) for name, layout in layouts.items()}, others)
 
-        def make_from_stand_ins() -> JITKernel:
-            with torch.cuda.device(gpu) if gpu else nullcontext():
-                return make({name: self._stand_in(*layout) for name, layout in layouts.items()})
-
-        return _untraced(make_from_stand_ins)
+        return _untraced(make)
 
     def _gives_tensors(self) -> CompileError:
         code = getattr(inspect.unwrap(self._given), "__code__", None)

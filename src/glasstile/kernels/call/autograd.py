@@ -51,6 +51,17 @@ def refuse_tangents(program: ir.Program, tensors: Sequence[Any]) -> None:
         raise ArgumentError("backward", f"`{program.name}` has no forward-mode derivative", program.loc, fix=fix)
 
 
+def is_being_recorded() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is making a graph, from which a plain kernel's launch would be missing.
+
+    The first records a `torch.autograd.Function` whole. Inside one, forward-mode derivatives are off.
+    """
+    core = sys.modules["torch"]._C
+    if core._is_tracing():
+        return core._is_fwd_grad_enabled() or sys.modules["torch"].is_inference_mode_enabled()
+    return core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
+
+
 def _no_backward_kernel(program: ir.Program) -> str:
     return f"a gradient is asked for through `{program.name}`, which has no backward kernel: {_GIVE_A_BACKWARD}"
 
@@ -145,6 +156,9 @@ class Recording:
     def __init__(self, call: Call) -> None:
         self._call, signature = call, call.variant.signature
         used = [*self._owners(signature.used), *call.scalar_tensors]
+        if used and is_being_recorded():
+            message = f"PyTorch is tracing a graph, which would leave out the launch of `{signature.program.name}`"
+            raise ArgumentError("trace", message, signature.program.loc, fix="make it an operator with `gt.torch_op`")
         self._sources = sources(signature.program, used, self._owners(signature.written)) if used else []
 
     def _owners(self, positions: Any) -> list[Any]:

@@ -43,9 +43,9 @@ def call({parameters}, /, *extra, **named):
             known = recent = table[({tensor_layout}), ({scalar_layout})]
         except Exception:
             known = None
-        if known is None or extra or named:
+        if known is None or extra or named or is_being_recorded():
             return checked(*[each for each in ({names}) if each is not absent], *extra, **named)
-    if forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0 or (dispatch_modes() and is_being_recorded()):
         return checked({names})
     if known.record and is_grad_enabled():
         ({outputs}*_,) = known.record({names})
@@ -199,7 +199,8 @@ class FastCall:
             **{"raw_stream": self._raw_stream, "current_ordinal": driver.current_ordinal, "invoke": invoke},
             **{"name": signature.program.name, "absent": object(), "any_layout": _any_layout},
             **{"is_grad_enabled": torch.is_grad_enabled, "forward_ad": torch.autograd.forward_ad},
-            **{"bump_versions": autograd.version_bumper()},
+            "dispatch_modes": torch._C._len_torch_dispatch_stack,
+            **{"bump_versions": autograd.version_bumper(), "is_being_recorded": autograd.is_being_recorded},
         }
         source = _source(signature, limited, written, driver.device_count > 1)
         exec(compile(source, f"<launcher of {signature.program.name}>", "exec"), self._scope)
