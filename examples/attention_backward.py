@@ -118,17 +118,18 @@ def attention_backward(batch, heads, length, width, causal, tile=(64, 64), stage
                     for i, j in T.Parallel(tk, tq):
                         last = step * tq + j if causal else length - 1
                         score[i, j] = T.if_then_else(band * tk + i <= last, score[i, j], 0)
-                T.copy(score, weight)
-                T.gemm(weight, dout, dv, policy=BY_ROWS)
                 T.copy(Delta[item, head, step * tq : (step + 1) * tq], delta)
                 for i, j in T.Parallel(tk, tq):
-                    dscore[i, j] = score[i, j] * (dweight[i, j] - delta[j]) * scale
-                T.gemm(dscore, q, dk, policy=BY_ROWS)
+                    dscore[i, j] = score[i, j] * (dweight[i, j] - delta[j])
+                T.copy(score, weight)
+                T.gemm(weight, dout, dv, policy=BY_ROWS)
                 T.copy(dscore, dscore_staged)
                 T.gemm(dscore_staged, k, dq, transpose_A=True, clear_accum=True)
+                T.gemm(dscore, q, dk, policy=BY_ROWS)
                 T.copy(dq, dq_staged)
                 T.atomic_add(dQSum[item, head, step * tq : (step + 1) * tq, :], dq_staged)
-            T.copy(dk, k)
+            for i, j in T.Parallel(tk, width):
+                k[i, j] = dk[i, j] * scale
             T.copy(dv, v)
             T.copy(k, dK[item, head, band * tk : (band + 1) * tk, :])
             T.copy(v, dV[item, head, band * tk : (band + 1) * tk, :])
@@ -137,7 +138,7 @@ def attention_backward(batch, heads, length, width, causal, tile=(64, 64), stage
     def narrow(dQSum, dQ):
         with T.Kernel(T.ceildiv(length, band_rows), heads, batch, threads=128) as (band, head, item):
             for i, j in T.Parallel(band_rows, width):
-                dQ[item, head, band * band_rows + i, j] = dQSum[item, head, band * band_rows + i, j]
+                dQ[item, head, band * band_rows + i, j] = dQSum[item, head, band * band_rows + i, j] * scale
 
     @T.prim_func
     def attend_backward(

@@ -100,6 +100,7 @@ def attention_backward_case(batch, length, width):
         return (q, k, v, out, log_mass, dout, delta, dq_sum, dv, dk, dq), vendors
 
     tilings = [((64, 128), 2, 256), ((64, 64), 2, 128) if width <= 64 else ((32, 128), 2, 256)]
+    tilings.append(((128 if width <= 64 else 80, 128), 2, 256))  # FlashAttention-3's
     return Case([partial(example("attention_backward"), batch, heads, length, width, False, *t) for t in tilings], data)
 
 

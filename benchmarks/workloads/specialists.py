@@ -25,6 +25,7 @@ def attention_case(batch, length, width, causal):
         return (q, k, v, out), {"FlashAttention-3": lambda: flash_attn_func(q, k, v, causal=causal)}
 
     tilings = TILINGS[width > 128 :] + [(192, 128, 2, 384)] * (width <= 64)
+    tilings += {64: [(192, 192, 2, 384)], 128: [(128, 176, 2, 256)], 256: [(128, 80, 2, 256)]}[width]  # the peer's
     return Case([partial(attention, batch, length, heads, heads, width, t, causal) for t in tilings], data)
 
 

@@ -12,6 +12,7 @@ import glasstile as gt
 EXAMPLES = Path(__file__).parents[2] / "examples"
 REAL_SIZES = {  # of the examples that come closest to the limit on registers
     "attention_backward.attention_backward": (4, 16, 4096, 128, True),
+    "fp8_attention.fp8_attention": (4, 16, 4096, 128, True),
     "fp8_block_scaled.fp8_block_scaled": (4096, 8192, 8192),
     "linear_attention.linear_attention": (4, 16, 4096, 128),
     "matmul_epilogue.matmul_epilogue": (4096, 4096, 4096),

@@ -32,10 +32,10 @@ def matmul(rows=300, tile=(128, 256, 64), threads=256, static=False):
     return func, np.float16(a), np.float16(b), a @ b.T
 
 
-def attention():
+def attention(batch=1):
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 300, 128)).astype(np.float16)
     weight = np.exp(np.float32(q) @ np.float32(k).swapaxes(-1, -2) / np.sqrt(128)) * np.tri(300)
-    func = example("attention")(1, 1, 300, 128, True, (128, 128), 2, 256)
+    func = example("attention")(batch, 1, 300, 128, True, (128, 128), 2, 256)
     return func, q, k, v, weight / weight.sum(-1, keepdims=True) @ v
 
 
@@ -45,6 +45,33 @@ def latent_attention():
     weight = np.exp((np.float32(q[0]) @ cache[0].T + np.float32(q_rope[0]) @ k_rope[0].T) / np.sqrt(160))
     func = example("mla_decode")(1, 64, 100, 128, 32)
     return func, q, q_rope, cache, k_rope, weight / weight.sum(-1, keepdims=True) @ cache
+
+
+def attention_backward():
+    q, k, v, dout = np.float32(np.random.default_rng(0).standard_normal((4, 1, 1, 128, 64)).astype(np.float16))
+    mass = (weight := np.exp(q @ k[0, 0].T / 8)).sum(-1)
+    weight, dweight = weight / mass[..., None], dout @ v[0, 0].T
+    dscore = weight * (dweight - (weight * dweight).sum(-1, keepdims=True)) / 8
+    given = *np.float16([q, k, v, weight @ v]), np.log2(mass), np.float16(dout)
+    func = example("attention_backward")(*q.shape, False, (64, 128), 2, 256)
+    return func, *given, mass, np.empty_like(q), *np.empty((2, *q.shape), np.float16), dscore @ k
+
+
+def first_product_clears():
+    @T.prim_func
+    def main(A: T.Tensor((3, 64, 64), "float16"), C: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[k, :, :], a)
+                if k == 0:
+                    T.gemm(a, a, c, clear_accum=True)
+                else:
+                    T.gemm(a, a, c)
+            T.copy(c, C)
+
+    a = integers(3, 64, 64, most=1)
+    return main, np.float16(a), (a @ a).sum(0)
 
 
 def gathered_and_scaled():
@@ -119,6 +146,9 @@ KERNELS = {
     **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
     "slice_operands": gathered_and_scaled,
     "pair_blocks": lambda: matmul(256, static=True),
+    **dict.fromkeys(("warpgroup_stores", "share_fences"), attention_backward),
+    "next_tile_early": lambda: attention(T.dynamic("batch")),
+    "merge_arms": first_product_clears,
     "fold_factors": gelu,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),

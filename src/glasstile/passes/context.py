@@ -34,6 +34,7 @@ class Options:
     whole_scores: bool = True  # one warpgroup computes scores that are too narrow to divide
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead
     persistent: bool = True  # one block per multiprocessor, looping over tiles
+    next_tile_early: bool = True  # a persistent block loads what its next tile's loop holds, such as queries, ahead
     multicast: bool = True  # pairs of blocks that share a load
     multicast_small_grids: bool = False  # also where each block has only one tile, if its loop is long
     alternate_tiles: bool = False  # two warpgroups take a persistent block's tiles in turn, to hide a heavy epilogue
@@ -45,8 +46,11 @@ class Options:
     always_stream_k: bool = False  # the same, however little it saves
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free
     stage_results: bool = True  # an accumulator leaves through shared memory and TMA, in pieces if room is short
+    warpgroup_stores: bool = True  # each warpgroup stages its own part of a result, and waits for no other
+    share_fences: bool = True  # a slot that the threads read is released behind a fence that they need anyway
     overlap_products: bool = True  # products stay in flight past independent work and into the next iteration
     slice_operands: bool = True  # an operand in registers is computed in slices, each beside the last one's product
+    merge_arms: bool = True  # products that both arms of a loop's branch have in common run outside it
     take_turns: bool = True  # consumer warpgroups alternate at the tensor cores
     fold_clear: bool = True  # a zero fill becomes the product's own overwrite, where a mask is off too
     skip_rows: bool = True  # a warp skips the rows of a fragment that an update leaves as they are

@@ -8,6 +8,7 @@ from glasstile.isa.nvidia.stamps import Sampling
 from glasstile.passes import printing
 from glasstile.passes.block_scales import order_scales, prepare_block_scales
 from glasstile.passes.context import Context, Pass
+from glasstile.passes.epilogue.by_warpgroups import store_by_warpgroups
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.halves import halve_products
@@ -41,6 +42,7 @@ from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
 from glasstile.passes.memory.eviction import evict_streams_first, evict_tiles_first
+from glasstile.passes.normalize.common_arms import merge_arms
 from glasstile.passes.normalize.control import structure_control
 from glasstile.passes.normalize.copies import recognize_copies
 from glasstile.passes.normalize.counters import replace_counters
@@ -103,6 +105,7 @@ _NORMAL_FORM = (
     merge_stores,
     keep_tiles_packed,
     recognize_copies,
+    merge_arms,
     unroll_inner_loops,
     keep_operands_in_registers,
 )
@@ -149,6 +152,7 @@ _SCHEDULE = (
     schedule_loops,
     multicast_copies,
     store_with_tma,
+    store_by_warpgroups,
     order_blocks,
 )
 

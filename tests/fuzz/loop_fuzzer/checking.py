@@ -14,7 +14,7 @@ from loop_fuzzer.reference import Reference, numpy_dtype
 
 CODES = (
     *("producer", "pipelined", "register-prefetch", "read-ahead", "products-in-flight", "rotated", "ping-pong"),
-    *("whole-scores", "rows-skipped"),
+    *("whole-scores", "rows-skipped", "shared-fence", "warpgroup-stores", "next-tile-early", "arms-merged"),
     *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
     *("pairs", "split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col", "stream-k"),
 )

@@ -16,6 +16,12 @@ _FAMILIES = {
     families.backward: 6,
     families.linear_attention: 4,
 }
+_TWO_WARPGROUPS = {
+    families.wide_attention: 1,
+    families.attention: 0.4,
+    families.block_scaled: 0.6,
+    families.backward: 0.7,
+}
 _LEAST_SHARED_BYTES = 60 * 1024  # what every chip has, with some left for the compiler
 _HOPPER_SHARED_BYTES = 227 * 1024
 _CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
@@ -75,6 +81,23 @@ def _pins(writer, body):
     return f"num_stages={last + 1}, order={list(range(len(stage)))}, stage={stage}"
 
 
+def _in_two_arms(writer, body, rng):
+    """The statements from some point on, in both arms of a branch. One arm may also clamp a product's result."""
+    cut = rng.choice([0, 0, rng.randrange(len(body))])
+    head, plain = ([line for each in part for line in each.lines] for part in (body[:cut], body[cut:]))
+    other = []
+    for statement in body[cut:]:
+        other += statement.lines
+        if statement.lines[0].startswith("T.gemm") and rng.random() < 0.4:
+            name, rows, columns = statement.writes, *writer.tiles[statement.writes][1]
+            other += [f"for i, j in T.Parallel({rows}, {columns}):", f"    {name}[i, j] = T.min({name}[i, j], 8)"]
+    condition = rng.choice(["step == bx", "step == 0", "step % 2 == 0", "{}[by, step] > 0"])
+    if "{}" in condition:
+        condition = condition.format(writer.tensor("Side", ("g", 16), "int32", (0, 1)))
+    first, second = rng.sample([plain, other], 2)
+    return [*head, f"if {condition}:", *indented(first), "else:", *indented(second)]
+
+
 def _loop_lines(writer):
     loop, bounds = writer.loop, _bounds(writer)
     body, before = _reordered(writer, loop.body), loop.before
@@ -88,6 +111,8 @@ def _loop_lines(writer):
         else:
             body.insert(0, first)
     lines = [line for statement in body for line in statement.lines]
+    if (rng := random.Random("".join(lines))).random() < writer.oddness:
+        lines = _in_two_arms(writer, body, rng)
     if writer.chance(writer.oddness / 2):
         counter = writer.name("count")
         before = [*before, f'{counter} = T.alloc_var("int32", init=0)']
@@ -140,9 +165,7 @@ def _launch(writer, body, dynamic):
 
 def _draft(rng, family, in_pairs):
     """The program's text, or None if its tiles are too large for some chip. `in_pairs`, its grid suits sm_100a's."""
-    two_groups = rng.random() < {families.wide_attention: 1, families.attention: 0.4, families.block_scaled: 0.6}.get(
-        family, 0.2
-    )
+    two_groups = rng.random() < _TWO_WARPGROUPS.get(family, 0.2)
     band, threads = (128, 256) if two_groups else (64, 128)
     if family in (families.products, families.quantized) and rng.random() < 0.15:
         band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])

@@ -172,11 +172,9 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     return replace(kernel, body=(*body, final))
 
 
-@kernel_pass(needs={"schedule_loops"}, before={"expand_copies"})
-def store_with_tma(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Make a TMA store of each copy from shared to global memory, and of each atomic addition of a whole tile."""
-    chip = context.chip
-    if not (chip.has("tma") and context.options.tma and kernel.implicit_barriers):
+def with_tma_stores(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Return the kernel with every store that TMA can make handed to it, whatever shared memory that takes."""
+    if not (context.chip.has("tma") and context.options.tma and kernel.implicit_barriers):
         return kernel
     uniformity = Uniformity(kernel.body)
 
@@ -184,9 +182,15 @@ def store_with_tma(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         copy = _as_sum(stmt, place, uniformity)
         return copy if copy and why_not_tma(copy, place.facts, context) is None else None
 
+    return _handed_over(rewrite_kernel(kernel, as_copy), context)
+
+
+@kernel_pass(needs={"schedule_loops"}, before={"expand_copies"})
+def store_with_tma(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Make a TMA store of each copy from shared to global memory, and of each atomic addition of a whole tile."""
     with collect_remarks() as remarks:
-        result = _handed_over(rewrite_kernel(kernel, as_copy), context)
-    if result.body != kernel.body and plan_shared(result, context)[1] > chip.shared_bytes_per_block:
+        result = with_tma_stores(kernel, context)
+    if result.body != kernel.body and plan_shared(result, context)[1] > context.chip.shared_bytes_per_block:
         why = "a tile that TMA reads cannot share its memory with later ones, and there is no room"
         remark("tma", "no-tma-store", f"the threads make the stores themselves: {why}", kernel.loc, slow=True)
         return kernel

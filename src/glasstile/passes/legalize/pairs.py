@@ -1,4 +1,7 @@
-"""NVIDIA's chips convert to 16-bit floats, and compute with them, two at a time. The results are the same."""
+"""NVIDIA's chips convert to 16-bit floats, and compute with them, two at a time, and likewise convert to fp8.
+
+The results are the same.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ from glasstile.passes.normalize.simplify import only_store
 _PAIR_TYPES = {ir.FLOAT16: "f16x2", ir.BFLOAT16: "bf16x2"}
 _AND_THEN_XOR = Ptx("lop3.b32 %0, %1, %2, %3, 0x6a;", "=r,r,r,r", pure=True)
 _PERMUTE = Ptx("prmt.b32 %0, %1, %2, %3;", "=r,r,r,r", pure=True)
+_FP8_PAIR_TYPES = {ir.FLOAT8_E4M3: "e4m3x2", ir.FLOAT8_E5M2: "e5m2x2"}
 
 
 def _bits(value: float, dtype: ir.DType) -> int:
@@ -200,15 +204,45 @@ class _Packer:
         return self._paired(expr)
 
 
+def _fp8_words(loop: ir.For, store: ir.Store, facts: Facts) -> ir.Body | None:
+    """Return a loop that converts float32 to fp8 as one that fills a whole register at a time, if it can."""
+    buffer, value, word = store.buffer, store.value, ir.Var(loop.var.name)
+    count, left = divmod(ir.as_int(loop.extent) or 1, 4)
+    if left or buffer.scope is not ir.Scope.LOCAL or buffer.size_bytes % 4:
+        return None
+    if not isinstance(value, ir.Op) or value.name != "cast" or value.args[0].dtype != ir.FLOAT32:
+        return None
+    facts, parts = facts.ranging((word, count)), (ir.as_expr(buffer.offset(store.indices)), value.args[0])
+    offsets, values = ([facts.simplify(ir.substitute(e, {loop.var: word * 4 + n})) for n in range(4)] for e in parts)
+    if facts.alignment(offsets[0]) % 4 or [ir.as_int(facts.simplify(at - offsets[0])) for at in offsets] != [
+        0,
+        1,
+        2,
+        3,
+    ]:
+        return None
+    convert, packed = f"cvt.rn.satfinite.{_FP8_PAIR_TYPES[buffer.dtype]}.f32", ir.Var("packed", ir.UINT32)
+    text = f"{{ .reg .b16 low, high; {convert} low, %2, %1; {convert} high, %4, %3; mov.b32 %0, {{low, high}}; }}"
+    body = (
+        ir.Call(Ptx(text, "=r,f,f,f,f", pure=True), tuple(values), (packed,), loc=store.loc),
+        ir.Store(words(buffer), (facts.simplify(offsets[0] // 4),), packed, loc=store.loc),
+    )
+    return looped([(word, count)], body, loop.loc)
+
+
 @kernel_pass(needs={"lower_to_threads"}, before={"flatten"})
 def pack_pairs(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Compute and convert the 16-bit floats of two neighbouring iterations in one register."""
+    """Compute and convert the 16-bit floats of two neighbouring iterations in one register, and fp8 of four."""
 
     def rule(stmt: ir.Stmt, facts: Facts) -> ir.Stmt | ir.Body:
         if not isinstance(stmt, ir.For) or stmt.kind is not ir.LoopKind.INDEPENDENT:
             return stmt
         pairs, odd = divmod(ir.as_int(stmt.extent) or 1, 2)
-        if odd or (store := only_store(stmt.body)) is None or store.buffer.dtype not in _PAIR_TYPES:
+        if odd or (store := only_store(stmt.body)) is None:
+            return stmt
+        if store.buffer.dtype in _FP8_PAIR_TYPES and context.chip.has("fp8"):
+            return _fp8_words(stmt, store, facts) or stmt
+        if store.buffer.dtype not in _PAIR_TYPES:
             return stmt
         if isinstance(store.value, ir.Load) and store.value.buffer.scope is not ir.Scope.LOCAL:
             return stmt

@@ -186,6 +186,12 @@ def _check_window(window: ir.Window, region: ir.Region, facts: Facts) -> None:
         raise _Unfit(f"a stride of `{image.name}` is not a multiple of {CHUNK_BYTES} bytes")
 
 
+def slot_shape(root: ir.Buffer) -> tuple[int, ...]:
+    """Return the shape of one version of a tile in a ring. A vector is padded, so that TMA can write each version."""
+    unit = TMA_ALIGNMENT_BYTES // root.dtype.bytes
+    return (ir.ceildiv(root.dims[0], unit) * unit,) if len(root.dims) == 1 and root.layout is None else root.dims
+
+
 def _check_tile(copy: ir.Copy, facts: Facts) -> None:
     tile = _sides(copy)[1]
     buffer = tile.buffer
@@ -197,7 +203,7 @@ def _check_tile(copy: ir.Copy, facts: Facts) -> None:
     else:
         start = facts.alignment(sum(index * step for index, step in zip(tile.origin, buffer.steps)))
         # Unless it is TMA's already, a pipeline may yet put several versions of the buffer end to end.
-        size_bytes = 0 if copy.engine is ir.Engine.TMA else buffer.root.size_bytes
+        size_bytes = 0 if copy.engine is ir.Engine.TMA else math.prod(slot_shape(buffer.root)) * buffer.root.dtype.bytes
         if math.gcd(start * buffer.dtype.bytes, size_bytes) % TMA_ALIGNMENT_BYTES:
             raise _Unfit(f"it may not start at a multiple of {TMA_ALIGNMENT_BYTES} bytes in `{buffer.name}`")
     _box(tile, tile.shape)

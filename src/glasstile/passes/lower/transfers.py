@@ -150,14 +150,19 @@ class Transfer:
             lane, position = ir.THREAD % 8 * 4, ir.ZERO
         else:
             return None
-        group = ir.Var("matrices")
-        digits = ir.unravel(group * 4 + ir.THREAD % 32 // 8, [extent for _, extent in self.outer])
+        group, matrix, extents = ir.Var("matrices"), ir.THREAD % 32 // 8, [extent for _, extent in self.outer]
+        digits, first, offsets = ir.unravel(group * 4 + matrix, extents), group * 4, [0, 1, 2, 3]
+        if storing and not transposed and extents[-2:-1] == [2] and (across := extents[-1]) % 2 == 0:
+            # A square of 16 x 16 is in the registers' order for a product's first operand, so one copy serves both.
+            *leading, pair = ir.unravel(group, [*extents[:-2], across // 2])
+            digits, offsets = (*leading, matrix % 2, pair * 2 + matrix // 2), [0, across, 1, across + 1]
+            first = group // (across // 2) * (2 * across) + group % (across // 2) * 2
         row = {**{var: digit for (var, _), digit in zip(self.outer, digits)}, self.var: position}
         address = ir.substitute(
             ir.Address(self.element.buffer, self.element.indices),
             {**row, ir.THREAD: ir.THREAD // 32 * 32 + lane},
         )
-        registers = ir.Registers(words(self.held), group * 4, range(4))
+        registers = ir.Registers(words(self.held), first, offsets)
         if storing:
             call = ir.Call(store_matrices(4, transposed), (address, registers), loc=self.loc)
         else:

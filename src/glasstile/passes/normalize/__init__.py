@@ -7,6 +7,7 @@ After each pass:
     structure_control           Uniform jumps are branches or loop bounds, and no barrier repeats the compiler's own
     merge_stores                An element gets one store, with selects in place of branches
     recognize_copies            A loop that only moves a box is a copy, with no guard that repeats the tensor's edge
+    merge_arms                  A product that both arms of a loop's branch have stands outside the branch
     unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible
     keep_operands_in_registers  No shared tile only relays an accumulator to the next product
     move_scales                 Fast math: a scale has joined a multiplication that is made anyway, and `exp` is `exp2`

@@ -20,6 +20,7 @@ from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.expansion.check import ScheduleError, check_expansion, check_schedule
 from glasstile.passes.schedule.expansion.loop import expand
+from glasstile.passes.schedule.expansion.releases import with_shared_fences
 from glasstile.passes.schedule.expansion.waits import waits_by_hand, with_operands_of_waits, with_waits
 from glasstile.passes.schedule.loads.channels import (
     ProducerLoads,
@@ -122,6 +123,8 @@ class _Scheduler:
 
     def run(self) -> Expanded:
         body = self.body(self.kernel.body, Place.of(self.kernel))
+        if self.channels and self.context.options.share_fences:
+            body = with_shared_fences(body)
         check_expansion(body, self.channels, self.reorders)
         return Expanded(
             self.kernel, replace(self.kernel, body=body), self.channels, self.schedules, self.barriers.taken

@@ -11,6 +11,7 @@ import numpy as np
 from glasstile import ir
 from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
 from glasstile.layout import Swizzled
+from glasstile.passes.lower.tma import slot_shape
 
 NO_RING = "its buffer is used by address, through a view of a part, or in a layout of its own"
 
@@ -40,7 +41,7 @@ def fill_tile(parts: Sequence[ir.Region | None]) -> bool:
 
 
 def keeps_alignment(root: ir.Buffer) -> bool:
-    return root.size_bytes % TMA_ALIGNMENT_BYTES == 0
+    return slot_shape(root) != root.dims or root.size_bytes % TMA_ALIGNMENT_BYTES == 0
 
 
 class Ring:
@@ -49,12 +50,14 @@ class Ring:
     def __init__(self, root: ir.Buffer, depth: int) -> None:
         self.root, self.depth = root, depth
         layout = root.layout and replace(root.layout, shape=(depth, *root.layout.shape))
-        self.buffer = replace(root, shape=(depth, *root.shape), layout=layout)
+        self.buffer = replace(root, shape=(depth, *slot_shape(root)), layout=layout)
         self.views = {root: self.buffer}
 
     def _view(self, buffer: ir.Buffer) -> ir.Buffer:
         if buffer not in self.views:
-            strides = buffer.strides and (self.root.size_bytes // buffer.dtype.bytes, *buffer.strides)
+            slot_bytes = self.buffer.size_bytes // self.depth
+            within = buffer.strides if slot_bytes == self.root.size_bytes else buffer.steps
+            strides = within and (slot_bytes // buffer.dtype.bytes, *within)
             self.views[buffer] = replace(buffer, shape=(self.depth, *buffer.shape), strides=strides, base=self.buffer)
         return self.views[buffer]
 

@@ -58,10 +58,11 @@ class Recall(ir.Stmt):
 
 @ir.node
 class Release(ir.Stmt):
-    """The consumers have read the slot for the last time."""
+    """The consumers have read the slot for the last time. If it is `fenced`, a proxy fence has followed those reads."""
 
     channel: Channel
     slot: ir.Var
+    fenced: bool = False
 
     def effects(self) -> tuple[ir.Effect, ...]:
         """The producer may overwrite it from here on."""

@@ -9,6 +9,7 @@ from glasstile.analysis.products import is_async_mma
 from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
 from glasstile.passes.schedule.model.steps import LoopGuard, LoopSchedule, Phase, Step
+from glasstile.passes.schedule.ordering.breaks import with_products_held_back
 from glasstile.passes.schedule.ordering.orders import Order
 from glasstile.passes.schedule.ordering.overlap import LoopBody, best_order, stays_in_flight
 from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers, with_ping_pong
@@ -78,7 +79,7 @@ def _explain_hidden_products(body: LoopBody) -> None:
     for branch in (stmt for stmt in body.steps if isinstance(stmt, ir.If)):
         inside = list(ir.walk((branch,)))
         if any(map(is_async_mma, inside)) and not any(isinstance(each, ir.For) and each.stages for each in inside):
-            fix = "put all of the iteration's tile operations under one `if` with no `else`, and load them by TMA"
+            fix = "give both arms the same loads and products, or put the whole iteration under one `if` with no `else`"
             message = f"no product runs on into the next iteration, since they end with their branch; {fix}"
             remark("overlap", "no-products-in-flight", message, branch.loc, slow=True)
 
@@ -97,6 +98,8 @@ def plan_loop(body: LoopBody, barriers: PingPongBarriers, reorders: bool, overla
     in_flight = overlaps and not order.late and stays_in_flight(steps, body)
     if overlaps and order.late:
         steps = with_ping_pong(steps, order, body, barriers)
+    elif overlaps and len(body.products) > 1:
+        steps = with_products_held_back(steps, order, body)
     steps = _with_register_loads(steps, body)
     if body.rings:
         steps = _with_cp_async(steps, order, body)

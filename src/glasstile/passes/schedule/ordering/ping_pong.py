@@ -8,8 +8,8 @@ from glasstile.analysis.cost import cycles
 from glasstile.analysis.dependence import in_memory, touches, writes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
-from glasstile.isa.nvidia.sync import SchedulingBreak
 from glasstile.passes.schedule.model.steps import Acquire, Phase, Release, Step
+from glasstile.passes.schedule.ordering.breaks import with_break
 from glasstile.passes.schedule.ordering.orders import Order
 from glasstile.passes.schedule.ordering.overlap import LoopBody
 
@@ -50,11 +50,6 @@ class PingPongBarriers:
         return self.taken
 
 
-def _with_break(steps: list[Step], position: int, body: LoopBody) -> list[Step]:
-    pause = ir.Call(SchedulingBreak(), (ir.THREAD // WARPGROUP,), loc=body.loop.loc)
-    return [*steps[:position], Step(pause, phases=Phase.STEADY), *steps[position:]]
-
-
 def _with_late_wait(steps: list[Step], order: Order, body: LoopBody) -> list[Step]:
     """Left alone, ptxas lifts the wait for the late product above the arithmetic that was to run beside it."""
     burst = body.orders.first_burst(order)
@@ -62,7 +57,7 @@ def _with_late_wait(steps: list[Step], order: Order, body: LoopBody) -> list[Ste
         return steps
     after = range(order.sequence.index(burst[-1]) + 1, len(steps))
     position = next((at for at in after if body.orders.waits_for[order.sequence[at]] & order.late), len(steps))
-    return _with_break(steps, position, body)
+    return with_break(steps, position, body)
 
 
 def _with_wait_half_way(steps: list[Step], body: LoopBody) -> list[Step]:
@@ -70,7 +65,7 @@ def _with_wait_half_way(steps: list[Step], body: LoopBody) -> list[Step]:
     best place for it is just before the special functions."""
     special = [cycles(step.stmt, body.context.chip).special for step in steps]
     branches = any(isinstance(step.stmt, ir.If) for step in steps)
-    return _with_break(steps, special.index(max(special)), body) if branches and max(special) else steps
+    return with_break(steps, special.index(max(special)), body) if branches and max(special) else steps
 
 
 def _needs_barrier(turn: list[Step]) -> ir.Stmt | None:

@@ -104,10 +104,11 @@ class _Barriers:
             return alone((*wait, *boxes, arrive))
         return (*wait, *alone(boxes), *map(_by_cp_async, gathers), ir.Call(CpAsyncArrive(), (full,), loc=loc), arrive)
 
-    def release(self, slot: ir.Expr, loc: Location) -> ir.Body:
-        empty, lane = ir.Address(self.empty, (slot,)), ir.THREAD % self.span
+    def release(self, stmt: Release) -> ir.Body:
+        empty, lane, loc = ir.Address(self.empty, (stmt.slot,)), ir.THREAD % self.span, stmt.loc
         # An arrival can overtake the threads' own reads, and with it the load that it allows. The fence holds it back.
-        gather = tuple(ir.Call(each, loc=loc) for each in (FenceProxyAsync(), SyncWarp()) if self.span != WARPGROUP)
+        needed = (SyncWarp(),) if stmt.fenced else (FenceProxyAsync(), SyncWarp())
+        gather = tuple(ir.Call(each, loc=loc) for each in needed if self.span != WARPGROUP)
         if self.shared:
             rank = ir.select(self.multicast.paired, lane, ir.BLOCK[0] % CLUSTER)
             return (*gather, ir.If(lane < CLUSTER, (ir.Call(MbarrierArriveRemote(), (empty, rank), loc=loc),), loc=loc))
@@ -166,8 +167,8 @@ class Handshakes:
                     return self.barriers[channel].wait(self.barriers[channel].full, stmt, stmt.loc)
                 case Recall(channel, slot, kept):
                     return self.barriers[channel].named(slot, kept, stmt.loc)
-                case Release(channel, slot):
-                    return self.barriers[channel].release(slot, stmt.loc)
+                case Release(channel):
+                    return self.barriers[channel].release(stmt)
             return (stmt,)
 
         return ir.rewrite(body, lower)

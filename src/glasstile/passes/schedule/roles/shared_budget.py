@@ -14,6 +14,7 @@ from glasstile.diagnostics import collect_remarks, remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.passes.context import Context
 from glasstile.passes.epilogue.staging import Result, describe_staging, find_results, with_staging
+from glasstile.passes.epilogue.tma_stores import with_tma_stores
 from glasstile.passes.grid import persistent
 from glasstile.passes.grid.alternate_tiles import CONSUMERS, alternating_budget, refuse_alternation
 from glasstile.passes.grid.stream_k import plan_stream_k, refuse_stream_k
@@ -92,6 +93,26 @@ class _Division(NamedTuple):
     persistence: persistent.Persistence | None
 
 
+def _held_by_loops(expanded: Expanded) -> list[Channel]:
+    """Return the channels of one slot that are loaded ahead of a loop and read in it, such as attention's queries.
+
+    With a second slot, a persistent block loads them for its next tile while that loop still runs.
+    """
+    single = [each for each in expanded.channels if each.depth == 1]
+    loops = [each.loop for each in expanded.schedules] if single else []
+    held = ir.roots_read(*loops) - ir.roots_written(*loops)
+    return [each for each in single if any(ring.root in held for ring in each.rings)]
+
+
+def _needed_bytes(result: ir.Kernel, expanded: Expanded, context: Context) -> int:
+    """A tile that a loop stores by TMA cannot lend its memory to the results after the loop."""
+    written = ir.roots_written(*(step.stmt for each in expanded.schedules for step in each.steps))
+    if any(root.scope is ir.Scope.GLOBAL for root in written):
+        with collect_remarks():
+            result = with_tma_stores(result, context)
+    return plan_shared(result, context)[1]
+
+
 def _best_fit(
     expanded: Expanded,
     results: list[Result],
@@ -104,18 +125,20 @@ def _best_fit(
     limit, deepest = chip.shared_limit_bytes(budget.blocks), max(asked.values())
     splits = [count for count in _PIECES if any(each.splits_into(count) for each in results)]
     tiles = CONSUMERS if persistence and persistence.alternates else 1
+    ahead = dict.fromkeys(_held_by_loops(expanded), 2) if persistence and context.options.next_tile_early else {}
     for depth, pieces in _depths_and_pieces(expanded, splits, tiles, context):
-        depths = {channel: depth if count == deepest else count for channel, count in asked.items()}
-        rings_bytes = sum(ring.root.size_bytes * depths[each] for each in depths for ring in each.rings)
+        in_loops = {channel: depth if count == deepest else count for channel, count in asked.items()}
         # A persistent block's producer fills the rings while the last tile's results leave.
         beside = sum(each.staged_bytes(pieces) * tiles for each in results[:1]) if persistence else 0
         is_plainest = not pieces and not persistence
-        if rings_bytes + beside <= limit or is_plainest:
-            staged = with_staging(kernel, results, pieces) if pieces else kernel
-            staged = persistence.stream.applied(staged) if persistence and persistence.stream else staged
-            result = with_producer(staged, depths, expanded.ping_pong, persistence, budget, chip)
-            if is_plainest or plan_shared(result, context)[1] <= limit:
-                return _Division(result, depths, pieces, persistence)
+        for depths in (in_loops | ahead, in_loops) if ahead else (in_loops,):
+            rings_bytes = sum(ring.root.size_bytes * depths[each] for each in depths for ring in each.rings)
+            if rings_bytes + beside <= limit or is_plainest:
+                staged = with_staging(kernel, results, pieces) if pieces else kernel
+                staged = persistence.stream.applied(staged) if persistence and persistence.stream else staged
+                result = with_producer(staged, depths, expanded.ping_pong, persistence, budget, chip)
+                if is_plainest or _needed_bytes(result, expanded, context) <= limit:
+                    return _Division(result, depths, pieces, persistence)
     return None
 
 
@@ -197,7 +220,11 @@ def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir
         remark("producer", "producer", f"a producer warpgroup loads {names}, with `cp.async` for gathers", kernel.loc)
     else:
         remark("producer", "producer", f"a producer warp loads {names} by TMA", kernel.loc)
-    if depths != asked:
+    early = [each for each in _held_by_loops(expanded) if depths[each] > 1]
+    for ring in (ring for channel in early for ring in channel.rings):
+        message = f"`{ring.root.name}` has a second slot, so the next tile's is loaded while this tile's loop runs"
+        remark("persistent", "next-tile-early", message, ring.root.loc)
+    if any(depths[each] != asked[each] for each in asked if each not in early):
         message = f"the rings have {max(depths.values())} stages, since no other block needs the shared memory"
         remark("pipeline", "more-stages", message, kernel.loc)
     describe_staging(results, pieces)
