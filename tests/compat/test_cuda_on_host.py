@@ -172,3 +172,15 @@ def test_an_operator_for_cuda_takes_the_tensors(tilelang):
         return -x
 
     assert negated(torch.ones(2, device="cuda")).tolist() == [-1, -1]
+
+
+def test_devices_can_say_cuda_for_libraries_that_check(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("GLASSTILE_TENSOR_DEVICE", "cuda")
+    with gt.as_tilelang(target="sim"):
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        y = torch.nn.Linear(2, 2).to(x.device)(x) + torch.zeros(2, device=x.device)
+        y.sum().backward()
+        assert y.device == x.grad.device == torch.device("cuda:0") and y.to(x.device) is y
+        assert torch.empty(2, device="meta").device.type == "meta"
+    assert x.device.type == "cpu"

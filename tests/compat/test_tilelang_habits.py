@@ -188,3 +188,27 @@ def test_a_product_from_raw_instructions(target, total, name):
 
     a, b = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float16) for shape in ((16, 32), (32, 8)))
     np.testing.assert_array_equal(gt.compile(main, 2, target)(a, b), a @ b)
+
+
+def with_own_c():
+    @T.prim_func
+    def main(Out: T.Tensor((2, 4, 8), "int32")):
+        with T.Kernel(1, threads=(8, 4, 2), prelude="TL_DEVICE int row() { return threadIdx.y; } // \\"):
+            T.import_source("TL_DEVICE int place() { return (threadIdx.z * blockDim.y + row()) * 100 + threadIdx.x; }")
+            x, y, z = T.get_thread_bindings()
+            Out[z, y, x] = T.call_extern("int32", "place")
+
+    return main
+
+
+def test_c_source_has_tilelangs_macros_and_the_programs_threads():
+    assert "tid.y" not in gt.compile(with_own_c(), target="cuda:sm_80").stages["ptx"]
+
+
+@pytest.mark.gpu
+def test_c_source_sees_each_axis_of_the_block():
+    import torch
+
+    out = torch.full((2, 4, 8), -1, dtype=torch.int32, device="cuda")
+    gt.compile(with_own_c(), target="cuda")(out)
+    np.testing.assert_array_equal(out.cpu().reshape(8, 8), np.arange(8)[:, None] * 100 + np.arange(8))

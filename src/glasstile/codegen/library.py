@@ -232,4 +232,7 @@ def portable_library(memcpy: str = "memcpy", may_alias: str = "") -> Library:
     aliases = {f"{dtype}_t": dtype for dtype in TYPES if dtype.is_integer} | {"uint": ir.UINT32, "ushort": ir.UINT16}
     for alias, dtype in (aliases | {"half_t": ir.FLOAT16, "bfloat16_t": ir.BFLOAT16}).items():
         library.offer(alias, f"typedef {TYPES[dtype]} {alias};")
+    library.offer("uchar", f"typedef {TYPES[ir.UINT8]} uchar;")
+    library.offer("TL_DEVICE", f"#define TL_DEVICE {INLINE}")
+    library.offer("TL_DEVICE_NOINLINE", "#define TL_DEVICE_NOINLINE __device__ __attribute__((noinline))")
     return library

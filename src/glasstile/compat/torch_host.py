@@ -6,6 +6,7 @@ Functions are replaced, and no `TorchFunctionMode` is used, since a mode holds n
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from typing import Any
 
 from glasstile.compat import placement, torch_cuda
 from glasstile.compat.torch_cuda import constantly, nothing
+from glasstile.diagnostics import Error
 
 _FACTORIES = (
     *("arange", "as_tensor", "asarray", "empty", "empty_like", "empty_permuted", "empty_strided", "eye", "full"),
@@ -75,9 +77,17 @@ def _for_scripts(pretended: Callable[..., Any], real: Callable[..., Any]) -> Cal
     return answer
 
 
+def _devices_say_cuda() -> bool:
+    said = os.environ.get("GLASSTILE_TENSOR_DEVICE", "").strip().lower() or "cpu"
+    if said not in ("cpu", "cuda"):
+        raise Error("option", f'GLASSTILE_TENSOR_DEVICE is "cpu" or "cuda", not {said!r}')
+    return said == "cuda"
+
+
 def _moves(torch: Any) -> dict[str, Any]:
     """A move between the host and the GPU makes a copy, so a kernel's writes do not reach the original."""
     real_to, real_is_cuda = torch.Tensor.to, torch.Tensor.is_cuda.__get__
+    real_device, pretended = torch.Tensor.device.__get__, torch.device("cuda", 0)
 
     def to(tensor: Any, *args: Any, **keywords: Any) -> Any:
         device = args[0] if args and "device" not in keywords else keywords.get("device")
@@ -86,6 +96,8 @@ def _moves(torch: Any) -> dict[str, Any]:
             return real_to(tensor, *args, **keywords)
         keywords.pop("device", None)
         moved = real_to(tensor, "cpu", *args[1:], **keywords)
+        if device is pretended:  # another tensor's device, which is this one's too
+            return moved
         if moved is tensor and _is_marked(tensor) != to_gpu:
             moved = tensor.clone()
         return _marked(moved) if to_gpu else moved
@@ -96,7 +108,11 @@ def _moves(torch: Any) -> dict[str, Any]:
     def cpu(tensor: Any, **keywords: Any) -> Any:
         return to(tensor, "cpu", **keywords)
 
+    def device_of(tensor: Any) -> Any:
+        return pretended if tensor.is_cpu else real_device(tensor)
+
     return {
+        **({"device": property(_for_scripts(device_of, real_device))} if _devices_say_cuda() else {}),
         **{"to": to, "cuda": cuda, "cpu": cpu},
         "pin_memory": lambda tensor, device=None: tensor,
         "is_pinned": _for_scripts(constantly(True), torch.Tensor.is_pinned),

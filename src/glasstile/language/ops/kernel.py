@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -105,12 +106,28 @@ class Kernel:
             opened.thread_count,
             body,
             layout_hints=tuple(opened.layout_hints.items()),
-            prelude="\n".join(opened.prelude),
+            prelude=_prelude(opened),
             loc=self.block.loc,
             **opened.options,
         )
         _check_own_buffers(kernel, tracer.kernels)
         tracer.kernels.append(kernel)
+
+
+def _prelude(opened: Launch) -> str:
+    """The launch's C source. It sees the threads as the program has them, though a block is launched flat.
+
+    An empty line follows each part, since that may end in a backslash.
+    """
+    text, (x, y, z) = "\n\n".join(opened.prelude), opened.threads
+    if opened.cluster[1:] != (1, 1) and re.search(r"\b(blockIdx|gridDim)\b", text):
+        message = "C source cannot read the block's index where clusters extend along y or z"
+        raise error("unsupported", message, "pass it the indices of `T.Kernel` as arguments")
+    if y * z == 1 or not re.search(r"\b(threadIdx|blockDim)\b", text):
+        return text
+    index = f"threadIdx.x % {x}, threadIdx.x / {x} % {y}, threadIdx.x / {x * y}"
+    macros = f"#define threadIdx (uint3{{{index}}})\n#define blockDim (uint3{{{x}, {y}, {z}}})"
+    return f"{macros}\n{text}\n\n#undef threadIdx\n#undef blockDim"
 
 
 def _launched_grid(opened: Launch) -> tuple[ir.Expr, ...]:
