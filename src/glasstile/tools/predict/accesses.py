@@ -100,6 +100,12 @@ def _addresses(*exprs: ir.Expr) -> list[ir.Address]:
     return [each for each in found if isinstance(each, ir.Address) and each.buffer.scope in _MEMORIES]
 
 
+def _new_pixels(box: ir.PixelBox) -> float:
+    """The share of im2col's reads that no other tap of the window has made. Padding is taken to be even."""
+    axes = zip(box.lower, box.upper, box.strides)
+    return math.prod(stride / max(1 - lower - upper, stride) for lower, upper, stride in axes)
+
+
 def _of_call(stmt: ir.Call, kernel: ir.Kernel) -> Iterator[Access]:
     instruction = stmt.instruction
     if isinstance(instruction, TmaLoad | TmaStore):
@@ -107,7 +113,8 @@ def _of_call(stmt: ir.Call, kernel: ir.Kernel) -> Iterator[Access]:
         (tensor_map,) = (each for each in kernel.tensor_maps if each.var in stmt.inputs[mode is ir.Mode.READ].vars)
         corner = ir.Address(tensor_map.buffer, stmt.inputs[-instruction.rank :])
         size_bytes = math.prod(tensor_map.box) * tensor_map.buffer.dtype.bytes
-        yield Access(stmt, corner, mode, size_bytes, tensor_map=tensor_map, l2_bytes=size_bytes)
+        fresh = _new_pixels(tensor_map.pixels) if tensor_map.pixels else 1
+        yield Access(stmt, corner, mode, size_bytes, tensor_map=tensor_map, l2_bytes=size_bytes, fresh=fresh)
     elif isinstance(instruction, CpAsync):
         for address in _addresses(stmt.inputs[0])[:1]:
             yield Access(stmt, address, ir.Mode.WRITE, instruction.size_bytes)

@@ -1,9 +1,10 @@
-"""How a block's shared memory is divided between the rings and the staging of results, and whether blocks persist."""
+"""How a block's shared memory is divided between the rings and the staging of results, under each plan for the grid."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from glasstile import ir
@@ -16,8 +17,8 @@ from glasstile.passes.context import Context
 from glasstile.passes.epilogue.staging import Result, describe_staging, find_results, with_staging
 from glasstile.passes.epilogue.tma_stores import with_tma_stores
 from glasstile.passes.grid import persistent
-from glasstile.passes.grid.alternate_tiles import CONSUMERS, alternating_budget, refuse_alternation
-from glasstile.passes.grid.stream_k import plan_stream_k, refuse_stream_k
+from glasstile.passes.grid.alternate_tiles import CONSUMERS
+from glasstile.passes.grid.plans import Scheduled, persistent_plans
 from glasstile.passes.memory.allocate import plan_shared
 from glasstile.passes.schedule.model.steps import Acquire, Channel, LoopSchedule, Release
 from glasstile.passes.schedule.ordering.ping_pong import PingPong
@@ -142,77 +143,25 @@ def _best_fit(
     return None
 
 
-def _plan_persistence(
-    expanded: Expanded, blocks: int, context: Context, any_size: bool = False
-) -> persistent.Persistence | None:
-    multi_buffered = [
-        ring.root
-        for channel in expanded.channels
-        for ring in channel.rings
-        if channel.depth > 1 and ring.buffer not in channel.gathered
-    ]
-    computes = any(each.is_rotated for each in expanded.schedules)
-    return persistent.plan_persistence(expanded.source, multi_buffered, blocks, computes, context, any_size)
-
-
-def _alternating(expanded: Expanded, results: list[Result], blocks: int, context: Context) -> _Division | None:
-    """Return the kernel with two consumer warpgroups on different tiles, where that is wanted and can be had."""
-    gathers, loc = any(channel.gathered for channel in expanded.channels), expanded.kernel.loc
-    if (budget := alternating_budget(expanded.source, expanded.kernel, blocks, gathers, context)) is None:
-        return None
-    with collect_remarks():
-        planned = _plan_persistence(expanded, 1, context)
-    if planned is None:
-        refuse_alternation("the blocks are not persistent", loc)
-        return None
-    division = _best_fit(expanded, results, replace(planned, alternates=True), budget, context)
-    if division is None:
-        refuse_alternation("two tiles' results do not fit in shared memory; use fewer stages", loc)
-    return division
-
-
-def _streamed(expanded: Expanded, results: list[Result], budget: Budget, context: Context) -> _Division | None:
-    """Return the kernel with Stream-K for its last wave, where that is wanted and can be had."""
-    if (stream := plan_stream_k(expanded.source, budget.blocks, context)) is None:
-        return None
-    body, schedules = expanded.kernel.body, expanded.schedules
-    if [each.loop.var for each in schedules] != [stream.step] or any(s.early or s.is_rotated for s in schedules):
-        refuse_stream_k("the threads load ahead or run a step late, or another loop is pipelined", stream.loc)
-        return None
-    if any(isinstance(stmt, Acquire | Release) for stmt in ir.walk(body[stream.parts_of(body)[1] :])):
-        refuse_stream_k("the producer loads a tile for the epilogue, and cannot know which block runs that", stream.loc)
-        return None
-    with collect_remarks():
-        planned = _plan_persistence(expanded, budget.blocks, context, any_size=True)
-    if planned is None or planned.order.folded:
-        refuse_stream_k("tiles differ in their amount of work", stream.loc)
-        return None
-    division = _best_fit(expanded, results, replace(planned, stream=stream), budget, context)
-    if division is None:
-        refuse_stream_k("shared memory is too full for persistent blocks; use fewer stages", stream.loc)
-    return division
-
-
-def _divided(expanded: Expanded, results: list[Result], budget: Budget, context: Context) -> _Division:
-    if (planned := _plan_persistence(expanded, budget.blocks, context)) is not None:
-        if (division := _best_fit(expanded, results, planned, budget, context)) is not None:
-            return division
-        why = "the next tile's loads and this tile's results do not fit in shared memory together; use fewer stages"
-        remark("persistent", "not-persistent", f"blocks are not persistent: {why}", expanded.kernel.loc, slow=True)
-    division = _best_fit(expanded, results, None, budget, context)
-    assert division is not None
-    return division
+def _for_the_grid(expanded: Expanded) -> Scheduled:
+    channels, schedules = expanded.channels, expanded.schedules
+    return Scheduled(
+        expanded.source,
+        expanded.kernel,
+        [ring.root for each in channels for ring in each.rings if each.depth > 1 and ring.buffer not in each.gathered],
+        any(each.gathered for each in channels),
+        any(each.is_rotated for each in schedules),
+        [None if each.early or each.is_rotated else each.loop.var for each in schedules],
+        {stmt for stmt in expanded.kernel.body if any(isinstance(s, Acquire | Release) for s in ir.walk((stmt,)))},
+    )
 
 
 def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
     """Return the kernel with its producer, and the final depths."""
     kernel, asked, results = expanded.kernel, expanded.depths, find_results(expanded.kernel, context)
-    division = (
-        _alternating(expanded, results, budget.blocks, context)
-        or _streamed(expanded, results, budget, context)
-        or _divided(expanded, results, budget, context)
-    )
-    result, depths, pieces, persistence = division
+    plans = itertools.chain(persistent_plans(_for_the_grid(expanded), budget, context), [(None, budget)])
+    divisions = (_best_fit(expanded, results, *plan, context) for plan in plans)
+    result, depths, pieces, persistence = next(filter(None, divisions))
     names = ", ".join(
         f"`{ring.root.name}` in {n} stage{'s' * (n > 1)}" for channel, n in depths.items() for ring in channel.rings
     )
