@@ -221,3 +221,39 @@ def test_a_branch_that_may_part_the_warps_holds_no_barrier():
     np.testing.assert_array_equal(x, expected)
     (branch,) = (s for s in kernel.builds[0].program.kernels[0].body if isinstance(s, ir.If) and "Wanted" in s.loc.text)
     assert not any(isinstance(each, ir.Barrier) for each in ir.walk((branch,)))
+
+
+def test_a_pipelined_product_into_tensor_memory_gets_a_producer_and_a_pair():
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), "float16"), B: T.Tensor((32, 64), "float16"), C: T.Tensor((256, 32), "float32")):
+        with T.Kernel(2, threads=128) as row:
+            a, b = T.alloc_shared((128, 16), "float16"), T.alloc_shared((32, 16), "float16")
+            total, done = T.alloc_tmem((128, 32), "float32"), T.alloc_barrier(1)
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(A[row * 128, step * 16], a)
+                T.copy(B[0, step * 16], b)
+                T.gemm(a, b, total, transpose_B=True, clear_accum=step == 0, mbar=done)
+            for part in T.unroll(2):
+                T.copy(total[:, part * 16 : part * 16 + 16], C[row * 128, part * 16])
+
+    (a, b), kernel = integers("float16", (256, 64), (32, 64)), gt.compile(main, 2, "sim:sm_100a")
+    np.testing.assert_array_equal(kernel(a, b), a.astype("f") @ b.astype("f").T)
+    assert {"producer", "pairs"} <= {each.code for each in kernel.remarks}
+
+
+def test_the_warps_of_a_warpgroup_may_each_ask_for_its_register_budget():
+    @T.prim_func
+    def main(Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=256):
+            thread = T.get_thread_binding()
+            if thread < 128:
+                Y[thread] = 1
+            elif thread < 160:
+                T.dec_max_nreg(48)
+                Y[thread] = 2
+            else:
+                T.dec_max_nreg(48)
+                Y[thread] = 3
+
+    kernel = gt.compile(main, 0, "sim:sm_100a")
+    assert kernel().tolist() == [1] * 128 + [2] * 32 + [3] * 96 and kernel.stages["source"].count("setmaxnreg") == 1

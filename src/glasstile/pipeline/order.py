@@ -16,6 +16,7 @@ from glasstile.passes.gemm.more_threads import add_threads
 from glasstile.passes.gemm.one_warpgroup import gather_warpgroup_steps
 from glasstile.passes.gemm.sparse import use_sparse_tensor_cores
 from glasstile.passes.gemm.tcgen05_by_hand import lower_tensor_memory
+from glasstile.passes.gemm.tcgen05_scheduled import schedule_tensor_memory
 from glasstile.passes.grid.cluster_copies import multicast_copies
 from glasstile.passes.grid.dependent_launch import overlap_launches
 from glasstile.passes.grid.order import order_blocks
@@ -95,6 +96,7 @@ _NORMAL_FORM = (
     mark_wrapping,
     use_sparse_tensor_cores,
     specialize,
+    schedule_tensor_memory,
     lower_tensor_memory,
     assign_round_robin,
     simplify,

@@ -45,6 +45,9 @@ def _launch(w, crowded):
         )
         grid, w.tidiness = w.choice([(1,), (1,), (1,), (2,), (2,), (3,), (2, 2)]), w.choice([0, 0.5, 1])
         w.extents = [w.choice(w.choice([_ROUND, _ROUND, _ODD])) for _ in range(w.randint(2, 3))]
+    in_pairs = family is products.matmul and w.chance(0.3)  # on sm_100a, that takes 128 rows and a known, even grid
+    if in_pairs:
+        threads, grid = 256, (2, 2)
     if crowded:
         grid = (*grid[:2], *[1][len(grid) - 1 :], _CROWD // math.prod(grid[:2]) * w.randint(1, 2))
     w.threads, w.blocks = range(threads), [Counter(name, count) for name, count in zip(("bx", "by", "bz"), grid)]
@@ -58,7 +61,7 @@ def _launch(w, crowded):
         statements(w, w.randint(1, 4))
     w.write_unread()
     _layout_hints(w, w.tiles)
-    dynamic = w.randrange(len(grid)) if w.chance(0.6 if family else 0.2) else None
+    dynamic = w.randrange(len(grid)) if w.chance(0.6 if family else 0.2) and not in_pairs else None
     shown = [w.size(count) if axis == dynamic else count for axis, count in enumerate(grid)]
     names = ", ".join(each.name for each in w.blocks)
     header = f"with T.Kernel({', '.join(map(str, shown))}, threads={threads}) as {f'({names})' if grid[1:] else names}:"

@@ -124,8 +124,8 @@ def _as_one_block(kernel: ir.Kernel, products: list[ir.Gemm], rank: ir.Var) -> i
             return replace(stmt, b=ir.Region.whole(halves[stmt.b.buffer][0]), paired=True)
         if not isinstance(stmt, ir.Copy) or stmt.dst.buffer.root not in halves:
             return stmt
-        if stmt.dst != ir.Region.whole(stmt.dst.buffer.root) or stmt.src.shape != stmt.dst.shape:
-            raise _CannotPair(f"this fills only a part of `{stmt.dst.buffer.root.name}`", stmt.loc)
+        if stmt.dst != ir.Region.whole(stmt.dst.buffer.root) or stmt.src.shape != stmt.dst.shape or stmt.window:
+            raise _CannotPair(f"this is no plain copy into all of `{stmt.dst.buffer.root.name}`", stmt.loc)
         half, cut = halves[stmt.dst.buffer]
         origin, extents, along = list(stmt.src.origin), list(stmt.src.extents), stmt.src.axes[cut]
         origin[along] += rank * half.dims[cut]

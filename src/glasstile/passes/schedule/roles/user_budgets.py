@@ -37,9 +37,23 @@ def _can_be_granted(kernel: ir.Kernel, context: Context) -> bool:
     return sum(counts.values()) <= start * len(counts)
 
 
+def _for_all_its_warps(stmt: ir.Stmt) -> ir.Stmt:
+    """Where the roles that make up part of a warpgroup all begin with one budget, let the role around them set it."""
+    if not isinstance(stmt, ir.Role) or stmt.count > WARPGROUP:
+        return stmt
+    parts = [each for each in stmt.body if isinstance(each, ir.Role) and each.body and _budget(each.body[0])]
+    threads = sorted(thread for each in parts for thread in range(each.first, each.first + each.count))
+    is_whole = len(parts) == len(stmt.body) and threads == list(range(stmt.first, stmt.first + stmt.count))
+    if not is_whole or len({_budget(each.body[0]) for each in parts}) != 1:
+        return stmt
+    return replace(stmt, body=(parts[0].body[0], *(replace(each, body=each.body[1:]) for each in parts)))
+
+
 @kernel_pass(needs={"find_roles"}, before={"schedule_loops"})
 def check_register_budgets(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Drop the user's `setmaxnreg` requests where the hardware could not grant them, since the block would hang."""
+    if context.chip.has("tcgen05"):  # where single warps load and multiply
+        kernel = replace(kernel, body=ir.rewrite(kernel.body, _for_all_its_warps))
     budgets = [stmt for stmt in ir.walk(kernel.body) if _budget(stmt)]
     if not budgets or _can_be_granted(kernel, context):
         return kernel
