@@ -146,22 +146,23 @@ def _exchange() -> Trial:
     return Trial("multicast and remote stores", exchange, (x,), 8 * x[[0, 0, 2, 2]] + x[[1, 0, 3, 2]])
 
 
-def _by_hand() -> Trial:
+def _by_hand(dtype: str = "float16", along_k: bool = True) -> Trial:
     """Tensor memory as users write it, where each thread moves a row of its own."""
 
     @T.prim_func
-    def by_hand(A: T.Tensor((128, 64), "float16"), C: T.Tensor((128, 128), "float32")):
+    def by_hand(A: T.Tensor((128, 128), dtype), C: T.Tensor((128, 128), "float32")):
         with T.Kernel(1, threads=256):
-            a, b = T.alloc_tmem((128, 64), "float16"), T.alloc_shared((128, 64), "float16")
+            a, b = T.alloc_tmem((128, 128), dtype), T.alloc_shared((128, 128), dtype)
             total, done = T.alloc_tmem((128, 128), "float32"), T.alloc_barrier(1)
             T.copy(A, a)
             T.copy(A, b)
-            T.tcgen05_gemm(a, b, total, transpose_B=True, clear_accum=True, mbar=done)
+            T.tcgen05_gemm(a, b, total, transpose_B=along_k, clear_accum=True, mbar=done)
             T.mbarrier_wait_parity(done, 0)
             T.copy(total, C)
 
-    (a,) = integers("float16", (128, 64))
-    return Trial("a product by hand", by_hand, (a,), a.astype(np.float32) @ a.astype(np.float32).T)
+    (a,) = integers(dtype, (128, 128))
+    wide = a.astype(np.float32)
+    return Trial(f"a {dtype} product by hand", by_hand, (a,), wide @ (wide.T if along_k else wide))
 
 
 def _scaled_operand(dtype: str, rows: int, depth: int, block: int, seed: int) -> tuple[Any, Any, Any]:
@@ -212,6 +213,57 @@ def _block_scales(_: int) -> Iterator[Trial]:
     yield _block_scaled("float8_e5m2", "float8_e4m3fn", 32, 32)
 
 
+def _scaled_by_hand(dtype: str, block: int, blocks: int) -> Trial:
+    """The scales of 256 columns and of a step of k are reordered and copied by hand. An fp8 B lies along n."""
+    m, n, k, own, paired = 128 * blocks, 256, 4 * block, 256 // blocks, blocks == 2
+    along_k = dtype not in _TYPES
+    how = {"k_start": 0, "sf_a_granularity_k": block, "sf_b_granularity_k": block, "transpose_B": along_k}
+
+    @T.prim_func
+    def scaled(
+        A: T.Tensor((m, k), dtype),
+        B: T.Tensor((n, k) if along_k else (k, n), dtype),
+        SFA: T.Tensor((m, 1), "uint32"),
+        SFB: T.Tensor((n, 1), "uint32"),
+        C: T.Tensor((m, n), "float32"),
+    ):
+        with T.Kernel(blocks, threads=128, cluster_dims=blocks) as rank:
+            a, b = T.alloc_shared((128, k), dtype), T.alloc_shared((own, k) if along_k else (k, own), dtype)
+            sfa, sfb = T.alloc_shared((128,), "uint32"), T.alloc_shared((n,), "uint32")
+            held_a, held_b = T.alloc_tmem((128, 4), "uint32"), T.alloc_tmem((128, 8), "uint32")
+            total, done = T.alloc_tmem((128, n), "float32"), T.alloc_barrier(1)
+            T.copy(A[rank * 128, 0], a)
+            T.copy(B[rank * own, 0] if along_k else B[0, rank * own], b)
+            T.copy(SFA[rank * 128 : rank * 128 + 128, 0], sfa)
+            T.copy(SFB[:, 0], sfb)
+            if T.get_thread_binding() < 32:
+                T.tcgen05_sf_warp_transpose(sfa)
+                T.tcgen05_sf_warp_transpose(sfb)
+            if paired:
+                T.cluster_sync()
+            if rank == 0:
+                T.tcgen05_cp_warpx4(sfa, held_a, use_2cta=paired)
+                T.tcgen05_cp_warpx4(sfb, held_b, use_2cta=paired)
+                T.tcgen05_gemm_blockscaled(
+                    a, b, total, held_a, held_b, clear_accum=True, mbar=done, use_2cta=paired, **how
+                )
+            T.mbarrier_wait_parity(done, 0)
+            T.copy(total, C[rank * 128, 0])
+
+    (a, sfa, left), (b, sfb, right) = _scaled_operand(dtype, m, k, block, 0), _scaled_operand(dtype, n, k, block, 1)
+    inputs = a, b if along_k else b.T.copy(), sfa, sfb
+    return Trial(
+        f"{dtype} with a scale for each {block}, by hand in clusters of {blocks}", scaled, inputs, left @ right.T
+    )
+
+
+def _scaled_in_tensor_memory(tiles: int) -> Iterator[Trial]:
+    yield from _block_scales(tiles)
+    yield _scaled_by_hand("float8_e4m3fn", 32, 1)
+    for dtype, block in (("float8_e5m2", 32), ("float4_e2m1fn", 32), ("float4_e2m1fn", 16)):
+        yield _scaled_by_hand(dtype, block, 2)
+
+
 def _pipelines(tiles: int) -> Iterator[Trial]:
     yield matmul((128, 128, 32), 128, "bfloat16", "")
     yield matmul((128, 256, 32), 256, tiles=tiles)
@@ -231,6 +283,7 @@ def _tensor_memory(tiles: int) -> Iterator[Trial]:
     yield chain(128, 128, "float32")
     yield matmul((128, 48, 64), 128, "int8")
     yield _by_hand()
+    yield _by_hand("float8_e4m3fn", along_k=False)
 
 
 def _pair_by_hand() -> Trial:
@@ -300,7 +353,7 @@ _TRIALS: dict[str, tuple[str, Callable[[int], Any]]] = {
     "tcgen05_pairs": ("cta_group::2", _pairs),
     "launch_control": ("try_cancel", lambda tiles: [stealing(size, min(tiles**2, 50_000)) for size in (1, 2)]),
     "scaled_mma": ("kind::mxf4nvf4", _block_scales),
-    "scaled_tcgen05": ("tcgen05.cp", _block_scales),
+    "scaled_tcgen05": ("tcgen05.cp", _scaled_in_tensor_memory),
 }
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scaled_operands import E4M3, E5M2, FP4, operand
@@ -153,6 +154,18 @@ def test_other_forms_of_operands(chip, name):
     kernel, kind = FORMS[name][0].run(f"sim:{chip}"), FORMS[name][1 + (chip == "sm_100a")]
     assert kind_of(kernel) == kind and ("converted-block-scales" in codes(kernel)) == (kind is None)
     assert name != "loaded by a loop" or "staged-operand" not in codes(kernel)
+
+
+@pytest.mark.parametrize("where", ["sim", "sim:sm_120a", "sim:sm_100a"])
+def test_the_ends_of_the_scales_range_and_nan(where):
+    """2**-127 times 2**127 is 1, and the byte 255 is NaN. The instructions round 2**24 + 3 towards zero."""
+    a, b = np.zeros((128, 128), ml_dtypes.float8_e4m3fn), np.zeros((16, 128), ml_dtypes.float8_e4m3fn)
+    a[:, 0], a[:, 32], b[:, :33:32] = 1, 3, 1
+    sfa, sfb = np.full((1, 128, 4), 127, np.uint8), np.full((1, 16, 4), 127, np.uint8)
+    sfa[0, :, 0], sfb[0, :, 0], sfa[0, 1, 0], sfa[0, 2, 3] = 0, 254, 24, 255
+    result, case = np.zeros((128, 16), np.float32), Case((E4M3, E4M3), (32, 32), (128, 16, 128), steps=1)
+    gt.compile(case.function(), target=where)(a, b, sfa.view("<u4"), sfb.view("<u4"), result)
+    np.testing.assert_array_equal(result[:3, 0], [4, 2**24 + (4 if where == "sim" else 2), np.nan])
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,11 @@ def test_after_a_failed_probe_single_blocks_convert_and_pairs_are_refused():
 @pytest.mark.parametrize("where", ["sim", "sim:sm_100a"])
 @pytest.mark.parametrize(
     ("mistake", "kind", "line"),
-    [("no copy", "uninitialized", "held_b"), ("early arrival", "race", "tcgen05_sf_warp"), ("no wait for the stage", "race", "T.tma_copy")],
+    [
+        ("no copy", "uninitialized", "held_b"),
+        ("early arrival", "race", "tcgen05_sf_warp"),
+        ("no wait for the stage", "race", "T.tma_copy"),
+    ],
 )
 def test_a_fault_is_named_at_its_line(where, mistake, kind, line):
     with pytest.raises(gt.KernelFault) as caught:

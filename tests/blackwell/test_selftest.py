@@ -29,8 +29,8 @@ def card(stand_in_gpu, monkeypatch, tmp_path):
     return card
 
 
-def launched_ptx(target="cuda"):
-    trial = selftest.matmul((128, 128, 32), 128)
+def launched_ptx(target="cuda", trial=None):
+    trial = trial or selftest.matmul((128, 128, 32), 128)
     kernel = gt.compile(trial.function, target=target)
     kernel(*trial.inputs, np.zeros_like(trial.expected))
     ((build, _),) = kernel.launcher._loaded
@@ -87,6 +87,14 @@ def test_the_map_of_a_small_tensor_is_mended_for_older_drivers(card, version, bi
     gpu["version"], gpu.parameters = version, [stand_in["TensorMap"]] * 3
     gt.compile(trial.function, target="cuda")(*trial.inputs, np.zeros_like(trial.expected))
     assert [each.extents[0] >> 21 for each in gpu.launches[-1].arguments] == bits
+
+
+@pytest.mark.parametrize(("capability", "feature"), [(120, "scaled_mma"), (100, "scaled_tcgen05"), (90, None)])
+def test_block_scales_are_converted_where_their_probe_fails_or_the_gpu_lacks_them(card, capability, feature):
+    card(capability, f"import sys; print('started'); print('it is wrong' if sys.argv[1] == {feature!r} else 'passed')")
+    trial = selftest._block_scaled("float4_e2m1fn", "float4_e2m1fn", 16, 16)
+    ptx = launched_ptx("cuda" if feature else "cuda:sm_120a", trial)
+    assert ".block_scale." not in ptx and "bf16" in ptx and ("tcgen05.mma" in ptx) == (capability == 100)
 
 
 def test_a_probe_that_never_reached_the_gpu_is_tried_again(card):

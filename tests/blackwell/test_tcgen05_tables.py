@@ -3,7 +3,7 @@
 import pytest
 
 from glasstile import ir
-from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.isa.nvidia import block_scale, scaled_tcgen05, tcgen05, wgmma
 from glasstile.layout import Swizzled
 
 
@@ -54,3 +54,29 @@ def test_the_lanes_of_rows_and_the_cells_of_registers():
     assert tcgen05.row_lanes(128).tolist() == list(range(128))
     of_thread_5 = [[each[5].tolist() for each in tcgen05.moved_cells(words, 2)] for words in (1, 2)]
     assert of_thread_5 == [[[1, 9, 1, 9], [1, 1, 5, 5]], [[1, 1, 9, 9] * 2, [2, 3, 2, 3, 10, 11, 10, 11]]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "product", "first_bytes", "bits"),
+    [
+        ("mxf8f6f4", (128, 256, ir.FLOAT8_E4M3, ir.FLOAT8_E5M2, False, True), [1, 3], 683738160),
+        ("mxf8f6f4", (256, 128, ir.FLOAT8_E5M2, ir.FLOAT8_E4M3, True, False), [1, 3], 815825072),
+        ("mxf4", (128, 48, block_scale.PAIRS, block_scale.PAIRS), [2, 0], 1217135744),
+        ("mxf4nvf4", (256, 256, block_scale.PAIRS, block_scale.PAIRS), [0, 0], 272630912),
+    ],
+)
+def test_block_scaled_instruction_descriptors(kind, product, first_bytes, bits):
+    instruction, product = scaled_tcgen05.ScaledMma(kind, paired=product[0] == 256), tcgen05.Product(*product)
+    assert instruction.descriptor(product, *first_bytes) == bits
+    assert (instruction.decode(bits), instruction.first_bytes(bits)) == (product, first_bytes)
+
+
+def test_the_places_of_scales():
+    scales = ir.Scales(None, 0, 16, ir.ScaleLayout.TENSOR_MEMORY, True)
+    assert [scales.place(256, row, k, 0) for row, k in ((33, 16), (255, 0), (1, 112))] == [
+        (1, 1, 1),
+        (31, 7, 0),
+        (1, 8, 3),
+    ]
+    assert [block_scale.scale_row(0, lane) for lane in range(8)] == [0, 8, 0, 8, 1, 9, 1, 9]
+    assert [block_scale.scale_row(1, lane) for lane in range(8)] == [0, 0, 0, 0, 1, 1, 1, 1]

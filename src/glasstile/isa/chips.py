@@ -156,7 +156,7 @@ RELATIVES = {  # they take the source of a chip above, but have machine code and
         *_with_own_instructions(replace(_SM_120, name="sm_121", sm_count=48)),  # DGX Spark
     )
 }
-CONVERTED_FEATURES = frozenset({"scaled_mma"})  # a GPU without these still runs a chip's lowering, by conversion
+OPTIONAL_FEATURES = frozenset({"scaled_mma", "launch_control"})  # a GPU that lacks these runs the lowering without them
 ALLOCATION_ALIGNMENT_BYTES = 256  # of global memory. A copy of a tensor keeps its address modulo this
 TMA_STRIDE_LIMIT_BYTES = 1 << 40  # of cuTensorMapEncodeTiled
 WARPGROUP = 128  # the threads that execute a wgmma together

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from glasstile.diagnostics import ArgumentError, Error
-from glasstile.isa.chips import CHIPS, CONVERTED_FEATURES, Chip
+from glasstile.isa.chips import CHIPS, OPTIONAL_FEATURES, Chip
 from glasstile.runtime import probes, toolchains
 from glasstile.runtime.cache import key as cache_key
 from glasstile.runtime.driver import Cuda, Driver, Hip
@@ -44,7 +44,7 @@ class Device:
 
     def trusted(self, chip: Chip) -> Chip:
         """Return `chip` without the features that this GPU lacks or fails the probes of. Asking may run the probes."""
-        lacking = CONVERTED_FEATURES - self.chip.features if self.chip else frozenset()
+        lacking = OPTIONAL_FEATURES - self.chip.features if self.chip else frozenset()
         probed = any(chip.has(each.feature) for each in probes.PROBES)
         return replace(chip, features=chip.features - self.failed_features - lacking) if probed else chip
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError
-from glasstile.isa.chips import CONVERTED_FEATURES, Chip
+from glasstile.isa.chips import OPTIONAL_FEATURES, Chip
 from glasstile.runtime.devices import Device
 from glasstile.runtime.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Cuda, Invocation
 from glasstile.runtime.plan import LaunchPlan, Plan
@@ -139,4 +139,4 @@ def check_fits(chip: Chip, device: Device) -> str | None:
 
 
 def _runs_on(chip: Chip, other: Chip) -> bool:
-    return chip.vendor == other.vendor == "nvidia" and chip.features - CONVERTED_FEATURES <= other.features
+    return chip.vendor == other.vendor == "nvidia" and chip.features - OPTIONAL_FEATURES <= other.features

@@ -41,7 +41,7 @@ PROBES = (
     Probe("tcgen05_pairs", "products by pairs of blocks", ("tma", "cluster", "setmaxnreg", "tcgen05")),
     Probe("launch_control", "cluster launch control", ("tma", "cluster")),
     Probe("scaled_mma", "block-scaled mma.sync"),
-    Probe("scaled_tcgen05", "block-scaled tcgen05", ("tma", "setmaxnreg", "tcgen05")),
+    Probe("scaled_tcgen05", "block-scaled tcgen05", ("tma", "cluster", "setmaxnreg", "tcgen05", "tcgen05_pairs")),
 )
 
 

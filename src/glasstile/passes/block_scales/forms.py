@@ -85,14 +85,14 @@ def _with_pairs(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
         tiles = packable_tiles(kernel, wanted)
         kept = {each for each in wanted if _is_nvfp4(each) or {each.a.buffer, each.b.buffer} <= tiles}
         if kept == wanted:
-            return with_packed_operands(kernel, wanted, tiles)
+            return with_packed_operands(kernel, wanted, tiles, chip)
         wanted = kept
 
 
 def _unpacked_by_threads(copy: ir.Copy, place: Place, ids: BarrierIds) -> ir.Body:
     """Whoever signals the copy's barrier must know that the whole tile has landed."""
-    message = "the threads make this copy themselves: the tile has a byte for each float4, since not only products of"
-    remark("tma", "no-tma-copy", f"{message} two such tiles read it", copy.loc, slow=True)
+    message = "the threads make this copy themselves: only a tile for products of float4 by float4 stays in pairs"
+    remark("tma", "no-tma-copy", message, copy.loc, slow=True)
 
     def element(at: tuple[ir.Var, ...]) -> ir.Stmt:
         pair = ir.Load(copy.src.buffer, copy.src.at((*at[:-1], at[-1] // 2)))

@@ -19,6 +19,7 @@ from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.isa import scalar
+from glasstile.isa.chips import Chip
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia.block_scale import PAIRS, elements
 from glasstile.passes.gemm.operands import Operand
@@ -104,12 +105,14 @@ def packable_tiles(kernel: ir.Kernel, products: Collection[ir.Gemm]) -> set[ir.B
     return tiles
 
 
-def _packed_copy(operand: Operand, loc: Location) -> tuple[ir.Stmt, ir.Region]:
-    """Return the loop that packs an operand into a tile of its own, and that tile."""
-    message = f"{operand.name} (`{operand.buffer.name}`) is first packed into a shared tile of its own"
-    remark("gemm", "staged-operand", f"{message}: it is not {_PACKABLE}", loc, slow=True)
-    shape = operand.shape[0], operand.shape[1] // 2
-    tile = ir.Buffer(f"{operand.buffer.name}_packed", PAIRS, shape, ir.Scope.SHARED, loc=loc)
+def _packed_copy(operand: Operand, chip: Chip, loc: Location) -> tuple[ir.Stmt, ir.Region]:
+    """Return the loop that packs an operand into a tile of its own, and that tile. `mma.sync` can take a fragment."""
+    stays = operand.buffer.scope is ir.Scope.FRAGMENT and operand.k_major and chip.has("scaled_mma")
+    if not stays:
+        message = f"{operand.name} (`{operand.buffer.name}`) is first packed into a shared tile of its own"
+        remark("gemm", "staged-operand", f"{message}: it is not {_PACKABLE}", loc, slow=True)
+    shape, scope = (operand.shape[0], operand.shape[1] // 2), ir.Scope.FRAGMENT if stays else ir.Scope.SHARED
+    tile = ir.Buffer(f"{operand.buffer.name}_packed", PAIRS, shape, scope, loc=loc)
 
     def pair(at: tuple[ir.Var, ...]) -> ir.Stmt:
         low, high = (ir.e4m3_as_float4(ir.Load(operand.buffer, operand.at(at[0], at[1] * 2 + n))) for n in range(2))
@@ -118,7 +121,9 @@ def _packed_copy(operand: Operand, loc: Location) -> tuple[ir.Stmt, ir.Region]:
     return parallel(shape, pair, loc), ir.Region.whole(tile)
 
 
-def with_packed_operands(kernel: ir.Kernel, products: Collection[ir.Gemm], tiles: Collection[ir.Buffer]) -> ir.Kernel:
+def with_packed_operands(
+    kernel: ir.Kernel, products: Collection[ir.Gemm], tiles: Collection[ir.Buffer], chip: Chip
+) -> ir.Kernel:
     """Make these products read pairs. The `packable_tiles` are packed in place, and other operands are copied."""
     packed = {
         each: replace(each, dtype=PAIRS, shape=(*each.dims[:-1], each.dims[-1] // 2), layout=None) for each in tiles
@@ -133,7 +138,7 @@ def with_packed_operands(kernel: ir.Kernel, products: Collection[ir.Gemm], tiles
                 message = f"tcgen05 reads NVFP4 two to a byte, and `{operand.buffer.name}` cannot be kept so"
                 raise CompileError("layout", message, gemm.loc, fix=f"make it {_PACKABLE}")
             else:
-                copy, region = _packed_copy(operand, gemm.loc)
+                copy, region = _packed_copy(operand, chip, gemm.loc)
                 copies.append(copy)
                 regions.append(region)
         return *copies, replace(gemm, a=regions[0], b=regions[1], transpose_a=False, transpose_b=True)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from glasstile import ir
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.diagnostics import CompileError, remark
-from glasstile.isa.nvidia.block_scale import PAIRS, kind_of
+from glasstile.isa.nvidia.block_scale import PAIRS
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.choice import choose_tilings
 from glasstile.passes.gemm.one_warpgroup import with_narrow_products_whole
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
+from glasstile.passes.gemm.scales import remark_instruction
 from glasstile.passes.gemm.staging import planned
 from glasstile.passes.gemm.tcgen05_choice import tensor_memory_tilings
 from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts, with_views_as_roots
@@ -41,7 +42,7 @@ def _explain(gemm: ir.Gemm, tiling: Tiling) -> None:
     unit = ", with k in pairs of float4" if gemm.scales and gemm.a.buffer.dtype == PAIRS else ""
     remark("gemm", "mma-tiling", f"the {' x '.join(map(str, gemm.mnk))} product runs as {tiling}{unit}", gemm.loc)
     if gemm.scales:
-        remark("gemm", "block-scaled", f"the tensor cores apply the scales, as `kind::{kind_of(gemm).name}`", gemm.loc)
+        remark_instruction(gemm)
     if tiling.swapped:
         remark("gemm", "swapped-operands", "the transposed product is computed, which suits wgmma", gemm.loc)
     padded = (*tiling.result.padded_shape, ir.ceildiv(k, atom.mnk[2]) * atom.mnk[2])

@@ -8,10 +8,16 @@ from operator import or_
 from typing import Any
 
 from glasstile import ir
+from glasstile.diagnostics import remark
 from glasstile.isa.nvidia import block_scale, scaled_tcgen05, tcgen05, wgmma
 from glasstile.isa.nvidia.mma import Mma
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Atom, Piece
+
+
+def remark_instruction(gemm: ir.Gemm) -> None:
+    message = f"the tensor cores apply the scales, as `kind::{block_scale.kind_of(gemm).name}`"
+    remark("gemm", "block-scaled", message, gemm.loc)
 
 
 def scale_word(scales: ir.Scales, block: int, count: int, rows: int, row: Any, k: Any) -> ir.Expr:

@@ -25,7 +25,7 @@ from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import has_tensor_core_form
 from glasstile.passes.gemm.registers import loop
-from glasstile.passes.gemm.scales import chunk_copies, fits_scales, scaled_call, shaping_dtype
+from glasstile.passes.gemm.scales import chunk_copies, fits_scales, remark_instruction, scaled_call, shaping_dtype
 from glasstile.passes.gemm.tcgen05 import Allocation, fenced, moves, row_moves
 from glasstile.passes.gemm.warpgroup import descriptor
 from glasstile.passes.layouts.swizzle import Candidates, layout_through, with_layouts
@@ -275,6 +275,8 @@ class _Lowering:
         instruction, steps = tcgen05.Mma(tcgen05.FORMATS[a.dtype][0], held is not None, gemm.paired), gemm.mnk[2] // k
         product = tcgen05.Product(_rows(gemm), n, a.dtype, b.dtype, not a.k_major, not b.k_major)
         shape = ir.Const(product.bits, ir.UINT32)
+        if gemm.scales:
+            remark_instruction(gemm)
         scales = [self._scales_at(each.words, place, loc) for each in gemm.operand_scales]
 
         def products(step: ir.Expr) -> ir.Body:
