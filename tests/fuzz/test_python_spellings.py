@@ -146,6 +146,7 @@ REFUSED = [
     "" + LOOP + "v += c.p # here|  r[0] += 1|x = v",
     "import io|s = io.StringIO()|" + LOOP + "s.write('p')|x = len(s.getvalue()) # here",
     "import io|s = io.StringIO('1234')|" + LOOP + "v += int(s.read(1)) # here|x = v",
+    "s = type('S', (), {'n': 0})()|" + LOOP + "s.n += 1 # here|x = s.n",
     "import queue|s = queue.Queue()|" + LOOP + "s.put(1) # here|x = s.qsize()",
     "import threading|s = threading.local()|s.n = 0|" + LOOP + "s.n += 1 # here|x = s.n",
     "import contextvars|s = contextvars.ContextVar('s', default=0)|if a > 0:|  s.set(1) # here|x = s.get()",
@@ -212,6 +213,7 @@ LAZY = "F = None|def init():|  global F|  F = (1,)|def ask():|  return 1 if F is
 AGREE += [
     "def kind(p):|  return 1 if isinstance(p, int) else 2||x = kind(t) + kind(0.5)",
     "kind = lambda p: 1 if isinstance(p, int) else 2||import functools|x = sum(map(functools.partial(kind), [t, t]))",
+    "class C:|  __n = 3|  f = lambda self, p: max(p, self.__n)||x = C().f(a)",
     "def clip(p):|  if p > 3:|    return 3|  return max(p, 0)||x = clip(a)",
     "def f(p, n):|  try:|    assert n > 0, f'{p}'|    return p|  except AssertionError:|    return 3||x = f(a, 0)",
     "class C:|  def at(self, p):|    self.p = p|  def get(self):|    return self.p * 2||c = C()|"
@@ -234,6 +236,10 @@ AGREE += [
     "x = v + put(r, 3) + r[0]",
     "class C:|  _n = None|  def times(self, p):|    if self._n is None:|      self._n = 3|    return p * self._n|"
     "c = C()||" + LOOP + "v += c.times(k)|x = v + c.times(a)",
+    "S, W = set(), False|def once(p):|  global W|  if 'p' not in S or not W:|    S.add('p')|    W = True|  return p||"
+    "" + LOOP + "v += once(k) + once(1)|x = v + once(a)",
+    "class C:|  n = None|  def at(self, n, p):|    self.n = n|    return p * self.n||c = C()|"
+    "" + LOOP + "v += c.at(1, k) + c.at(2, k)|x = v",
     "F = None|def times(p):|  global F|  if F is None:|    F = 3|  return p * F||" + LOOP + "v += times(k)|"
     "x = v + times(a)",
 ]  # fmt: skip
@@ -248,6 +254,10 @@ REFUSED += [
     "D = {}|def keep(p):|  return D.setdefault('p', p) # here||" + LOOP + "v += keep(k)|x = v",
     PUT + "|if a > 0:|  put()|x = len(D) # here",
     PUT + "|if a > 0:|  put()|x = get() # here",
+    PUT + "def run(f):|  return f()||if a > 0:|  put()|x = run(lambda: len(D)) # here",
+    PUT + "def each():|  yield len(D)||steps = each()|if a > 0:|  put()|x = next(steps) # here",
+    PUT + "def both(p):|  if p > 0:|    put()|  return len(D) # here||s = [1]|" + LOOP + "v += s[0] + both(a)|x = v",
+    "D = {}|def late():|  D['n'] = D.get('n', 0) + 1|  return D['n'] > 2||" + LOOP + "v += late() # here|x = v",
     PUT + "|" + LOOP + "v += get()|  put() # here|x = v",
     PUT + "|" + LOOP + "v += 'p' in D|  put() # here|x = v",
     LAZY + "|if a > 0:|  init()|x = 1 if F is None else 2 # here",

@@ -7,8 +7,8 @@
                                                 return 1
 
 Both add a key once. It is a cache only if no call can tell whether the key is there. So each call that can reach the
-slot is made again with the slot the other way, and must give the same result, statements and changes. What that second
-call does is thrown away.
+slot is made again with the slot the other way, and must give the same result, statements and changes. In a loop it
+must also leave the filled slot as it is, which a counter does not. What that second call does is thrown away.
 """
 
 from __future__ import annotations
@@ -120,6 +120,8 @@ def _set(fill: Fill, value: Any) -> None:
     if fill.slot.is_attribute:
         if not same(contents_of(fill.holder).attributes.get(fill.slot.key, ABSENT), value):
             _put_attribute(fill.holder, fill.slot.key, value)
+    elif isinstance(fill.holder, set):
+        (fill.holder.difference_update if value is ABSENT else fill.holder.update)(fill.value)
     elif value is ABSENT:
         fill.holder.pop(fill.slot.key, None)
     else:
@@ -147,12 +149,13 @@ def _require_same(
     block.certain = True
     try:
         _restore(first.before)
-        for each in fills:
+        for each in fills if filled else reversed(fills):
             _set(each, each.value if filled else each.old)
         with tracer.state.suspended():
             second = _outcome(tracer, call, _now(first.before))[1]
         ignored = {each.place for each in tracer.state.fills}
-        is_same = _summary(first, ignored) == _summary(second, ignored)
+        is_settled = not filled or all(place_of(*each[:2]) not in ignored for each in _changes(second))
+        is_same = is_settled and _summary(first, ignored) == _summary(second, ignored)
         _restore(present)
         tracer.close(block)
     except Exception:  # the call failed the other way, which is a difference too
@@ -165,14 +168,19 @@ def _require_same(
         raise CompileError("scope", message, here(), fill.loc, labels=["depends on it", "changed here"], fix=fix)
 
 
+def may_matter(tracer: Tracer) -> bool:
+    """Whether a call could now fill a slot in a run-time block, or meet one that was filled there."""
+    return bool(tracer.state.watches or tracer.state.fills)
+
+
 def checked(tracer: Tracer, call: Callable[[], Any], held: Snapshot) -> Any:
     """Make a call that can reach `held`. Refuse it if it depends on a slot that was filled in a run-time block."""
     state = tracer.state
-    if not (state.watches or state.fills):
+    if not may_matter(tracer):
         return call()
     doubtful = _reached([each for each in state.fills if each.block.may_not_have_run], held)
     known = len(state.fills)
-    with state.calling_outside():
+    with state.calling_outside(_places(held), {each.place for each in doubtful}):
         result, outcome = _outcome(tracer, call, held)
         state.compare(by_python=True)
     if doubtful:

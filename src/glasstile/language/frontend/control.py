@@ -137,7 +137,7 @@ class Body(Names):
             old.store(value)
             return old
         controls = self.tracer.controls_since((is_nonlocal and self.home) or self.tracer.host)
-        if controls and old is not ABSENT and not same(old, value) and not self.state.may_fill(old, value):
+        if controls and old is not ABSENT and not same(old, value) and not self.state.may_fill(name, value):
             message = f"`{name}` is a compile-time name, so it cannot change in a run-time {controls[0].kind.value}"
             controls[-1].refuse(error("scope", message, "make it a `T.alloc_var` before the block"))
         return self.snapshot(name, value)

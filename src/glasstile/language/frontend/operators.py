@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, KeysView, ValuesView
 from functools import partial, reduce
@@ -57,6 +58,13 @@ def unary(how: str, operand: Any) -> Any:
 def _is_instance(value: Any, kinds: Any) -> bool:
     kind = number_type(value)
     return isinstance(value, kinds) or (kind is not None and issubclass(kind, kinds))
+
+
+def _type(value: Any, *rest: Any, **keywords: Any) -> Any:
+    """A new class belongs to the module of the traced code that calls this."""
+    if len(rest) == 2:
+        rest = rest[0], {"__module__": sys._getframe(1).f_globals.get("__name__", "builtins"), **rest[1]}
+    return number_type(value) or type(value, *rest, **keywords)
 
 
 def _formatting(python: Callable[..., Any]) -> Callable[..., Any]:
@@ -209,7 +217,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     any: _quantifier(False),
     isinstance: _is_instance,
     np.isscalar: lambda value: number_type(value) is not None or np.isscalar(value),
-    type: lambda value, *rest, **keywords: number_type(value) or type(value, *rest, **keywords),
+    type: _type,
     **{python: _spelling(python) for python in (str, repr, ascii, format)},
     **{python: _reading_text(python) for python in (ord, complex)},
     **{python: _asking(python, f"__{python.__name__}__") for python in (abs, iter, next, reversed)},

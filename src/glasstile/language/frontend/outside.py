@@ -8,7 +8,7 @@ does one whose source Python has not kept.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -40,9 +40,8 @@ def _is_plain(function: Any) -> bool:
     return isinstance(function, FunctionType) and holds_state(function) and not is_rewritten(function)
 
 
-def _needs_tracing(held: caches.Snapshot) -> bool:
-    parts = (part for _, contents in held for part in contents.parts())
-    return any(isinstance(each, Addressable | Vector) or varies(each) for each in parts)
+def _is_run_time(value: Any) -> bool:
+    return isinstance(value, Addressable | Vector) or varies(value)
 
 
 @lru_cache(maxsize=256)
@@ -54,7 +53,7 @@ def _code(definition: source.Definition, original: CodeType) -> CodeType:
 def _rewritten(tracer: Tracer, function: FunctionType) -> FunctionType | None:
     """Return the function as if it were defined in a kernel, or `None` if Python has no source for it."""
     try:
-        definition = source.definition(function, may_be_lambda=True)
+        definition = source.definition(function, is_helper=True)
     except CompileError:
         return None
     code = _code(definition, function.__code__)
@@ -114,8 +113,10 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Any:
     if tracer is None:
         return function(*args, **keywords)
     operands = [function, getattr(function, "__wrapped__", None), *args, *keywords.values()]
-    held = list(reachable(operands))
-    traced = _traced_form(tracer, function) if _needs_tracing(held) else None
+    is_handed_values = any(map(_is_run_time, operands))
+    held = [] if is_handed_values and not caches.may_matter(tracer) else list(reachable(operands))
+    is_reaching = is_handed_values or any(_is_run_time(part) for _, contents in held for part in contents.parts())
+    traced = _traced_form(tracer, function) if is_reaching else None
 
     def run() -> Any:
         for each in () if traced else operands:
@@ -143,7 +144,13 @@ def iterable(items: Any) -> Any:
     method = special_method(items, "__iter__")
     iterator = items if method is None else method()
     step = special_method(iterator, "__next__")
-    return iterator if step is None else iter(step, object())
+    return iterator if step is None else _stepped(step)
+
+
+def _stepped(step: Callable[[], Any]) -> Iterator[Any]:
+    with suppress(StopIteration):
+        while True:
+            yield step()
 
 
 @contextmanager

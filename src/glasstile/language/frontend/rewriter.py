@@ -452,7 +452,8 @@ class _Rewriter(_Expressions):
         return body
 
     def visit_Try(self, node: ast.Try) -> ast.stmt:
-        kinds = (part for each in node.handlers for part in ast.walk(each.type or load("Exception")))
+        recovering = (each for each in node.handlers if not isinstance(each.body[-1], ast.Raise))
+        kinds = (part for each in recovering for part in ast.walk(each.type or load("Exception")))
         outer, self.handled = self.handled, self.handled.union(getattr(each, "id", "") for each in kinds)
         with self.cleaning_up(*[ast.Constant("finally")] * bool(node.finalbody)):
             body, self.handled = self.visit(node.body), outer

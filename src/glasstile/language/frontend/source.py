@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from functools import cached_property, lru_cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import NamedTuple
@@ -69,10 +70,12 @@ class Text:
     def _lambdas(self) -> dict[int, Definition | None]:
         """Each lambda as a function that returns its expression, or `None` for a line that has several."""
         found: dict[int, Definition | None] = {}
+        classes = [each for each in ast.walk(self._tree) if isinstance(each, ast.ClassDef)]
         for node in (each for each in ast.walk(self._tree) if isinstance(each, ast.Lambda)):
+            around = tuple(each for each in reversed(classes) if each.lineno <= node.lineno <= (each.end_lineno or 0))
             function = syntax.changed(syntax.function("<lambda>", (), [ast.Return(node.body)]), args=node.args)
             syntax.place(function, node)
-            found[node.lineno] = None if node.lineno in found else Definition(function, (), self)
+            found[node.lineno] = None if node.lineno in found else Definition(function, around, self)
         return found
 
     def definition_of(self, code: CodeType) -> Definition | None:
@@ -137,14 +140,15 @@ def _may_have_changed(file: str) -> bool:
     return status is not None and _IMPORTED_AT <= status.st_ctime <= time.time()
 
 
-def definition(function: FunctionType, may_be_lambda: bool = False) -> Definition:
+def definition(function: FunctionType, is_helper: bool = False) -> Definition:
     """Return the tree that the function was compiled from.
 
     A text is taken if it compiles to the function's code. Import hooks, such as pytest's, change that code, so a file
-    that nobody has written since the process started is taken too.
+    that nobody has written since glasstile was imported is taken too. One that `is_helper` may be older than that, so
+    its module must have such a hook. It may be a lambda.
     """
     code, where = function.__code__, location_of(function)
-    if code.co_name == "<lambda>" and not may_be_lambda:
+    if code.co_name == "<lambda>" and not is_helper:
         raise CompileError("no_source", "a lambda cannot hold a kernel's statements", where, fix="write it with `def`")
     present = present_text(function)
     versions = [each for each in (present, *_versions(where.file)) if each is not None]
@@ -154,7 +158,11 @@ def definition(function: FunctionType, may_be_lambda: bool = False) -> Definitio
     for text in versions:
         if (found := text.definition_of(code)) is not None and text.compiles_to(code):
             return found
-    if present is not None and (found := present.definition_of(code)) and not _may_have_changed(where.file):
+    loader = function.__globals__.get("__loader__")
+    is_trusted = not (is_helper and type(loader) in (SourceFileLoader, type(None))) and not _may_have_changed(
+        where.file
+    )
+    if present is not None and (found := present.definition_of(code)) and is_trusted:
         return found
     message = f"{where.file} has changed since `{code.co_name}` was defined, and its old text is gone"
     raise CompileError("no_source", message, where, fix="import the file again after changing it")

@@ -244,16 +244,19 @@ def _position(value: Any) -> Any:
 
 
 def _sources(value: Any) -> list[Any]:
-    """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from, or a generator.
+    """The iterators that an `enumerate`, a `zip`, a `map` or a `filter` draws from.
 
-    For a view, it is the dictionary, and for a weak reference its object.
+    For a generator, it is its variables too. For a view, it is the dictionary, and for a weak reference its object.
     """
     if isinstance(value, weakref.ref):
         return [value()]
     if isinstance(value, _VIEWS):
         return gc.get_referents(value)
     if isinstance(value, GeneratorType):
-        return [value.gi_yieldfrom]
+        frame = value.gi_frame
+        if frame is None or any(name.startswith(BODY[:-1]) for name in frame.f_locals):  # its reads are seen
+            return [value.gi_yieldfrom]
+        return [value.gi_yieldfrom, *frame.f_locals.values(), *map(frame.f_globals.get, _mentioned(frame.f_code))]
     return list(value.__reduce__()[1]) if isinstance(value, enumerate | zip | map | filter) else []
 
 

@@ -13,7 +13,7 @@ assignments to its items and attributes directly. It finds what calls did to it 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -78,7 +78,10 @@ def place_of(holder: Any, slot: Slot) -> Hashable:
 
 
 class Fill(NamedTuple):
-    """A slot that was absent or `None` until a function from outside the kernel set it in `block`, as a cache is."""
+    """A slot that a function from outside the kernel set in `block`, as it may a cache or a flag.
+
+    For a set, `value` holds the new elements.
+    """
 
     holder: Any
     slot: Slot
@@ -96,11 +99,20 @@ class Fill(NamedTuple):
         return _describe(self.holder, self.slot)
 
 
+class _OutsideCall(NamedTuple):
+    """A running call. Its caller checks by trying that it depends on no `Fill` of the holders and names in `reach`."""
+
+    block: Block
+    reach: Collection[Hashable]
+    tried: Collection[Hashable]  # the places of the fills whose blocks had ended before it
+    read: set[tuple[int, Slot]]
+
+
 @dataclass
 class _Watch:
     """`home` is the block that the object was made in or before. `read_at` has the clock of each slot's last read.
 
-    `read_directly_at` leaves out the reads of functions from outside the kernel.
+    `read_directly_at` leaves out the reads that an `_OutsideCall` answers for.
     """
 
     holder: Any
@@ -129,18 +141,26 @@ class PythonState:
         self.changes: dict[int, dict[Slot, _Change]] = {}
         self.asks_if_present = False  # whether the program is ready for the present read to find nothing
         self.fills: list[Fill] = []
-        self._is_outside = self._is_suspended = False
+        self._calls: list[_OutsideCall] = []
+        self._is_suspended = False
         self._variables_read_at: dict[str, int] = {}
-        self._read_whole: dict[tuple[int, bool], tuple[Any, Block]] = {}
+        self._read_whole: dict[int, tuple[Any, Block]] = {}
 
     @contextmanager
-    def calling_outside(self) -> Iterator[None]:
-        """Around a call of a function from outside the kernel. The caller checks that it depends on no `fills`."""
-        outer, self._is_outside = self._is_outside, True
+    def calling_outside(self, reach: Collection[Hashable], tried: Collection[Hashable]) -> Iterator[None]:
+        """Around a call of a function from outside the kernel."""
+        self._calls.append(_OutsideCall(self.tracer.block, reach, tried, set()))
+        self._read_whole.clear()
         try:
             yield
         finally:
-            self._is_outside = outer
+            self._calls.pop()
+            self._read_whole.clear()
+
+    def _call_that_answers(self, reached: Hashable) -> _OutsideCall | None:
+        """Return the innermost call, if it is known to reach this and has opened no run-time block of its own."""
+        call = self._calls[-1] if self._calls else None
+        return call if call and reached in call.reach and not self.tracer.controls_since(call.block) else None
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -184,9 +204,9 @@ class PythonState:
         """Note a use that may depend on all that `value` leads to, and refuse it if some of that has changed."""
         if not (self.watches or self.changes) or not holds_state(value):
             return
-        if self._read_whole.get((id(value), self._is_outside), (None, None))[1] is self.tracer.block:
+        if self._read_whole.get(id(value), (None, None))[1] is self.tracer.block:
             return
-        self._read_whole[id(value), self._is_outside] = value, self.tracer.block
+        self._read_whole[id(value)] = value, self.tracer.block
         for holder, _ in reachable(value):
             if id(holder) in self.watches:
                 is_iterator = isinstance(holder, Iterator) and not isinstance(holder, IOBase)
@@ -199,17 +219,18 @@ class PythonState:
 
     def _note_read(self, watch: _Watch, slot: Slot) -> None:
         watch.read_at[slot] = self.tracer.clock
-        if not self._is_outside:
+        if call := self._call_that_answers(id(watch.holder)):
+            call.read.add((id(watch.holder), slot))
+        else:
             watch.read_directly_at[slot] = self.tracer.clock
 
     def read_variable(self, name: str) -> None:
         """Note that traced code reads a global, or a variable of a function that is not traced."""
-        if self._is_outside:
-            return
-        self._variables_read_at[name] = self.tracer.clock
+        if not self._call_that_answers(name):
+            self._variables_read_at[name] = self.tracer.clock
         for each in self.fills:
             if each.place == name and each.old is not ABSENT:
-                self._check_lasts(each.slot, _Change(each.holder, each.block, each.loc))
+                self._check_lasts(each.slot, _Change(each.holder, each.block, each.loc, is_fill=True))
 
     def read_slot(self, holder: Any, slot: Slot, asks_if_present: bool = False) -> None:
         if id(holder) in self.watches:
@@ -220,7 +241,8 @@ class PythonState:
                 self._check_lasts(each, change)
 
     def _check_lasts(self, slot: Slot, change: _Change) -> None:
-        if not (change.block.may_not_have_run or change.repeats) or (change.is_fill and self._is_outside):
+        is_tried = change.is_fill and any(place_of(change.holder, slot) in each.tried for each in self._calls)
+        if is_tried or not (change.block.may_not_have_run or change.repeats):
             return
         what, kind = _describe(change.holder, slot), change.block.kind.value
         if change.block.is_open:
@@ -236,20 +258,21 @@ class PythonState:
         if watch is None:
             self.changes.get(id(holder), {}).pop(slot, None)
         elif (earlier is not None and not earlier.block.is_open) or not same(old, new):
-            self._record(watch, slot, old is ABSENT, self._note_fill(watch, slot, old, new))
+            was_tested = any((id(holder), each) in call.read for call in self._calls[-1:] for each in (slot, _ALL))
+            self._record(watch, slot, old is ABSENT, was_tested and self._note_fill(watch, slot, old, new))
 
     def _note_fill(self, watch: _Watch, slot: Slot, old: Any, new: Any) -> bool:
-        """Add the change to `fills`, if it has that form and its value is the same whenever the block runs."""
-        controls = self.tracer.controls_since(watch.home)
-        has_form = self._is_outside and (old is ABSENT or old is None) and new is not ABSENT and slot is not _ALL
-        if not has_form or not controls or _holds_run_time_values(new):
+        """Add the change to `fills`, if a call answers for it and its value is the same whenever the block runs."""
+        controls, place = self.tracer.controls_since(watch.home), place_of(watch.holder, slot)
+        is_answered = self._call_that_answers(place if isinstance(place, str) else id(watch.holder))
+        if not (controls and is_answered) or new is ABSENT or _holds_run_time_values(new):
             return False
         self.fills.append(Fill(watch.holder, slot, old, new, controls[0], here()))
         return True
 
-    def may_fill(self, old: Any, new: Any) -> bool:
+    def may_fill(self, name: str, new: Any) -> bool:
         """Whether this assignment to an outer variable is left for `compare` to find."""
-        return self._is_suspended or (self._is_outside and old is None and not _holds_run_time_values(new))
+        return self._is_suspended or bool(self._call_that_answers(name) and not _holds_run_time_values(new))
 
     def assigned(self, holder: Any) -> None:
         if id(holder) in self.watches:
@@ -293,8 +316,9 @@ class PythonState:
         for slot, is_new in differences(holder, old, new):
             if by_python and slot.is_attribute and slot.key[0] == "_" and origin_of(type(holder)) is Origin.INSTALLED:
                 continue  # a library's own business
-            if self._note_fill(watch, slot, _held(holder, slot, old), _held(holder, slot, new)):
-                self._record(watch, slot, is_new, is_fill=True)
+            added = new.position - old.position if is_new and isinstance(holder, set) and slot is _ALL else None
+            if self._note_fill(watch, slot, _held(holder, slot, old), added or _held(holder, slot, new)):
+                self._record(watch, slot, is_new and slot is not _ALL, is_fill=True)
             elif not is_new or (slot.is_attribute and is_scalar(new.attributes[slot.key])):
                 self._refuse_change(watch, slot, _USE_A_VARIABLE)
             else:

@@ -165,7 +165,10 @@ def number_type(value: Any) -> type | None:
 
 def varies(value: Any) -> bool:
     """Whether this is a run-time scalar that may differ between threads or iterations. It emits no load."""
-    return number_type(value) is not None and not isinstance(getattr(value, "_expr", None), ir.Const)
+    if not isinstance(value, Value):
+        return False
+    expr = getattr(value, "_expr", None)
+    return expr is None or bool(expr.buffers) or not all(map(is_dynamic_size, expr.vars))
 
 
 def is_scalar(value: Any) -> bool:
