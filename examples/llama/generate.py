@@ -13,6 +13,7 @@ import numpy as np
 from decode_step import embed, layer
 from ml_dtypes import bfloat16
 from next_token import head
+from one_kernel import whole_step
 
 import glasstile as gt
 
@@ -47,41 +48,44 @@ def on_gpu(array):
 
 
 class Model:
-    """`place` puts a NumPy array where the kernels will use it. The cache holds `capacity` tokens."""
+    """`place` puts a NumPy array where the kernels will use it. The cache holds `capacity` tokens.
 
-    def __init__(self, c, weights, capacity, target="auto", place=np.asarray, rows=4):
+    With `blocks`, a step is one launch of that many, which should be the number of multiprocessors.
+    """
+
+    def __init__(self, c, weights, capacity, target="auto", place=np.asarray, rows=4, blocks=None, **options):
         def packed(prefix, *names):
-            return place(np.concatenate([weights[f"{prefix}{name}.weight"] for name in names]).astype(bfloat16))
+            return np.concatenate([weights[f"{prefix}{name}.weight"] for name in names]).astype(bfloat16)
 
-        self.table, self.norm = packed("model.", "embed_tokens"), packed("model.", "norm")
-        self.unembed = packed("", "lm_head") if "lm_head.weight" in weights else self.table
-        self.layers = [[packed(f"model.layers.{n}.", *names) for names in PACKED] for n in range(c.layers)]
-        shape = c.kv_heads, capacity, c.head_dim
-        self.caches = [[place(np.zeros(shape, bfloat16)) for _ in "kv"] for _ in self.layers]
+        self.table, self.norm = place(packed("model.", "embed_tokens")), place(packed("model.", "norm"))
+        self.unembed = place(packed("", "lm_head")) if "lm_head.weight" in weights else self.table
+        layers = [f"model.layers.{n}." for n in range(c.layers)]
+        self.weights = [place(np.stack([packed(layer, *names) for layer in layers])) for names in PACKED]
+        self.caches = [place(np.zeros((c.layers, c.kv_heads, capacity, c.head_dim), bfloat16)) for _ in "kv"]
         angle = np.outer(np.arange(capacity), c.theta ** (np.arange(0, c.head_dim, 2) / -c.head_dim))
         self.rope = place(np.stack([np.cos(angle), np.sin(angle)], 1).astype(np.float32))
         self.token, self.pos = (place(np.zeros(1, np.int32)) for _ in range(2))
         self.x, self.logits = (place(np.full(count, np.nan, np.float32)) for count in (c.hidden, c.vocab))
-        programs = embed(c), layer(c, capacity, rows), head(c, rows)
-        self.embed, self.layer, self.head = (gt.compile(each, target=target) for each in programs)
+        programs = [whole_step(c, capacity, blocks)] if blocks else [embed(c), layer(c, capacity, rows), head(c, rows)]
+        self.kernels = [gt.compile(each, target=target, **options) for each in programs]
 
-    def read(self):
-        """Take `token` into the caches, at `pos`."""
-        self.embed(self.token, self.table, self.x)
-        for cache, weights in zip(self.caches, self.layers):
-            self.layer(self.x, self.pos, self.rope, *cache, *weights)
-
-    def step(self):
-        """Read `token`, and replace it by the likeliest next one."""
-        self.read()
-        self.head(self.x, self.norm, self.unembed, self.logits, self.token, self.pos)
+    def step(self, chooses=True):
+        """Take `token` into the caches at `pos`, and, if it `chooses`, replace it by the likeliest next one."""
+        last = self.norm, self.unembed, self.logits, self.token, self.pos
+        if len(self.kernels) == 1:
+            return self.kernels[0](self.table, self.x, self.rope, *self.caches, *self.weights, *last)
+        lookup, decode, choose = self.kernels
+        lookup(self.token, self.table, self.x)
+        for tensors in zip(*self.caches, *self.weights):
+            decode(self.x, self.pos, self.rope, *tensors)
+        return choose(self.x, *last) if chooses else None
 
     def generate(self, prompt, count):
         """Yield `count` tokens that follow those of `prompt`."""
         for pos, token in enumerate(prompt):
             self.pos[0], self.token[0] = pos, token
             if pos < len(prompt) - 1:
-                self.read()
+                self.step(chooses=False)
         step = self.step
         if not isinstance(self.x, np.ndarray):
             import torch
@@ -150,18 +154,23 @@ def reference(c, weights, tokens):
     return normed(x[-1], w["norm"]) @ w["embed_tokens"].T, caches
 
 
-def check(target):
+def check(target, versions=({"rows": 8},), cached=127):
+    """`versions` holds options of `Model`. Each must match NumPy, and all must choose the same tokens."""
     c = Config(hidden=40, layers=2, heads=2, kv_heads=1, head_dim=32, mlp=24, vocab=101)
-    weights = random_weights(c)
-    model, tokens = Model(c, weights, 128, target, rows=8), np.random.default_rng(1).integers(0, c.vocab, 64).tolist()
-    for ours, known in zip(model.caches, reference(c, weights, tokens[:-1])[1]):
-        ours[0][:, :63], ours[1][:, :63] = known
-    model.token[0], model.pos[0] = tokens[-1], 63
-    for _ in range(2):  # the second is the first token of another split of the cache
-        model.step()
-        np.testing.assert_allclose(model.logits, reference(c, weights, tokens)[0], atol=0.03)
-        assert (model.token[0], model.pos[0]) == (model.logits.argmax(), len(tokens))
-        tokens.append(int(model.token[0]))
+    weights, prompt = random_weights(c), np.random.default_rng(1).integers(0, c.vocab, cached + 1).tolist()
+    texts = []
+    for options in versions:
+        model, tokens = Model(c, weights, 192, target, **options), list(prompt)
+        for n, known in enumerate(reference(c, weights, tokens[:-1])[1]):
+            model.caches[0][n, :, :cached], model.caches[1][n, :, :cached] = known
+        model.token[0], model.pos[0] = tokens[-1], cached
+        for _ in range(2):  # the second is the first token of another part of the cache
+            model.step()
+            np.testing.assert_allclose(model.logits, reference(c, weights, tokens)[0], atol=0.03)
+            assert (model.token[0], model.pos[0]) == (model.logits.argmax(), len(tokens))
+            tokens.append(int(model.token[0]))
+        texts.append(tokens)
+    assert all(each == texts[0] for each in texts)
 
 
 def main():
@@ -170,17 +179,18 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--tokens", type=int, default=32, help="the most to generate")
     parser.add_argument("--target", default="cuda", help='"cuda", or "sim" for the CPU')
+    parser.add_argument("--blocks", type=int, help="make a step one kernel of this many, at most one a multiprocessor")
     args = parser.parse_args()
     if not args.prompt:
-        check("auto")
+        check("auto", [{"rows": 8}, {"blocks": 3}])
         return print("the results match the reference")
     c, weights, tokenizer, end = load(args.model)
     prompt, pending = tokenizer.encode(args.prompt).ids, []
     capacity = -(-(len(prompt) + args.tokens) // 64) * 64
     if args.target.startswith("sim"):
-        model = Model(c, weights, capacity, args.target, rows=32)  # it is faster with fewer, larger blocks
+        model = Model(c, weights, capacity, args.target, rows=32, blocks=args.blocks)  # few, large blocks are faster
     else:
-        model = Model(c, weights, capacity, args.target, on_gpu)
+        model = Model(c, weights, capacity, args.target, on_gpu, blocks=args.blocks)
     print(args.prompt, end="", flush=True)
     for token in model.generate(prompt, args.tokens):
         if token in np.ravel(end):

@@ -139,13 +139,14 @@ def test_a_chain_of_dependent_launches_keeps_its_order(torch, by_hand, blocks):
         np.testing.assert_array_equal(x.cpu().numpy(), expected)
 
 
-def test_the_llama_example_generates_from_a_graph(torch, monkeypatch):
+@pytest.mark.parametrize("blocks", [None, 20])
+def test_the_llama_example_generates_from_a_graph(torch, monkeypatch, blocks):
     folder = Path(__file__).parents[2] / "examples" / "llama"
     monkeypatch.syspath_prepend(folder)
     example = runpy.run_path(str(folder / "generate.py"))
     config = example["Config"](hidden=96, layers=2, heads=6, kv_heads=2, head_dim=32, mlp=136, vocab=2101)
-    weights, tokens = example["random_weights"](config), list(range(60))
-    model = example["Model"](config, weights, 128, "cuda", example["on_gpu"])
+    weights, tokens = example["random_weights"](config), list(range(124))
+    model = example["Model"](config, weights, 192, "cuda", example["on_gpu"], blocks=blocks)
     for token in model.generate(tokens.copy(), 8):
         logits = model.logits.cpu().numpy()
         np.testing.assert_allclose(logits, example["reference"](config, weights, tokens)[0], atol=0.05)

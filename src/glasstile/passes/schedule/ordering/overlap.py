@@ -164,13 +164,13 @@ def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
     last = [flight.product for flight in waits.flights]
     if not last:
         return f"line {steps[-1].loc.line} must wait for them; take it out of the loop"
-    if any(product.plan.a or product.plan.b for product in last):
-        if len(last) < 2 or not body.context.options.slice_operands:
-            return "an operand is in registers; keep it in shared memory"
-        last = last[1:]  # it covers for the one before, whose registers are written again
+    held = any(product.plan.a or product.plan.b for product in last)
+    if held and (len(last) < 2 or not body.context.options.slice_operands):
+        return "an operand is in registers; keep it in shared memory"
     first = next(at for at, stmt in enumerate(steps) if is_async_mma(stmt))
     sums = {product.c.buffer.root for product in last}
-    waiting = [s for s in (*body.outside, *steps[: first + 1]) if any(must_wait(s, each, body.rings) for each in last)]
+    kept = last[held:]  # these keep the tensor cores busy while the registers of the first are written again
+    waiting = [s for s in (*body.outside, *steps[: first + 1]) if any(must_wait(s, each, body.rings) for each in kept)]
     if waiting := waiting + [stmt for stmt in steps if not is_async_mma(stmt) and sums & touches(stmt)]:
         return f"line {waiting[0].loc.line} must wait for them; take it out of the loop"
     depths = {ring.buffer: s.channel.depth for s in steps if isinstance(s, Acquire) for ring in s.channel.rings}
