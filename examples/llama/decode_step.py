@@ -11,6 +11,10 @@ BF16, F32, Scalar = "bfloat16", "float32", T.Tensor((1,), "int32")
 MOST_MERGED = 8192  # values of attention that each block of a product merges for itself, which saves a launch
 
 
+def silu(x):
+    return x * T.sigmoid(x)
+
+
 def embed(c):
     @T.prim_func
     def lookup(Token: Scalar, Table: T.Tensor((c.vocab, c.hidden), BF16), X: T.Tensor((c.hidden,), F32)):
@@ -138,7 +142,7 @@ def layer(c, capacity, rows=4, span=128):
             y = T.alloc_shared((rows,), F32)
             products(Wup, lambda i: i // pairs * c.mlp + block * pairs + i % pairs, X, y, Norm2, c.eps)
             for i in T.Parallel(pairs):
-                H[block * pairs + i] = y[i] * T.sigmoid(y[i]) * y[pairs + i]
+                H[block * pairs + i] = silu(y[i]) * y[pairs + i]
         with T.Kernel(T.ceildiv(c.hidden, rows), threads=256 if c.mlp > 1024 else 128, name="down") as block:
             add_product(H, Wdown, X, rows, block)
 

@@ -4,7 +4,7 @@ Each phase has a counter, to which a block adds one when it has stored its share
 before it waits for the phase before. docs/launches.md gives the memory orders that this needs.
 """
 
-from decode_step import BF16, F32, Scalar, attend, merged
+from decode_step import BF16, F32, Scalar, attend, merged, silu
 from next_token import largest
 
 import glasstile.language as T
@@ -105,9 +105,6 @@ def whole_step(c, capacity, blocks, span=128):
                 other = Y[head * d + (j + half) % d] * (j // half * 2 - 1)
                 return Y[head * d + j] * rope[0, j % half] + other * rope[1, j % half]
 
-            def gated(j):
-                return H[j] * T.sigmoid(H[j]) * H[c.mlp + j]
-
             T.copy(Rope[pos, :, :], rope)
             if block == 0:
                 T.clear(Counters)
@@ -134,7 +131,7 @@ def whole_step(c, capacity, blocks, span=128):
                 signal(Counters, OUT)
                 project(ring, Wup, [n], (Counters, OUT, done), lambda j: X[j], H, Gain=Norm2, eps=c.eps)
                 signal(Counters, UP)
-                project(ring, Wdown, [n], (Counters, UP, done), gated, X, adds=True)
+                project(ring, Wdown, [n], (Counters, UP, done), lambda j: silu(H[j]) * H[c.mlp + j], X, adds=True)
                 signal(Counters, DOWN)
             project(
                 ring, Unembed, [], (Counters, DOWN, c.layers * blocks), lambda j: X[j], Logits, Gain=Norm, eps=c.eps

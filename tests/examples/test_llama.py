@@ -51,7 +51,7 @@ def test_a_counter_without_release_is_a_race(example, monkeypatch):
 
 
 def test_more_blocks_than_can_be_resident_are_refused(example):
-    with pytest.raises(gt.Error, match="resident|at once"):
+    with pytest.raises(gt.Error, match=r"resident|at once"):
         step(example, 9, sim=gt.SimOptions(sm_count=1))
 
 
