@@ -10,12 +10,15 @@ import glasstile as gt
 import glasstile.language as T
 
 GROUP, PANEL = 128, 64  # the columns of W that share a scale, and those that are packed together
-TILINGS = {  # by the most rows of A: the tile, the stages and the threads
+TILINGS = {  # by the most rows of A: the tile, the stages and the threads, as predicted for 28672 x 8192 on Hopper
     8: ((8, 64, 256), 4, 128),
     16: ((16, 64, 256), 3, 128),
-    32: ((32, 64, 128), 4, 128),
+    32: ((32, 128, 256), 3, 256),
     64: ((64, 128, 128), 4, 256),
     128: ((128, 128, 128), 4, 256),
+    192: ((192, 128, 64), 4, 256),
+    256: ((256, 128, 64), 4, 256),
+    384: ((192, 128, 64), 4, 256),
     None: ((256, 128, 64), 4, 256),
 }
 
@@ -78,7 +81,7 @@ def check(target):
     nibbles, scale = rng.integers(0, 16, (144, 384)), rng.uniform(0.05, 0.2, (144, 3)).astype(np.float16)
     weights = (nibbles - 8.0) * scale.repeat(GROUP, 1)
     kernel = gt.compile(any_batch(144, 384), target=target)
-    for rows in (1, 130):
+    for rows in (1, 200):
         a = rng.standard_normal((rows, 384)).astype(np.float16)
         c = np.full((rows, 144), np.nan, np.float16)
         kernel(a, *prepack(nibbles, scale), c)

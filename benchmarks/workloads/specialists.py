@@ -82,7 +82,7 @@ def int4_case(m, n=28672, k=8192):
 
     chosen = next(tiling for most, tiling in INT4_TILINGS.items() if most is None or m <= most)
     rows = min(chosen[0][0], 128)
-    others = [((rows, 64, 128), 6, 128), ((rows, 128, 256), 3, 256)] if m < 128 else [((128, 256, 64), 6, 256)]
+    others = [((rows, 64, 128), 6, 128), ((rows, 128, 256), 4, 256)] if m < 128 else [((128, 256, 64), 6, 256)]
     others += [((128, 128, 128), 4, 256), ((256, 128, 128), 3, 256)] * (m > 128)
     return Case([partial(int4_linear, m, n, k, *t) for t in (chosen, *others)], data)
 

@@ -34,7 +34,7 @@ FORMS = {
 }
 
 
-def linear(form, kind, depth, tk=128, natural=True):
+def linear(form, kind, depth, tk=128, natural=True, allocate=T.alloc_fragment):
     storage, count, _, weight, _ = FORMS[form]
 
     @T.prim_func
@@ -47,7 +47,7 @@ def linear(form, kind, depth, tk=128, natural=True):
     ):
         with T.Kernel(1, threads=128):
             a, packed = T.alloc_shared((ROWS, tk), kind), T.alloc_shared((COLUMNS, tk // count), storage)
-            w = T.alloc_fragment((COLUMNS, tk), kind)
+            w = allocate((COLUMNS, tk), kind)
             total = T.alloc_fragment((ROWS, COLUMNS) if natural else (COLUMNS, ROWS), "float32")
             T.clear(total)
             for step in T.Pipelined(depth // tk, num_stages=2):
@@ -86,6 +86,29 @@ def test_each_spelling_is_exact_and_takes_the_fast_path(hopper, form, kind):
 @pytest.mark.parametrize(("depth", "tk", "natural"), [(256, 256, False), (192, 96, True), (160, 32, False)])
 def test_any_number_of_slices_and_trips(hopper, depth, tk, natural):
     check("bytes", "float16", hopper, depth, tk=tk, natural=natural)
+
+
+def test_weights_that_are_converted_into_a_shared_tile_stay_in_registers(hopper):
+    assert check("bytes", "float16", hopper, allocate=T.alloc_shared) >= {"relay-in-registers", "sliced-operand"}
+
+
+def test_two_products_of_converted_weights_are_not_serialised():
+    @T.prim_func
+    def gated(A: T.Tensor((16, 512), "float16"), W: T.Tensor((2, 64, 512), "int8"), C: T.Tensor((16, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, sums = T.alloc_shared((16, 64), "float16"), [T.alloc_fragment((16, 64), "float32") for _ in range(2)]
+            for step in T.Pipelined(8, num_stages=3):
+                T.copy(A[0, step * 64], a)
+                for which, total in enumerate(sums):
+                    packed, w = T.alloc_shared((64, 64), "int8"), T.alloc_fragment((64, 64), "float16")
+                    T.copy(W[which, 0, step * 64], packed)
+                    T.copy(packed, w)
+                    T.gemm(a, w, total, transpose_B=True, clear_accum=step == 0)
+            for m, n in T.Parallel(16, 64):
+                C[m, n] = sums[0][m, n] * sums[1][m, n]
+
+    codes = {each.code for each in gt.compile(gated, target="cuda:sm_90a").remarks}
+    assert "swapped-operands" in codes and "assembler-note" not in codes
 
 
 def main_loop(kernel):

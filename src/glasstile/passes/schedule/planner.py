@@ -107,9 +107,9 @@ class _Scheduler:
         if loop.stages > 1 and self.context.options.read_ahead:
             body, reads, before = take_scalar_reads(body, dependences)
             early += reads
+        guards, body = ((), body) if early or loop.pins else split_guards(body)
         if self.overlaps and self.context.options.slice_operands and not loop.pins:
             body = with_sliced_operand(body, self.kernel)
-        guards, body = ((), body) if early or loop.pins else split_guards(body)
         for guard in guards:
             for stmt in guard.head:
                 inner = inner.after(stmt)

@@ -165,7 +165,8 @@ def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
     if not last:
         return f"line {steps[-1].loc.line} must wait for them; take it out of the loop"
     held = any(product.plan.a or product.plan.b for product in last)
-    if held and (len(last) < 2 or not body.context.options.slice_operands):
+    # ptxas serialises products whose registers are written again in a loop, unless they share one accumulator.
+    if held and not (len(last) > 1 and len({each.c for each in last}) == 1 and body.context.options.slice_operands):
         return "an operand is in registers; keep it in shared memory"
     first = next(at for at, stmt in enumerate(steps) if is_async_mma(stmt))
     sums = {product.c.buffer.root for product in last}
