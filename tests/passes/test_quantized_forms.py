@@ -97,3 +97,27 @@ def test_a_shared_tile_of_nibbles_stays_packed_if_it_starts_on_a_byte(target, na
     values = np.pad(nibbles if narrow == "uint4" else (nibbles ^ 8) - 8, ((0, 0), (0, start)))[::-1, start:]
     expect(unpack, target, [packed.view(narrow[:-1] + "8")], values.astype(np.float16))
     assert ("pipelined" in codes(unpack, "sm_80")) == (start == 0)
+
+
+@pytest.mark.parametrize("kind", ["float16", "int32"])
+def test_a_narrow_word_is_sign_extended_by_a_shift_that_overflows(hopper, kind):
+    @T.prim_func
+    def unpack(W: T.Tensor((ROWS, COLUMNS // 2), "uint8"), Out: T.Tensor((ROWS, COLUMNS), kind)):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(ROWS, COLUMNS):
+                Out[i, j] = T.cast(W[i, j // 2], "int32") << 28 - j % 2 * 4 >> 28
+
+    packed, nibbles, _, _ = operands(np.float16)
+    expect(unpack, hopper, [packed], ((nibbles ^ 8) - 8).astype(kind))
+
+
+def test_fields_of_neighbouring_bytes_come_from_one_window(hopper):
+    @T.prim_func
+    def blend(W: T.Tensor((ROWS, COLUMNS // 2), "uint8"), Out: T.Tensor((ROWS, COLUMNS), "float16")):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(ROWS, COLUMNS):
+                Out[i, j] = T.cast(W[i, j // 2] >> j % 2 * 4 & 15, "float16") * T.cast(W[i, j // 2 + 1] & 7, "float16")
+
+    packed, nibbles, _, _ = operands(np.float16)
+    following = np.pad(packed[:, 1:] & 7, ((0, 0), (0, 1))).repeat(2, 1)
+    expect(blend, hopper, [packed], (nibbles * following).astype(np.float16))

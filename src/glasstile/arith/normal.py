@@ -69,6 +69,13 @@ class Normalizer(ABC):
         (low, high), (least, greatest) = self.interval(poly), ir.finite_range(dtype)
         return least <= low and high <= greatest
 
+    def _may_overflow(self, atom: ir.Expr) -> bool:
+        """For an operation that stays whole, such as a shift by a variable. With a constant there, it would not."""
+        if not isinstance(atom, ir.Op) or atom.name not in ir.OVERFLOWING:
+            return False
+        found, (least, greatest) = self._derived_interval(atom), ir.finite_range(atom.dtype)
+        return found is None or found[0] < least or found[1] > greatest
+
     def _structure(self, expr: ir.Expr) -> Poly | None:
         if isinstance(expr, ir.Const):
             return Poly.of(int(expr.value))
@@ -84,6 +91,8 @@ class Normalizer(ABC):
             return self.poly(args[0]) * -1
         if name in ("cast", "wrapped") and args[0].dtype in SIGNED:
             inner = self.poly(args[0])
+            if name == "wrapped" and any(self._may_overflow(atom) for monomial in inner.terms for atom in monomial):
+                return None
             return inner if expr.dtype.bits > args[0].dtype.bits or self.fits(inner, expr.dtype) else None
         if len(args) != 2 or args[0].dtype not in SIGNED:
             return None

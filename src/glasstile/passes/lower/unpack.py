@@ -62,13 +62,24 @@ def with_word_loads(nest: Nest, kernel: ir.Kernel, facts: Facts, context: Contex
 
 
 def packed_registers(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Buffer]:
-    """Return the local arrays of narrow elements that wide loads fill, each with a view of its registers."""
-    views = {}
-    for move in (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Move)):
-        array = move.dst.buffer
-        size_bytes = min(move.count * array.dtype.bytes, _WORD_BYTES)
+    """Return the local arrays of narrow elements that wide loads fill, each with a view of its registers.
+
+    Of integers, only those that have no register half filled, as a window of a stencil may.
+    """
+    statements, views = list(ir.walk(kernel.body)), {}
+    guarded = (s for s in statements if isinstance(s, ir.If) and any(isinstance(each, ir.Move) for each in s.then))
+    at_edges = {stmt for each in guarded for stmt in ir.walk(each.otherwise)}  # these fill what the wide load would
+    counts: dict[ir.Buffer, set[int]] = {}  # the elements that each write to an array fills
+    for stmt in statements:
+        if isinstance(stmt, ir.Move):
+            counts.setdefault(stmt.dst.buffer, set()).add(stmt.count)
+        elif isinstance(stmt, ir.Store) and stmt.buffer.dtype.is_integer and stmt not in at_edges:
+            counts.setdefault(stmt.buffer, set()).add(1)
+    for array, found in counts.items():
+        size_bytes = min(max(found) * array.dtype.bytes, _WORD_BYTES)
         is_array = array.scope is ir.Scope.LOCAL and array.base is None and len(array.shape) == 1
-        if is_array and array.dtype.bytes < size_bytes and array.size_bytes % size_bytes == 0:
+        is_whole = array.dtype.is_float or len(found) == 1
+        if is_array and is_whole and array.dtype.bytes < size_bytes and array.size_bytes % size_bytes == 0:
             shape, dtype = (array.size_bytes // size_bytes,), ir.unsigned(8 * size_bytes)
             views[array] = ir.Buffer(array.name, dtype, shape, ir.Scope.LOCAL, base=array, physical=True)
     return views
