@@ -24,6 +24,18 @@ def in_memory(buffer: ir.Buffer) -> bool:
     return buffer.scope in (ir.Scope.GLOBAL, ir.Scope.SHARED)
 
 
+def is_guarded(buffer: ir.Buffer) -> bool:
+    """Whether a buffer is a tensor, past whose edge loads give its safe value and stores are dropped."""
+    return buffer.scope is ir.Scope.GLOBAL and not buffer.physical
+
+
+def in_bounds(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> list[ir.Expr]:
+    """Return the conditions under which an element exists."""
+    signed = [index if index.dtype.kind == "int" else ir.cast(index, ir.INT64) for index in indices]
+    signed = [ir.cast(index, ir.INT32) if index.dtype.bits < 32 else index for index in signed]
+    return [test for index, extent in zip(signed, buffer.shape) for test in (index >= 0, index < extent)]
+
+
 def reads(*body: ir.Stmt) -> set[ir.Buffer]:
     return set(map(storage, ir.roots_read(*body)))
 

@@ -223,6 +223,10 @@ class Facts(Normalizer):
             return ir.TRUE if expr in self.true else expr
         if isinstance(expr, ir.Op) and expr.name == "not" and expr.dtype == ir.BOOL:
             return self._negated(expr.args[0])
+        if isinstance(expr, ir.Load) and expr.buffer.scope is ir.Scope.FRAGMENT:
+            # Under `if j == 0`, `x[i, j]` still tells that the iteration's own thread holds the element.
+            tested = {var for each in self.true for var in each.vars}
+            return expr.with_args(tuple(each if each in tested else self.simplify(each) for each in expr.args))
         result = expr.with_args(tuple(map(self.simplify, expr.args)))
         if result.dtype != ir.BOOL or not isinstance(result, ir.Op):
             return result

@@ -113,6 +113,11 @@ class Normalizer(ABC):
             return a * (1 << value) if name == "shl" else self.floordiv(a, 1 << value, dtype)
         if name == "and" and _is_mask(value) and value < ir.finite_range(dtype)[1]:
             return self.floormod(a, value + 1, dtype)
+        if name in ("xor", "or") and 0 < value < 1 << 30:  # (g*a + b) ^ c == g*a + (b ^ c), if c < g and g is 2^n
+            size = 1 << value.bit_length()
+            high, low = a.split(lambda monomial, factor: bool(monomial) and factor % size == 0)
+            if high.terms and self.interval(low)[0] >= 0 and self.fits(low, ir.INT32):
+                return high + self.poly(ir.op(name, low.to_expr(dtype), value))
         if name in ("truncdiv", "truncmod") and self.interval(a)[0] >= 0:
             name = name.replace("trunc", "floor")
         if name == "ceildiv" and value > 0:

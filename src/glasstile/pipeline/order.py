@@ -9,6 +9,7 @@ from glasstile.passes import printing
 from glasstile.passes.block_scales import order_scales, prepare_block_scales
 from glasstile.passes.context import Context, Pass
 from glasstile.passes.epilogue.by_warpgroups import store_by_warpgroups
+from glasstile.passes.epilogue.outputs import split_outputs
 from glasstile.passes.epilogue.tma_stores import store_with_tma
 from glasstile.passes.gemm import plan_products
 from glasstile.passes.gemm.halves import halve_products
@@ -49,6 +50,7 @@ from glasstile.passes.normalize.copies import recognize_copies
 from glasstile.passes.normalize.counters import replace_counters
 from glasstile.passes.normalize.elementwise import merge_stores
 from glasstile.passes.normalize.exponentials import fuse_exponentials
+from glasstile.passes.normalize.forwarding import forward_stores
 from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
@@ -105,6 +107,7 @@ _NORMAL_FORM = (
     replace_counters,
     structure_control,
     merge_stores,
+    forward_stores,
     keep_tiles_packed,
     recognize_copies,
     merge_arms,
@@ -149,6 +152,7 @@ _ON_LAYOUTS = (
 # When each tile operation runs, and on which engine.
 _SCHEDULE = (
     load_patches_by_tma,
+    split_outputs,
     load_scales_by_tma,
     evict_tiles_first,
     schedule_loops,

@@ -6,29 +6,50 @@ idle until the last is issued. TMA writes whole lines while the threads go on. P
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import box_of, overwritten, storage, users
+from glasstile.analysis.dependence import (
+    bound_within,
+    box_of,
+    in_memory,
+    is_pinned,
+    overwritten,
+    storage,
+    users,
+    writes,
+)
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.diagnostics import remark
-from glasstile.layout import Layout, Swizzled
+from glasstile.layout import Digit, Layout, Swizzled
 from glasstile.layout.fragment import slot
 from glasstile.layout.memory import LINE_BYTES
 from glasstile.passes.context import Context
 from glasstile.passes.epilogue.tma_stores import is_store, only_write, why_threads_store
+from glasstile.passes.normalize.simplify import inline_lets
 from glasstile.passes.tile_opts.tiles import temporary
 
 _LEAST_BYTES = 4096  # a smaller result does not repay two barriers
+
+
+def _without_spare_slots(layout: Layout) -> Layout:
+    """A loop over an accumulator's first columns has all of its slots, of which the last are padding."""
+    rows, columns = layout.dims
+    if not columns or columns[0].step is not None:
+        return layout
+    needed = ir.ceildiv(layout.shape[1], layout.padded_shape[1] // columns[0].extent)
+    return Layout(layout.shape, (rows, (slot(needed), *columns[1:])), layout.threads, layout.first)
 
 
 @dataclass(frozen=True)
 class Result:
     """Each iteration of `loop` gives `value` to one element of `dst`. `copy` ends the user's own staging, if any.
 
-    A result that is `indivisible` leaves in one piece.
+    A result that is `indivisible` leaves in one piece. `before` is what an iteration does in registers first.
+    If it is `transposed`, the loop's first variable runs along the rows of `dst`.
     """
 
     loop: ir.Parallel
@@ -37,10 +58,12 @@ class Result:
     copy: ir.Copy | None
     indivisible: bool
     adds: bool
+    before: ir.Body
+    transposed: bool
 
     def splits_into(self, pieces: int) -> bool:
         """Every thread must hold an equal share of each piece, and a piece's rows must be whole lines."""
-        layout: Layout = self.loop.layout
+        layout = _without_spare_slots(self.loop.layout)
         slowest = layout.dims[1][0]
         whole_lines = layout.shape[1] * self.dst.buffer.dtype.bytes % (pieces * LINE_BYTES) == 0
         return not self.indivisible and slowest.step is None and slowest.extent % pieces == 0 and whole_lines
@@ -54,18 +77,19 @@ class Result:
 
     def staged(self, pieces: int, tiles: dict[object, ir.Buffer]) -> ir.Body:
         """The copies of one line, as in the prologue and the steady state of a loop, share one of `tiles`."""
-        loop, layout, loc = self.loop, self.loop.layout, (self.copy or self.loop).loc
+        loop, layout, loc = self.loop, _without_spare_slots(self.loop.layout), (self.copy or self.loop).loc
         shape, piece = (layout.shape[0], layout.shape[1] // pieces), ir.Var("piece")
         shift = piece * shape[1] if pieces > 1 else ir.ZERO
         if pieces > 1:
             rows, (leading, *rest) = layout.dims
             layout = Layout(shape, (rows, (slot(leading.extent // pieces), *rest)), layout.threads, layout.first)
-        swizzled = Swizzled.widest(shape, self.dst.buffer.dtype.bytes)
-        tile = replace(temporary(self.dst.buffer, "staged", ir.Scope.SHARED, shape, swizzled), loc=loop.loc)
-        tile = tiles.setdefault((loop.loc, self.dst.buffer, shape), tile)
-        value = ir.substitute(self.value, {loop.vars[1]: loop.vars[1] + shift})
-        fill = replace(loop, extents=shape, layout=layout, body=(ir.Store(tile, loop.vars, value, loc=loop.loc),))
-        origin, extents = (*self.dst.origin[:-1], self.dst.origin[-1] + shift), (*self.dst.extents[:-1], shape[1])
+        held, at = (shape[::-1], loop.vars[::-1]) if self.transposed else (shape, loop.vars)
+        swizzled = Swizzled.widest(held, self.dst.buffer.dtype.bytes)
+        tile = replace(temporary(self.dst.buffer, "staged", ir.Scope.SHARED, held, swizzled), loc=loop.loc)
+        tile = tiles.setdefault((loop.loc, self.dst.buffer, held), tile)
+        before, value = ir.substitute((self.before, self.value), {loop.vars[1]: loop.vars[1] + shift})
+        fill = replace(loop, extents=shape, layout=layout, body=(*before, ir.Store(tile, at, value, loc=loop.loc)))
+        origin, extents = (*self.dst.origin[:-1], self.dst.origin[-1] + shift), (*self.dst.extents[:-1], held[1])
         body = (
             fill,
             ir.Copy(ir.Region.whole(tile), ir.Region(self.dst.buffer, origin, extents), adds=self.adds, loc=loc),
@@ -95,34 +119,59 @@ def _addend(store: ir.Store | ir.Atomic, context: Context) -> ir.Expr | None:
     return None
 
 
-def _reads_other_elements(loop: ir.Parallel, value: ir.Expr, dst: ir.Region, place: Place) -> bool:
+def _reads_other_elements(loop: ir.Parallel, dst: ir.Region, place: Place) -> bool:
     """Whether a later piece could read what an earlier one has stored."""
-    own = (load for load in ir.loads(value) if storage(load.buffer) is storage(dst.buffer))
-    return any(box_of(loop, load.buffer, load.indices, place.facts) != dst for load in own)
+    read = (each for each in ir.all_effects(loop) if each.mode is ir.Mode.READ)
+    own = (each for each in read if storage(each.buffer) is storage(dst.buffer))
+    return any(box_of(loop, each.buffer, each.origin or (), place.facts) != dst for each in own)
+
+
+def _last_write(loop: ir.Parallel) -> tuple[ir.Body, ir.Store | ir.Atomic] | None:
+    """Return what a loop does in registers, and the one store to memory that follows."""
+    if (only := only_write(loop)) is not None:
+        return (), only
+    *before, last = inline_lets(loop.body) or (None,)
+    if not isinstance(last, ir.Store) or is_pinned(loop) or any(map(in_memory, writes(*before))):
+        return None
+    is_fixed = all(not index.buffers and bound_within(loop.body).isdisjoint(index.vars) for index in last.indices)
+    return (tuple(before), last) if is_fixed else None  # type: ignore[arg-type]
+
+
+def accumulator_loops(kernel: ir.Kernel) -> Iterator[tuple[ir.Parallel, Place]]:
+    """Yield the loops whose threads lie as those of an accumulator do, over all of its columns or some."""
+
+    def lanes(layout: Layout) -> list[list[Digit]]:
+        return [[digit for digit in digits if digit.step] for digits in layout.dims]
+
+    layouts = (stmt.c.buffer.layout for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
+    wanted = [lanes(each) for each in layouts if isinstance(each, Layout)]
+    for loop, place in walk_places(kernel.body, Place.of(kernel)) if wanted else ():
+        if isinstance(loop, ir.Parallel) and len(loop.vars) == 2 and loop.layout and lanes(loop.layout) in wanted:
+            yield loop, place
 
 
 def _candidates(kernel: ir.Kernel, context: Context) -> Iterator[Result]:
     repeatable = Repeatable(kernel)
-    accumulators = [stmt.c.buffer.layout for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
-    for loop, place in walk_places(kernel.body, Place.of(kernel)):
-        if not isinstance(loop, ir.Parallel) or len(loop.vars) != 2 or loop.layout not in accumulators:
+    for loop, place in accumulator_loops(kernel):
+        if not all(map(repeatable.controls, place.parents)) or (found := _last_write(loop)) is None:
             continue
-        if not all(map(repeatable.controls, place.parents)):
-            continue
-        if (store := only_write(loop)) is None or store.value is None or loop.extents != loop.layout.padded_shape:
+        (before, store), transposed = found, False
+        if store.value is None or loop.extents != _without_spare_slots(loop.layout).padded_shape:
             continue
         if store.buffer.scope is ir.Scope.GLOBAL:
             copy, dst = None, box_of(loop, store.buffer, store.indices, place.facts)
+            if transposed := dst is None:
+                turned = replace(loop, vars=loop.vars[::-1], extents=loop.extents[::-1])
+                dst = box_of(turned, store.buffer, store.indices, place.facts)
         else:
             copy = _copy_after(loop, store, place, kernel)
             dst = copy.dst if copy else None
         if dst and dst.axes[-1:] == (len(dst.extents) - 1,) and repeatable.holds(*dst.origin):
             repeated = any(isinstance(each, ir.For | ir.While) for each in place.parents)
-            indivisible = repeated or _reads_other_elements(loop, store.value, dst, place)
-            if (addend := _addend(store, context)) is not None:
-                yield Result(loop, addend, dst, copy, indivisible, adds=True)
-            else:
-                yield Result(loop, store.value, dst, copy, indivisible, isinstance(store, ir.Atomic))
+            indivisible = repeated or transposed or _reads_other_elements(loop, dst, place)
+            addend = _addend(store, context)
+            value, adds = (store.value, isinstance(store, ir.Atomic)) if addend is None else (addend, True)
+            yield Result(loop, value, dst, copy, indivisible, adds, before, transposed)
 
 
 def with_staging(kernel: ir.Kernel, results: list[Result], pieces: int) -> ir.Kernel:
@@ -154,8 +203,25 @@ def find_results(kernel: ir.Kernel, context: Context) -> list[Result]:
     return list(filter(suits, candidates))
 
 
-def describe_staging(results: list[Result], pieces: int) -> None:
+def _describe_others(kernel: ir.Kernel, results: list[Result]) -> None:
+    """Leave a remark on each large store from an accumulator's threads that is no result."""
+    staged = {each.loop for each in results}
+    for loop in (loop for loop, _ in accumulator_loops(kernel) if loop not in staged):
+        for store in (each for each in ir.walk(loop.body) if isinstance(each, ir.Store)):
+            is_large = math.prod(loop.dims) * store.buffer.dtype.bytes >= _LEAST_BYTES
+            is_spread = {var for index in store.indices for var in index.vars} >= set(loop.vars)
+            if store.buffer.scope is ir.Scope.GLOBAL and is_large and is_spread:
+                message = (
+                    f"each lane stores its own part of `{store.buffer.name}`, since TMA cannot make this store;"
+                    " for wide stores, copy the values to a shared tile, and store from there"
+                )
+                remark("result", "unstaged-result", message, store.loc, slow=True)
+
+
+def describe_staging(kernel: ir.Kernel, results: list[Result], pieces: int, context: Context) -> None:
     """Leave a remark on each result, given the `pieces` that `with_staging` was called with, or 0 if it was not."""
+    if context.options.stage_results:
+        _describe_others(kernel, results)
     for each in results:
         name, loc = each.dst.buffer.name, each.loop.loc
         if pieces > 1 and each.splits_into(pieces):

@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.dependence import in_bounds, is_guarded
 from glasstile.arith import Facts
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.lower.runs import in_bounds, is_guarded
 from glasstile.passes.normalize.simplify import drop_unused_lets, simplify_body
 
 _MAX_UNROLLED = 128  # trips of a loop that must be unrolled to keep an array in registers

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from functools import reduce
 
 from glasstile import ir
+from glasstile.analysis.dependence import is_guarded
 from glasstile.arith import Facts
-from glasstile.passes.lower.runs import is_guarded, is_monotone
+from glasstile.passes.lower.runs import is_monotone
 
 
 def with_safe_indices(load: ir.Load, conditions: Sequence[ir.Expr], var: ir.Var, extent: int, facts: Facts) -> ir.Load:

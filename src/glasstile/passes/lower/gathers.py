@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, in_memory, storage
+from glasstile.analysis.dependence import bound_within, in_memory, is_guarded, storage
 from glasstile.diagnostics import Location
 from glasstile.passes.lower.nest import Loops, from_registers
-from glasstile.passes.lower.runs import is_guarded
 from glasstile.passes.lower.transfers import looped
 
 _MOST_HELD = 32  # numbers from one table

@@ -34,8 +34,13 @@ def scalars_of_one_iteration(loop: ir.Parallel, kernel: ir.Kernel) -> set[ir.Buf
         is_own = effect.buffer.root in written or moving <= {var for each in effect.origin or () for var in each.vars}
         if effect.origin is None or (effect.mode is ir.Mode.WRITE and not is_own):
             return None
+    body = loop.body
+    while written and isinstance(guard := body[-1], ir.If) and not guard.otherwise:
+        if not written.isdisjoint((*ir.buffers_in(body[:-1]), *guard.condition.buffers)):
+            break
+        body = guard.then
     for root in written:
-        first = next(stmt for stmt in loop.body if root in ir.buffers_in((stmt,)))
+        first = next(stmt for stmt in body if root in ir.buffers_in((stmt,)))
         is_set = isinstance(first, ir.Store) and root not in ir.roots_read(first)
         has_views = any(each.base is root for each in kernel.buffers)
         if math.prod(root.dims) > 1 or has_views or not is_set or reads(loop)[root] != reads(*kernel.body)[root]:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from glasstile import ir
-from glasstile.analysis.dependence import in_memory, is_pinned, reads, storage
+from glasstile.analysis.dependence import in_memory, is_guarded, is_pinned, reads, storage
 from glasstile.arith import Facts, Poly
 from glasstile.arith.normal import SIGNED
 from glasstile.diagnostics import Location
 from glasstile.passes.lower.nest import Loops
-from glasstile.passes.lower.runs import find_run, is_guarded
+from glasstile.passes.lower.runs import find_run
 from glasstile.passes.lower.transfers import Transfer
 
 _STRIDES = range(2, 9)

@@ -22,18 +22,6 @@ class Run:
     width: int
 
 
-def is_guarded(buffer: ir.Buffer) -> bool:
-    """Whether a buffer is a tensor, past whose edge loads give its safe value and stores are dropped."""
-    return buffer.scope is ir.Scope.GLOBAL and not buffer.physical
-
-
-def in_bounds(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> list[ir.Expr]:
-    """Return the conditions under which an element exists."""
-    signed = [index if index.dtype.kind == "int" else ir.cast(index, ir.INT64) for index in indices]
-    signed = [ir.cast(index, ir.INT32) if index.dtype.bits < 32 else index for index in signed]
-    return [test for index, extent in zip(signed, buffer.shape) for test in (index >= 0, index < extent)]
-
-
 def find_run(element: ir.Element, var: ir.Var, extent: int, facts: Facts) -> Run | None:
     """Return how an access advances with `var`, or `None` unless it goes through adjacent elements.
 

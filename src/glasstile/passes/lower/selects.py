@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import in_memory
+from glasstile.analysis.dependence import in_bounds, in_memory
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
 from glasstile.passes.context import Context, kernel_pass
-from glasstile.passes.lower.runs import in_bounds
 
 _FUNCTIONS = ir.MATH | ir.FAST_MATH | {"div", "pow", "atan2", "fmod"}
 _CHEAP_OPERATIONS = 2  # the C compilers make a select of so few by themselves

@@ -8,6 +8,7 @@ from glasstile import ir
 from glasstile.analysis.dependence import writes
 from glasstile.analysis.groups import Group, Place
 from glasstile.analysis.products import has_products
+from glasstile.analysis.uniformity import has_tile_ops
 from glasstile.isa.nvidia.copies import BulkCommit, PrefetchTensorMap
 from glasstile.isa.nvidia.sync import (
     ClusterBarrier,
@@ -23,8 +24,8 @@ from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm import lower_gemm, lower_wait
 from glasstile.passes.gemm.tcgen05 import with_tensor_memory
 from glasstile.passes.lower.parallel import in_registers, lower_parallel
+from glasstile.passes.lower.short_loops import vectorize_loops, widened
 from glasstile.passes.lower.tma import TensorMaps, copy_bytes, lower_tma
-from glasstile.passes.lower.vectors import vectorize_loops
 
 _EMULATES_CLUSTER_LOADS = 120  # the compute capability
 
@@ -145,7 +146,10 @@ class _Lowering:
         nested = [
             inner and self.body(inner, place.inside(stmt, branch)) for branch, inner in enumerate(ir.bodies(stmt))
         ]
-        return (ir.with_bodies(header, nested),)
+        lowered = ir.with_bodies(header, nested)
+        if isinstance(lowered, ir.For) and self.context.options.vectorize and not has_tile_ops(stmt):
+            return widened(lowered, self.changing, place.facts, self.context)
+        return (lowered,)
 
     def prologue(self) -> ir.Body:
         """Return the code in which one thread initialises the mbarriers, and the block waits for that."""

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import is_pinned
+from glasstile.analysis.dependence import in_bounds, is_guarded, is_pinned
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
 from glasstile.isa.nvidia.copies import CpAsync
 from glasstile.isa.nvidia.mma import load_matrices, store_matrices
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.passes.lower.nest import Loops
-from glasstile.passes.lower.runs import Run, in_bounds, is_guarded, is_monotone, lane_column, lane_matrix
+from glasstile.passes.lower.runs import Run, is_monotone, lane_column, lane_matrix
 
 DOWN_A_COLUMN = Run(2, 1, 1)  # two elements of adjacent rows, which only a transposing matrix move takes together
 

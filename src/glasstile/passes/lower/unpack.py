@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
+from glasstile.analysis.dependence import in_bounds
 from glasstile.arith import Facts
 from glasstile.layout import Swizzled
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.lower.nest import Nest
-from glasstile.passes.lower.runs import find_run, in_bounds
+from glasstile.passes.lower.runs import find_run
 from glasstile.passes.normalize.simplify import only_store
 
 _WORD_BYTES = 4

@@ -9,11 +9,21 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import combinations, takewhile
+from itertools import takewhile
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, in_memory, is_pinned, load_conditions, storage, touches, writes
-from glasstile.arith import Facts, rewrite_with_facts
+from glasstile.analysis.dependence import (
+    bound_within,
+    in_bounds,
+    in_memory,
+    is_guarded,
+    is_pinned,
+    load_conditions,
+    storage,
+    touches,
+    writes,
+)
+from glasstile.arith import Facts
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.nvidia.copies import CpAsync
 from glasstile.passes.context import VECTOR_BYTES, Context
@@ -21,12 +31,11 @@ from glasstile.passes.lower.conditions import is_store_to, store_condition, with
 from glasstile.passes.lower.gathers import row_numbers_first
 from glasstile.passes.lower.interleaved import Interleaver
 from glasstile.passes.lower.nest import Loops, Nest, from_registers
-from glasstile.passes.lower.runs import find_run, in_bounds, is_guarded, is_monotone
+from glasstile.passes.lower.runs import find_run, is_monotone
 from glasstile.passes.lower.transfers import DOWN_A_COLUMN, Transfer, guarded, looped
 
 _Hoisted = tuple[Transfer, list[ir.Expr]]  # a load, and the conditions that it keeps
 _STAGED_BYTES = 256  # of registers that hold loads at one time
-_MAX_VECTORIZED = 128  # trips of a user's `T.vectorized`
 
 
 def _stored_in(body: ir.Body, element: ir.Element, register: ir.Load, also: Sequence[ir.Stmt]) -> ir.Body:
@@ -40,7 +49,9 @@ def _stored_in(body: ir.Body, element: ir.Element, register: ir.Load, also: Sequ
     return ir.rewrite(body, rule)
 
 
-class _Vectorizer:
+class Vectorizer:
+    """Decides which accesses of one nest leave its body, and writes the result."""
+
     def __init__(self, nest: Nest, facts: Facts, context: Context) -> None:
         self.nest, self.facts, self.context = nest, facts, context
         self.outer, (self.var, self.extent) = nest.loops[:-1], nest.loops[-1]
@@ -69,7 +80,7 @@ class _Vectorizer:
         run = find_run(element, self.var, self.extent, self.facts)
         return None if run is None else Transfer(element, run, outer, self.var, self.facts, loc)
 
-    def turned(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> _Vectorizer:
+    def turned(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Vectorizer:
         """Return the same nest, with another loop innermost if an access is wide only along that one."""
         if not indices or self.var in indices[-1].vars or not all(map(self.is_known, indices)):
             return self
@@ -77,7 +88,7 @@ class _Vectorizer:
             run = find_run(ir.Address(buffer, indices), *loop, self.facts) if loop[0] in indices[-1].vars else None
             if run is not None and run.width > 1:
                 loops = (*(each for each in self.nest.loops if each is not loop), loop)
-                return _Vectorizer(replace(self.nest, loops=loops), self.facts, self.context)
+                return Vectorizer(replace(self.nest, loops=loops), self.facts, self.context)
         return self
 
     def transposing(self, element: ir.Element, storing: bool, loc: Location) -> tuple[ir.Body, ir.Load] | None:
@@ -334,9 +345,10 @@ def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
         body = ir.substitute(nest.body, {var: part * size + var})
         nest = replace(nest, loops=(*nest.loops[:-1], (part, extent // size), (var, size)), body=body)
     first, body = row_numbers_first(nest.loops, nest.body, nest.changing, nest.loc)
-    vectorizer = _Vectorizer(replace(nest, body=body), facts, context)
+    vectorizer = Vectorizer(replace(nest, body=body), facts, context)
     if nest.asynchronous and context.chip.has("cp.async"):
-        if (copied := vectorizer.asynchronous()) is not None:
+        singly = replace(vectorizer.nest, loops=(*nest.loops, (ir.Var("only"), 1)))  # for elements of 4 bytes or more
+        if (copied := vectorizer.asynchronous() or Vectorizer(singly, facts, context).asynchronous()) is not None:
             return *first, *copied
         remark(
             "pipeline",
@@ -346,37 +358,3 @@ def lower_nest(nest: Nest, facts: Facts, context: Context) -> ir.Body:
             slow=True,
         )
     return *first, *vectorizer.staged()
-
-
-def _may_reorder(one: ir.Store | ir.Atomic, other: ir.Store | ir.Atomic, var: ir.Var, facts: Facts) -> bool:
-    """Whether the order of iterations cannot matter to two updates: they commute, or each iteration has its element."""
-    if isinstance(one, ir.Atomic) and isinstance(other, ir.Atomic) and one.op == other.op == "add":
-        return True
-    steps = (facts.simplify(ir.substitute(index, {var: var + 1}) - index) for index in one.indices)
-    return (one.buffer, one.indices) == (other.buffer, other.indices) and any(map(ir.as_int, steps))
-
-
-def vectorize_loops(body: ir.Body, changing: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
-    """Lower the user's `T.vectorized` loops."""
-
-    def rule(stmt: ir.Stmt, facts: Facts) -> ir.Stmt | ir.Body:
-        if not isinstance(stmt, ir.For) or stmt.kind is not ir.LoopKind.VECTORIZED:
-            return stmt
-        extent = ir.as_int(stmt.extent)
-        if extent is None or not 0 < extent <= _MAX_VECTORIZED or any(map(is_pinned, stmt.body)):
-            return replace(stmt, kind=ir.LoopKind.SERIAL)
-        loaded = {storage(each.buffer) for each in ir.all_effects(stmt) if each.mode is ir.Mode.READ}
-        if not writes(*stmt.body).isdisjoint(loaded):
-            return replace(stmt, kind=ir.LoopKind.UNROLLED)  # like a serial loop, even if iterations meet
-        nest = Nest(((stmt.var, extent),), stmt.body, stmt.loc, changing)
-        updates = [each for each in ir.walk(stmt.body) if isinstance(each, ir.Store | ir.Atomic)]
-        may_meet = _Vectorizer(nest, facts.inside(stmt), context).may_meet
-        pairs = combinations((each for each in updates if in_memory(each.buffer)), 2)
-        if any(may_meet(a, *b.effects()) for a, b in pairs if not _may_reorder(a, b, stmt.var, facts)):
-            return replace(stmt, kind=ir.LoopKind.UNROLLED)
-        if any(isinstance(each, ir.Atomic) and each.result is not None for each in updates):
-            return replace(stmt, kind=ir.LoopKind.UNROLLED)
-        return lower_nest(nest, facts.inside(stmt), context)
-
-    wanted = any(isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED for stmt in ir.walk(body))
-    return rewrite_with_facts(body, facts, rule) if wanted else body

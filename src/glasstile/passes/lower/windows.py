@@ -20,14 +20,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
-from glasstile.analysis.dependence import bound_within, is_pinned, load_conditions, storage, writes
+from glasstile.analysis.dependence import (
+    bound_within,
+    in_bounds,
+    is_guarded,
+    is_pinned,
+    load_conditions,
+    storage,
+    writes,
+)
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
 from glasstile.passes.layouts.alignment import vector_elements
 from glasstile.passes.layouts.joined_rows import RowJoiner, has_few_columns
 from glasstile.passes.layouts.taps import SplitIndex, loads_with_taps, split_index, tabulate
 from glasstile.passes.lower.nest import Nest
-from glasstile.passes.lower.runs import Run, find_run, in_bounds, is_guarded
+from glasstile.passes.lower.runs import Run, find_run
 from glasstile.passes.lower.transfers import Transfer, guarded
 
 _MAX_UNROLLED = 4096  # iterations of the nest times taps

@@ -6,6 +6,7 @@ After each pass:
     replace_counters            A mutable integer that follows from the loop variables is an expression in them
     structure_control           Uniform jumps are branches or loop bounds, and no barrier repeats the compiler's own
     merge_stores                An element gets one store, with selects in place of branches
+    forward_stores              No iteration loads from memory what it has just stored there
     recognize_copies            A loop that only moves a box is a copy, with no guard that repeats the tensor's edge
     merge_arms                  A product that both arms of a loop's branch have stands outside the branch
     unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible

@@ -49,6 +49,15 @@ def _without_jumps(body: ir.Body, jump: type[ir.Stmt], repeatable: Repeatable | 
     return body
 
 
+def _without_continues(stmt: ir.Stmt) -> ir.Body:
+    """A loop within a parallel one. The tracer wraps a body that has a `continue` in a loop of one trip."""
+    if not isinstance(stmt, ir.For) or not jumps(stmt.body):
+        return (stmt,)
+    body = _without_jumps(stmt.body, ir.Continue)
+    is_wrapper = ir.as_int(stmt.extent) == 1 and not jumps(body)
+    return ir.iteration(stmt, body, ir.Const(0, stmt.var.dtype)) if is_wrapper else (replace(stmt, body=body),)
+
+
 def _with_branches_merged(body: ir.Body, facts: Facts, changing: set[ir.Buffer]) -> ir.Body:
     """Neighbouring branches on one condition, or on opposite ones, as one. `changing` may change at any time."""
     result: list[ir.Stmt] = []
@@ -172,6 +181,8 @@ def structure_control(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         is_pinned_loop = isinstance(stmt, ir.For) and bool(stmt.pins)  # whose schedule counts the user's statements
         if not ir.bodies(stmt) or is_pinned_loop or not has_tile_ops(stmt):
             return stmt
+        if isinstance(stmt, ir.Parallel):
+            stmt = replace(stmt, body=ir.rewrite(stmt.body, _without_continues))
         if isinstance(stmt, ir.For | ir.While | ir.Parallel) and jumps(stmt.body):
             stmt = replace(stmt, body=_without_jumps(stmt.body, ir.Continue))
         stmt = ir.map_bodies(stmt, lambda inner: _with_branches_merged(inner, facts, in_memory))

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
-from glasstile.analysis.dependence import leaves_loop
+from glasstile.analysis.dependence import in_bounds, leaves_loop
 from glasstile.analysis.groups import Group, Place
 from glasstile.analysis.uniformity import Uniformity
-from glasstile.passes.lower.runs import in_bounds
 
 _MOST_EVEN_TRIPS = 1 << 10
 

@@ -6,16 +6,18 @@ its end. An asynchronous access counts where it is issued, and again where it is
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import dropwhile
 
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
-from glasstile.analysis.dependence import in_memory, jumps, leaves_loop
+from glasstile.analysis.dependence import in_bounds, in_memory, jumps, leaves_loop
 from glasstile.analysis.groups import Group, Place, walk_places
 from glasstile.analysis.uniformity import Uniformity
+from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, remark
 from glasstile.isa.nvidia.copies import BulkWait, CpAsyncWait
 from glasstile.isa.nvidia.sync import ClusterBarrier
@@ -62,7 +64,26 @@ def _own_accesses(stmt: ir.Stmt, place: Place) -> tuple[MemoryAccess, ...]:
 
 
 def _all_accesses(stmt: ir.Stmt, place: Place) -> tuple[MemoryAccess, ...]:
-    return tuple(access for each, inner in walk_places((stmt,), place) for access in _own_accesses(each, inner))
+    places = dict(walk_places((stmt,), place))
+    found = (access for each, inner in walk_places((stmt,), place) for access in _own_accesses(each, inner))
+    return tuple(_as_if_unconditional(each, places) for each in found)
+
+
+def _is_widened(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Parallel) or (isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED)
+
+
+def _as_if_unconditional(access: MemoryAccess, places: Mapping[ir.Stmt, Place]) -> MemoryAccess:
+    """Lowering may move a load from a shared tile out of a parallel loop's branches, so those prove nothing."""
+    effect = access.effect
+    within = list(dropwhile(lambda each: each not in places or not _is_widened(each), access.place.parents))
+    if effect.mode is not ir.Mode.READ or effect.buffer.scope is not ir.Scope.SHARED or not within:
+        return access
+    facts = reduce(Facts.inside, (each for each in within if not isinstance(each, ir.If)), places[within[0]].facts)
+    is_movable = any(isinstance(each, ir.If) for each in within) and facts.prove(
+        ir.all_of(in_bounds(effect.buffer, effect.origin or ()))
+    )
+    return replace(access, place=replace(access.place, facts=facts)) if is_movable else access
 
 
 def _beyond(accesses: Sequence[MemoryAccess], cuts: Sequence[Group], place: Place) -> tuple[MemoryAccess, ...]:

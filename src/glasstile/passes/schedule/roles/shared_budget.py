@@ -130,7 +130,8 @@ def _best_fit(
     for depth, pieces in _depths_and_pieces(expanded, splits, tiles, context):
         in_loops = {channel: depth if count == deepest else count for channel, count in asked.items()}
         # A persistent block's producer fills the rings while the last tile's results leave.
-        beside = sum(each.staged_bytes(pieces) * tiles for each in results[:1]) if persistence else 0
+        by_line = {(each.loop.loc, each.dst.buffer): each for each in results}
+        beside = sum(each.staged_bytes(pieces) * tiles for each in by_line.values()) if persistence else 0
         is_plainest = not pieces and not persistence
         for depths in (in_loops | ahead, in_loops) if ahead else (in_loops,):
             rings_bytes = sum(ring.root.size_bytes * depths[each] for each in depths for ring in each.rings)
@@ -176,7 +177,7 @@ def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir
     if any(depths[each] != asked[each] for each in asked if each not in early):
         message = f"the rings have {max(depths.values())} stages, since no other block needs the shared memory"
         remark("pipeline", "more-stages", message, kernel.loc)
-    describe_staging(results, pieces)
+    describe_staging(kernel, results, pieces, context)
     if persistence is not None:
         persistent.describe(persistence, context)
     return result, depths
