@@ -1,65 +1,17 @@
-"""Attention for training: a forward pass that saves each row's log-sum-exp, and the gradients from it.
+"""Attention's gradients, from the log-sum-exp that attention_forward.py saves.
 
-Tensors are (batch, head, position, width). The backward pass recomputes the weights, and never stores them.
+Tensors are (batch, head, position, width). The weights are recomputed, and never stored.
 """
 
 import math
 
 import numpy as np
-from running_softmax import advance_softmax, start_softmax
+from attention_forward import attention_forward
 
 import glasstile as gt
 import glasstile.language as T
 
 BY_ROWS = T.GemmWarpPolicy.FullRow
-
-
-def attention_forward(batch, heads, length, width, causal, tile=(64, 64), stages=2, threads=128, dtype="float16"):
-    tq, tk = tile
-    shape = (batch, heads, length, width)
-    gain = math.log2(math.e) / math.sqrt(width)
-
-    @T.prim_func
-    def attend(
-        Q: T.Tensor(shape, dtype),
-        K: T.Tensor(shape, dtype),
-        V: T.Tensor(shape, dtype),
-        Out: T.Tensor(shape, dtype),
-        LogMass: T.Tensor(shape[:3], "float32"),  # to base 2
-    ):
-        with T.Kernel(T.ceildiv(length, tq), heads, batch, threads=threads) as (band, head, item):
-            q = T.alloc_shared((tq, width), dtype)
-            k = T.alloc_shared((tk, width), dtype)
-            v = T.alloc_shared((tk, width), dtype)
-            score = T.alloc_fragment((tq, tk), "float32")
-            weight = T.alloc_fragment((tq, tk), dtype)
-            mix = T.alloc_fragment((tq, width), "float32")
-            peak = T.alloc_fragment((tq,), "float32")
-            mass = T.alloc_fragment((tq,), "float32")
-            shrink = T.alloc_fragment((tq,), "float32")
-            added = T.alloc_fragment((tq,), "float32")
-
-            T.copy(Q[item, head, band * tq : (band + 1) * tq, :], q)
-            start_softmax(mix, peak, mass)
-            visible = T.min(length, (band + 1) * tq) if causal else length
-            for step in T.Pipelined(T.ceildiv(visible, tk), num_stages=stages):
-                T.copy(K[item, head, step * tk : (step + 1) * tk, :], k)
-                for i, j in T.Parallel(tq, tk):
-                    last = band * tq + i if causal else length - 1
-                    score[i, j] = T.if_then_else(step * tk + j <= last, 0, -T.infinity("float32"))
-                T.gemm(q, k, score, transpose_B=True, policy=BY_ROWS)
-                advance_softmax(score, mix, peak, mass, shrink, added, gain)
-                T.copy(score, weight)
-                T.copy(V[item, head, step * tk : (step + 1) * tk, :], v)
-                T.gemm(weight, v, mix, policy=BY_ROWS)
-            for i, j in T.Parallel(tq, width):
-                mix[i, j] /= mass[i]
-            T.copy(mix, q)
-            T.copy(q, Out[item, head, band * tq : (band + 1) * tq, :])
-            for i in T.Parallel(tq):
-                LogMass[item, head, band * tq + i] = T.log2(mass[i]) + peak[i] * gain
-
-    return attend
 
 
 def attention_backward(batch, heads, length, width, causal, tile=(64, 64), stages=2, threads=128, dtype="float16"):
@@ -120,7 +72,7 @@ def attention_backward(batch, heads, length, width, causal, tile=(64, 64), stage
                         score[i, j] = T.if_then_else(band * tk + i <= last, score[i, j], 0)
                 T.copy(Delta[item, head, step * tq : (step + 1) * tq], delta)
                 for i, j in T.Parallel(tk, tq):
-                    dscore[i, j] = score[i, j] * (dweight[i, j] - delta[j])
+                    dscore[i, j] = score[i, j] * (dweight[i, j] - delta[j])  # `scale` is left until after the sums
                 T.copy(score, weight)
                 T.gemm(weight, dout, dv, policy=BY_ROWS)
                 T.copy(dscore, dscore_staged)

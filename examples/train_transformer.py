@@ -7,7 +7,8 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from attention_backward import attention_backward, attention_forward
+from attention_backward import attention_backward
+from attention_forward import attention_forward
 from layer_norm import layer_norm, layer_norm_backward
 from torch import nn
 

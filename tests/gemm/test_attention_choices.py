@@ -1,5 +1,6 @@
 """The choices that MLA, attention's backward pass and fp8 attention need, and products in the arms of a branch."""
 
+import math
 from importlib import import_module
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile import ir
+from glasstile.passes.grid.order import TileOrder
 
 FAST = {"gt.fast_math": True}
 
@@ -57,7 +60,7 @@ def test_the_backward_pass_takes_the_widest_tiles(example, hopper, width, tile):
     kernel = gt.compile(func, out_idx=[6, 7, 8, 9, 10], target=hopper, pass_configs=FAST)
     expected = weight[0, 0].T @ dout, dscore[0, 0].T @ q, dscore @ k
     np.testing.assert_allclose(kernel(*given)[2:], expected, rtol=1e-2, atol=1e-2)
-    assert {"warpgroup-stores", "shared-fence"} <= codes(kernel)
+    assert {"warpgroup-stores", "shared-fence", "held-back"} <= codes(kernel)
     assert "no-producer" not in codes(kernel)
 
     func = example("attention_backward")(4, 16, 4096, width, False, tile, 2, 256)
@@ -150,3 +153,15 @@ def test_products_leave_the_arms_of_a_branch(target, kind, merges):
     np.testing.assert_array_equal(kernel(np.float16(a), np.float16(b), picks), expected)
     if target != "sim" and merges is not None:
         assert ("arms-merged" in codes(kernel)) == merges
+
+
+@pytest.mark.parametrize("grid", [(1, 1, 1), (4, 7, 1), (5, 3, 4), (30, 2, 1), (3, 1, 2)])
+def test_sections_start_with_their_longest_blocks_and_end_with_a_whole_one(grid):
+    number, sizes = ir.Var("number"), tuple(ir.Var(name) for name in "xyz")
+    values = {number: np.arange(math.prod(grid)), **dict(zip(sizes, grid))}
+    places = TileOrder(backwards=True, section=12).coordinates(number, sizes)
+    x, y, z = (ir.evaluate(places[var], values).tolist() for var in ir.BLOCK)
+    heads, together = list(np.ndindex(grid[2], grid[1])), math.ceil(12 / grid[0])
+    sections = [heads[max(end - together, 0) : end] for end in range(len(heads), 0, -together)][::-1]
+    expected = [(*head, band) for section in sections for band in reversed(range(grid[0])) for head in section]
+    assert list(zip(z, y, x)) == expected

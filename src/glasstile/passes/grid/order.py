@@ -24,6 +24,9 @@ from glasstile.isa.chips import Chip
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.target import split_promises
 
+# The blocks that are sorted by length together. In fewer waves the longest outlasts the rest of the last section, and
+# in more, the keys and values of the section's heads no longer stay in L2.
+_SECTION_WAVES = 2
 _WIDEST_PANEL = 256  # along an axis of run-time length
 
 
@@ -34,16 +37,20 @@ class TileOrder:
     Along a `folded` axis, consecutive numbers pair the last block with the first, the last but one with the second,
     and so on. Where its length is odd, the middle block of one row pairs with that of the next.
     Along one that is `backwards`, they count down.
+
+    A `section` is as many whole lines along the axis, such as the bands of a head, as have that many blocks. Its lines
+    take turns: each one's first block, then each one's second. Only the first section may have fewer lines.
     """
 
     fast: int = 0
     panel: int | None = None
     folded: bool = False
     backwards: bool = False
+    section: int | None = None
 
     def coordinates(self, number: ir.Expr, grid: tuple[ir.Expr, ...]) -> dict[ir.Var, ir.Expr]:
         axes = [self.fast, *(axis for axis in range(3) if axis != self.fast)]
-        a, b, _ = (grid[axis] for axis in axes)
+        a, b, c = (grid[axis] for axis in axes)
         plane, within = number // (a * b), number % (a * b)
         along, across = within % a, within // a
         if self.panel is not None:
@@ -53,6 +60,12 @@ class TileOrder:
             width = panel if exact else ir.minimum(a - start, panel)
             rest = within % (b * panel)
             along, across = start + rest % width, rest // width
+        if self.section is not None:  # counted from the end, so that the last section is a whole one
+            lines, left = ir.ceildiv(ir.Const(self.section, a.dtype), a), a * b * c - 1 - number
+            passed, rest = left // (lines * a) * lines, left % (lines * a)
+            width = ir.minimum(b * c - passed, lines)
+            line = b * c - 1 - passed - rest % width
+            along, across, plane = a - 1 - rest // width, line % b, line // b
         if self.folded:
             if (ir.as_int(a) or 1) % 2:
                 along = ir.select(ir.eq((number - along) % 2, 0), along, a - 1 - along)
@@ -113,7 +126,8 @@ def order_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     if context.options.balance_tiles and (slope := sloping_axis(kernel)) is not None:
         remark("order", "heavy-blocks-first", "the blocks with the most work start first", kernel.loc)
-        order = TileOrder(slope.axis, backwards=slope.grows)
+        section = _SECTION_WAVES * context.chip.sm_count * kernel.min_blocks
+        order = TileOrder(slope.axis, backwards=slope.grows, section=section)
     elif kernel.block_order is not None and ir.as_int(kernel.grid[0]) != 1 and ir.as_int(kernel.grid[1]) != 1:
         order = TileOrder(int(kernel.block_order[1] == "row"), kernel.block_order[0])
     else:

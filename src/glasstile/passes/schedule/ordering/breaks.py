@@ -6,6 +6,7 @@ import itertools
 
 from glasstile import ir
 from glasstile.analysis.registers import registers_of
+from glasstile.diagnostics import remark
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.sync import SchedulingBreak
 from glasstile.passes.schedule.model.steps import Phase, Step
@@ -33,4 +34,6 @@ def with_products_held_back(steps: list[Step], order: Order, body: LoopBody) -> 
             operand = product.a if product.plan.a else product.b
             if body.registers(order) + registers_of(operand.buffer) > body.most_registers():
                 steps = with_break(steps, position, body)
+                message = "this product waits for the arithmetic before it, which frees the registers that it needs"
+                remark("overlap", "held-back", message, product.loc)
     return steps
