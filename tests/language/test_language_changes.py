@@ -183,6 +183,41 @@ def outer(width):
         execute(tmp_path, text)["outer"](20)()
 
 
+def test_an_annotation_does_not_take_the_variable_of_another_call(tmp_path):
+    text = """from __future__ import annotations
+def outer(width, earlier=None):
+    def main(B: T.Tensor((width,), "float32")):  # here
+        with T.Kernel(1):
+            T.clear(B)
+    return T.prim_func(earlier) if earlier else main
+"""
+    outer = execute(tmp_path, text)["outer"]
+    with refused("scope", "`width`"):
+        outer(8, outer(3))
+
+
+def test_only_the_parameters_of_a_method_see_the_variables_of_its_class(tmp_path):
+    text = """from __future__ import annotations
+n = 8
+class Kernels:
+    n = 3
+    @T.prim_func
+    def direct(B: T.Tensor((n,), "int32")):
+        with T.Kernel(1):
+            T.fill(B, n)
+    @staticmethod
+    @gt.jit(out_idx=0, target="sim")
+    def factory():
+        @T.prim_func
+        def main(B: T.Tensor((n,), "int32")):
+            with T.Kernel(1):
+                T.fill(B, n)
+        return main
+"""
+    kernels = execute(tmp_path, text)["Kernels"]
+    assert gt.compile(kernels.direct, 0, "sim")().tolist() == [8] * 3 and kernels.factory()().tolist() == [8] * 8
+
+
 EDITED = """
 def make():
     @T.prim_func

@@ -77,17 +77,35 @@ def enclosing_names(definition: Definition) -> frozenset[str]:
     return mentioned(definition.node) & frozenset().union(*scopes)
 
 
-def enclosing_variables(function: FunctionType, definition: Definition) -> dict[str, Any]:
-    """Return what the annotations of a function that is being defined mention of the scopes around it."""
+def _has_defined(frame: FrameType, function: FunctionType, definition: Definition) -> bool:
+    """Whether this run of the code around a function made it. Another run may only have been handed it."""
+    if function.__code__.co_firstlineno <= frame.f_lineno <= definition.node.lineno:
+        return True
+    named = frame.f_locals.get(definition.node.name)
+    return inspect.unwrap(getattr(named, "__func__", named)) is function  # type: ignore[arg-type]
+
+
+def enclosing_variables(function: FunctionType, definition: Definition) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return what the annotations of a function that is being defined mention of the functions around it.
+
+    The second result is that of the class which it stands in. Only the annotations of its own parameters see those.
+    """
     found: dict[str, Any] = {}
+    of_class: dict[str, Any] = {}
     inner: CodeType = function.__code__
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "<module>":
         if frame.f_code.co_filename == inner.co_filename and any(each is inner for each in frame.f_code.co_consts):
-            found, inner = {**frame.f_locals, **found}, frame.f_code
-            found = {**_inherited.get({}).get(inner, {}), **found}
+            is_innermost = inner is function.__code__
+            if not is_innermost or _has_defined(frame, function, definition):
+                inner = frame.f_code
+                if inner.co_flags & inspect.CO_OPTIMIZED:
+                    found = {**_inherited.get({}).get(inner, {}), **frame.f_locals, **found}
+                elif is_innermost:
+                    of_class = dict(frame.f_locals)
         frame = frame.f_back
-    return {name: found[name] for name in mentioned(definition.node) & found.keys()}
+    in_body, in_signature = mentioned(definition.node) & found.keys(), mentioned(definition.node.args) & of_class.keys()
+    return {name: found[name] for name in in_body}, {name: of_class[name] for name in in_signature}
 
 
 @contextmanager

@@ -90,12 +90,13 @@ class Traceable:
         self.parent: Body | None = next((x for name, x in self.closure.items() if name.startswith(BODY[:-1])), None)
         tracer = active()
         self._home = tracer and (weakref.ref(tracer), tracer.block)
-        # What late annotations mention: of the functions around this one, and of its module.
+        # What late annotations mention: of the functions around this one, of its class, and of its module.
         self.outer: dict[str, Any] = {}
+        self._of_class: dict[str, Any] = {}
         self._globals: dict[str, Any] = {}
         if source.has_source(self.function) and late_annotations.are_late(self.function):
             with suppress(CompileError):  # it is raised again if the source is needed
-                self.outer = late_annotations.enclosing_variables(self.function, self.definition)
+                self.outer, self._of_class = late_annotations.enclosing_variables(self.function, self.definition)
                 names = late_annotations.mentioned(self.definition.node.args) & self.function.__globals__.keys()
                 self._globals = {name: self.function.__globals__[name] for name in names}
 
@@ -111,7 +112,7 @@ class Traceable:
     def _check_annotations_can_see(self, node: ast.AST, known: Iterable[str] = ()) -> None:
         """A variable of a function that has returned is lost if only annotations mention it."""
         used = late_annotations.mentioned(node) & late_annotations.enclosing_names(self.definition)
-        for name in sorted(used.difference(self.outer, self.function.__code__.co_freevars, known)):
+        for name in sorted(used.difference(self.outer, self._of_class, self.function.__code__.co_freevars, known)):
             message = f"this annotation is evaluated late, and Python has not kept `{name}` for it"
             fix = f"mention `{name}` in the function's body too, or remove `from __future__ import annotations`"
             raise CompileError("scope", message, Location(self.loc.file, node.lineno), fix=fix)  # type: ignore[attr-defined]
@@ -136,7 +137,8 @@ class Traceable:
             return given
         if (node := self._parameter(name)) is not None:
             self._check_annotations_can_see(node, known or ())
-        variables = {**self._globals, **closure_of(self.function), **self.closure, **self.outer, **(known or {})}
+        variables = {**self._globals, **closure_of(self.function), **self.closure, **self.outer}
+        variables |= {**self._of_class, **(known or {})}
         code = compile(given.strip(), self.loc.file, "eval").replace(co_firstlineno=self.location_of(name).line)
         return eval(code, {**self.function.__globals__, **variables})
 
