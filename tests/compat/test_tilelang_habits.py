@@ -65,7 +65,21 @@ def test_no_object_answers_for_a_member_in_pythons_words():
 def test_attributes_of_a_function_are_its_options():
     function = traced(_fills).with_attr("tilelang_out_idx", [-1])
     assert function.attrs == {"global_symbol": "main", "tilelang_out_idx": [0]}
-    assert (gt.compile(function, target="sim")() == 3).all()
+    kernel = gt.compile(function, target="sim")
+    assert (kernel() == 3).all() and kernel.prim_func.attrs == function.attrs
+
+
+def test_what_scripts_ask_of_tvm():
+    with gt.as_tilelang("sim"):
+        import tvm
+
+        assert tvm.get_global_func("target.build.tilelang_cuda", allow_missing=True) is not None
+        assert tvm.get_global_func("target.build.tilelang_metal", allow_missing=True) is None
+
+        def fills(A):
+            T.fill(A, tvm.tirx.const(float("inf"), "float4_e2m1fn"))
+
+        assert (gt.compile(traced(fills), 0, "sim")() == 6).all()
 
 
 def cast_of(x, dtype, target, bits=None, **keywords):

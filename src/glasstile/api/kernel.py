@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from glasstile.kernels.call import calls
 from glasstile.kernels.compile.stages import Stages
 from glasstile.kernels.kernel import CompiledKernel
+from glasstile.language.frontend.program import PrimFunc
 from glasstile.language.tracer.absent import lacking
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 # From a pattern of what a kernel has in TileLang to what replaces it.
 _TILELANG = {
-    r"prim_func|artifact": "`kernel.stages` has the text of every stage, and `kernel.params` the parameters",
+    r"artifact": "`kernel.stages` has the text of every stage, and `kernel.params` the parameters",
     r"adapter|torch_function": "call the kernel itself",
     r"export_library": "`kernel.export` writes a header and a source file for C",
     r"print_source_code": "use `kernel.show_source` or `kernel.export_sources`",
@@ -116,6 +117,11 @@ class JITKernel(CompiledKernel):
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """Call this kernel, or `func`, on made-up inputs."""
         return self.get_profiler().run_once(func)
+
+    @property
+    def prim_func(self) -> PrimFunc:
+        """The traced function. Of a family, it is that of the last member."""
+        return PrimFunc(self.variants[-1][1].program)
 
     def get_tuner_result(self) -> dict[str, Any]:
         if self.latency is None:

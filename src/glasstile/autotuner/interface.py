@@ -118,7 +118,7 @@ class TunedFunction(JITFunction):
     def get_tir(self, /, *args: Any, **keywords: Any) -> PrimFunc:
         if self._open_configs(*self._without_overridden(args, keywords)) is None:
             return super().get_tir(*args, **keywords)
-        return PrimFunc(self.compile(*args, **keywords).variants[-1][1].program)
+        return self.compile(*args, **keywords).prim_func
 
 
 def autotune(func: Any = None, *, configs: Any, **options: Any) -> Any:

@@ -52,6 +52,8 @@ class FloatImm(_Immediate):
 
 
 def constant(value: Any, dtype: Any = None, span: Any = None) -> Value:
+    if dtypes.narrow_type(dtype):
+        return maths.cast(value, dtype)
     kind = as_dtype(dtype or type_of(value))
     return (FloatImm if kind.is_float else IntImm)(kind, float(value) if isinstance(value, str) else value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,12 @@ def _rounded_size(number: Value, name: str, mode: str, rbits: Any) -> Value:
     return snapshot("size", select(maths.isfinite(number), size, abs(number)))
 
 
+def _or_beyond(overflows: Value, result: Value, number: Value) -> Value:
+    """Return an 8-bit float, or where `number` overflows it, the type's infinity or NaN of that sign."""
+    bits = maths.reinterpret(number, "uint32") >> 24 & 0x80 | _OVERFLOW_BITS[result.dtype]
+    return select(overflows, maths.reinterpret(bits.astype("uint8"), result.dtype), result)
+
+
 def _check(value: Any, name: str, mode: Any, sat: Any, rbits: Any) -> None:
     if mode and mode not in _MODES:
         raise error("value", f"there is no rounding mode {mode!r}", f"use one of {', '.join(_MODES)}")
@@ -80,15 +87,18 @@ def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any =
     _check(value, name, round, sat, rbits)
     if round in ("", "rn") and not (is_tf32 and round) and (sat or name not in _OVERFLOW_BITS):
         return maths.cast(value, dtype)
-    number, mode = snapshot("number", maths.cast(value, "float32")), round or "rn"
-    size, greatest = _rounded_size(number, name, mode, rbits), float(maths.max_value(dtype))
+    number, greatest = snapshot("number", maths.cast(value, "float32")), float(maths.max_value(dtype))
+    if round in ("", "rn") and not is_tf32:
+        step = 2.0 ** (math.frexp(greatest)[1] - 1 - _FORMATS[name][0])
+        midpoint = greatest + step / 2  # which goes to the even side
+        overflows = abs(number) >= midpoint if greatest / step % 2 else abs(number) > midpoint
+        return _or_beyond(overflows, maths.cast(value, dtype), number)
+    size = _rounded_size(number, name, round, rbits)
     if is_tf32:
         greatest = (2 - 2.0 ** -_FORMATS[name][0]) * 2.0**_BIAS
-    away = (number > 0) == (mode == "rp") if mode in ("rp", "rm") else maths.cast(mode != "rz", "bool")
+    away = (number > 0) == (round == "rp") if round in ("rp", "rm") else maths.cast(round != "rz", "bool")
     overflows = (size > greatest) & (away | maths.isinf(number)) & (not sat)
     finite = select(size > greatest, greatest, size)
-    if name not in _OVERFLOW_BITS:
-        return maths.cast(maths.copysign(select(overflows, maths.infinity("float32"), finite), number), dtype)
-    sign = maths.reinterpret(number, "uint32") >> 24 & 0x80
-    beyond = maths.reinterpret((sign | _OVERFLOW_BITS[name]).astype("uint8"), dtype)
-    return select(overflows, beyond, maths.cast(maths.copysign(finite, number), dtype))
+    if name in _OVERFLOW_BITS:
+        return _or_beyond(overflows, maths.cast(maths.copysign(finite, number), dtype), number)
+    return maths.cast(maths.copysign(select(overflows, maths.infinity("float32"), finite), number), dtype)
