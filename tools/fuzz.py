@@ -148,7 +148,7 @@ class Campaign:
             self.work()
         self.report()
         print(f"agree, by target: {dict(self.agreeing.most_common())}")
-        print(f"paths taken on Hopper: {dict(self.paths.most_common())}")
+        print(f"paths taken on Hopper and sm_100a: {dict(self.paths.most_common())}")
         for kind, cases in self.kinds.items():
             print(f"{len(cases):5} {kind}: {' '.join(str(case) for case, _ in cases[:20])}")
             print(f"        {textwrap.shorten(cases[0][1], 300)}")

@@ -16,6 +16,7 @@ from glasstile.diagnostics import remark
 TOOL = Path(__file__).parents[2] / "tools" / "fuzz_loops.py"
 HOPPER = "sim:sm_90a"
 SLICES = {HOPPER: (*range(24), 46, 110), "sim:sm_80": range(24, 30), "sim:gfx942": range(30, 34), "sim": range(34, 44)}
+SLICES["sim:sm_100a"] = (18, 146)  # in pairs of blocks
 
 
 @functools.cache
@@ -23,7 +24,7 @@ def verdicts(target):
     return {seed: check(generate(seed), target) for seed in SLICES.get(target, SLICES[HOPPER])}
 
 
-@pytest.mark.also_on("sim:gfx942")
+@pytest.mark.also_on("sim:gfx942", "sim:sm_100a")
 def test_generated_loops_agree_with_numpy(target):
     failures = {seed: each.failure for seed, each in verdicts(target).items() if each.failure}
     assert not failures, f"python tools/fuzz_loops.py --target {target} --seeds {' '.join(map(str, failures))}"

@@ -151,7 +151,7 @@ def compare(source, targets, expected=None):
                 _assemble(kernel, names)
             else:
                 outcome.failures += list(_difference(target, expected, run(kernel, names, target == "cuda")))[:1]
-            if target in ("sim:sm_90a", "cuda:sm_90a") and not names["OFFSETS"]:
+            if target in ("sim:sm_90a", "cuda:sm_90a", "sim:sm_100a") and not names["OFFSETS"]:
                 said = "\n".join(each.message for each in kernel.remarks)
                 outcome.paths.update(path for path, words in _PATHS.items() if re.search(words, said))
         except Exception as error:

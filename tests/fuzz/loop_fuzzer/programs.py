@@ -176,6 +176,7 @@ def _draft(rng, family, in_pairs):
     oddness = rng.choice([0, 0, 0, 0.1, 0.2, 0.35 * (family is not families.wide_attention)])
     dtypes = ["float16"] * 6 + ["bfloat16"] * 2 + ["int8", "float32"] * (family is families.products)
     writer = Writer(rng, band, threads, rng.choice(dtypes), oddness)
+    writer.in_pairs = in_pairs
     attends = family in (families.attention, families.wide_attention, families.latent_attention)
     writer.causal = writer.chance(0.4 if attends or family is families.backward else 0.08)
     if writer.causal and attends and writer.chance(0.25):

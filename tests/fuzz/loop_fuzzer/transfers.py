@@ -59,7 +59,7 @@ def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None
         "copy" if writer.chance(0.5) else writer.spelling("copy", "elements", "gather", "pages", "looked up", "halves")
     )
     rng = random.Random(repr((writer.tensors, writer.tiles, writer.ranges, writer.oddness)))
-    if (rows, columns, way) == ("band", "step", "copy") and rng.random() < 0.25:
+    if (rows, columns, way) == ("band", "step", "copy") and not writer.in_pairs and rng.random() < 0.25:
         lines = writer.parallel(tile, f"{tile.name}[i, j] = {_patches(writer, rng, origins[0], extents[1])}")
     elif way == "elements":
         lines = writer.parallel(tile, f"{tile.name}[i, j] = {_element(tensor, head, origins)}")

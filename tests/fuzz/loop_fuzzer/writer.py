@@ -60,7 +60,7 @@ class Writer:
         self.tensors, self.ranges, self.tiles, self.counts = {}, {}, {}, {}
         self.spare = []  # shared tiles of an earlier loop, which a later one may take over
         self.tolerance, self.causal, self.window, self.policy = 0, False, None, ""
-        self.loop = Loop(0)
+        self.loop, self.in_pairs = Loop(0), False
 
     def chance(self, probability):
         return self.rng.random() < probability
