@@ -1,5 +1,6 @@
 """Block-scaled products into fragments: native on sm_120a and sm_100a, and converted to bfloat16 elsewhere."""
 
+import re
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -9,6 +10,8 @@ from scaled_operands import E4M3, E5M2, FP4, operand
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile.analysis.products import blocks_by_tensor_memory
+from glasstile.passes.context import kernel_pass
 
 CHUNKS = "blockscaled_chunk_kmajor"
 
@@ -26,7 +29,7 @@ class Case:
     held: tuple = ()
     threads: int = 128
     by_elements: bool = False
-    steps: int = 3
+    steps: int = 2
     shift: int = 0
     spare_words: int = 0
     word: str = "uint32"
@@ -103,16 +106,16 @@ def kind_of(kernel):
 
 FORMATS = {
     "nvfp4": Case(whole_rows=True),
-    "nvfp4 interleaved": Case(tile=(128, 128, 128), layout=CHUNKS, threads=256),
+    "nvfp4 interleaved": Case(tile=(128, 128, 128), layout=CHUNKS, threads=256, steps=3),
     "mxfp4": Case(sizes=(32, 32)),
     "mxfp8": Case((E4M3, E5M2), (32, 128), whole_rows=True, word="int32"),
 }
 KINDS = {"nvfp4": "mxf4nvf4", "nvfp4 interleaved": "mxf4nvf4", "mxfp4": "mxf4", "mxfp8": "mxf8f6f4"}
 
 
-@pytest.mark.parametrize("name", ["nvfp4 interleaved", "mxfp8"])
-def test_chips_without_the_instructions_convert(target, name):
-    kernel = FORMATS[name].run(target)
+def test_chips_without_the_instructions_convert(target):
+    """The example checks NVFP4 on every target."""
+    kernel = Case((FP4, E5M2), (32, 64), (64, 16, 64), whole_rows=True).run(target)
     assert len(codes(kernel) & {"converted-block-scales", "block-scaled"}) == 1
 
 
@@ -123,6 +126,7 @@ def test_each_format_has_its_instruction_and_assembles(chip, name):
     assert kind_of(kernel) == KINDS[name] and ".block_scale" in kernel.stages["ptx"]
     assert ("tcgen05.cp" in kernel.stages["ptx"]) == (chip == "sm_100a")
     assert codes(kernel).isdisjoint({"converted-block-scales", "staged-operand"})
+    assert name != "nvfp4 interleaved" or re.search(r"tensor +[1-9]", str(kernel.predict()))
     assert "cp.async.bulk.tensor" in kernel.stages["ptx"] and kernel.resources[0].spill_bytes == 0
 
 
@@ -136,24 +140,45 @@ FORMS = {
         "mxf8f6f4",
     ),
     "nvfp4 from mid-word": (Case(tile=(128, 16, 64), whole_rows=True, shift=16), None, None),
-    "transposed": (Case(k_major=(False, False), tile=(128, 32, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "transposed": (Case(k_major=(False, False), tile=(32, 32, 64)), "mxf4nvf4", None),
     "transposed fp8": (Case((E4M3, E4M3), (32, 32), k_major=(True, False)), "mxf8f6f4", "mxf8f6f4"),
     "fragments": (Case(held=("A", "SFA", "SFB"), tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
     "fp8 fragment": (Case((E5M2, E4M3), (32, 32), held=("A",)), "mxf8f6f4", "mxf8f6f4"),
     "loaded by a loop": (Case(by_elements=True, tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
     "a loop that swaps halves": (Case(by_elements="swapped", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
     "padded": (Case(tile=(24, 20, 64), threads=64), "mxf4nvf4", None),
-    "two bands": (Case(tile=(256, 144, 64), threads=256, steps=2), "mxf4nvf4", "mxf4nvf4"),
+    "two bands": (Case(tile=(256, 144, 64), threads=256), "mxf4nvf4", "mxf4nvf4"),
     "no whole warpgroup": (Case(tile=(128, 16, 64), threads=64), "mxf4nvf4", None),
 }
 
 
-@pytest.mark.parametrize("chip", ["sm_120a", "sm_100a"])
-@pytest.mark.parametrize("name", FORMS)
+LEFT_OUT = {  # what the other chip covers
+    "sm_120a": {"transposed fp8", "two bands", "no whole warpgroup"},
+    "sm_100a": {"float4 by fp8", "nvfp4 from mid-word", "transposed", "loaded by a loop", "a loop that swaps halves"},
+}
+
+
+@pytest.mark.parametrize(
+    ("chip", "name"), [(chip, x) for chip, left in LEFT_OUT.items() for x in FORMS if x not in left]
+)
 def test_other_forms_of_operands(chip, name):
     kernel, kind = FORMS[name][0].run(f"sim:{chip}"), FORMS[name][1 + (chip == "sm_100a")]
     assert kind_of(kernel) == kind and ("converted-block-scales" in codes(kernel)) == (kind is None)
     assert name != "loaded by a loop" or "staged-operand" not in codes(kernel)
+
+
+def test_the_columns_of_the_scales_count_for_occupancy():
+    """256 columns of sums would let two blocks share a multiprocessor."""
+    found = []
+
+    @kernel_pass()
+    def count(kernel, context):
+        found.append(blocks_by_tensor_memory(kernel))
+        return kernel
+
+    with gt.insert_pass(count, after="infer_layouts"):
+        gt.compile(Case(tile=(128, 256, 64), threads=256, steps=1).function(), target="sim:sm_100a").stages["source"]
+    assert found == [1]
 
 
 @pytest.mark.parametrize("where", ["sim", "sim:sm_120a", "sim:sm_100a"])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeGuard
 
 from glasstile import ir
@@ -48,6 +49,16 @@ def operand_words(gemm: ir.Gemm) -> int:
     return gemm.mnk[2] * gemm.a.buffer.dtype.bytes // ir.UINT32.bytes
 
 
+def scale_columns(gemm: ir.Gemm) -> list[int]:
+    """Return the columns of tensor memory that each operand's chunks of scales fill."""
+    return [math.prod(each.words.shape) // ir.CHUNK_LANES for each in gemm.operand_scales]
+
+
+def columns_for_scales(products: Iterable[ir.Gemm]) -> int:
+    """Return the columns that the scales of these products take, each in turn."""
+    return tcgen05.aligned_columns(max(sum(scale_columns(each)) for each in products))
+
+
 def blocks_by_tensor_memory(kernel: ir.Kernel) -> int:
     """Return how many of its blocks one multiprocessor's tensor memory holds. Any more would wait for theirs."""
     columns: dict[object, int] = {}
@@ -58,6 +69,7 @@ def blocks_by_tensor_memory(kernel: ir.Kernel) -> int:
             columns[stmt.c.buffer] = columns_for(stmt.plan.tiling, stmt.plan.tiling.share[1])
             if stmt.a.buffer.scope is ir.Scope.FRAGMENT:
                 columns[stmt.a.buffer] = columns_for(stmt.plan.tiling, operand_words(stmt))
+            columns["scales"] = max(columns.get("scales", 0), columns_for_scales([stmt]))
     return max(tcgen05.COLUMNS // tcgen05.allocated_columns(sum(columns.values())), 1) if columns else sys.maxsize
 
 

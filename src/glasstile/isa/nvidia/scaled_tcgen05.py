@@ -24,8 +24,12 @@ _BYTE_SHIFTS = (29, 4)  # in the descriptor, for A and for B
 
 @dataclass(frozen=True)
 class ScaledMma(tcgen05.Mma):
-    """`(d, a, b, instruction descriptor, keep, A's scales, B's scales)`. The last two are in tensor memory."""
+    """`(d, a, b, instruction descriptor, keep, A's scales, B's scales)`. The last two are in tensor memory.
 
+    `n` repeats that of the descriptor, which may be a run-time value, for the time model.
+    """
+
+    n: int = 0
     name, needs = "tcgen05.mma.block_scale", "scaled_tcgen05"
 
     @property

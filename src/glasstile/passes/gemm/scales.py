@@ -48,12 +48,6 @@ def fits_scales(gemm: ir.Gemm, m: int, n: int) -> bool:
     return not gemm.scales or (m == ir.CHUNK_ROWS and (n % ir.CHUNK_ROWS == 0 or n == gemm.mnk[1]))
 
 
-def scale_columns(gemm: ir.Gemm) -> list[int]:
-    """Return the columns of tensor memory that each operand's chunks in shared memory fill."""
-    counts = (each.words.extents[-2] * each.words.extents[-1] for each in gemm.operand_scales)
-    return [int(ir.as_int(each) or 0) // ir.CHUNK_LANES for each in counts]
-
-
 def chunk_copies(words: ir.Region, column: ir.Expr, columns: int, paired: bool) -> list[ir.Call]:
     """Return the copies that fill so many columns of tensor memory from consecutive words of shared memory."""
     # In a cluster, the high bits of a shared address say which block it is in.
@@ -75,7 +69,7 @@ def scaled_call(
     if not gemm.scales:
         return call
     kind, (a, b), (result, left, right, _, keep) = block_scale.kind_of(gemm), Operand.both(gemm), call.inputs
-    instruction, addresses, first_bytes = scaled_tcgen05.ScaledMma(kind.name, paired=gemm.paired), [], []
+    instruction, addresses, first_bytes = scaled_tcgen05.ScaledMma(kind.name, paired=gemm.paired, n=n), [], []
     for scales, rows, row, start in zip(gemm.operand_scales, gemm.mnk, corner, columns):
         held = scales._replace(layout=ir.ScaleLayout.TENSOR_MEMORY)
         _, column, byte = held.place(rows, row, step * kind.depth, held.start)

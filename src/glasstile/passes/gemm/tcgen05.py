@@ -21,11 +21,13 @@ from glasstile.analysis.groups import Group, Place, rewrite_kernel
 from glasstile.analysis.products import (
     MOST_COMMITS,
     columns_for,
+    columns_for_scales,
     commit_barriers,
     commits_offset_bytes,
     is_in_tensor_memory,
     operand_roots,
     operand_words,
+    scale_columns,
 )
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, Location
@@ -35,7 +37,7 @@ from glasstile.isa.nvidia.sync import ClusterBarrier, MbarrierArrive, MbarrierAr
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
 from glasstile.passes.gemm.registers import Held, loop, words_of
-from glasstile.passes.gemm.scales import chunk_copies, scale_columns, scaled_call
+from glasstile.passes.gemm.scales import chunk_copies, scaled_call
 from glasstile.passes.gemm.tcgen05_residency import Residency
 from glasstile.passes.gemm.warpgroup import descriptor
 from glasstile.passes.normalize.target import split_promises
@@ -66,7 +68,7 @@ def _homes(products: list[ir.Gemm]) -> tuple[dict[ir.Buffer, _Home], int]:
         homes[gemm.c.buffer] = _Home(gemm.plan.tiling, gemm.plan.tiling.share[1], 2)
         if gemm.a.buffer.scope is ir.Scope.FRAGMENT:
             homes[gemm.a.buffer] = _Home(gemm.plan.tiling, operand_words(gemm), 1)
-    used = tcgen05.aligned_columns(max(sum(scale_columns(each)) for each in products))
+    used = columns_for_scales(products)
     for fragment, home in homes.items():
         homes[fragment] = home._replace(first=used)
         used += columns_for(home.tiling, home.row_words)

@@ -13,7 +13,7 @@ from glasstile import ir
 from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.dependence import leaves_loop, overwritten
 from glasstile.analysis.groups import Group, Place, walk_places
-from glasstile.analysis.products import columns_for, commits_bytes, operand_words
+from glasstile.analysis.products import columns_for, columns_for_scales, commits_bytes, operand_words
 from glasstile.analysis.resources import free_shared_bytes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
@@ -26,7 +26,7 @@ from glasstile.passes.context import Context
 from glasstile.passes.gemm.choice import reads_in_place
 from glasstile.passes.gemm.operands import Operand, is_whole_fragment
 from glasstile.passes.gemm.plan import Atom, Piece, Tiling, has_tensor_core_form
-from glasstile.passes.gemm.scales import fits_scales, scale_columns, shaping_dtype
+from glasstile.passes.gemm.scales import fits_scales, shaping_dtype
 from glasstile.passes.layouts.swizzle import Candidates
 
 _SHAPES = ((128, 1), (128, 2), (64, 1))  # an instruction's m, and the warpgroups that hold its result
@@ -96,7 +96,7 @@ def _most_columns(kernel: ir.Kernel, tilings: dict[ir.Gemm, Tiling]) -> int:
     """A bound: later passes may give an accumulator another fragment wherever it is overwritten."""
     versions = Counter(root for stmt in ir.walk(kernel.body) for root in overwritten(stmt))
     seen: Counter[tuple[ir.Buffer, Layout]] = Counter()
-    total = tcgen05.aligned_columns(max(sum(scale_columns(each)) for each in tilings))
+    total = columns_for_scales(tilings)
     for gemm, tiling in tilings.items():
         c = gemm.c.buffer
         seen[c, tiling.result] += 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from glasstile import ir
 from glasstile.analysis.cost import instructions
 from glasstile.isa.amd.mfma import Mfma
-from glasstile.isa.nvidia import tcgen05, wgmma
+from glasstile.isa.nvidia import block_scale, scaled_tcgen05, tcgen05, wgmma
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.isa.nvidia.ptx.syntax import parse
 from glasstile.isa.nvidia.sparse_mma import SparseMma
@@ -41,13 +41,15 @@ class Count:
 
 def _of_call(call: ir.Call) -> Count:
     match instruction := call.instruction:
+        case scaled_tcgen05.ScaledMma(n=n):
+            return Count(2, multiplies=tcgen05.LANES * n * wgmma.DEPTH_BYTES / 2 / TCGEN05_SPEEDUP)
         case tcgen05.Mma(kind, _, paired) if shape := tcgen05.Product.decode(
             kind, ir.as_int(call.inputs[3]) or 0, paired
         ):
             return Count(2, multiplies=min(shape.m, tcgen05.LANES) * shape.n * wgmma.DEPTH_BYTES / 2 / TCGEN05_SPEEDUP)
         case wgmma.Wgmma():
             return Count(2, multiplies=wgmma.ROWS // 4 * instruction.columns * wgmma.DEPTH_BYTES / 2)
-        case SparseMma():
+        case SparseMma() | block_scale.ScaledMma():
             return Count(1, multiplies=16 * 8 * 16)
         case Mfma():
             return Count(1, multiplies=16 * 16 * instruction.depth * instruction.dtype.bytes / 2)
