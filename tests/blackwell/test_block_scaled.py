@@ -1,6 +1,5 @@
 """Block-scaled products into fragments: native on sm_120a and sm_100a, and converted to bfloat16 elsewhere."""
 
-import re
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -28,7 +27,7 @@ class Case:
     k_major: tuple = (True, True)
     held: tuple = ()
     threads: int = 128
-    by_elements: bool = False
+    loaded: str = ""
     steps: int = 2
     shift: int = 0
     spare_words: int = 0
@@ -60,9 +59,12 @@ class Case:
                 sfa, sfb = tile("SFA", (m, a_words), self.word), tile("SFB", (n, b_words), self.word)
                 total = T.alloc_fragment((m, n), "float32")
                 for step in T.Pipelined(steps, num_stages=2):
-                    if self.by_elements:
+                    if self.loaded == "cp.async":
+                        T.async_copy(A[0, step * tk], a)
+                        T.ptx_wait_group(0)
+                    elif self.loaded:
                         for i, j in T.Parallel(m, tk):
-                            a[i, j] = A[i, step * tk + (j ^ 1 if self.by_elements == "swapped" else j)]
+                            a[i, j] = A[i, step * tk + (j ^ 1 if self.loaded == "swapped" else j)]
                     else:
                         T.copy(A[0, step * tk] if a_along else A[step * tk, 0], a)
                     T.copy(B[0, step * tk] if b_along else B[step * tk, 0], b)
@@ -82,7 +84,7 @@ class Case:
         for axis, rows in enumerate(self.tile[:2]):
             made = operand(rng, self.types[axis], rows, k + self.shift, self.sizes[axis])
             made = made._replace(codes=made.codes[:, self.shift :], values=made.values[:, self.shift :])
-            if not axis and self.by_elements == "swapped":
+            if not axis and self.loaded == "swapped":
                 made = made._replace(codes=made.codes[:, np.arange(k) ^ 1])
             tiles = made.words[None] if self.whole_rows else made.words.reshape(rows, self.steps, -1).swapaxes(0, 1)
             if self.layout == CHUNKS:
@@ -126,7 +128,7 @@ def test_each_format_has_its_instruction_and_assembles(chip, name):
     assert kind_of(kernel) == KINDS[name] and ".block_scale" in kernel.stages["ptx"]
     assert ("tcgen05.cp" in kernel.stages["ptx"]) == (chip == "sm_100a")
     assert codes(kernel).isdisjoint({"converted-block-scales", "staged-operand"})
-    assert name != "nvfp4 interleaved" or re.search(r"tensor +[1-9]", str(kernel.predict()))
+    assert name != "nvfp4 interleaved" or kernel.predict().launches[0].shares["tensor"] > 0
     assert "cp.async.bulk.tensor" in kernel.stages["ptx"] and kernel.resources[0].spill_bytes == 0
 
 
@@ -144,8 +146,9 @@ FORMS = {
     "transposed fp8": (Case((E4M3, E4M3), (32, 32), k_major=(True, False)), "mxf8f6f4", "mxf8f6f4"),
     "fragments": (Case(held=("A", "SFA", "SFB"), tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
     "fp8 fragment": (Case((E5M2, E4M3), (32, 32), held=("A",)), "mxf8f6f4", "mxf8f6f4"),
-    "loaded by a loop": (Case(by_elements=True, tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
-    "a loop that swaps halves": (Case(by_elements="swapped", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "loaded by a loop": (Case(loaded="by a loop", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "a loop that swaps halves": (Case(loaded="swapped", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
+    "loaded by cp.async": (Case(loaded="cp.async", tile=(32, 16, 64)), "mxf4nvf4", None),
     "padded": (Case(tile=(24, 20, 64), threads=64), "mxf4nvf4", None),
     "two bands": (Case(tile=(256, 144, 64), threads=256), "mxf4nvf4", "mxf4nvf4"),
     "no whole warpgroup": (Case(tile=(128, 16, 64), threads=64), "mxf4nvf4", None),
@@ -164,7 +167,7 @@ LEFT_OUT = {  # what the other chip covers
 def test_other_forms_of_operands(chip, name):
     kernel, kind = FORMS[name][0].run(f"sim:{chip}"), FORMS[name][1 + (chip == "sm_100a")]
     assert kind_of(kernel) == kind and ("converted-block-scales" in codes(kernel)) == (kind is None)
-    assert name != "loaded by a loop" or "staged-operand" not in codes(kernel)
+    assert not name.startswith("loaded by") or not kind or "staged-operand" not in codes(kernel)
 
 
 def test_the_columns_of_the_scales_count_for_occupancy():

@@ -17,6 +17,7 @@ def by_roles(types=(E4M3, E5M2), size=32, tk=128, n=128, blocks=1, b_along=True,
     """Warp 0 loads, warp 2 reorders the scales, and warp 1 multiplies. A tensor of scales is `[word, row]`."""
     (a_type, b_type), k, own, paired = types, STEPS * tk, n // blocks, blocks == 2
     words, period, padded = max(tk // (4 * size), 1), max(4 * size // tk, 1), -(-n // 128) * 128
+    allocate = T.alloc_cluster_barrier if mistake == "loads for both" else T.alloc_barrier
     count = -(-k // (4 * size))
     how = {"sf_a_granularity_k": size, "sf_b_granularity_k": size, "use_2cta": paired, "transpose_B": b_along}
 
@@ -35,7 +36,7 @@ def by_roles(types=(E4M3, E5M2), size=32, tk=128, n=128, blocks=1, b_along=True,
             total = T.alloc_tmem((128, n), "float32")
             held_a = T.alloc_tmem((64 if mistake == "lanes" else 128, 4 * words), "uint32")
             held_b = T.alloc_tmem((128, words * padded // 32 - 4 * (mistake == "columns")), "uint32")
-            loaded, ready = T.alloc_barrier([32] * STAGES), T.alloc_cluster_barrier([32 * blocks] * STAGES)
+            loaded, ready = allocate([32] * STAGES), T.alloc_cluster_barrier([32 * blocks] * STAGES)
             free, done = T.alloc_barrier([1] * STAGES), T.alloc_barrier(1)
             warp = T.get_thread_binding() // 32
             if warp == 0:
@@ -143,6 +144,7 @@ def test_a_fault_is_named_at_its_line(where, mistake, kind, line):
         ({"mistake": "shared"}, "T.tcgen05_cp_warpx4", "gemm_blockscaled"),
         ({"mistake": "straddles"}, "may reach 2 words", "gemm_blockscaled"),
         ({"mistake": "uneven"}, "a multiple of 32", "gemm_blockscaled"),
+        ({"mistake": "loads for both", "blocks": 2, "types": (FP4, E4M3)}, "load this for a pair", "T.tma_copy(A"),
         ({"mistake": "one block", "blocks": 2}, "cannot mix", "cp_warpx4"),
         ({"types": (FP4, FP4), "size": 16, "b_along": False}, "k as its last dimension", "gemm_blockscaled"),
     ],

@@ -212,6 +212,20 @@ def _copy_narrow(src: Any, dst: Any) -> None:
     loop.close()
 
 
+def _is_float4_load(src: Any, dst: Any) -> bool:
+    is_packed = getattr(src, "is_packed", False) and src.narrow.is_float
+    return is_packed and getattr(dst, "narrow", None) == src.narrow
+
+
+def _from_bytes(copy: ir.Copy, tensor: ir.Buffer) -> ir.Copy:
+    """Return an engine's copy of float4 elements as one of the bytes of their tensor."""
+    (*rows, column), (*extents, length) = copy.src.origin, copy.src.extents
+    if not (_is_even(column) and isinstance(length, int) and length > 2 and length % 2 == 0):
+        message = f"two elements of `{tensor.name}` share a byte, and an engine loads rows of whole bytes"
+        raise error("shape", message, "make the box's start and its length multiples of 32 in the last dimension")
+    return replace(copy, src=ir.Region(tensor, (*rows, column // 2), (*extents, length // 2)), unpacks=True)
+
+
 def _engine_boxes(src: Any, dst: Any, name: str, *routes: tuple[ir.Scope, ir.Scope]) -> Boxes:
     source, target, *_ = boxes = resolve_boxes(src, dst)
     if (source.buffer.scope, target.buffer.scope) not in routes:
@@ -228,6 +242,12 @@ def async_copy(
     """Start a copy from global to shared memory, as one group. `T.ptx_wait_group` waits for it."""
     if isinstance(src, Pointed):
         _copy_pointed(src, dst)
+    elif _is_float4_load(src, dst):
+        boxes = _engine_boxes(src.wide, dst.wide, "async_copy", (ir.Scope.GLOBAL, ir.Scope.SHARED))
+        if boxes.lengths:
+            _copy_narrow(src, dst)
+        else:
+            emit(_from_bytes(ir.Copy(boxes.source, boxes.target, ir.Engine.ASYNC), src.buffer))
     elif (boxes := _engine_boxes(src, dst, "async_copy", (ir.Scope.GLOBAL, ir.Scope.SHARED))).lengths:
         _copy_elements(boxes, per_thread=False, asynchronous=True)
     else:
@@ -235,18 +255,9 @@ def async_copy(
     emit(ir.Call(CpAsyncCommit()))
 
 
-def _float4_by_tma(src: Any, dst: Any, barrier: Any) -> ir.Copy:
-    copy = by_tma(src.wide, dst.wide, barrier)
-    (*rows, column), (*extents, length) = copy.src.origin, copy.src.extents
-    if not (_is_even(column) and _is_even(length) and copy.src.shape[-1:] == (length,) != (2,)):
-        message = f"two elements of `{src.buffer.name}` share a byte, and TMA loads rows of whole bytes"
-        raise error("shape", message, "make the box's start and its length multiples of 32 in the last dimension")
-    return replace(copy, src=ir.Region(src.buffer, (*rows, column // 2), (*extents, length // 2)), unpacks=True)
-
-
 def by_tma(src: Any, dst: Any, barrier: Any) -> ir.Copy:
-    if getattr(src, "is_packed", False) and src.narrow.is_float and getattr(dst, "narrow", None) == src.narrow:
-        return _float4_by_tma(src, dst, barrier)
+    if _is_float4_load(src, dst):
+        return _from_bytes(by_tma(src.wide, dst.wide, barrier), src.buffer)
     routes = (ir.Scope.GLOBAL, ir.Scope.SHARED), (ir.Scope.SHARED, ir.Scope.GLOBAL)
     source, target, lengths, _ = _engine_boxes(src, dst, "tma_copy", *routes)
     if lengths:

@@ -11,11 +11,11 @@ from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.block_scale import MXFP4, MXFP8, NVFP4
-from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.passes.block_scales.conversion import converted, copied_by_threads
 from glasstile.passes.block_scales.packing import packable_tiles, with_packed_operands
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.plan import FP8
+from glasstile.passes.lower.copies import in_place_of_tma
 from glasstile.passes.normalize.target import replace_kernel_buffers
 from glasstile.passes.tile_opts.tiles import parallel
 
@@ -90,16 +90,13 @@ def _with_pairs(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
 
 
 def _unpacked_by_threads(copy: ir.Copy, place: Place, ids: BarrierIds) -> ir.Body:
-    """Whoever signals the copy's barrier must know that the whole tile has landed."""
-    message = "the threads make this copy themselves: only a tile for products of float4 by float4 stays in pairs"
-    remark("tma", "no-tma-copy", message, copy.loc, slow=True)
-
     def element(at: tuple[ir.Var, ...]) -> ir.Stmt:
         pair = ir.Load(copy.src.buffer, copy.src.at((*at[:-1], at[-1] // 2)))
         return ir.Store(copy.dst.buffer, copy.dst.at(at), ir.float4_in(pair, at[-1]), loc=copy.loc)
 
-    loop, fence = parallel(copy.dst.shape, element, copy.loc), ir.Call(FenceProxyAsync(), loc=copy.loc)
-    return loop, fence, *ids.barrier(place.group, "the copy ends", copy.loc)
+    obstacle = "only a tile for block-scaled products of float4 by float4 keeps two elements in a byte"
+    after = in_place_of_tma(copy, obstacle, place, ids) if copy.engine is ir.Engine.TMA else ()
+    return parallel(copy.dst.shape, element, copy.loc), *after
 
 
 def _check_by_hand(gemm: ir.TensorMemoryGemm, place: Place, context: Context) -> None:

@@ -100,7 +100,9 @@ def packable_tiles(kernel: ir.Kernel, products: Collection[ir.Gemm]) -> set[ir.B
             tiles -= {each.buffer for each in unfit}
         elif isinstance(stmt, ir.Copy) and stmt.unpacks and _is_even(stmt.dst, place.facts):
             continue
-        elif used and not (isinstance(stmt, ir.Parallel) and _loading_bytes(stmt, place.facts)):
+        elif used and isinstance(stmt, ir.Parallel) and _loading_bytes(stmt, place.facts):
+            tiles -= ir.roots_read(stmt)
+        else:
             tiles -= used
     return tiles
 

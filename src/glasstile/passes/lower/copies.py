@@ -19,6 +19,18 @@ from glasstile.passes.lower.tma import why_not_tma
 from glasstile.passes.tile_opts.tiles import copy_loop
 
 
+def in_place_of_tma(copy: ir.Copy, obstacle: str, place: Place, ids: BarrierIds) -> ir.Body:
+    """Return what follows the loop in which the threads make a TMA copy of the user's. Not every one may be so made."""
+    if copy.paired:
+        fix = "complete it on a `T.alloc_barrier`, and then arrive on the first block's barrier"
+        raise CompileError("unsupported", f"TMA cannot load this for a pair: {obstacle}", copy.loc, fix=fix)
+    if copy.expected:
+        raise CompileError("unsupported", f"TMA cannot do this load: {obstacle}", copy.loc, fix="use `T.copy`")
+    remark("tma", "no-tma-copy", f"the threads make this copy themselves: {obstacle}", copy.loc, slow=True)
+    # Whoever signals the barrier must know that the whole tile has landed.
+    return ir.Call(FenceProxyAsync(), loc=copy.loc), *ids.barrier(place.group, "the copy ends", copy.loc)
+
+
 @kernel_pass(needs={"infer_layouts"})
 def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Turn each copy that TMA does not make into a parallel loop, and give a coalesced layout to each loop without one.
@@ -34,16 +46,7 @@ def expand_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 obstacle = why_not_tma(stmt, place.facts, context)
                 if obstacle is None:
                     return None
-                if stmt.paired:
-                    fix = "complete it on a `T.alloc_barrier`, and then arrive on the first block's barrier"
-                    raise CompileError("unsupported", f"TMA cannot load this for a pair: {obstacle}", stmt.loc, fix=fix)
-                if stmt.expected:
-                    raise CompileError(
-                        "unsupported", f"TMA cannot do this load: {obstacle}", stmt.loc, fix="use `T.copy`"
-                    )
-                remark("tma", "no-tma-copy", f"the threads make this copy themselves: {obstacle}", stmt.loc, slow=True)
-                # Whoever signals the barrier must know that the whole tile has landed.
-                after = (ir.Call(FenceProxyAsync(), loc=stmt.loc), *ids.barrier(place.group, "the copy ends", stmt.loc))
+                after = in_place_of_tma(stmt, obstacle, place, ids)
             stmt = copy_loop(stmt)
         if not isinstance(stmt, ir.Parallel):
             return None
