@@ -62,6 +62,10 @@ class Case:
                     if self.loaded == "cp.async":
                         T.async_copy(A[0, step * tk], a)
                         T.ptx_wait_group(0)
+                    elif self.loaded == "through a tile":
+                        relay = T.alloc_shared((m, tk), a_type)
+                        T.copy(A[0, step * tk], relay)
+                        T.copy(relay, a)
                     elif self.loaded:
                         for i, j in T.Parallel(m, tk):
                             a[i, j] = A[i, step * tk + (j ^ 1 if self.loaded == "swapped" else j)]
@@ -149,6 +153,8 @@ FORMS = {
     "loaded by a loop": (Case(loaded="by a loop", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
     "a loop that swaps halves": (Case(loaded="swapped", tile=(128, 16, 64)), "mxf4nvf4", "mxf4nvf4"),
     "loaded by cp.async": (Case(loaded="cp.async", tile=(32, 16, 64)), "mxf4nvf4", None),
+    "loaded by a relay": (Case(sizes=(32, 32), loaded="through a tile", held=("A",), tile=(64, 16, 128)), "mxf4", None),
+    "a fragment that swaps halves": (Case(loaded="swapped", held=("A",), tile=(64, 16, 64)), "mxf4nvf4", None),
     "padded": (Case(tile=(24, 20, 64), threads=64), "mxf4nvf4", None),
     "two bands": (Case(tile=(256, 144, 64), threads=256), "mxf4nvf4", "mxf4nvf4"),
     "no whole warpgroup": (Case(tile=(128, 16, 64), threads=64), "mxf4nvf4", None),
@@ -157,7 +163,15 @@ FORMS = {
 
 LEFT_OUT = {  # what the other chip covers
     "sm_120a": {"transposed fp8", "two bands", "no whole warpgroup"},
-    "sm_100a": {"float4 by fp8", "nvfp4 from mid-word", "transposed", "loaded by a loop", "a loop that swaps halves"},
+    "sm_100a": {
+        "loaded by a relay",
+        "a fragment that swaps halves",
+        "float4 by fp8",
+        "nvfp4 from mid-word",
+        "transposed",
+        "loaded by a loop",
+        "a loop that swaps halves",
+    },
 }
 
 

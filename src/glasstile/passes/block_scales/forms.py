@@ -82,7 +82,7 @@ def _with_pairs(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
         if chip.has("scaled_mma") or all(each.granularity <= MXFP4.block for each in gemm.operand_scales)
     }
     while True:
-        tiles = packable_tiles(kernel, wanted)
+        tiles = packable_tiles(kernel, wanted, chip)
         kept = {each for each in wanted if _is_nvfp4(each) or {each.a.buffer, each.b.buffer} <= tiles}
         if kept == wanted:
             return with_packed_operands(kernel, wanted, tiles, chip)

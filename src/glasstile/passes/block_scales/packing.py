@@ -1,7 +1,7 @@
-"""Shared tiles of float4, two elements to a byte as the tensor cores read them.
+"""Tiles of float4, two elements to a byte as the tensor cores read them.
 
-Such a tile is traced with an e4m3 for each element. If it is only loaded from tensors and multiplied, it keeps their
-bytes instead, so that an engine can load it:
+Such a tile is traced with an e4m3 for each element. If it is only multiplied, and copied from tensors or other such
+tiles, it keeps their bytes instead, so that an engine can load it:
 
     for i, k in parallel(128, 256):                            for i, k in parallel(128, 128):
       a[i, k] = decode(A[i, k // 2], k % 2)       becomes        a[i, k] = A[i, k]
@@ -25,13 +25,13 @@ from glasstile.isa.nvidia.block_scale import PAIRS, elements
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.tile_opts.tiles import parallel
 
-_PACKABLE = "a shared tile with k as its last dimension, which is only copied from a float4 tensor and multiplied"
+_PACKABLE = "a shared tile with k as its last dimension, which is only copied from float4 and multiplied"
 _EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 
-def _for_every_byte(value: ir.Expr, byte: ir.Load) -> Array | None:
-    """Return what `value` is for each content of `byte`, if it depends on nothing else."""
-    known: dict[ir.Expr, Array] = {byte: _EVERY_BYTE.view(byte.dtype.numpy)}
+def _evaluated(value: ir.Expr, byte: ir.Load, contents: Array) -> Array | None:
+    """Return what `value` is for each of these contents of `byte`, if it depends on nothing else."""
+    known: dict[ir.Expr, Array] = {byte: contents.view(byte.dtype.numpy)}
     for expr in ir.subexpressions(value, within=lambda each: each is not byte):
         if isinstance(expr, ir.Const):
             known[expr] = np.array([expr.value]).astype(expr.dtype.numpy)
@@ -42,13 +42,35 @@ def _for_every_byte(value: ir.Expr, byte: ir.Load) -> Array | None:
     return known[value].astype(np.float64)
 
 
-def _loading_bytes(loop: ir.Parallel, facts: Facts) -> ir.Parallel | None:
-    """Return the loop over bytes, if `loop` only decodes a tensor's pairs of float4 along the rows of a tile.
+def _source_byte(halves: list[ir.Expr], facts: Facts) -> ir.Expr | None:
+    """Return the byte that holds two neighbouring values: one of a tensor, or of a tile once that is packed."""
+    low, high = (next(reversed(ir.loads(each)), None) for each in halves)  # any others may be in its indices
+    if low is None or high is None or low.dtype.bits != 8 or not low.indices:
+        return None
+    pairs, (*rows, column) = elements(_EVERY_BYTE[:, None], PAIRS), low.indices
+    if low is high and low.buffer.scope is ir.Scope.GLOBAL and low.dtype.is_integer:
+        byte, given, wanted = ir.cast(low, PAIRS), _EVERY_BYTE, pairs.T
+    elif low.dtype == ir.FLOAT8_E4M3 and facts.alignment(column) % 2 == 0:
+        if (high.buffer, *high.indices[:-1]) != (low.buffer, *rows) or facts.simplify(
+            high.indices[-1] - column
+        ) is not ir.ONE:
+            return None
+        byte, wanted = ir.Load(low.buffer, (*rows, column // 2)), np.array([pairs[:16, 0]] * 2)
+        given = scalar.cast(wanted[0], low.dtype)
+    else:
+        return None
+    with np.errstate(all="ignore"):
+        found = [_evaluated(each, load, given) for each, load in zip(halves, (low, high))]
+    return None if any(each is None or (each != right).any() for each, right in zip(found, wanted)) else byte
 
-    That is decided from what it computes for each of the 256 bytes, so its spelling does not matter.
+
+def _loading_bytes(loop: ir.Parallel, facts: Facts) -> ir.Parallel | None:
+    """Return the loop over bytes, if `loop` only copies float4 along the rows of a tile.
+
+    That is decided from what it computes for every value of its source, so its spelling does not matter.
     """
     *names, store = loop.body or [None]
-    if not isinstance(store, ir.Store) or not store.indices or loop.layout is not None:
+    if not isinstance(store, ir.Store) or store.buffer.dtype != ir.FLOAT8_E4M3 or loop.layout or not store.indices:
         return None
     for name in reversed(names):
         if not isinstance(name, ir.Let):
@@ -64,16 +86,9 @@ def _loading_bytes(loop: ir.Parallel, facts: Facts) -> ir.Parallel | None:
         return None
     halved = replace(loop, extents=(*loop.extents[:axis], extent // 2, *loop.extents[axis + 1 :]), vector=None)
     values = [facts.inside(halved).simplify(ir.substitute(store.value, {var: var * 2 + half})) for half in range(2)]
-    byte = next(reversed(ir.loads(*values)), None)  # any others may be in its indices
-    if byte is None or byte.buffer.scope is not ir.Scope.GLOBAL or not byte.dtype.is_integer or byte.dtype.bits != 8:
+    if (byte := _source_byte(values, facts.inside(halved))) is None:
         return None
-    with np.errstate(all="ignore"):
-        found = [_for_every_byte(each, byte) for each in values]
-    if any(
-        each is None or (each != wanted).any() for each, wanted in zip(found, elements(_EVERY_BYTE[:, None], PAIRS).T)
-    ):
-        return None
-    return replace(halved, body=(replace(store, indices=(*rows, start // 2 + var), value=ir.cast(byte, PAIRS)),))
+    return replace(halved, body=(replace(store, indices=(*rows, start // 2 + var), value=byte),))
 
 
 def _is_even(region: ir.Region, facts: Facts) -> bool:
@@ -86,25 +101,39 @@ def _halved(region: ir.Region, tile: ir.Buffer) -> ir.Region:
     )
 
 
-def packable_tiles(kernel: ir.Kernel, products: Collection[ir.Gemm]) -> set[ir.Buffer]:
-    """Return the operands of these products that nothing else reads, and that only loads of whole bytes write."""
-    tiles = {each.buffer for gemm in products for each in (gemm.a, gemm.b) if each.buffer.scope is ir.Scope.SHARED}
-    tiles = {each for each in tiles if each.base is None and not each.tensor_memory and each.dims[-1] % 2 == 0}
-    for stmt, place in walk_places(kernel.body, Place.of(kernel)):
-        if place.parallel not in (None, stmt) or not tiles:
+def packable_tiles(kernel: ir.Kernel, products: Collection[ir.Gemm], chip: Chip) -> set[ir.Buffer]:
+    """Return the tiles that nothing touches but these products, and copies of whole bytes that feed them."""
+    scopes = (ir.Scope.SHARED, ir.Scope.FRAGMENT) if chip.has("scaled_mma") else (ir.Scope.SHARED,)
+    operands = {each.buffer for gemm in products for each in (gemm.a, gemm.b)}
+    unfit = {
+        x
+        for x in kernel.buffers
+        if x.scope not in scopes or x.base or x.tensor_memory or x.dims[-1:] == () or x.dims[-1] % 2
+    }
+    copies: list[set[ir.Buffer]] = []  # the two sides of each are packed together, or not at all
+    for stmt, place in walk_places(kernel.body, Place.of(kernel)) if products else ():
+        if place.parallel is not None:
             continue
         effects = ir.all_effects(stmt) if isinstance(stmt, ir.Parallel) else ir.own_effects(stmt)
-        used = {each.buffer.root for each in effects} & tiles
+        used = {each.buffer.root for each in effects}
         if isinstance(stmt, ir.Gemm) and stmt in products:
-            unfit = (each for each in Operand.both(stmt) if not (each.k_major and _is_even(each.region, place.facts)))
-            tiles -= {each.buffer for each in unfit}
+            used -= operands - {
+                x.buffer for x in Operand.both(stmt) if not (x.k_major and _is_even(x.region, place.facts))
+            }
         elif isinstance(stmt, ir.Copy) and stmt.unpacks and _is_even(stmt.dst, place.facts):
-            continue
-        elif used and isinstance(stmt, ir.Parallel) and _loading_bytes(stmt, place.facts):
-            tiles -= ir.roots_read(stmt)
-        else:
-            tiles -= used
-    return tiles
+            used.remove(stmt.dst.buffer)
+        elif isinstance(stmt, ir.Parallel) and (loop := _loading_bytes(stmt, place.facts)):
+            store = loop.body[0]
+            assert isinstance(store, ir.Store)
+            source = [store.value.buffer] if isinstance(store.value, ir.Load) and store.value.dtype.is_float else []
+            copies.append({store.buffer, *source})
+            used -= copies[-1]
+        unfit |= used
+    for _ in copies:
+        for sides in copies:
+            unfit |= sides if sides & unfit else set()
+            operands |= sides if sides & operands else set()
+    return operands - unfit
 
 
 def _packed_copy(operand: Operand, chip: Chip, loc: Location) -> tuple[ir.Stmt, ir.Region]:
