@@ -1,11 +1,17 @@
-"""Random arguments for the examples, which two suites share."""
+"""The examples' kernels and random arguments for them, which two suites share."""
 
+import importlib
 import math
 
 import torch
 from fp8_block_scaled import BLOCK
 from harness import normal
 from int4_matmul import GROUP
+
+
+def example(module, name=None):
+    """A kernel's factory, imported when it is called: another checkout that lacks it loses only its rows."""
+    return lambda *args, **options: getattr(importlib.import_module(module), name or module)(*args, **options)
 
 
 def half(*shape):

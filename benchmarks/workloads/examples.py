@@ -1,23 +1,17 @@
 """The examples, against the vendor's libraries. Every launch starts its own sums from zero."""
 
-import importlib
 import math
 from contextlib import suppress
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from example_data import block_scaled_operands, half, int4_weights
+from example_data import block_scaled_operands, example, half, int4_weights
 from fp8_block_scaled import BLOCK
 from harness import WORKLOADS, Case, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
-
-
-def example(module, name=None):
-    """A kernel's factory, imported when it is called: another checkout that lacks it loses only its rows."""
-    return lambda *args, **options: getattr(importlib.import_module(module), name or module)(*args, **options)
 
 
 def attend(backend, *args, **options):

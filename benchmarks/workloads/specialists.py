@@ -7,11 +7,9 @@ from functools import partial
 
 import torch
 from attentions import TILINGS, attention
-from example_data import block_scaled_operands, half, int4_weights
+from example_data import block_scaled_operands, example, half, int4_weights
 from fp8_block_scaled import fp8_block_scaled
 from harness import REFERENCE, WORKLOADS, Case, normal
-from int4_linear import GROUP, int4_linear, prepack
-from int4_linear import TILINGS as INT4_TILINGS
 from mla_decode import mla_decode
 
 
@@ -65,11 +63,20 @@ def fp8_case(m, n, k):
     return Case([partial(fp8_block_scaled, m, n, k, *t) for t in tilings], data)
 
 
+INT4_TILINGS = {  # the example's own comes first
+    1: [((8, 64, 256), 4, 128), ((8, 64, 128), 6, 128), ((8, 128, 256), 4, 256)],
+    16: [((16, 64, 256), 3, 128), ((16, 64, 128), 6, 128), ((16, 128, 256), 4, 256)],
+    128: [((128, 128, 128), 4, 256), ((128, 256, 64), 6, 256)],
+    2048: [((256, 128, 64), 4, 256), ((256, 128, 128), 3, 256), ((128, 256, 64), 6, 256)],
+}
+
+
 def int4_case(m, n=28672, k=8192):
     """Both sides prepack the weights."""
 
     def data():
         from humming.layer import HummingLayer
+        from int4_linear import GROUP, prepack
 
         a, (w, scale, wide) = half(m, k), int4_weights(n, k)
         config = {"dtype": "int4", "group_size": GROUP}
@@ -80,11 +87,7 @@ def int4_case(m, n=28672, k=8192):
         packed = (torch.tensor(each, device="cuda") for each in prepack(nibbles.cpu().numpy(), scale.cpu().numpy()))
         return (a, *packed, half(m, n)), {REFERENCE: lambda: a @ wide.T, "Humming": lambda: layer(a)}
 
-    chosen = next(tiling for most, tiling in INT4_TILINGS.items() if most is None or m <= most)
-    rows = min(chosen[0][0], 128)
-    others = [((rows, 64, 128), 6, 128), ((rows, 128, 256), 4, 256)] if m < 128 else [((128, 256, 64), 6, 256)]
-    others += [((128, 128, 128), 4, 256), ((256, 128, 128), 3, 256)] * (m > 128)
-    return Case([partial(int4_linear, m, n, k, *t) for t in (chosen, *others)], data)
+    return Case([partial(example("int4_linear"), m, n, k, *t) for t in INT4_TILINGS[m]], data)
 
 
 WORKLOADS |= {
@@ -97,5 +100,5 @@ WORKLOADS |= {
     "fp8 block scales 4096x7168x16384": lambda: fp8_case(4096, 7168, 16384),
     "fp8 block scales 4096x24576x1536": lambda: fp8_case(4096, 24576, 1536),
     "fp8 block scales 128x7168x16384": lambda: fp8_case(128, 7168, 16384),
-    **{f"int4 weights {m}x28672x8192": partial(int4_case, m) for m in (1, 16, 128, 2048)},
+    **{f"int4 weights {m}x28672x8192": partial(int4_case, m) for m in INT4_TILINGS},
 }
