@@ -142,7 +142,7 @@ def assert_operands_outlast_their_products(loop):
     ("make", "most_per_pair"),
     [
         (lambda: EXAMPLE["int4_linear"](8, 4096, 4096, *EXAMPLE["TILINGS"][8]), 3.5),
-        (lambda: EXAMPLE["int4_linear"](4096, 4096, 4096, *EXAMPLE["TILINGS"][None], "bfloat16"), 4.75),
+        (lambda: EXAMPLE["int4_linear"](T.dynamic("m"), 4224, 4096, *EXAMPLE["TILINGS"][None], "bfloat16"), 4.75),
         (lambda: linear("uint4", "float16", 4096, tk=256), 4.75),
     ],
     ids=["prepacked", "prepacked bfloat16", "natural order"],

@@ -138,6 +138,22 @@ class _Expander:
             after_one(lambda index: self.trip(Phase.DRAIN, None, index)),
         )
 
+    def _without_branches_between_products(self, body: list[ir.Stmt]) -> list[ir.Stmt]:
+        """Move the releases and the early reads behind the trip's last product.
+
+        ptxas serialises products whose registers are written again in a loop, if a branch lies between two of a trip.
+        """
+        first, *_, last = (at for at, stmt in enumerate(body) if isinstance(stmt, ir.Gemm))
+        ahead = {load.into for load in self.schedule.early}
+
+        def can_wait(stmt: ir.Stmt) -> bool:
+            releases = isinstance(stmt.then[-1] if isinstance(stmt, ir.If) and stmt.then else stmt, Release)
+            only_that = not any(isinstance(each, Acquire | ir.TileOp) for each in ir.walk((stmt,)))
+            return (releases and only_that) or bool(ahead & ir.roots_written(stmt))
+
+        moved = list(filter(can_wait, body[first:last]))
+        return [*(stmt for stmt in body[: last + 1] if stmt not in moved), *moved, *body[last + 1 :]]
+
     def in_flight(self) -> ir.Body:
         """The last products of a trip are retired by the next, which also releases the slots that they read."""
         body, trial = self.trip(Phase.STEADY, self.loop.var, None), Waits(self.versioned)
@@ -161,12 +177,15 @@ class _Expander:
             ]
 
         earlier = left_over()
+        regions = (region for each in earlier for region in (each.product.a, each.product.b))
+        operands = {each.buffer for each in regions if each.buffer.scope is ir.Scope.FRAGMENT}
         steady, end = Waits(self.versioned, earlier), Waits(self.versioned, left_over())
         for stmt in body:
             steady.add(stmt)
         steady.retire(sum(any(each is flight for each in earlier) for flight in steady.flights), self.loop)
         end.retire(len(end.flights), self.loop)
-        if any(each.product.plan.a or each.product.plan.b for each in earlier):
+        if operands:
+            steady.body = self._without_branches_between_products(steady.body)
             # Else ptxas may move conversions of the result above the last wait, and then serialise all the products.
             # It cannot bound the warp's index, which is broadcast.
             end.body.append(ir.Call(SchedulingBreak(), (ir.THREAD // 32,), loc=self.loc))

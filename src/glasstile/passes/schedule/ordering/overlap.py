@@ -156,6 +156,13 @@ def best_order(body: LoopBody) -> Order:
     return best
 
 
+def _are_slices(products: list[ir.Gemm], steps: ir.Body) -> bool:
+    """Whether they add to one accumulator, with no wait for a load between them. Else ptxas would serialise them."""
+    positions = [at for at, stmt in enumerate(steps) if is_async_mma(stmt)]
+    branches = any(isinstance(stmt, Acquire | ir.If) for stmt in steps[positions[0] : positions[-1]])
+    return len(products) > 1 and not branches and len({each.c for each in products}) == 1
+
+
 def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
     """Return why the last products of an iteration cannot run on until the next iteration has issued its first."""
     waits = Waits(body.rings)
@@ -165,8 +172,7 @@ def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
     if not last:
         return f"line {steps[-1].loc.line} must wait for them; take it out of the loop"
     held = any(product.plan.a or product.plan.b for product in last)
-    # ptxas serialises products whose registers are written again in a loop, unless they share one accumulator.
-    if held and not (len(last) > 1 and len({each.c for each in last}) == 1 and body.context.options.slice_operands):
+    if held and not (body.context.options.slice_operands and _are_slices(last, steps)):
         return "an operand is in registers; keep it in shared memory"
     first = next(at for at, stmt in enumerate(steps) if is_async_mma(stmt))
     sums = {product.c.buffer.root for product in last}
