@@ -56,7 +56,7 @@ def test_more_blocks_than_can_be_resident_are_refused(example):
 
 
 def test_the_benchmarks_peer_takes_the_same_step(example):
-    torch, benchmark = pytest.importorskip("torch"), runpy.run_path(str(ROOT / "benchmarks" / "decode.py"))
+    torch, benchmark = pytest.importorskip("torch"), runpy.run_path(str(ROOT / "benchmarks" / "llama.py"))
 
     def place(array):
         return torch.tensor(array.astype(np.float32)).bfloat16() if array.itemsize == 2 else torch.tensor(array)

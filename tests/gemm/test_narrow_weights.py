@@ -111,6 +111,34 @@ def test_two_products_of_converted_weights_are_not_serialised():
     assert "swapped-operands" in codes and "assembler-note" not in codes
 
 
+def test_a_loop_of_a_loaded_length_is_not_serialised():
+    @T.prim_func
+    def ragged(
+        A: T.Tensor((16, 512), "float16"),
+        W: T.Tensor((64, 512), "int8"),
+        Trips: T.Tensor((1,), "int32"),
+        C: T.Tensor((16, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, packed = T.alloc_shared((16, 64), "float16"), T.alloc_shared((64, 64), "int8")
+            w, total = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((16, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(Trips[0], num_stages=2):
+                T.copy(A[0, step * 64], a)
+                T.copy(W[0, step * 64], packed)
+                T.copy(packed, w)
+                T.gemm(a, w, total, transpose_B=True)
+            T.copy(total, C)
+
+    codes = {each.code for each in gt.compile(ragged, target="cuda:sm_90a").remarks}
+    assert "products-in-flight" in codes and "assembler-note" not in codes
+    kernel, rng = gt.compile(ragged, out_idx=3, target="sim:sm_90a"), np.random.default_rng(0)
+    a, w = rng.integers(-2, 3, (16, 512)), rng.integers(-128, 128, (64, 512))
+    for trips in (0, 3):
+        found = kernel(np.float16(a), np.int8(w), np.int32([trips]))
+        np.testing.assert_array_equal(found, a[:, : trips * 64] @ w[:, : trips * 64].T)
+
+
 def main_loop(kernel):
     """The instructions of the innermost loop around the first wgmma, without their predicates."""
     lines = re.findall(r"^(\.L_\w+:)|^\s*/\*\w+\*/\s*(?:@\S+ )?(.*?) ?;", kernel.stages["sass"], re.MULTILINE)

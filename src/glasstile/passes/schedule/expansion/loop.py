@@ -189,11 +189,15 @@ class _Expander:
             # Else ptxas may move conversions of the result above the last wait, and then serialise all the products.
             # It cannot bound the warp's index, which is broadcast.
             end.body.append(ir.Call(SchedulingBreak(), (ir.THREAD // 32,), loc=self.loc))
-        return (
+        whole = (
             *(ir.Store(each, (), _NONE, loc=self.loc) for each in kept.values()),
             self.guarded((*steady.body, *(ir.Store(kept[each], (), each.slot, loc=self.loc) for each in slots))),
             *end.body,
         )
+        if operands and not self.schedule.dependences.place.facts.prove(self.loop.extent > 0):
+            # Nor may the path of no trips, which sets the accumulator, come to that wait.
+            return (ir.If(self.loop.extent > 0, whole, loc=self.loc),)
+        return whole
 
 
 def expand(schedule: LoopSchedule, versioned: Collection[ir.Buffer], overlaps: bool) -> ir.Body:
