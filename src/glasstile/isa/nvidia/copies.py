@@ -163,10 +163,14 @@ class BulkCommit(Ordering):
 
 @dataclass(frozen=True)
 class BulkWait(Ordering):
-    """Wait until at most `pending` of this thread's bulk groups are in flight, or with `read` are still reading."""
+    """Wait until at most `pending` of this thread's bulk groups are in flight, or with `read` are still reading.
+
+    An `implicit` wait is the compiler's, for stores that it has handed to TMA.
+    """
 
     pending: int = 0
     read: bool = True
+    implicit: bool = False
     name, needs = "tma.wait_group", "tma"
 
     @property

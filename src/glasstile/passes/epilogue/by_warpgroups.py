@@ -113,7 +113,10 @@ def store_by_warpgroups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Give each warpgroup its own staging tile and TMA store, for a result that a pipelined loop stores."""
     statements = list(ir.walk(kernel.body)) if context.options.warpgroup_stores and context.chip.has("wgmma") else []
     in_loops = set(ir.walk([stmt for stmt in statements if isinstance(stmt, ir.For) and stmt.stages]))
-    if not any(ir.is_call(stmt, BulkWait) for stmt in in_loops):
+    calls = (stmt for stmt in statements if isinstance(stmt, ir.Call))
+    waits = {call: call.instruction for call in calls if isinstance(call.instruction, BulkWait)}
+    # The user's own waits rely on one thread having issued all of the stores.
+    if in_loops.isdisjoint(waits) or not all(wait.implicit for wait in waits.values()):
         return kernel
     places = dict(walk_places(kernel.body, Place.of(kernel)))
     by_tile: dict[ir.Buffer, list[_Staging]] = {}

@@ -154,7 +154,8 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def rule(stmt: ir.Stmt, place: Place) -> ir.Body | None:
         if is_store(stmt) and stmt in chosen:
             after_twin = len(twins[stmt]) > 1 and not stmt.adds
-            return *(ir.Call(BulkWait(read=False), loc=stmt.loc),) * after_twin, replace(stmt, engine=ir.Engine.TMA)
+            wait = ir.Call(BulkWait(read=False, implicit=True), loc=stmt.loc)
+            return *(wait,) * after_twin, replace(stmt, engine=ir.Engine.TMA)
         if any(each in chosen for each in ir.walk((stmt,))):
             return None
         written = ir.roots_written(stmt)
@@ -163,12 +164,12 @@ def _handed_over(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return None
         # Nothing orders two stores to one place, unless the first is complete.
         meet = any(_may_meet_itself(store, chosen[store]) for store in stores)
-        return ir.Call(BulkWait(read=not meet), loc=stmt.loc), stmt
+        return ir.Call(BulkWait(read=not meet, implicit=True), loc=stmt.loc), stmt
 
     if not chosen:
         return kernel
     body = rewrite_kernel(kernel, rule).body
-    final = ir.Call(BulkWait(), loc=next(reversed(chosen)).loc)
+    final = ir.Call(BulkWait(implicit=True), loc=next(reversed(chosen)).loc)
     return replace(kernel, body=(*body, final))
 
 

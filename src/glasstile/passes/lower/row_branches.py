@@ -38,6 +38,9 @@ def by_rows(nest: Nest, lower: Callable[[Nest], ir.Body]) -> ir.Body | None:
     if math.prod(extent for _, extent in columns) < _LEAST_SLOTS:
         return None
     changes, value = (condition, arms[0]) if arms[1] is old else (~condition, arms[1])
+    from_tiles = (load for load in ir.loads(value) if load.buffer.scope is ir.Scope.SHARED)
+    if any(var in load.vars for load in from_tiles for var, _ in columns):
+        return None  # such a load may become `ldmatrix`, which needs the lanes of the warp's other rows too
     tested = load_conditions((ir.If(changes, (), loc=nest.loc),))
     named: dict[ir.Expr, ir.Var] = {
         load: ir.Var(load.buffer.name, load.dtype) for load, when in tested.items() if when is ir.TRUE

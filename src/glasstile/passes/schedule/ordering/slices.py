@@ -33,9 +33,9 @@ def _filling(body: ir.Body, product: ir.Gemm, held: ir.Buffer, kernel: ir.Kernel
     if not isinstance(store, ir.Store) or (store.buffer, store.indices) != (held, fill.vars) or not covers(fill, store):
         return None
     alone = len(users(held, kernel.body)) == 2 and ir.roots_read(fill).isdisjoint((held, product.c.buffer))
-    passed = before[before.index(fill) + 1 :]
-    movable = all(isinstance(each, ir.Let) for each in named) and not any(depends(each, fill) for each in passed)
-    return fill if alone and movable else None
+    # After a barrier or an arrival, other threads may overwrite what it reads.
+    stays = any(is_pinned(each) or depends(each, fill) for each in before[before.index(fill) + 1 :])
+    return fill if alone and not stays and all(isinstance(each, ir.Let) for each in named) else None
 
 
 def _count(held: ir.Buffer, steps: int) -> int:
