@@ -210,3 +210,17 @@ def test_a_panel_far_wider_than_the_grid(target):
 
     gt.compile(numbered, target=target)(y := poisoned(5, 8))
     np.testing.assert_array_equal(y.ravel(), np.arange(40))
+
+
+def test_scanned_rows_that_fit_in_registers_but_not_in_shared_memory():
+    @T.prim_func
+    def running(X: T.Tensor((4, 20000), "float32"), Y: T.Tensor((4, 20000), "float32")):
+        with T.Kernel(1, threads=256):
+            x = T.alloc_fragment((4, 20000), "float32")
+            T.copy(X, x)
+            T.cumsum(x, dim=1)
+            T.copy(x, Y)
+
+    x, y = integers(4, 20000), poisoned(4, 20000)
+    gt.compile(running, target="sim:gfx942")(x, y)
+    np.testing.assert_array_equal(y, x.cumsum(1))

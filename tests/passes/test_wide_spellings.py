@@ -203,3 +203,35 @@ def test_a_column_of_words_is_loaded_asynchronously(target):
     expect(column_sums, target, (x,), x[:, 1].reshape(4, 64).sum(0)[::-1])
     assert "cp.async" in gt.compile(column_sums, target="sim:sm_80").stages["source"]
     assert "narrow-access" not in codes(gt.compile(column_sums, target="sim:sm_80"))
+
+
+@pytest.mark.parametrize("kind", ["rows", "rows in a fragment", "pages", "changed rows"])
+def test_row_numbers_in_a_tile_do_not_cost_the_producer(target, kind):
+    @T.prim_func
+    def gathered(A: T.Tensor((256, 128), "float16"), Rows: T.Tensor((70,), "int64"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            rows = (T.alloc_fragment if kind == "rows in a fragment" else T.alloc_shared)((64,), "int32")
+            T.copy(Rows[8], rows)
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                if kind == "pages":
+                    page = rows[k]
+                    T.copy(A[page, k * 64], a)
+                else:
+                    for i, j in T.Parallel(64, 64):
+                        a[i, j] = A[rows[i], k * 64 + j]
+                T.copy(A[k * 64, 0], b)
+                T.gemm(a, b, c)
+                if kind == "changed rows":
+                    for i in T.Parallel(64):
+                        rows[i] += 1
+            T.copy(c, Y)
+
+    a, table = integers(256, 128, dtype=np.float16), integers(70, dtype=np.int64, most=90) + 90
+    rows, wide = np.append(table[8:], [0, 0]), a.astype(np.float32)
+    chosen = [rows[k] + np.arange(64) if kind == "pages" else rows + k * (kind == "changed rows") for k in range(2)]
+    expected = sum(wide[chosen[k], k * 64 :][:, :64] @ wide[k * 64 :][:64, :64] for k in range(2))
+    expect(gathered, target, (a, table), expected)
+    assert ("no-producer" in codes(gt.compile(gathered, target="sim:sm_90a"))) == (kind == "changed rows")

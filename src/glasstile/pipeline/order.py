@@ -63,6 +63,7 @@ from glasstile.passes.normalize.single_updates import update_once
 from glasstile.passes.normalize.target import bind_chip, specialize
 from glasstile.passes.normalize.unroll import unroll_inner_loops
 from glasstile.passes.schedule.loads.im2col import load_patches_by_tma
+from glasstile.passes.schedule.loads.row_tables import read_tables_from_tensors
 from glasstile.passes.schedule.loads.scale_tiles import load_scales_by_tma
 from glasstile.passes.schedule.loads.through_shared import load_through_shared
 from glasstile.passes.schedule.ordering.pins import check_pinned_schedules
@@ -121,6 +122,7 @@ _LAYOUTS = (
     demote_fragments,
     add_threads,
     stream_fragments,
+    read_tables_from_tensors,
     choose_pipelined_loops,
     load_through_shared,
     expand_scans,

@@ -129,6 +129,12 @@ class _Streamer:
         self.share = share
         return written
 
+    def scans_too_much(self) -> bool:
+        """Whether a scan, which goes through shared memory, would not find room there for a chunk."""
+        scanned = (stmt.dst.buffer for stmt in ir.walk(self.kernel.body) if isinstance(stmt, ir.Scan))
+        sizes = (each.size_bytes // self.cut.length * self.chunk_size() for each in scanned if each in self.cut.axes)
+        return max(sizes, default=0) > max(free_shared_bytes(self.kernel, self.context.chip) - _RESERVED_BYTES, 0)
+
     def cache_bytes(self, blocks: int) -> int:
         """Return the shared memory that is free for caches, with so many blocks on a multiprocessor."""
         kernel = replace(self.kernel, min_blocks=max(self.kernel.min_blocks, blocks))
@@ -148,6 +154,8 @@ def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context
             streamer = _Streamer(kernel, Cut.through(fragment, axis, kernel.body), context)
             if streamer.chunk_size() >= dims[axis]:
                 continue
+            if streamer.scans_too_much():
+                raise CannotStream("shared memory cannot hold what it scans at a time", fragment.loc)
             body = streamer.body(kernel.body, Place.of(kernel))
             if streamer.sweeps > _FEW_SWEEPS and not would_spill:
                 continue
