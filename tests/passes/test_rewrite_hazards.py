@@ -224,3 +224,17 @@ def test_scanned_rows_that_fit_in_registers_but_not_in_shared_memory():
     x, y = integers(4, 20000), poisoned(4, 20000)
     gt.compile(running, target="sim:gfx942")(x, y)
     np.testing.assert_array_equal(y, x.cumsum(1))
+
+
+@pytest.mark.parametrize("factor", [3000 * 4099, 1103515245])
+def test_taps_at_a_hash_that_wraps(target, factor):
+    @T.prim_func
+    def probes(X: T.Tensor((3000,), "float32"), seed: T.int32, Y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            for j in T.Parallel(1024):
+                Y[j] = X[(seed * factor + j) % 3000] + X[(seed * factor + j + 1) % 3000]
+
+    x, y = integers(3000), poisoned(1024)
+    hashed = (12345 * factor + np.arange(1025)).astype(np.int32) % 3000
+    gt.compile(probes, target=target)(x, 12345, y)
+    np.testing.assert_array_equal(y, x[hashed[:-1]] + x[hashed[1:]])

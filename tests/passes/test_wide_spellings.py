@@ -105,6 +105,70 @@ def test_neighbours_by_exclusive_or(target):
     assert is_wide(swap, "X")
 
 
+def test_a_short_loop_of_stores_in_each_iteration(target):
+    @T.prim_func
+    def unpack(Words: T.Tensor((128,), "int32"), Y: Row):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(128):
+                for part in range(8):
+                    Y[i * 8 + part] = (Words[i] >> 4 * part) & 15
+
+    words = integers(128, dtype=np.int32, most=2**30)
+    expect(unpack, target, (words,), (words[:, None] >> 4 * np.arange(8) & 15).astype(np.float32).ravel())
+    assert is_wide(unpack, "Y") and "misaligned-rows" not in codes(gt.compile(unpack, target="sim:sm_90a"))
+
+
+@pytest.mark.parametrize("columns", [24, T.dynamic("columns")])
+def test_rows_and_columns_from_a_flat_index(target, columns):
+    rows = T.dynamic("rows")
+    Matrix = T.Tensor((rows, columns), "float32")
+
+    @T.prim_func
+    def flat(X: Matrix, Bias: T.Tensor((columns,), "float32"), Y: Matrix):
+        with T.Kernel(T.ceildiv(rows * columns, 1024), threads=128) as block:
+            for j in T.Parallel(1024):
+                row, column = (block * 1024 + j) // columns, (block * 1024 + j) % columns
+                Y[row, column] = X[row, column] + Bias[column]
+
+    x, bias = integers(50, 24), integers(24)
+    expect(flat, target, (x, bias), x + bias)
+    assert is_wide(flat, "X", "Bias", "Y")
+
+
+def test_a_load_after_a_store_to_the_other_half_and_after_a_promise(target):
+    @T.prim_func
+    def halves(Step: T.Tensor((1,), "int32"), X: Row):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(512):
+                T.assume(Step[0] > 0)
+                X[i] += Step[0]
+                X[i + 512] *= 2
+
+    x = integers(1024)
+    expected = np.concatenate([x[:512] + 3, x[512:] * 2])
+    gt.compile(halves, target=target)(np.array([3], np.int32), x)
+    np.testing.assert_array_equal(x, expected)
+    assert is_wide(halves, "X")
+
+
+def test_a_rows_sum_in_a_loop_of_run_time_length(target):
+    @T.prim_func
+    def shifted(X: Row, n: T.int32, Y: Row):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((1024,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=0)
+            for i in T.Parallel(n):
+                if n > 5:  # noqa: SIM102
+                    if i == 7:
+                        continue
+                Y[i] = X[i] - total[0]
+
+    x, i = integers(1024), np.arange(1024)
+    kernel = expect(shifted, target, (x, 999), np.where((i < 999) & (i != 7), x - x.sum(), np.float32("nan")))
+    assert "layout-conversion" not in codes(kernel)
+
+
 def test_a_fragment_read_in_one_column_stays_in_registers(target):
     @T.prim_func
     def first_column(X: Tile, Y: T.Tensor((128,), "float32")):

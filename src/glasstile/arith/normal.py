@@ -93,10 +93,20 @@ class Normalizer(ABC):
             inner = self.poly(args[0])
             if name == "wrapped" and any(self._may_overflow(atom) for monomial in inner.terms for atom in monomial):
                 return None
-            return inner if expr.dtype.bits > args[0].dtype.bits or self.fits(inner, expr.dtype) else None
+            if expr.dtype.bits > args[0].dtype.bits or self.fits(inner, expr.dtype):
+                return inner
+            return self._wrapped_apart(inner, expr.dtype) if name == "wrapped" else None
         if len(args) != 2 or args[0].dtype not in SIGNED:
             return None
         return self._binary(name, self.poly(args[0]), self.poly(args[1]), expr.dtype)
+
+    def _wrapped_apart(self, poly: Poly, dtype: ir.DType) -> Poly | None:
+        """`wrapped(g*a + b) == wrapped(g*a) + b`, if `g` is a power of two and `b` a variable from 0 to `g - 1`."""
+        small, large = poly.split(lambda monomial, factor: factor == 1 and len(monomial) == 1)
+        (low, high), size = self.interval(small), math.gcd(*large.terms.values(), 1 << 16)
+        if not small.terms or not large.terms or low < 0 or high >= size:
+            return None
+        return self._atom(ir.wrapped(large.to_expr(dtype))) + small
 
     def _binary(self, name: str, a: Poly, b: Poly, dtype: ir.DType) -> Poly | None:
         if name in ("min", "max"):
@@ -107,7 +117,7 @@ class Normalizer(ABC):
         if name in ("xor", "or") and (not a.terms or not b.terms):
             return a + b
         if not b.is_constant:
-            return None
+            return self._by_multiple(name, a, b, dtype) if name in ("floordiv", "floormod") else None
         value = b.constant
         if name in ("shl", "shr") and 0 <= value < dtype.bits - 1:
             return a * (1 << value) if name == "shl" else self.floordiv(a, 1 << value, dtype)
@@ -126,6 +136,22 @@ class Normalizer(ABC):
             return self.floordiv(a, -value, dtype) * -1
         if name in ("floordiv", "floormod") and value > 0:
             return self.floordiv(a, value, dtype) if name == "floordiv" else self.floormod(a, value, dtype)
+        return None
+
+    def _by_multiple(self, name: str, poly: Poly, divisor: Poly, dtype: ir.DType) -> Poly | None:
+        """`(g*a + b) // n == g*a // n` and `(g*a + b) % n == g*a % n + b`, if `g` divides `n > 0` and `0 <= b < g`."""
+        by = divisor.to_expr(dtype)
+        if (most := self.alignment(by)) <= 1 or self.interval(divisor)[0] <= 0:
+            return None
+        divisors = {
+            monomial: self._term_divisor(monomial, factor) for monomial, factor in poly.terms.items() if monomial
+        }
+        for size in sorted({math.gcd(each, most) for each in divisors.values()} - {1}, reverse=True):
+            small = Poly({key: poly.terms[key] for key, each in divisors.items() if each % size}) + poly.constant % size
+            low, high = self.interval(small)
+            if small.terms and 0 <= low <= high < size:
+                result = self._atom(ir.op(name, (poly - small).to_expr(dtype), by))
+                return result + small if name == "floormod" else result
         return None
 
     def _factored(self, rest: Poly, divisor: int) -> tuple[int, Poly, Poly] | None:
@@ -180,7 +206,9 @@ class Normalizer(ABC):
             return self.floormod(split[1], divisor // split[0], dtype) * split[0] + split[2]
         if (inner := _by_constant(rest.atom, "floormod")) and inner[1] % divisor == 0:  # x%(a*b) % a == x % a
             return self.floormod(self.poly(inner[0]), divisor, inner[0].dtype)
-        return self._division("floormod", rest, divisor, dtype)
+        is_hashed = any(isinstance(atom, ir.Op) and atom.name == "wrapped" for each in rest.terms for atom in each)
+        apart = self._by_multiple("floormod", rest, Poly.of(divisor), dtype) if is_hashed else None
+        return apart or self._division("floormod", rest, divisor, dtype)
 
     def _unwrapped(self, poly: Poly, power_of_two: int) -> Poly:
         """A polynomial with the same low bits, which no overflow changes."""
@@ -263,7 +291,8 @@ class Normalizer(ABC):
                 corners += [0] * (c == 0)
                 return min(corners), max(corners)
             case "floormod" | "truncmod" if d > 0 and c >= 0 and (a >= 0 or atom.name == "floormod"):
-                return 0, min(b, d - 1) if a >= 0 else d - 1
+                most = max(d - max(self._term_divisor((atom,), 1), 1), 0)  # a multiple of what divides both sides
+                return 0, min(b, most) if a >= 0 else most
             case "and" if a >= 0 or c >= 0:
                 return 0, min(high for low, high in ((a, b), (c, d)) if low >= 0)
             case "or" | "xor" if a >= 0 and c >= 0:

@@ -84,15 +84,15 @@ def row_start(loop: ir.Parallel, stream: Stream, facts: Facts) -> Poly:
     """Return the offset at which a stream starts along its axis, as far as that limits the width of its accesses.
 
     A load at a constant distance from an aligned address is taken out of aligned loads, so its constant and its
-    taps are left out.
+    taps are left out. So is the inner loop of a store that takes several elements in each iteration.
     """
     effect, axis = stream
     assert effect.origin
     var, offset = loop.vars[axis], offset_of(effect.buffer, effect.origin, facts)
     taps = {each.var for each in ir.walk(loop.body) if isinstance(each, ir.For) and tap_count(each)}
-    moving = {var, *(taps if effect.mode is ir.Mode.READ else ())}
-    start, _ = offset.split(lambda monomial, _: all(moving.isdisjoint(atom.vars) for atom in monomial))
     stride = abs(offset.terms.get((var,), 0))
+    moving = {var, *(taps if effect.mode is ir.Mode.READ or stride > 1 else ())}
+    start, _ = offset.split(lambda monomial, _: all(moving.isdisjoint(atom.vars) for atom in monomial))
     return start - (start.constant if effect.mode is ir.Mode.READ or not stride else start.constant % stride)
 
 

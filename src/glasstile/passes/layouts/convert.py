@@ -179,7 +179,8 @@ class _Converter:
     def loop(self, stmt: ir.Parallel, place: Place) -> ir.Body:
         layout = self.inference.loops.get(stmt)
         if layout is None:
-            return self.through_shared(stmt, {each: set() for each in fragments_of(stmt)}, place)
+            moved = [each for each in fragments_of(stmt) if not self.is_scalar_in(stmt, each, place)]
+            return self.through_shared(stmt, {each: set() for each in moved}, place)
         accesses = self.inference.accesses[stmt]
         clashing = {each.buffer: None for each in accesses if not each.is_owned(layout, self.layouts[each.buffer])}
         written = dict.fromkeys(each.buffer for each in accesses if each.writes)
@@ -233,6 +234,13 @@ class _Converter:
         }
         foreign = [each for each in fragments if each in by_element and not self.is_local(each, stmt, place)]
         return self.through_shared(stmt, {each: set() for each in foreign}, place)
+
+    def is_scalar_in(self, loop: ir.Parallel, fragment: ir.Buffer, place: Place) -> bool:
+        """Whether a loop only reads fixed elements of a fragment that every thread holds, such as a row's sum."""
+        accesses = [each for each in ir.all_effects(loop) if each.buffer.root is fragment]
+        is_fixed = all(isinstance(index, ir.Const) for each in accesses for index in each.origin or (None,))
+        is_read = fragment not in ir.roots_written(loop) and not is_pinned(loop)
+        return is_fixed and is_read and self.is_local(fragment, loop, place)
 
     def is_local(self, fragment: ir.Buffer, stmt: ir.Stmt, place: Place) -> bool:
         """Whether per-thread code can use each thread's own copy."""

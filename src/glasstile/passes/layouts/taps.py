@@ -48,6 +48,7 @@ def loads_with_taps(body: ir.Body, taps: Mapping[ir.Var, int]) -> Iterator[tuple
 
 
 POSITION = ir.Var("position")  # what a `SplitIndex.wrapper` is a function of
+_HASHED = ir.Op("wrapped", (POSITION,), ir.INT32)  # the same, where it may overflow
 
 
 def _may_pass_through(wrapper: ir.Expr) -> bool:
@@ -72,7 +73,8 @@ class SplitIndex:
 
     @property
     def wraps(self) -> bool:
-        return isinstance(self.wrapper, ir.Op) and self.wrapper.name == "floormod" and self.wrapper.args[0] is POSITION
+        is_remainder = isinstance(self.wrapper, ir.Op) and self.wrapper.name == "floormod"
+        return is_remainder and self.wrapper.args[0] in (POSITION, _HASHED)
 
     @property
     def is_mostly_plain(self) -> bool:
@@ -109,6 +111,10 @@ def _within_rule(index: ir.Expr, chosen: frozenset[ir.Var], facts: Facts) -> Spl
         return None
     rest = facts.poly(inner.base) + inner.offset - Poly.of(var)
     wrapper = Facts().simplify(ir.substitute(index, {var: POSITION - rest.to_expr()}))
+    if any(
+        isinstance(each, ir.Op) and each.name == "wrapped" and var in each.vars for each in ir.subexpressions(index)
+    ):
+        wrapper = ir.substitute(wrapper, {POSITION: _HASHED})
     return replace(inner, wrapper=wrapper) if chosen.isdisjoint(wrapper.vars) else None
 
 

@@ -19,6 +19,7 @@ from glasstile.passes.layouts.reorder import reordered
 from glasstile.passes.lower.interchange import lower_slots, scalars_of_one_iteration
 from glasstile.passes.lower.nest import Nest
 from glasstile.passes.lower.row_branches import by_rows
+from glasstile.passes.lower.short_loops import with_storing_loops_vectorized
 from glasstile.passes.lower.unpack import with_word_loads
 from glasstile.passes.normalize.simplify import inline_lets, simplify_body
 
@@ -169,10 +170,13 @@ def lower_parallel(
     written = writes(loop)
     constant = frozenset(root for root in ir.roots_read(loop) if storage(root) not in written)
     body = inline_lets(loop.body, constant)
+    if context.options.vectorize:
+        body = with_storing_loops_vectorized(body, place.facts.inside(loop))
     if leaves_loop(body):  # `continue` ends one iteration
         body = (ir.For(ir.Var("once"), ir.ONE, body, ir.LoopKind.UNROLLED, loc=loop.loc),)
     layout: Layout | None = loop.layout
     if layout is None:
+        body = in_registers(body, registers, place.facts.inside(loop))
         return _in_runs(loop, body, changing, place, context) or _flat(loop, body, place)
     loops, coordinates = _digit_loops(loop)
     takes_part, leads = Group(layout.first, layout.threads).membership, ir.eq(layout.replica_offset(ir.THREAD), 0)

@@ -51,18 +51,36 @@ def _as_nest(loop: ir.For, most: int, changing: set[ir.Buffer]) -> Nest | None:
     return Nest(((loop.var, extent),), loop.body, loop.loc, changing)
 
 
-def widened(loop: ir.For, changing: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
-    """Return an innermost loop in wide accesses, if it goes through adjacent elements of a tensor, or else as it is."""
+def _wide_modes(loop: ir.For, facts: Facts) -> set[ir.Mode]:
+    """Return the modes in which a plain innermost loop, on no memory but tensors, goes through adjacent elements."""
     is_plain = loop.kind is not ir.LoopKind.VECTORIZED and loop.unroll is not False and loop.var.dtype == ir.INT32
     is_innermost = not any(isinstance(each, ir.For | ir.While) for each in ir.walk(loop.body))
-    if not is_plain or not is_innermost or (nest := _as_nest(loop, _MAX_PLAIN, changing)) is None:
-        return (loop,)
+    if not is_plain or not is_innermost or not 0 < (trips := ir.as_int(loop.extent) or 0) <= _MAX_PLAIN:
+        return set()
     accesses, facts = [each for each in ir.all_effects(loop) if in_memory(each.buffer)], facts.inside(loop)
-    if not all(is_guarded(each.buffer) and each.origin for each in accesses):
+    if is_pinned(loop) or not all(is_guarded(each.buffer) and each.origin for each in accesses):
+        return set()
+    runs = (find_run(ir.Address(each.buffer, each.origin or ()), loop.var, trips, facts) for each in accesses)
+    return {each.mode for each, run in zip(accesses, runs) if run is not None and run.width > 1}
+
+
+def widened(loop: ir.For, changing: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:
+    """Return a loop in wide accesses, if it goes through adjacent elements of a tensor, or else as it is."""
+    if not _wide_modes(loop, facts) or (nest := _as_nest(loop, _MAX_PLAIN, changing)) is None:
         return (loop,)
-    runs = (find_run(ir.Address(each.buffer, each.origin or ()), *nest.loops[0], facts) for each in accesses)
-    is_wide = any(run is not None and run.width > 1 for run in runs)
-    return lower_nest(nest, facts, context) if is_wide and _may_reorder(nest, facts, context) else (loop,)
+    facts = facts.inside(loop)
+    return lower_nest(nest, facts, context) if _may_reorder(nest, facts, context) else (loop,)
+
+
+def with_storing_loops_vectorized(body: ir.Body, facts: Facts) -> ir.Body:
+    """Mark the loops in a parallel iteration that store adjacent elements. Windows see to those that only load."""
+
+    def rule(stmt: ir.Stmt, facts: Facts) -> ir.Stmt:
+        if isinstance(stmt, ir.For) and _wide_modes(stmt, facts) - {ir.Mode.READ}:
+            return replace(stmt, kind=ir.LoopKind.VECTORIZED)
+        return stmt
+
+    return rewrite_with_facts(body, facts, rule) if any(isinstance(each, ir.For) for each in ir.walk(body)) else body
 
 
 def vectorize_loops(body: ir.Body, changing: set[ir.Buffer], facts: Facts, context: Context) -> ir.Body:

@@ -157,22 +157,25 @@ class Vectorizer:
         found: dict[ir.Load, ir.Stmt] = {}
         late: set[ir.Expr] = set()
 
-        def visit(body: ir.Body, changed: set[ir.Buffer], top: ir.Stmt | None) -> None:
+        def may_change(stmt: ir.Stmt, load: ir.Load) -> bool:
+            if isinstance(stmt, ir.Store | ir.Atomic) and in_memory(load.buffer) and not is_pinned(stmt):
+                return self.may_meet(stmt, ir.Effect(ir.Mode.READ, load.buffer, load.indices, (1,) * len(load.indices)))
+            return storage(load.buffer) in writes(stmt) or (is_pinned(stmt) and not isinstance(stmt, ir.Assume))
+
+        def visit(body: ir.Body, earlier: ir.Body, top: ir.Stmt | None) -> None:
             for stmt in body:
-                if is_pinned(stmt):
-                    changed = changed | touches(*self.body)
-                if ir.bodies(stmt) and not isinstance(stmt, ir.If):
-                    changed = changed | writes(stmt)
+                if is_pinned(stmt) or (ir.bodies(stmt) and not isinstance(stmt, ir.If)):
+                    earlier += (stmt,)
                 for load in ir.loads(*ir.expressions(stmt)):
-                    if storage(load.buffer) in changed:
+                    if any(may_change(each, load) for each in earlier):
                         late.add(load)
                     elif in_memory(load.buffer):
                         found.setdefault(load, top or stmt)
                 for inner in ir.bodies(stmt):
-                    visit(inner, changed, top or stmt)
-                changed = changed | writes(stmt)
+                    visit(inner, earlier, top or stmt)
+                earlier += (stmt,)
 
-        visit(self.body, set(), None)
+        visit(self.body, (), None)
         return {load: stmt for load, stmt in found.items() if load not in late}
 
     def hoisted(self, load: ir.Load, when: ir.Expr, stmt: ir.Stmt) -> _Hoisted | None:

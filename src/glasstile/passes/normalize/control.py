@@ -31,6 +31,14 @@ def _branch(condition: ir.Expr, then: ir.Body, otherwise: ir.Body, like: ir.Stmt
     return (ir.If(condition, then, otherwise, loc=like.loc),) if then else ()
 
 
+def _as_one_test(branch: ir.If) -> ir.If:
+    """`if a: if b: continue` as `if a and b: continue`."""
+    match branch:
+        case ir.If(outer, (ir.If(otherwise=()) as inner,), ()) if jumps((inner,)):
+            return _as_one_test(replace(inner, condition=outer & inner.condition))
+    return branch
+
+
 def _without_jumps(body: ir.Body, jump: type[ir.Stmt], repeatable: Repeatable | None = None) -> ir.Body:
     """`body` is followed by the target of `jump`. What comes after a branch that jumps moves into its other arm.
 
@@ -41,6 +49,7 @@ def _without_jumps(body: ir.Body, jump: type[ir.Stmt], repeatable: Repeatable | 
             return body[:position]
         if not isinstance(stmt, ir.If) or (repeatable and not repeatable.holds(stmt.condition)):
             continue
+        stmt = stmt if repeatable else _as_one_test(stmt)
         rest, arms = body[position + 1 :], ir.bodies(stmt)
         ends = [any(isinstance(each, jump) for each in arm) for arm in arms]
         if any(ends) or (not rest and leaves_loop((stmt,))):
