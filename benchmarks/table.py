@@ -31,7 +31,6 @@ README_ROWS = {  # the suite that each sums up, and how the names of its rows be
     "Matmul with int4 weights": ("specialists", "int4"),
 }
 LONGEST_BAR = 3  # a row with a larger ratio would squeeze the chart, and is only in the table
-AVERAGED = ("matmul", "attention 4096", "decode")
 LEFT, UNIT, BAR, GAP = 230, 190, 9, 8  # pixels; UNIT is a ratio of 1
 
 
@@ -86,14 +85,11 @@ def table(suite, rows, old=None):
         lines.append(
             [name, peer, f"{time:.4g}", *(f"{by[name]:.2f}" if name in by else "" for _, by in columns.values())]
         )
-    averaged = [name for name in rows if name.startswith(AVERAGED)]
-    if suite == "examples" and averaged:
-        means = (
-            f"**{statistics.geometric_mean(map(by.get, averaged)):.2f}**" if by.keys() >= set(averaged) else ""
-            for _, by in columns.values()
-        )
-        lines.append(["**Geometric mean of matmul, forward attention and decode**", "", "", *means])
-    return as_lines(lines)
+    means = (
+        f"**{statistics.geometric_mean(map(by.get, rows)):.2f}**" if by.keys() >= rows.keys() else ""
+        for _, by in columns.values()
+    )
+    return as_lines([*lines, ["**Geometric mean of all rows**", "", "", *means]])
 
 
 def with_ranges(readme, manual):
