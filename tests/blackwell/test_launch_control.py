@@ -57,3 +57,20 @@ def test_a_chip_without_it_refuses_at_the_line():
     with pytest.raises(gt.CompileError, match=r"T\.Persistent") as caught:
         gt.compile(counting(), target="sim:sm_90a")
     assert "clc_try_cancel" in caught.value.locations[0].text
+
+
+def test_a_response_tells_every_block_what_its_request_had_waited_for():
+    @T.prim_func
+    def main(X: T.Tensor((1,), "int32"), Y: T.Tensor((1,), "int32")):
+        with T.Kernel(2, threads=1, cluster_dims=2) as rank:
+            response, landed = T.alloc_shared((4,), "uint32"), T.alloc_barrier(1)
+            T.mbarrier_arrive_expect_tx(landed, 16)
+            if rank == 0:
+                Y[0] = X[0]
+                T.clc_try_cancel_multicast(response, landed)
+            T.mbarrier_wait_parity(landed, 0)
+            if rank == 1:
+                X[0] = 0
+
+    x = np.int32([7])
+    assert gt.compile(main, 1, "sim:sm_100a")(x) == 7 and x == 0

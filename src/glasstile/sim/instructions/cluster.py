@@ -108,7 +108,7 @@ def _try_cancel(builder: Builder, stmt: ir.Call) -> None:
                 memory.record_bulk(strand, place, Use.WRITE, agent, footprint, words.view(np.uint8)[None].copy)
                 data, marks = place.storage.typed(raw(RESPONSE_BYTES))
                 data[index], marks[index] = words.view(data.dtype)[0], memory.marks_for(place, None, RESPONSE_BYTES)
-                barrier.land(strand, RESPONSE_BYTES)
+                barrier.land(strand, RESPONSE_BYTES, after=thread)
         launch.changes += 1
         return True
 

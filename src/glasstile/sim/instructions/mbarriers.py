@@ -126,9 +126,11 @@ class Mbarrier:
             raise strand.fault("deadlock", message, fix="let one thread announce the bytes, once for each phase")
         self._advance()
 
-    def land(self, strand: Strand, size_bytes: int) -> None:
-        """Count a TMA load whose accesses have just been recorded."""
+    def land(self, strand: Strand, size_bytes: int, after: int = 0) -> None:
+        """Count a TMA load whose accesses have just been recorded. A response also follows the threads `after`."""
         self._require_fence(strand)
+        if after:
+            self._gathered = self._clocks.release(after, self._gathered)
         self._gathered = self._clocks.completed(self.channel, self._clocks.tick(), self._gathered)
         Mbarriers.of(self._block).visitors[self.channel] = self._clocks.now, strand.site
         self.outstanding_bytes -= size_bytes
