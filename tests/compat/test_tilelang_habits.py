@@ -226,3 +226,27 @@ def test_c_source_sees_each_axis_of_the_block():
     out = torch.full((2, 4, 8), -1, dtype=torch.int32, device="cuda")
     gt.compile(with_own_c(), target="cuda")(out)
     np.testing.assert_array_equal(out.cpu().reshape(8, 8), np.arange(8)[:, None] * 100 + np.arange(8))
+
+
+def test_a_step_towards_a_wider_number_is_one_of_the_narrow_type(target):
+    @T.prim_func
+    def main(X: T.Tensor(32, "float16"), To: T.Tensor(32, "float32"), Y: T.Tensor(32, "float16")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                Y[i] = T.nextafter(X[i], To[i])
+
+    x, ends = (np.arange(32) // 2 - 8).astype(np.float16), np.resize([np.inf, -np.inf], 32)
+    towards = np.nextafter(x.astype(np.float32), ends.astype(np.float32))
+    np.testing.assert_array_equal(gt.compile(main, 2, target)(x, towards), np.nextafter(x, ends.astype(np.float16)))
+
+
+def test_each_view_has_a_safe_value_of_its_own(target):
+    @T.prim_func
+    def main(X: T.Tensor(20, "int32"), Y: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            other = T.view(X)
+            T.annotate_safe_value({X: -1, other: -2})
+            for i in T.Parallel(32):
+                Y[0, i], Y[1, i] = X[i], other[i]
+
+    assert gt.compile(main, 1, target)(np.ones(20, np.int32))[:, 19:21].tolist() == [[1, -1], [1, -2]]

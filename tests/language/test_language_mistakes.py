@@ -54,6 +54,7 @@ MISTAKES = [
     ("value", "rounding mode", "M[0, 0] = T.cast(A[0], 'float16', round='up') # here"),
     ("value", "rbits", "M[0, 0] = T.cast(A[0], 'float16', round='rs') # here"),
     ("value", "`sat`", "M[0, 0] = T.cast(A[0], 'float16', sat='no') # here"),
+    ("value", "already", "T.annotate_safe_value({I: 1})|T.annotate_safe_value({I: 2}) # here"),
     ("value", "`batch`", "T.reduce_sum(f, m, batch=0) # here"),
     (
         "value",

@@ -42,13 +42,14 @@ def ldexp(x1: Any, x2: Any) -> Value:
 
 
 def nextafter(x1: Any, x2: Any) -> Value:
-    """The neighbour of `x1` on the side of `x2`."""
-    x, towards = _floats(x1, x2)
-    bits = ir.unsigned(x.dtype.bits)
-    moved = maths.reinterpret(x, bits) + select((x < towards) == (x > 0), 1, -1).astype(bits)
-    least = maths.copysign(maths.reinterpret(maths.cast(1, bits), x.dtype), towards)
-    found = select(x == towards, towards, select(x == 0, least, maths.reinterpret(moved, x.dtype)))
-    return select(maths.isnan(x) | maths.isnan(towards), x + towards, found)
+    """The neighbour of `x1`, in its own type, on the side of `x2`."""
+    wide, towards = _floats(x1, x2)
+    (x,) = _floats(x1) if isinstance(x1, Value) and x1.dtype.is_float else (wide,)
+    bits, end = ir.unsigned(x.dtype.bits), towards.astype(x.dtype)
+    moved = maths.reinterpret(x, bits) + select((wide < towards) == (x > 0), 1, -1).astype(bits)
+    least = maths.copysign(maths.reinterpret(maths.cast(1, bits), x.dtype), end)
+    found = select(wide == towards, end, select(x == 0, least, maths.reinterpret(moved, x.dtype)))
+    return select(maths.isnan(x) | maths.isnan(towards), x + end, found)
 
 
 def ieee_frsqrt(x: Any) -> Value:

@@ -324,6 +324,9 @@ def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
         if buffer.scope is not ir.Scope.GLOBAL:
             raise error("type", f"`{buffer.name}` is not a global tensor, so no load may pass its edge")
         on_host((expr,), "a safe value")
+        if (earlier := current().amendments.get(buffer, {}).get("safe_value", expr)) is not expr:
+            message = f"`{buffer.name}` has the safe value {earlier} already, which holds in the whole function"
+            raise error("value", message, "annotate a `T.view` of it, or test the indices with `T.if_then_else`")
         _amend(buffer, "safe_value", expr)
 
 

@@ -12,7 +12,7 @@ from glasstile.language.tracer.tracing import here
 _PRODUCTS = "use `T.gemm`, `T.wgmma_gemm` or `T.inline_asm`"
 # From a pattern of TileLang's names to what replaces them.
 _TILELANG = {
-    r"(ptx_)?tcgen05_\w+|TCGEN05\w+|\w+_tmem|alloc_tcgen05_\w+|make_blockscaled_\w+|\w+SM120|tma_load_2sm|\w+_umma_\w+": (
+    r"(ptx_)?tcgen05_\w+|TCGEN05\w+|\w+_tmem|(alloc_tcgen05|make_blockscaled)_\w+|\w+SM120|tma_load_2sm|\w+_umma_\w+": (
         "it is for Blackwell only; use `T.gemm`, `T.tcgen05_gemm` or `T.gemm_blockscaled`"
     ),
     r"ptx_\w*mma\w+|\w*mfma\w*|\w*wmma\w*|mma_(fill|store)": _PRODUCTS,
