@@ -55,6 +55,11 @@ MISTAKES = [
     ("value", "rbits", "M[0, 0] = T.cast(A[0], 'float16', round='rs') # here"),
     ("value", "`sat`", "M[0, 0] = T.cast(A[0], 'float16', sat='no') # here"),
     ("value", "already", "T.annotate_safe_value({I: 1})|T.annotate_safe_value({I: 2}) # here"),
+    (
+        "unsupported",
+        "C function",
+        "d = T.create_tma_descriptor(7, 1, A, 64, 4, 32, 1, 0, 0, 0, 0)|T.call_extern('f', d) # here",
+    ),
     ("value", "`batch`", "T.reduce_sum(f, m, batch=0) # here"),
     (
         "value",

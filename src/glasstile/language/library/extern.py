@@ -9,6 +9,7 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.isa.extern import ExternCall
+from glasstile.language.library.descriptors import TmaDescriptor
 from glasstile.language.ops import maths, warp
 from glasstile.language.ops.assembly import Model, check_model, to_argument
 from glasstile.language.tracer.dtypes import as_dtype
@@ -69,6 +70,8 @@ def _call(args: Sequence[Any], dtype: Any, model: Model | None, pure: bool) -> V
         dtype, *args = args
     if not args or not isinstance(args[0], str) or not _C_NAME.fullmatch(args[0]):
         raise error("type", "this needs the name of a C function", 'as in `T.call_extern("float32", "name", x)`')
+    if any(isinstance(each, TmaDescriptor) for each in args):
+        raise error("unsupported", "a TMA descriptor cannot be passed to a C function", "load with `T.tma_load`")
     returns = dtype is not None and not (isinstance(dtype, str) and dtype in _NO_RESULT)
     if returns and model is None and (known := _built_in(args[0], args[1:])) is not None:
         return maths.cast(known, dtype)
