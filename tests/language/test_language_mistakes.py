@@ -151,7 +151,7 @@ def test_an_error_in_a_macro_shows_its_caller_and_no_compiler_frames(tmp_path):
 
 
 def test_an_unknown_name_is_still_a_missing_attribute():
-    assert not hasattr(T, "tcgen05_cp_warpx4")
+    assert not hasattr(T, "alloc_tcgen05_smem_desc")
 
 
 def test_a_run_time_slice_length_leaves_a_remark(tmp_path):

@@ -13,6 +13,7 @@ from glasstile.language.ops.copies import copy, fill, for_each
 from glasstile.language.ops.loops import grid
 from glasstile.language.ops.memory import alloc_var, allocate
 from glasstile.language.ops.sync import to_barrier
+from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.buffers import Element, Handle, Slice, static_region, to_buffer, to_element, to_region
 from glasstile.language.tracer.dtypes import as_dtype, narrow_type
 from glasstile.language.tracer.narrow import widened
@@ -30,6 +31,8 @@ class GemmWarpPolicy(IntEnum):
     Square = 0
     FullRow = 1
     FullCol = 2
+
+    __getattr__ = lacking({"to_prime_factors": "factor the number in Python"})
 
     @classmethod
     def from_warp_partition(cls, m_warp: int, n_warp: int) -> GemmWarpPolicy:
