@@ -95,7 +95,7 @@ def test_the_chosen_target_replaces_the_one_that_a_kernel_names():
     ("line", "fix", "caught_as"),
     [
         ("tilelang.language.reduce_summ", "T.reduce_sum", AttributeError),
-        ("tilelang.language.tcgen05_cp_warpx4()", "Blackwell", gt.Error),
+        ("tilelang.language.alloc_tcgen05_smem_desc()", "Blackwell", gt.Error),
         ("tilelang.language.Tensor(4, tilelang.language.float6_e2m3fn)", "uint8", gt.Error),
         ("tilelang.autotun", "autotune", AttributeError),
         ("from tilelang.profiler import do_benchmark", "do_bench", ImportError),
