@@ -1,8 +1,10 @@
 """The part of `race.py` that runs in a contender's own processes, where `import glasstile` gives that compiler."""
 
+import ast
 import functools
 import importlib
 import os
+import re
 import runpy
 import sys
 import time
@@ -18,12 +20,18 @@ SUITES = {  # the files under SUITE_FILES, and the relative error that a result 
 }
 
 
+def options_in(name):
+    """The `pass_configs` in a contender's name such as "gt.stream_k=True,gt.multicast=False"."""
+    return {key: ast.literal_eval(value) for key, value in re.findall(r"(gt\.\w+)=(\w+)", name)}
+
+
 class Contender:
-    """`name` is "glasstile", "tilelang", "triton", or the folder of another checkout, which brings its own examples."""
+    """`name` is "glasstile" or its options, "tilelang", "triton", or another checkout, which brings its examples."""
 
     def __init__(self, name, target, also):
         self.name, self.target, self.suites = name, target, {}
-        checkout = HERE.parent if name in ("glasstile", "tilelang", "triton") else Path(name).resolve()
+        self.options = options_in(name)
+        checkout = HERE.parent if self.options or name in ("glasstile", "tilelang", "triton") else Path(name).resolve()
         folders = (
             checkout / "src",
             checkout / "examples",
@@ -58,7 +66,7 @@ class Contender:
         return {"card": self.harness.card(), "torch": torch.__version__, "version": self.compiler.__version__}
 
     def _compile(self, program):
-        return self.compiler.compile(program(), target=self.target, pass_configs=FAST_MATH)
+        return self.compiler.compile(program(), target=self.target, pass_configs=FAST_MATH | self.options)
 
     def fill_cache(self, row, tiling):
         """The seconds that it took, or why the compiler refused."""

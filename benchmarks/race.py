@@ -5,8 +5,8 @@
     python benchmarks/race.py --against ../old --against tilelang --json results.jsonl
 
 The suites are the examples, everyday kernels as people first write them, and specialists: both against hand-written
-libraries. A contender is `tilelang`, which compiles the same source; `triton`, which has kernels of its own; or the
-folder of another checkout of glasstile.
+libraries. A contender is `tilelang`, which compiles the same source; `triton`, which has kernels of its own; the
+folder of another checkout of glasstile; or options for this one, as in `gt.stream_k=True,gt.multicast=False`.
 
 Each row has a few tilings, which compile in parallel and are checked against the peer's result. Each contender's
 fastest is then timed in turn with the others' and with the peers, on random data, with L2 flushed before every launch.
@@ -23,7 +23,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contender import SUITES, ask
+from contender import SUITES, ask, options_in
 
 PROCESSES = multiprocessing.get_context("spawn")
 COMPILE_SHARES = {"tilelang": 3, "triton": 0}  # of the processes, beside 1 for a glasstile
@@ -173,8 +173,8 @@ def main():
     args = parser.parse_intermixed_args()
     args.suite = args.suite or ["examples", "everyday"]
     for name in args.against:
-        if name not in COMPILE_SHARES and not (Path(name) / "src" / "glasstile").is_dir():
-            parser.error(f"{name} is not tilelang, triton, or a folder that holds src/glasstile")
+        if name not in COMPILE_SHARES and not options_in(name) and not (Path(name) / "src" / "glasstile").is_dir():
+            parser.error(f"{name} is not tilelang, triton, options, or a folder that holds src/glasstile")
     shares = {name: COMPILE_SHARES.get(name, 1) for name in ("glasstile", *args.against)}
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
