@@ -5,6 +5,7 @@ Without a GPU they are imitated over NumPy's memory, which the stand-in driver t
 
 import ctypes
 import sys
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import pytest
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile.runtime.driver import Cuda
 
 LENGTH = 512
 LEGACY = 1  # how DLPack writes CUDA's null stream
@@ -78,6 +80,34 @@ def test_cupy_alone_is_launched_on_its_stream_without_waiting(gpu):
     x, y = CuPy(), CuPy()
     gt.compile(double)(x, y)
     assert [each.stream for each in gpu.launches] == [CUPYS] and not (gpu["waits"] or x.streams or y.streams)
+
+
+@T.prim_func
+def through_scratch(X: T.Tensor((LENGTH,), "float32")):
+    Kept = T.alloc_global((LENGTH,), "float32")
+    with T.Kernel(1, threads=128):
+        T.copy(X, Kept)
+
+
+@pytest.mark.parametrize(("stream", "capturing"), [(CUPYS, False), (NAMED, False), (CUPYS, True)])
+def test_cupys_scratch_belongs_to_the_launchs_stream_and_outlives_a_capture(gpu, monkeypatch, stream, capturing):
+    cupy, streams, made = sys.modules["cupy"], [CUPYS], []
+
+    class Scratch(CuPy):
+        dtype, shape, strides = np.dtype("uint8"), (4 * LENGTH,), (1,)
+
+        def __init__(self, *given):
+            super().__init__()
+            made.append((streams[-1], weakref.ref(self)))
+
+    cupy.ndarray, cupy.empty = Scratch, lambda *given: SimpleNamespace(data=None)
+    cupy.cuda.ExternalStream = lambda handle, ordinal: nullcontext(streams.append(handle))
+    monkeypatch.setattr(Cuda, "is_capturing", lambda driver, stream: capturing)
+    x = Scratch()
+    x.dtype, x.shape, x.strides = CuPy.dtype, CuPy.shape, CuPy.strides
+    gt.compile(through_scratch)(x, stream=stream)
+    _, (allocated_on, scratch) = made
+    assert allocated_on == stream and (scratch() is not None) == capturing and not gpu["waits"]
 
 
 @pytest.mark.parametrize(("kinds", "stream", "told"), [((CuPy, Foreign), CUPYS, CUPYS), ((Jax, CuPy), 0, LEGACY)])

@@ -33,6 +33,7 @@ from glasstile.runtime.targets import Target
 from glasstile.runtime.tensors import HOST, Tensor, allocate, current_stream
 
 _HAVE_STREAMS = ("torch", "cupy")  # their allocators and their later work are ordered by the stream that we launch on
+_CAPTURED_SCRATCH: list[Tensor] = []  # CuPy's pool knows no graphs, and would hand out what each replay still writes
 
 
 class Timer(Protocol):
@@ -112,7 +113,7 @@ class Launcher:
         ours_to_order = [each for each in on_gpu if stream is None or each.library not in _HAVE_STREAMS]
         stream = own_stream if named is None else named
         elsewhere = [each for each in ours_to_order if _stream_of(each) != stream]
-        pool = leader if leader and leader.library in _HAVE_STREAMS and stream == own_stream else None
+        pool = leader if leader and leader.library in _HAVE_STREAMS else None
         with device.using(), ExitStack() as temporaries:
             capturing = device.driver.is_capturing(stream)
             if capturing and len(on_gpu) < len(call.given):
@@ -123,10 +124,14 @@ class Launcher:
             addresses = self._addresses(call, device, temporaries)
             loaded = route.load(addresses, call.sharing)
             scratch_bytes = loaded.sizes(route.scalars).scratch_bytes
-            if scratch_bytes and capturing and not pool:
+            if scratch_bytes and capturing and not (pool and stream == own_stream):
                 message = "scratch buffers can be captured in a graph only from PyTorch or CuPy, on the current stream"
-                raise ArgumentError("stream", message)
-            scratch = [allocate("scratch", ir.UINT8, (size,), (1,), pool) for size in scratch_bytes if pool]
+                fix = 'pass a tensor in place of `T.alloc_global`, and compile with "gt.stream_k": False'
+                raise ArgumentError("stream", message, fix=fix)
+            with _allocating_on(pool if scratch_bytes and stream != own_stream else None, stream):
+                scratch = [allocate("scratch", ir.UINT8, (size,), (1,), pool) for size in scratch_bytes if pool]
+            if capturing:
+                _CAPTURED_SCRATCH.extend(each for each in scratch if each.library == "cupy")
             owned = [temporaries.enter_context(device.memory(size)) for size in scratch_bytes if not pool]
             addresses += owned or [each.address for each in scratch]
             if timer:
