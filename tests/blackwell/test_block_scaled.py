@@ -213,6 +213,19 @@ def test_the_ends_of_the_scales_range_and_nan(where):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
+        (Case(whole_rows=True, spare_words=-2), "elements 128 to 255 lie outside"),
+        (Case((E4M3, E4M3), (32, 32), (128, 32, 96), CHUNKS, steps=4), "elements 96 to 191 lie outside"),
+    ],
+)
+def test_a_loop_that_runs_past_its_scales_is_refused_for_a_gpu(case, words):
+    with pytest.raises(gt.CompileError, match=words) as caught:
+        gt.compile(case.function(), target="cuda:sm_120a")
+    assert "T.mma_gemm_blockscaled" in caught.value.locations[0].text
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
         (Case(layout="by columns"), "'rowmajor' or"),
         (Case(layout=CHUNKS, spare_words=2), "needs 128 x 2 words"),
         (Case(layout=CHUNKS, tile=(48, 32, 64)), "multiples of 32 rows"),

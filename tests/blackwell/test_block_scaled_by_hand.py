@@ -13,7 +13,7 @@ from glasstile.runtime.targets import parse_target
 STEPS, STAGES = 3, 2
 
 
-def by_roles(types=(E4M3, E5M2), size=32, tk=128, n=128, blocks=1, b_along=True, mistake=None):
+def by_roles(types=(E4M3, E5M2), size=32, tk=128, n=128, blocks=1, b_along=True, mistake=None, waits=False):
     """Warp 0 loads, warp 2 reorders the scales, and warp 1 multiplies. A tensor of scales is `[word, row]`."""
     (a_type, b_type), k, own, paired = types, STEPS * tk, n // blocks, blocks == 2
     words, period, padded = max(tk // (4 * size), 1), max(4 * size // tk, 1), -(-n // 128) * 128
@@ -71,7 +71,12 @@ def by_roles(types=(E4M3, E5M2), size=32, tk=128, n=128, blocks=1, b_along=True,
                     scales = sfa[at, :, :] if mistake == "shared" else held_a, held_b
                     start = step * {"straddles": 32, "uneven": 8}.get(mistake, tk)
                     operands = a[at, :, :], b[at, :, :], total, *scales
-                    T.tcgen05_gemm_blockscaled(*operands, clear_accum=step == 0, mbar=free[at], k_start=start, **how)
+                    if waits:
+                        T.gemm_blockscaled(*operands, clear_accum=step == 0, mbar=free[at], k_start=start, **how)
+                    else:
+                        T.tcgen05_gemm_blockscaled(
+                            *operands, clear_accum=step == 0, mbar=free[at], k_start=start, **how
+                        )
                 T.tcgen05_mma_arrive(done, arrive_2cta=paired)
             T.mbarrier_wait_parity(done, 0)
             T.copy(total, C[rank * 128, 0])
@@ -94,6 +99,7 @@ FORMS = {
     "mxfp8 along n": ({"b_along": False, "size": 128, "n": 64}, "mxf8f6f4"),
     "mxfp4": ({"types": (FP4, FP4), "tk": 64, "n": 48}, "mxf4"),
     "nvfp4 by a pair": ({"types": (FP4, FP4), "size": 16, "n": 256, "blocks": 2}, "mxf4nvf4"),
+    "a pair that waits for each product": ({"n": 32, "blocks": 2, "waits": True}, "mxf8f6f4"),
     "float4 by fp8": ({"types": (FP4, E4M3), "n": 16}, "mxf8f6f4"),
 }
 

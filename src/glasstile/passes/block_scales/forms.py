@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -16,10 +18,12 @@ from glasstile.passes.block_scales.packing import packable_tiles, with_packed_op
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.gemm.plan import FP8
 from glasstile.passes.lower.copies import in_place_of_tma
+from glasstile.passes.normalize.overruns import with_ends
 from glasstile.passes.normalize.target import replace_kernel_buffers
 from glasstile.passes.tile_opts.tiles import parallel
 
 _INTO_A_FRAGMENT = "change that, or let `T.gemm_blockscaled` multiply into a fragment"
+_FIRST_STEPS = 16  # of a loop, which are checked beside its last: by then a step has crossed the end of a word
 
 
 def _is_nvfp4(gemm: ir.Gemm) -> bool:
@@ -114,6 +118,36 @@ def _check_by_hand(gemm: ir.TensorMemoryGemm, place: Place, context: Context) ->
             raise CompileError("layout", message, gemm.loc, fix="make `k_start` a multiple of K, or add columns")
 
 
+def _check_start(gemm: ir.Gemm, scales: ir.Scales, rows: int, start: int) -> None:
+    words, last = scales.words, gemm.mnk[2] - 1
+    places = [scales.place(rows, rows - 1, k, start) for k in (0, last)]
+    if not all(down < words.extents[-2] and 0 <= across < words.extents[-1] for down, across, _ in places):
+        message = f"the scales of elements {start} to {start + last} lie outside `{words.buffer.name}`"
+        fix = "count `k_start` from the first scale of that tile: pass 0 if it holds only this step's words"
+        if scales.layout is ir.ScaleLayout.INTERLEAVED:
+            fix = f"make K a divisor or a multiple of the {scales.word_depth} elements of a word"
+        raise CompileError("layout", message, gemm.loc, fix=fix)
+
+
+def _check_starts(kernel: ir.Kernel) -> None:
+    """Refuse a loop that is sure to take `k_start` past a tile of scales, where a GPU would read other tiles' bytes."""
+    values: dict[ir.Var, ir.Expr] = {}
+    for stmt, ends in with_ends(kernel.body, {}):
+        if isinstance(stmt, ir.Let):
+            values[stmt.var] = ir.substitute(stmt.value, values)
+        if not ir.is_scaled(stmt) or isinstance(stmt, ir.TensorMemoryGemm):
+            continue
+        for scales, rows in zip(stmt.operand_scales, stmt.mnk):
+            start = ir.substitute(scales.start, values)
+            if start.vars and start.vars <= ends.keys():
+                steps = {
+                    var: (*range(min(last, _FIRST_STEPS)), last) for var, (_, last) in ends.items() if var in start.vars
+                }
+                for at in itertools.product(*steps.values()):
+                    with suppress(ir.NotAnIndex, ZeroDivisionError):
+                        _check_start(stmt, scales, rows, int(ir.evaluate(start, dict(zip(steps, at)))))
+
+
 def _with_scales_in_shared(kernel: ir.Kernel, chip: Chip) -> ir.Kernel:
     """For a GPU that has tensor memory, but whose block-scaled products have failed their self-test."""
     users = [each for each in ir.walk(kernel.body) if isinstance(each, ir.ScaleCopy) or _is_scaled_by_hand(each)]
@@ -139,6 +173,7 @@ def prepare_block_scales(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Pack the float4 operands of block-scaled products that the chip has instructions for, and convert the rest."""
     if not any(map(_needs_work, ir.walk(kernel.body))):
         return kernel
+    _check_starts(kernel)
     chip, ids = context.chip, BarrierIds(kernel, context.chip)
     if chip.has("tcgen05") and not chip.has("scaled_tcgen05"):
         kernel = _with_scales_in_shared(kernel, chip)

@@ -240,7 +240,7 @@ class _Lowering:
         done, phase = self.waits[place.group]
         barrier = ir.Address(done, (ir.ZERO,))
         wait = ir.Call(MbarrierWait(), (barrier, ir.Load(phase))), ir.Store(phase, (), ir.Load(phase) ^ 1)
-        return ir.Call(tcgen05.Commit(), (barrier,)), wait
+        return ir.Call(tcgen05.Commit(self.allocation.paired), (barrier,)), wait
 
     def _scales_at(self, words: ir.Region, place: Place, loc: Location) -> ir.Expr:
         if place.facts.alignment(words.origin[-1]) % ir.CHUNK_COLUMNS:

@@ -42,12 +42,10 @@ def _check_element(stmt: ir.Stmt, buffer: ir.Buffer, indices: tuple[ir.Expr, ...
                 )
 
 
-def _check(body: ir.Body, ends: _Ends) -> None:
+def with_ends(body: ir.Body, ends: _Ends) -> Iterator[tuple[ir.Stmt, _Ends]]:
+    """Yield each statement that may run, with the loops around it of which it is sure to run in every iteration."""
     for stmt in body:
-        for load in (each for expr in ir.expressions(stmt) if expr.buffers for each in _always_evaluated(expr)):
-            _check_element(stmt, load.buffer, load.indices, ends)
-        if isinstance(stmt, ir.Store):
-            _check_element(stmt, stmt.buffer, stmt.indices, ends)
+        yield stmt, ends
         inner: _Ends = {}
         if isinstance(stmt, ir.For | ir.Parallel) and not leaves_loop(stmt.body):
             extents = [ir.as_int(each) for each in ((stmt.extent,) if isinstance(stmt, ir.For) else stmt.extents)]
@@ -56,11 +54,15 @@ def _check(body: ir.Body, ends: _Ends) -> None:
             if None not in extents:
                 inner = ends | {var: (0, extent - 1) for var, extent in zip(ir.loop_vars(stmt), extents) if extent}
         for nested in ir.bodies(stmt):
-            _check(nested, inner)
+            yield from with_ends(nested, inner)
 
 
 @kernel_pass(needs={"simplify"}, before={"infer_layouts"})
 def check_fragment_indices(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Refuse a loop that is sure to run past the end of a fragment."""
-    _check(kernel.body, {})
+    for stmt, ends in with_ends(kernel.body, {}):
+        for load in (each for expr in ir.expressions(stmt) if expr.buffers for each in _always_evaluated(expr)):
+            _check_element(stmt, load.buffer, load.indices, ends)
+        if isinstance(stmt, ir.Store):
+            _check_element(stmt, stmt.buffer, stmt.indices, ends)
     return kernel
