@@ -230,3 +230,40 @@ def test_a_load_of_the_users_that_no_wait_holds_back_keeps_the_launch_in_turn(lo
     kernel = gt.compile(main, target="cuda:sm_90a", pass_configs=ON)
     assert (WAIT in kernel.get_kernel_source()) == starts_early
     assert ("launch-in-turn" in {each.code for each in kernel.remarks}) != starts_early
+
+
+def row_sums(rows, constant=False, skips=False):
+    """`Y = W @ X`, a block for each row. If it `skips`, a block that is told to returns before it loads."""
+
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "float32"), W: T.Tensor((rows, 1024), "float32"), Y: T.Tensor((rows,), "float32")):
+        if constant:
+            T.annotate_constant(W)
+        with T.Kernel(rows, threads=128) as row:
+            terms, total = T.alloc_fragment((1024,), "float32"), T.alloc_fragment((1,), "float32")
+            if skips and X[0] > 100:
+                T.thread_return()
+            for j in T.Parallel(1024):
+                terms[j] = W[row, j] * X[j]
+            T.reduce_sum(terms, total, dim=0)
+            T.copy(total, Y[row])
+
+    return main
+
+
+def test_l2_is_asked_early_for_a_blocks_own_part_of_a_large_tensor():
+    options = ON | {"gt.prefetch_early": True}
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in (1024, (32, 1024)))
+    y = np.full(32, np.nan, np.float32)
+    gt.compile(row_sums(32), target="sim:sm_90a", pass_configs=options)(x, w, y)
+    np.testing.assert_array_equal(y, w @ x)
+    ahead = second_kernel(row_sums(4096), options)[1].split(WAIT)[0]
+    assert "block_x < 2112" in ahead and re.findall(r"prefetch.global.L2.*&(\w+)\[", ahead) == ["W"]
+    for func in (row_sums(8), row_sums(32, skips=True), row_sums(32, constant=True)):
+        assert "prefetch" not in second_kernel(func, options)[1]
+
+
+def test_the_assembler_keeps_a_streamed_constant_ahead_of_the_wait():
+    sass = gt.compile(row_sums(16384, constant=True), target="cuda:sm_90a", pass_configs=ON).stages["sass"]
+    assert re.findall(r"LDG.E.EF|ACQBULK", sass) == ["LDG.E.EF", "LDG.E.EF", "ACQBULK"]

@@ -45,6 +45,13 @@ _DEFINITIONS = (
           : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(__cvta_generic_to_global(from)));
       memcpy(to, &words, sizeof words);
     }""",
+    """
+    INLINE void gt_load_early_evict_first(void *to, const void *from) {  // ptxas would move `.nc` behind the wait
+      uint4 words;
+      asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+          : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(__cvta_generic_to_global(from)));
+      memcpy(to, &words, sizeof words);
+    }""",
     "INLINE void gt_trap() { __trap(); }",
     "INLINE int gt_popcount(unsigned x) { return __popc(x); }",
     "INLINE int gt_popcount64(unsigned long long x) { return __popcll(x); }",

@@ -148,7 +148,9 @@ class KernelPrinter(ExpressionPrinter):
         name = f"gt_{function}<{vector}>"
         if function == "store" and target.scope is ir.Scope.GLOBAL and not isinstance(target.shape[0], int):
             name = self.dialect.whole_stores.get(size_bytes, name)
-        name = "gt_load_evict_first" if stmt.evict_first else name
+        if stmt.evict_first:
+            is_read_only = stmt.src.buffer.root in self.kernel.read_only
+            name = "gt_load_evict_first" if is_read_only else "gt_load_early_evict_first"
         self.line(f"{name}(&{self.element(stmt.dst)}, &{self.element(stmt.src)});")
 
     def _for(self, loop: ir.For) -> None:

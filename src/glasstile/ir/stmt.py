@@ -97,7 +97,7 @@ class Move(Stmt):
     """One vector access: copy `count` elements of one type that are adjacent in storage. Never guarded.
 
     It moves 2, 4, 8 or 16 bytes, and each side in global or shared memory is aligned to that many.
-    `evict_first` is set on a 16-byte load of a read-only tensor whose data will not be needed again.
+    `evict_first` is set on a 16-byte load of a read-only or constant tensor whose data will not be needed again.
     """
 
     dst: Address

@@ -190,6 +190,16 @@ class PrefetchTensorMap(Ordering):
     constraints = ("l",)
 
 
+@dataclass(frozen=True)
+class PrefetchToL2(Ordering):
+    """`(global)`: bring that address into L2, which all stores reach too. So it changes nothing but speed."""
+
+    name, needs = "prefetch.global.L2", "ptx"
+    text = "prefetch.global.L2 [%0];"
+    constraints = ("l",)
+    synchronizes = False
+
+
 TMA_ALIGNMENT_BYTES = 128  # of the box in shared memory
 
 

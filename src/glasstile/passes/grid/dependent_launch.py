@@ -6,19 +6,22 @@ ends: the next launch waits only for this one, which must therefore outlast all 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from glasstile import ir
 from glasstile.analysis.launch_overlap import ahead_of_wait, tensors_touched
 from glasstile.diagnostics import remark
 from glasstile.isa.extern import ExternCall
+from glasstile.isa.nvidia.copies import PrefetchToL2
 from glasstile.isa.nvidia.dependent_launch import TriggerLaunch, WaitForLaunch, waits
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.isa.nvidia.tcgen05 import Allocate
-from glasstile.passes.context import Context, program_pass
+from glasstile.passes.context import VECTOR_BYTES, Context, program_pass
 
 _EARLY_BYTES = 256  # of each thread's registers, for loads that are moved ahead of the wait
-_EARLY_SHARE = 4  # and at most this fraction of the registers that it may have
+_EARLY_SHARE = 2  # and at most this fraction of the registers that it may have
+_COLD_BYTES = 128 * 1024  # a smaller tensor is likely to be in L2 already
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,55 @@ def _with_trigger(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
     return (*body[:at], ir.Call(TriggerLaunch(), loc=kernel.loc), *body[at:])
 
 
+def _prefetches(body: ir.Body, known: frozenset[ir.Var], names: dict[ir.Var, ir.Expr]) -> ir.Body:
+    """Return the loops and branches of `body`, with a prefetch for each vector that a block loads from its own part of
+    a large tensor. Whatever depends on memory, or on a variable that is neither `known` nor in `names`, is left out.
+    """
+    names, found = dict(names), list[ir.Stmt]()
+
+    def is_known(*values: ir.Expr) -> bool:
+        return not ir.loads(*values) and all(each.vars <= known for each in values)
+
+    for stmt in body:
+        if any(isinstance(each, ir.Return | ir.Assert | ir.Break | ir.Continue) for each in ir.walk((stmt,))):
+            break  # it may be what keeps the later addresses in bounds
+        match stmt:
+            case ir.Let(var, value):
+                names[var] = ir.substitute(value, names)
+            case ir.Move() if stmt.src.buffer.scope is ir.Scope.GLOBAL:
+                address, tensor = ir.substitute(stmt.src, names), stmt.src.buffer.root
+                is_large = all(isinstance(each, int) for each in tensor.shape) and tensor.size_bytes >= _COLD_BYTES
+                is_wide = stmt.count * stmt.src.buffer.dtype.bytes == VECTOR_BYTES
+                if is_large and is_wide and is_known(address) and not address.vars.isdisjoint(ir.BLOCK):
+                    found.append(ir.Call(PrefetchToL2(), (address,), loc=stmt.loc))
+            case ir.For() if is_known(extent := ir.substitute(stmt.extent, names)):
+                if inner := _prefetches(stmt.body, known | {stmt.var}, names):
+                    found.append(replace(stmt, extent=extent, body=inner))
+            case ir.If() if is_known(condition := ir.substitute(stmt.condition, names)):
+                then, otherwise = (_prefetches(arm, known, names) for arm in ir.bodies(stmt))
+                if then or otherwise:
+                    found.append(replace(stmt, condition=condition, then=then, otherwise=otherwise))
+    return tuple(found)
+
+
+def _with_prefetches(kernel: ir.Kernel, body: ir.Body, context: Context) -> ir.Body:
+    """Ask L2, ahead of the wait, for what is loaded behind it. That is safe even where the launch before writes it."""
+    at = next(at for at, stmt in enumerate(body) if waits(stmt))
+    extents = [extent for each in kernel.grid if (extent := ir.as_int(each)) is not None]
+    known = kernel.free_vars.union(*(stmt.defines() for stmt in body[:at]))
+    if not _is_brief(kernel) or len(extents) < len(kernel.grid) or not (found := _prefetches(body[at:], known, {})):
+        return body
+    tensors = {each.root for each in ir.buffers_in(found)}
+    names = ", ".join(sorted(f"`{each.name}`" for each in tensors))
+    remark("launch", "early-prefetch", f"L2 is asked for {names} before the launch waits", found[0].loc)
+    found, wave = ir.with_fresh_vars(found), context.chip.sm_count * context.chip.occupancy(kernel.threads)
+    if math.prod(extents) > wave:  # later blocks start when the wait is over
+        x, y, z = ir.BLOCK
+        row = ir.cast(z, ir.INT64) * extents[1] + y
+        found = (ir.If((row * extents[0] + x if extents[0] < math.prod(extents) else x) < wave, found, loc=kernel.loc),)
+    return (*body[:at], *found, *body[at:])
+
+
 def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
     kernel, chooses = launch.kernel, context.options.dependent_launch
     by_hand, body = waits(*kernel.body), kernel.body
@@ -157,6 +209,8 @@ def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
         registers = context.chip.register_limit(kernel.threads, kernel.min_blocks)
         body = launch.with_loads_first(body, min(_EARLY_BYTES, 4 * registers // _EARLY_SHARE))
     body = launch.with_wait(body)
+    if context.options.prefetch_early and not by_hand:
+        body = _with_prefetches(kernel, body, context)
 
     def coherent(stmt: ir.Stmt) -> ir.Stmt:
         if isinstance(stmt, ir.Move) and stmt.evict_first and stmt.src.buffer.root not in launch.constants:
