@@ -223,18 +223,17 @@ def probes() -> dict[str, Probe]:
     for width, dtype in ((0, ir.UINT16), (32, ir.UINT8), (64, ir.UINT32), (128, ir.UINT16)):
         found[f"tma.load.swizzle{width}"] = _tma_load(dtype, width)
         found[f"tma.store.swizzle{width}"] = _tma_store(dtype, width)
+    found["tma.load.evict_first"] = _tma_load(ir.UINT16, 128, evict_first=True)
     found["tma.load.multicast"] = _tma_multicast()
     found["tma.store.add"] = _tma_store(ir.UINT32, 128, adds=True)
     for instruction, width in _products():
         found[f"{instruction}{'.registers' * instruction.a_in_registers}.width{width}"] = _wgmma(instruction, width)
-    return found
+    return found | _im2col_probes()
 
 
-def unrecorded_probes() -> dict[str, Probe]:
-    """Those that tests/gemm/recordings.npz does not hold yet. Once it does, they belong in `probes`."""
+def _im2col_probes() -> dict[str, Probe]:
     padded, strided = ir.PixelBox((-1, -1), (-1, -1), (1, 1)), ir.PixelBox((-2, 0), (-2, -2), (3, 2))
     return {
-        "tma.load.evict_first": _tma_load(ir.UINT16, 128, evict_first=True),
         "tma.load.im2col.padded": _tma_im2col(
             (2, 4, 5, 40), padded, [(0, 0, 0, -1, -1, 0), (2, 1, 16, 2, 1, 0), (1, 2, 0, 0, 1, 1)]
         ),
@@ -264,7 +263,7 @@ def run(probe: Probe, pool: Any, target: str) -> Any:
 
 
 def record(folder: Path, target: str = "cuda:sm_90a") -> None:
-    pools, found = make_pools(), probes() | unrecorded_probes()
+    pools, found = make_pools(), probes()
     inputs = {f"pool.{name}": pool for name, pool in pools.items()}
     outputs = {name: run(probe, pools[probe.pool], target) for name, probe in found.items()}
     folder.mkdir(parents=True, exist_ok=True)

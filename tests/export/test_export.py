@@ -199,7 +199,6 @@ def test_launches_share_scratch_and_may_be_cooperative(platform, tmp_path):
     def reverse(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32"), parts: T.int32):
         staged = T.alloc_global((n,), "float32")
         with T.Kernel(T.ceildiv(n, 64), threads=64) as block:
-            T.pdl_sync()
             for i in T.Parallel(64):
                 staged[block * 64 + i] = A[block * 64 + i]
         with T.Kernel(n // parts, threads=128) as block:
@@ -374,7 +373,7 @@ def test_only_generated_files_are_replaced(tmp_path, suffix):
 def test_a_map_for_im2col_has_its_corners_and_strides(tmp_path):
     convolution = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "convolution.py"))["convolution"]
     func = convolution(2, 10, 64, 64, stride=2, tile=(64, 64, 64))
-    exported = Exported(func, "cuda", tmp_path, [c_void_p] * 3, pass_configs={"gt.tma_im2col": True}).init()
+    exported = Exported(func, "cuda", tmp_path, [c_void_p] * 3).init()
     exported.driver.parameters = [recorder["TensorMap"]] * 3
     status, (launch,) = exported(X, Y, 3 << 40)
     image, weights, _ = sorted(launch.arguments, key=lambda each: each.address)

@@ -83,7 +83,7 @@ def test_any_number_of_tiles_and_of_steps_is_right(hopper, finish, multicast):
 )
 def test_it_is_chosen_for_a_heavy_epilogue(form, code):
     func = product(4096, 4096, 1536, **{"tile": (128, 128), **form})
-    kernel = gt.compile(func, target="sim:sm_90a", pass_configs={"gt.alternate_tiles": True})
+    kernel = gt.compile(func, target="sim:sm_90a")
     assert codes(kernel) & {"alternate-tiles", "no-alternate-tiles"} == {code} - {None}
 
 
@@ -93,6 +93,6 @@ def test_code_that_may_ask_for_its_thread_keeps_its_threads():
 
 
 def test_an_odd_grid_of_one_wave_shares_loads(hopper):
-    kernel = gt.compile(product(64, 192, 2048), target=hopper, pass_configs={"gt.multicast_small_grids": True})
+    kernel = gt.compile(product(64, 192, 2048), target=hopper, pass_configs={"gt.split_k": False})
     assert "multicast" in codes(kernel)
     check(kernel, 64, 192, 2048)

@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import glasstile as gt
-
 RECORDING = Path(__file__).with_name("recordings.npz")
 TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "record_hopper.py"))
 PROBES = TOOL["probes"]()
@@ -21,10 +19,3 @@ def test_the_simulator_does_what_the_gpu_did(name):
         probe = PROBES[name]
         simulated = TOOL["run"](probe, recording[f"pool.{probe.pool}"], "sim:sm_90a")
         np.testing.assert_array_equal(simulated, recording[name])
-
-
-@pytest.mark.parametrize("name", TOOL["unrecorded_probes"]())
-def test_a_probe_that_awaits_a_gpu_assembles_and_loads_something(name):
-    probe, pool = TOOL["unrecorded_probes"]()[name], TOOL["make_pools"]()["uint32"]
-    assert "UTMALDG" in gt.compile(probe.program, target="cuda:sm_90a").stages["sass"]
-    assert len(np.unique(TOOL["run"](probe, pool, "sim:sm_90a"))) > 200

@@ -12,7 +12,6 @@ from glasstile import ir
 from glasstile.isa.nvidia.copies import im2col_pixels
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ON = {"gt.tma_im2col": True}
 
 
 @pytest.fixture
@@ -80,14 +79,14 @@ def check(kernel, images, height, width, stride=1, gap=1, pad=1, form=None):
     ],
 )
 def test_patches_are_right_by_tma_or_without(hopper, shape, form, applies):
-    kernel = gt.compile(convolution(*shape, **form), target=hopper, pass_configs=ON)
+    kernel = gt.compile(convolution(*shape, **form), target=hopper)
     assert ("im2col" in codes(kernel)) == applies
     check(kernel, *shape, **form)
 
 
 def test_pairs_of_blocks_share_the_patches_of_a_dynamic_batch(hopper):
     options = {"sim": gt.SimOptions(sm_count=2)} if hopper != "cuda" else {}
-    kernel = gt.compile(convolution(T.dynamic("images"), 5, 6), target=hopper, pass_configs=ON, **options)
+    kernel = gt.compile(convolution(T.dynamic("images"), 5, 6), target=hopper, **options)
     assert "tma.load.im2col.multicast" in kernel.stages["flatten"]
     check(kernel, 3 if hopper != "cuda" else 1000, 5, 6)
 
@@ -95,7 +94,7 @@ def test_pairs_of_blocks_share_the_patches_of_a_dynamic_batch(hopper):
 def test_the_copy_means_what_the_gather_did_after_every_pass():
     x, w = (np.float16(np.random.default_rng(0).integers(-2, 3, shape)) for shape in ((2, 5, 7, 32), (288, 64)))
     args = x, w, np.zeros((2, 12, 64), np.float32)
-    assert not gt.find_miscompile(convolution(2, 5, 7, stride=2), *args, target="sim:sm_90a", pass_configs=ON)
+    assert not gt.find_miscompile(convolution(2, 5, 7, stride=2), *args, target="sim:sm_90a")
 
 
 def test_the_walk_through_a_padded_box():
@@ -106,7 +105,7 @@ def test_the_walk_through_a_padded_box():
 
 def test_the_example_needs_no_gathering_warpgroup():
     func = runpy.run_path(str(EXAMPLES / "convolution.py"))["convolution"](8, 56, 64, 128)
-    sass = gt.compile(func, target="cuda:sm_90a", pass_configs=ON).stages["sass"]
+    sass = gt.compile(func, target="cuda:sm_90a").stages["sass"]
     assert "IM2COL" in sass and "LDGSTS" not in sass
 
 

@@ -114,10 +114,10 @@ def test_a_loop_that_is_no_plain_sum_stays_whole(hopper, form):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "splits"), [((1024, 1024, 32768), True), ((1024, 1024, 512), False), ((2048, 1024, 32768), False)]
+    ("sizes", "splits"), [((512, 512, 32768), True), ((512, 512, 512), False), ((1024, 512, 32768), False)]
 )
 def test_only_a_long_loop_on_a_small_grid_is_split_by_the_cost_model(sizes, splits):
-    found = codes(gt.compile(product(*sizes, tile=(128, 128)), target="sim:sm_90a", pass_configs={"gt.split_k": True}))
+    found = codes(gt.compile(product(*sizes, tile=(128, 128)), target="sim:sm_90a"))
     assert ("split-k" in found) == splits
     assert {"producer", "products-in-flight", "tma-store"} <= found
 

@@ -32,6 +32,39 @@ def matmul(rows=300, tile=(128, 256, 64), threads=256, static=False):
     return func, np.float16(a), np.float16(b), a @ b.T
 
 
+def long_product(rows, depth):
+    a, b = integers(rows, depth, most=1), integers(64, depth, most=1)
+    func = example("matmul")(rows, 64, depth, (64, 64, 128), 3, 128)
+    return func, np.float16(a), np.float16(b), a @ b.T
+
+
+def convolution():
+    x, w = integers(2, 7, 7, 64, most=1), integers(3, 3, 64, 64, most=1)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    func = example("convolution")(2, 7, 64, 64, tile=(64, 64, 64))
+    return func, np.float16(x), np.float16(w), np.einsum("nhwcij,ijcf->nhwf", windows, w)
+
+
+def activated_product():
+    m = T.dynamic("m")
+
+    @T.prim_func
+    def main(A: T.Tensor((m, 512), "float16"), B: T.Tensor((128, 512), "float16"), C: T.Tensor((m, 128), "float16")):
+        with T.Kernel(T.ceildiv(m, 128), threads=128) as band:
+            a, b = (T.alloc_shared((128, 64), "float16") for _ in range(2))
+            total = T.alloc_fragment((128, 128), "float32")
+            T.clear(total)
+            for step in T.Pipelined(8, num_stages=3):
+                T.copy(A[band * 128, step * 64], a)
+                T.copy(B[0, step * 64], b)
+                T.gemm(a, b, total, transpose_B=True)
+            for i, j in T.Parallel(128, 128):
+                C[band * 128 + i, j] = T.tanh(total[i, j] / 16)
+
+    a, b = integers(200, 512, most=1), integers(128, 512, most=1)
+    return main, np.float16(a), np.float16(b), np.tanh(a @ b.T / 16)
+
+
 def attention(batch=1):
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 300, 128)).astype(np.float16)
     weight = np.exp(np.float32(q) @ np.float32(k).swapaxes(-1, -2) / np.sqrt(128)) * np.tri(300)
@@ -150,6 +183,11 @@ KERNELS = {
     "next_tile_early": lambda: attention(T.dynamic("batch")),
     "merge_arms": first_product_clears,
     "fold_factors": gelu,
+    "split_k": lambda: long_product(64, 8192),
+    "stream_k": lambda: (example("matmul")(T.dynamic("m"), 64, 8192, (64, 64, 128)), *long_product(64, 8192)[1:]),
+    "multicast_small_grids": lambda: long_product(64 * 70, 4096),
+    "tma_im2col": convolution,
+    "alternate_tiles": activated_product,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),
     "evict_first": sums_of_a_large_tensor,

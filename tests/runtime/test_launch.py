@@ -417,6 +417,19 @@ def test_launches_in_sequence_share_their_scratch(connect, zeros):
     assert (len(gpu.launches), gpu["allocations"]) == (6, 0)
 
 
+def test_a_product_takes_scratch_only_where_it_shares_tiles_and_has_a_pool(connect):
+    gpu = connect()
+    matmul = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "matmul.py"))["matmul"]
+    kernel = gt.compile(matmul(T.dynamic("m"), 128, T.dynamic("k"), (128, 128, 64)), target="cuda")
+    for depth, named, count in ((128, {}, 1), (32768, {}, 2), (32768, {"stream": STREAM + 8}, 1)):
+        tensors = [torch.empty(128, each, dtype=torch.half) for each in (depth, depth, 128)]
+        for _ in range(3):
+            gpu.launches.clear()
+            kernel(*tensors, **named)
+            assert len(gpu.launches) == count
+    assert gpu["waits"] == 0
+
+
 def test_an_empty_grid_launches_nothing_and_a_huge_one_is_refused(connect):
     gpu = connect()
     program = axpy()

@@ -113,7 +113,7 @@ def test_a_chain_of_dependent_launches_keeps_its_order(torch, by_hand, blocks):
                     value = (value * 5 + weight) % 1009
             Y[at] = value + weight
 
-    kernel = gt.compile(link, pass_configs={"gt.dependent_launch": True})
+    kernel = gt.compile(link)
     start, w = np.random.default_rng(0).integers(0, 1000, (2, size), dtype=np.int32)
     expected = start
     for _ in range(100):

@@ -15,7 +15,6 @@ from glasstile.sim import Simulator
 
 N = 512
 Vector = T.Tensor((N,), "float32")
-ON = {"gt.dependent_launch": True}
 WAIT, TRIGGER = "griddepcontrol.wait", "griddepcontrol.launch_dependents"
 
 
@@ -58,15 +57,15 @@ def chain(wait="none", constant=False):
 def run(func, target, **options):
     x, w = np.random.default_rng(0).standard_normal((2, N)).astype(np.float32)
     y = np.full(N, np.nan, np.float32)
-    kernel = gt.compile(func, target=target, pass_configs=ON, **options)
+    kernel = gt.compile(func, target=target, **options)
     kernel(x, w, y)
     np.testing.assert_array_equal(y, (x + 1) * w)
     return kernel
 
 
-def second_kernel(func, pass_configs=ON):
+def second_kernel(func, **options):
     """The parameters and the body of the last launch's source."""
-    source = gt.compile(func, target="cuda:sm_90a", pass_configs=pass_configs).get_kernel_source()
+    source = gt.compile(func, target="cuda:sm_90a", **options).get_kernel_source()
     return source.split('extern "C"')[-1].split("\n", 1)
 
 
@@ -118,7 +117,7 @@ def test_the_compiler_waits_before_every_access_but_to_constants():
 
 
 def test_the_assembler_keeps_each_load_on_its_side_of_the_wait():
-    sass = gt.compile(chain(constant=True), target="cuda:sm_90a", pass_configs=ON).stages["sass"]
+    sass = gt.compile(chain(constant=True), target="cuda:sm_90a").stages["sass"]
     found = " ".join(re.findall(r"LDG|STG|ACQBULK", sass))
     assert found in ("ACQBULK LDG STG LDG ACQBULK LDG STG", "LDG ACQBULK LDG STG ACQBULK LDG STG")
 
@@ -192,14 +191,14 @@ def test_a_producer_warp_waits_before_its_loads(by_hand):
 
     a = np.random.default_rng(0).integers(-2, 3, (256, 256)).astype(np.float16)
     c = np.full((256, 256), np.nan, np.float32)
-    kernel = gt.compile(square, target="sim:sm_90a", pass_configs=ON)
+    kernel = gt.compile(square, target="sim:sm_90a")
     kernel(a, c)
     np.testing.assert_array_equal(c, np.float32(a) @ np.float32(a).T)
     assert not [each for each in kernel.remarks if each.slow]
     body = second_kernel(square)[1]
     assert body.index(WAIT) < body.index("cp.async.bulk.tensor")
     assert (TRIGGER in body) == by_hand
-    blackwell = gt.compile(square, target="cuda:sm_100a", pass_configs=ON).get_kernel_source()
+    blackwell = gt.compile(square, target="cuda:sm_100a").get_kernel_source()
     assert blackwell.index(WAIT) < blackwell.index("tcgen05.alloc") and TRIGGER not in blackwell
 
 
@@ -227,7 +226,7 @@ def test_a_load_of_the_users_that_no_wait_holds_back_keeps_the_launch_in_turn(lo
                 T.pdl_sync()
             Y[T.get_thread_binding()] = T.inline_asm(f"{load}.f32 $0, [$1];", "=f,l", address, dtype="float", pure=True)
 
-    kernel = gt.compile(main, target="cuda:sm_90a", pass_configs=ON)
+    kernel = gt.compile(main, target="cuda:sm_90a")
     assert (WAIT in kernel.get_kernel_source()) == starts_early
     assert ("launch-in-turn" in {each.code for each in kernel.remarks}) != starts_early
 
@@ -252,7 +251,7 @@ def row_sums(rows, constant=False, skips=False):
 
 
 def test_l2_is_asked_early_for_a_blocks_own_part_of_a_large_tensor():
-    options = ON | {"gt.prefetch_early": True}
+    options = {"gt.prefetch_early": True}
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in (1024, (32, 1024)))
     y = np.full(32, np.nan, np.float32)
@@ -265,5 +264,5 @@ def test_l2_is_asked_early_for_a_blocks_own_part_of_a_large_tensor():
 
 
 def test_the_assembler_keeps_a_streamed_constant_ahead_of_the_wait():
-    sass = gt.compile(row_sums(16384, constant=True), target="cuda:sm_90a", pass_configs=ON).stages["sass"]
+    sass = gt.compile(row_sums(16384, constant=True), target="cuda:sm_90a").stages["sass"]
     assert re.findall(r"LDG.E.EF|ACQBULK", sass) == ["LDG.E.EF", "LDG.E.EF", "ACQBULK"]

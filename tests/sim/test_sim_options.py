@@ -187,6 +187,26 @@ def test_scratch_starts_unwritten():
         simulated(kernel)(np.zeros(128, np.int32))
 
 
+def test_scratch_may_have_a_place_for_each_multiprocessor(target):
+    @T.prim_func
+    def kernel(X: T.Tensor(1000, "int32"), Sum: T.Tensor(1, "int32")):
+        parts = T.alloc_global((2, T.get_sm_count()), "int32")
+        with T.Kernel(T.get_sm_count(), threads=32) as block:
+            own = T.alloc_var("int32", 0)
+            for i in T.serial(block, 1000, T.get_sm_count()):
+                own += X[i]
+            parts[1, block] = own
+        with T.Kernel(1, threads=32):
+            total = T.alloc_var("int32", 0)
+            for i in T.serial(T.get_sm_count()):
+                total += parts[1, i]
+            Sum[0] = total
+
+    x, found = np.random.default_rng(0).integers(0, 99, 1000, np.int32), np.full(1, -1, np.int32)
+    gt.compile(kernel, target=target)(x, found)
+    assert found[0] == x.sum()
+
+
 @pytest.mark.skipif(sys.maxsize < 2**32, reason="it needs a 64-bit address space")
 def test_a_huge_output_is_not_shadowed_densely():
     @T.prim_func

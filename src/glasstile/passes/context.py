@@ -26,7 +26,7 @@ class Options:
     read_ahead: bool = True  # scales and the like are read an iteration early
     scales_by_tma: bool = True  # in a short loop of products, the producer loads them instead
     tma: bool = True
-    tma_im2col: bool = False  # TMA gathers the patches of a convolution
+    tma_im2col: bool = True  # TMA gathers the patches of a convolution
     wgmma: bool = True
     tcgen05: bool = True
     pair_blocks: bool = True  # two neighbouring blocks share their tcgen05 products, and each loads half of B
@@ -36,13 +36,13 @@ class Options:
     persistent: bool = True  # one block per multiprocessor, looping over tiles
     next_tile_early: bool = True  # a persistent block loads what its next tile's loop holds, such as queries, ahead
     multicast: bool = True  # pairs of blocks that share a load
-    multicast_small_grids: bool = False  # also where each block has only one tile, if its loop is long
-    alternate_tiles: bool = False  # two warpgroups take a persistent block's tiles in turn, to hide a heavy epilogue
+    multicast_small_grids: bool = True  # also where each block has only one tile, if its loop is long
+    alternate_tiles: bool = True  # two warpgroups take a persistent block's tiles in turn, to hide a heavy epilogue
     always_alternate_tiles: bool = False  # the same for any kernel that can have it
     multicast_copies: bool = False  # one block loads for all that a `T.copy_cluster` names
-    split_k: bool = False  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
+    split_k: bool = True  # a cluster shares a long loop of products, where the grid leaves multiprocessors idle
     split_k_blocks: int = 0  # 2 or 4 to split among that many blocks, whatever the grid
-    stream_k: bool = False  # the blocks that a last wave would leave idle take the ends of its tiles' sums
+    stream_k: bool = True  # the blocks that a last wave would leave idle take the ends of its tiles' sums
     always_stream_k: bool = False  # the same, however little it saves
     deepen_rings: bool = True  # a loop of products gets more stages than it asks for, where the room is free
     stage_results: bool = True  # an accumulator leaves through shared memory and TMA, in pieces if room is short
@@ -59,7 +59,7 @@ class Options:
     balance_tiles: bool = True  # long tiles run first, or paired with short ones
     add_threads: bool = True  # a second warpgroup, where the products of one would spill
     halve_products: bool = True  # a product that is used once runs in two halves, where the whole would spill
-    dependent_launch: bool = False  # a launch starts while the one before it ends, and waits before it touches memory
+    dependent_launch: bool = True  # a launch starts while the one before it ends, and waits before it touches memory
     prefetch_early: bool = False  # ahead of that wait, a brief block asks L2 for what it will load behind it
     stmatrix: bool = True
     pack_pairs: bool = True  # 16-bit arithmetic and conversions two at a time

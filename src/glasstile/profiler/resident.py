@@ -17,9 +17,8 @@ from glasstile.runtime.targets import Target
 def resident_times(kernel: CompiledKernel, call: Call, device: Device, effort: timing.Effort) -> list[float]:
     """Every run starts from the arguments as they were given, and the last leaves its results in `call`."""
     signature = call.variant.signature
-    for position in signature.outputs:
-        if call.tensors[position] is None:
-            call.allocate(position, None)
+    for position in call.missing_outputs:
+        call.allocate(position, None)
     launcher = Launcher(Target(device.place.platform, kernel.target.chip), kernel.variants, kernel)
     with device.using(), launcher.resident(call, device) as (addresses, invocations), ExitStack() as owned:
         copies = []

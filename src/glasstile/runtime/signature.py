@@ -326,6 +326,8 @@ class Signature:
         dynamic = [_is_dynamic(step) for step in buffer.steps]
         if 0 in shape or (dynamic and dynamic[-1] and strides[-1] != 1):
             return True
+        if any(ir.SM_COUNT in ir.as_expr(step).vars for step in buffer.steps):
+            return True
         outer = (stride for stride, is_dynamic in zip(strides[:-1], dynamic) if is_dynamic)
         strides_bytes = (stride * buffer.dtype.bytes for stride in outer)
         return any(not 0 < each < TMA_STRIDE_LIMIT_BYTES or each % VECTOR_BYTES for each in strides_bytes)

@@ -105,7 +105,7 @@ class Simulator:
         program = self.program
         undefined = {*program.scratch, *(program.params[position] for position in program.outputs)}
         written = {root for code in self._codes for root in ir.roots_written(*code.info.kernel.body)}
-        places = {}
+        places, scalars = {}, {**scalars, ir.SM_COUNT: self.settings.sm_count}
         for number, (root, array) in enumerate(zip(program.tensors, tensors, strict=True)):
             if root in written and not array.flags.writeable:
                 raise ArgumentError("read_only", f"`{root.name}` is read-only, but the kernel writes it", root.loc)

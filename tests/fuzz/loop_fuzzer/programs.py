@@ -27,8 +27,8 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 _CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
 _SWITCHES = ("tma", "wgmma", "warp_specialize", "async_copy", "multicast", "deepen_rings", "stage_results")
 _SPLITS = (0, 0, 0, 0, 2, 4)  # for any family, since a loop that cannot be split must be left alone
-# Each is asked of half of the programs.
-_ON_REQUEST = ("always_alternate_tiles", "multicast_small_grids", "tma_im2col", "always_stream_k")
+# Each is on in half of the programs.
+_TOSSED = ("always_alternate_tiles", "multicast_small_grids", "tma_im2col", "always_stream_k")
 _PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
 
 
@@ -214,7 +214,7 @@ def _draft(rng, family, in_pairs):
     switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.08) else {}
     split = {"gt.split_k_blocks": blocks} if (blocks := random.Random("".join(launch)).choice(_SPLITS)) else {}
     asking = random.Random("\n".join(launch))
-    requests = {f"gt.{name}": True for name in _ON_REQUEST if asking.random() < 0.5}
+    requests = {f"gt.{name}": asking.random() < 0.5 for name in _TOSSED}
     settings = {
         "SIZES": {name: sizes[name] for name in dynamic},
         "SIZES_ON_GPU": crowded if writer.chance(0.5) else {},

@@ -48,8 +48,9 @@ def look_first(call: Call, chip: Chip) -> None:
     build = call.variant.build_for(Case(chip, sharing=call.sharing, tile_level=True))
     if build.passes:
         quiet = replace(build.simulator.settings, observer=None, progress=False)
+        arrays = staging.detached(call.given) + call.host_scratch(build.program, quiet.sm_count)
         try:
-            Simulator(build.program, chip, quiet, as_written=True).run(staging.detached(call.given), call.values)
+            Simulator(build.program, chip, quiet, as_written=True).run(arrays, call.values)
         except KernelFault as fault:
             if is_asked or fault.kind in kinds:  # the chip's own run reports the others
                 raise

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from glasstile import ir
 from glasstile.kernels.compile.dispatch import Limits, choose
 from glasstile.kernels.compile.variant import Variant
@@ -15,7 +18,7 @@ from glasstile.runtime.tensors import Tensor, allocate, leader_of
 
 @dataclass(frozen=True)
 class Call:
-    """`tensors` and `geometries` follow `Program.tensors`; outputs and scratch start as `None`.
+    """`tensors` and `geometries` follow `Program.tensors`; outputs start as `None`, and scratch stays so.
 
     `irregular` holds the tensors that are unaligned at any address.
     """
@@ -42,6 +45,15 @@ class Call:
         tensor = self.tensors[position] = allocate(buffer.name, buffer.dtype, *self.geometries[position], like)
         return tensor
 
+    @property
+    def missing_outputs(self) -> list[int]:
+        return [at for at in self.variant.signature.outputs if self.tensors[at] is None]
+
+    def host_scratch(self, program: ir.Program, sm_count: int) -> list[NDArray[Any]]:
+        """Zeros for the scratch of `program`, which is this call's at some stage, on a device of that size."""
+        signature, values = self.variant.signature, {**self.values, ir.SM_COUNT: sm_count}
+        return [np.zeros(signature.geometry(each, values)[0], each.dtype.numpy) for each in program.scratch]
+
     def result(self) -> Any:
         """One output comes back bare, and several as a list."""
         outputs = [tensor.owner for at in self.variant.signature.outputs if (tensor := self.tensors[at])]
@@ -60,7 +72,8 @@ def prepare(variants: Sequence[tuple[Limits, Variant]], args: Sequence[Any], nam
             variant = variants[index][1]
             binding = variant.signature.bind(args, by_name)
     signature = variant.signature
-    geometries = tuple(signature.geometry(buffer, binding.values) for buffer in signature.buffers)
+    values = {**binding.values, ir.SM_COUNT: 1}  # only scratch depends on it, and is sized anew for its device
+    geometries = tuple(signature.geometry(buffer, values) for buffer in signature.buffers)
     irregular = frozenset(at for at, geometry in enumerate(geometries) if signature.is_irregular(at, geometry))
     given = dict(zip((param.name for param in signature.inputs), args)) | dict(named)
     scalars = [given.get(param.name) for param in signature.inputs if isinstance(param, ir.Var)]

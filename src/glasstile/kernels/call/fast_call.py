@@ -247,9 +247,11 @@ class FastCall:
             var, value = loaded.plan.variables[position], args[index]
             scalars[position] = scalar_value(var, value)
             key.append(value or str(value) if var.dtype.is_float else value)
-        if loaded.plan.scratch_bytes:
+        sizes = loaded.sizes(scalars).scratch_bytes if loaded.plan.scratch_bytes else ()
+        if not any(sizes):
+            addresses += [0] * len(sizes)
+        else:
             # The allocator hands this memory on only to later work on this stream, so it need not outlive the call.
-            sizes = loaded.sizes(scalars).scratch_bytes
             scratch = [args[self._guarded[0]].new_empty(size, dtype=self._torch.uint8) for size in sizes]
             addresses += [each.data_ptr() for each in scratch]
             key += addresses

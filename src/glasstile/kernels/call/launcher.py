@@ -72,7 +72,7 @@ class Launcher:
                 raise signature.error("device", buffer, problem, "move the tensors to one device")
         return devices.device(place)
 
-    def _route(self, call: Call, device: Device, timer: Timer | None = None) -> Route:
+    def _route(self, call: Call, device: Device, timer: Timer | None = None, pooled: bool = True) -> Route:
         chip = self._target.chip or device.chip
         if chip is None:
             fix = f"use sm_80 or newer, gfx90a or gfx942, {USE_SIMULATOR}"
@@ -82,6 +82,8 @@ class Launcher:
 
         def load(unaligned: frozenset[int], sharing: Sharing) -> LoadedPlan:
             wanted = replace(case, unaligned=unaligned, sharing=sharing)
+            if not pooled and len(variant.build_for(wanted).lowered.plan.scratch_bytes) > len(variant.program.scratch):
+                wanted = replace(wanted, pooled=False)
             return self._load(timer.build(variant, wanted) if timer else variant.build_for(wanted), device)
 
         return Route(call, device, load)
@@ -101,7 +103,6 @@ class Launcher:
     def run(self, call: Call, stream: Any = None, timer: Timer | None = None) -> Route:
         """Launch, and leave the outputs in `call`. Whoever names a `stream` answers for the order of work on it."""
         device, leader, signature = self._device(call), call.leader, call.variant.signature
-        route = self._route(call, device, timer)
         own_stream = current_stream(leader.library if leader else "numpy", device.place)
         named = None if stream is None else _stream_handle(stream)
         for position in signature.outputs:
@@ -114,6 +115,9 @@ class Launcher:
         stream = own_stream if named is None else named
         elsewhere = [each for each in ours_to_order if _stream_of(each) != stream]
         pool = leader if leader and leader.library in _HAVE_STREAMS else None
+        # Only PyTorch's allocator also serves a graph. A call of host arrays is waited for anyway.
+        pooled = not on_gpu or (pool is not None and pool.library == "torch" and stream == own_stream)
+        route = self._route(call, device, timer, pooled)
         with device.using(), ExitStack() as temporaries:
             capturing = device.driver.is_capturing(stream)
             if capturing and len(on_gpu) < len(call.given):
@@ -126,7 +130,7 @@ class Launcher:
             scratch_bytes = loaded.sizes(route.scalars).scratch_bytes
             if scratch_bytes and capturing and not (pool and stream == own_stream):
                 message = "scratch buffers can be captured in a graph only from PyTorch or CuPy, on the current stream"
-                fix = 'pass a tensor in place of `T.alloc_global`, and compile with "gt.stream_k": False'
+                fix = "pass a tensor in place of `T.alloc_global`"
                 raise ArgumentError("stream", message, fix=fix)
             with _allocating_on(pool if scratch_bytes and stream != own_stream else None, stream):
                 scratch = [allocate("scratch", ir.UINT8, (size,), (1,), pool) for size in scratch_bytes if pool]

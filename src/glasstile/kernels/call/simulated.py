@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
@@ -42,9 +41,9 @@ def host_arguments(
 ) -> Iterator[tuple[Build, list[NDArray[Any]]]]:
     """The build that suits `call` (at tile level without a chip), and an array for each of its program's tensors."""
     variant, signature = call.variant, call.variant.signature
-    leader, fresh = call.leader, [position for position, tensor in enumerate(call.tensors) if tensor is None]
+    leader, fresh = call.leader, call.missing_outputs
     for position in fresh:
-        call.allocate(position, leader if position in signature.outputs else None)
+        call.allocate(position, leader)
     tensors = call.given
     if chip is None:
         build = variant.build_for(Case(variant.chip, sharing=call.sharing, tile_level=True))
@@ -56,10 +55,10 @@ def host_arguments(
         arrays = [copies[position] if position in copies else each.array() for position, each in enumerate(tensors)]
         for position in fresh:
             _poison(arrays[position], tensors[position].dtype)
-        for added in build.program.tensors[len(arrays) :]:
-            values = {**call.values, ir.SM_COUNT: build.simulator.settings.sm_count}
-            arrays.append(np.empty(signature.geometry(added, values)[0], added.dtype.numpy))
-        yield build, arrays
+        scratch = call.host_scratch(build.program, build.simulator.settings.sm_count)
+        for array, buffer in zip(scratch, build.program.scratch):
+            _poison(array, buffer.dtype)
+        yield build, arrays + scratch
 
 
 @contextmanager

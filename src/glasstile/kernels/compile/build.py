@@ -49,7 +49,8 @@ class Config:
 class Case:
     """Which of a program's builds. `tile_level` stops at what `"sim"` runs. `assemble_for` names a newer GPU.
 
-    A `timed` build reads the clock as it goes, for `kernel.timeline`.
+    A `timed` build reads the clock as it goes, for `kernel.timeline`. One that is not `pooled` is for calls that have
+    no allocator in their stream's order, so the passes add no scratch to it.
     """
 
     chip: Chip
@@ -58,6 +59,7 @@ class Case:
     tile_level: bool = False
     assemble_for: str | None = None
     timed: Sampling | None = None
+    pooled: bool = True
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Build:
     def __init__(self, traced: ir.Program, config: Config, case: Case) -> None:
         self.traced = _merge_aliases(traced, case.sharing.aliases)
         self.config, self.case, self.chip = config, case, case.chip
+        self.options = config.options if case.pooled else replace(config.options, stream_k=False, always_stream_k=False)
         self.seconds: dict[str, float] = {}  # for each step that was not found in the cache
 
     @contextmanager
@@ -123,7 +126,7 @@ class Build:
         def timed(each: Pass) -> Pass:
             return replace(each, run=self._timed(each.name)(each.run))
 
-        context = Context(self.chip, self.config.options, self.case.unaligned, self.case.sharing.overlapping)
+        context = Context(self.chip, self.options, self.case.unaligned, self.case.sharing.overlapping)
         with collect_remarks() as remarks:
             program = pipeline.run_passes(self.traced, context, [timed(each) for each in self.passes], observers)
         return program, tuple(remarks)
@@ -158,7 +161,7 @@ class Build:
         calls = (stmt for kernel in self.traced.kernels for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call))
         instructions = [re.sub(r" at 0x[0-9a-fA-F]+>", ">", repr(call.instruction)) for call in calls]
         case = self.chip.name, sorted(self.chip.features), sorted(self.case.unaligned), self.case.sharing
-        return cache.key([text for text, _ in self._lines], instructions, self.config.options, case, self.case.timed)
+        return cache.key([text for text, _ in self._lines], instructions, self.options, case, self.case.timed)
 
     @lazy
     def lowered(self) -> Lowered:

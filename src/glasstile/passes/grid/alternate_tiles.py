@@ -10,6 +10,8 @@ shared memory for its rings. Here one ring serves whichever warpgroup has the te
 
 from __future__ import annotations
 
+import math
+
 from glasstile import ir
 from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
@@ -22,17 +24,21 @@ from glasstile.passes.context import Context
 
 CONSUMERS = 2
 _HEAVY = 1 / 16  # the time of an epilogue over that of the products, from which it is worth hiding
+_STORED_ELEMENTS = 8  # by a multiprocessor in a cycle, when all of them store 16-bit results
 _TYPICAL_TRIPS = 16  # in place of a dynamic number
 _KEPT_REGISTERS = (40, 24)  # by the producer, if the consumers can spare them, and at least
 
 
 def _has_heavy_epilogue(kernel: ir.Kernel, chip: Chip) -> bool:
-    """Whether the pipelined loops only multiply, and the rest of the kernel takes a fair part of their time."""
+    """Whether the pipelined loops only multiply, and the rest takes a fair part of their time but not all memory's."""
     loops = [each for each in ir.walk(kernel.body) if isinstance(each, ir.For) and each.stages]
     trips = [(ir.as_int(each.extent) or _TYPICAL_TRIPS, total_cycles(each.body, chip)) for each in loops]
     if any(trip.threads for _, trip in trips):
         return False
-    return total_cycles(kernel.body, chip).threads >= _HEAVY * sum(count * trip.tensor for count, trip in trips)
+    products = sum(count * trip.tensor for count, trip in trips)
+    results = {each.c.buffer for each in ir.walk(loops) if isinstance(each, ir.Gemm)}
+    stores = sum(math.prod(each.dims) for each in results) / _STORED_ELEMENTS
+    return stores < products and total_cycles(kernel.body, chip).threads >= _HEAVY * products
 
 
 def _obstacle(kernel: ir.Kernel, gathers: bool) -> str | None:

@@ -10,8 +10,10 @@ import math
 from dataclasses import dataclass, replace
 
 from glasstile import ir
+from glasstile.analysis.blocks import block_count
 from glasstile.analysis.launch_overlap import ahead_of_wait, tensors_touched
 from glasstile.diagnostics import remark
+from glasstile.isa.chips import Chip
 from glasstile.isa.extern import ExternCall
 from glasstile.isa.nvidia.copies import PrefetchToL2
 from glasstile.isa.nvidia.dependent_launch import TriggerLaunch, WaitForLaunch, waits
@@ -136,12 +138,18 @@ def _is_brief(kernel: ir.Kernel) -> bool:
     return all(isinstance(loop, ir.For) and loop.unroll for loop in loops)
 
 
-def _with_trigger(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
+def _with_trigger(kernel: ir.Kernel, body: ir.Body, chip: Chip) -> ir.Body:
     """It follows the wait, so the next launch overlaps this one alone. Without it, a block's end is its trigger."""
     if not _is_brief(kernel) or any(ir.is_call(stmt, TriggerLaunch, Allocate) for stmt in ir.walk(body)):
         return body
     at = next((at + 1 for at, stmt in enumerate(body) if waits(stmt)), len(body))
-    return (*body[:at], ir.Call(TriggerLaunch(), loc=kernel.loc), *body[at:])
+    trigger: ir.Body = (ir.Call(TriggerLaunch(), loc=kernel.loc),)
+    blocks, most = block_count(kernel), chip.sm_count * chip.blocks_per_sm
+    if (count := ir.as_int(blocks)) is None:
+        trigger = (ir.If(blocks <= most, trigger, loc=kernel.loc),)
+    elif count > most:  # in a grid of many waves it would only slow the start of new blocks
+        return body
+    return (*body[:at], *trigger, *body[at:])
 
 
 def _prefetches(body: ir.Body, known: frozenset[ir.Var], names: dict[ir.Var, ir.Expr]) -> ir.Body:
@@ -220,7 +228,7 @@ def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
     # ptxas moves a read-only load across the wait in either direction: too early for an input, too late for a weight.
     early = {tensor for stmt in ahead_of_wait(body) for tensor in tensors_touched(stmt, kernel)}
     read_only = tuple(each for each in kernel.read_only if each in launch.constants - early)
-    body = ir.rewrite(_with_trigger(kernel, body) if chooses else body, coherent)
+    body = ir.rewrite(_with_trigger(kernel, body, context.chip) if chooses else body, coherent)
     return replace(kernel, body=body, read_only=read_only)
 
 

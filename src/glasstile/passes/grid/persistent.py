@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
@@ -80,6 +80,11 @@ class Persistence:
         if self.stream is None:
             return None
         return self.stream.tail(block_count(self.kernel), ir.maximum(self.grid[0], 1), CLUSTER if self.shared else 1)
+
+    def with_stream(self, stream: StreamK) -> Persistence:
+        tail = replace(self, stream=stream)._tail
+        assert tail is not None
+        return replace(self, stream=replace(stream, is_used=tail.is_shared))
 
     def _number(self, trip: ir.Var) -> tuple[ir.Body, ir.Expr]:
         """Return the running number of the block's tile, with the statements that name it and its stretch, if any."""

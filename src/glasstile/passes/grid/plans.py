@@ -67,7 +67,7 @@ def _streamed(work: Scheduled, budget: Budget, context: Context) -> Plans:
     elif planned is None or planned.order.folded:
         why = "tiles differ in their amount of work"
     else:
-        yield replace(planned, stream=stream), budget
+        yield planned.with_stream(stream), budget
         why = "shared memory is too full for persistent blocks; use fewer stages"
     refuse_stream_k(why, stream.loc)
 

@@ -36,7 +36,7 @@ from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.tile_opts.tiles import parallel, temporary
 
 _CLUSTER_SIZES = (2, 4)
-_GPC = 16  # the multiprocessors that are sure to be close enough to form clusters with each other
+_STRANDED = 16  # multiprocessors that clusters of 4 may leave idle: a pair in each of 8 GPCs
 _TYPICAL_TRIPS = 128  # in place of a dynamic number
 _EXCHANGE_CYCLES, _EXCHANGE_BYTES = 3000, 16  # its fixed cost, and the bytes of accumulators for each further cycle
 _WORTHWHILE = 0.8  # of the time without a split
@@ -44,16 +44,18 @@ _WORDS = VECTOR_BYTES // 4
 
 
 def _best_size(kernel: ir.Kernel, loop: ir.For, trips: float, chip: Chip) -> int:
-    """Return the blocks of a cluster that are predicted to finish soonest. All clusters must run at once."""
+    """Return the blocks of a cluster that are predicted to finish soonest. All clusters must run at once.
+
+    A grid with room only for pairs is left to Stream-K, whose two parts also share their loads with a neighbour's.
+    """
     tiles, stmts = ir.as_int(block_count(kernel)), list(ir.walk(loop.body))
-    if tiles is None or tiles * min(_CLUSTER_SIZES) > chip.sm_count:
+    if tiles is None or tiles * max(_CLUSTER_SIZES) > chip.sm_count - _STRANDED:
         return 1
     trip = trip_cycles(loop, chip)
     totals_bytes = sum(each.size_bytes for each in {stmt.c.buffer for stmt in stmts if isinstance(stmt, ir.Gemm)})
     cycles = {1: _WORTHWHILE * trips * trip}
     for size in _CLUSTER_SIZES:
-        if tiles * size <= (chip.sm_count if size == 2 else chip.sm_count // _GPC * _GPC):
-            cycles[size] = math.ceil(trips / size) * trip + _EXCHANGE_CYCLES + totals_bytes / _EXCHANGE_BYTES
+        cycles[size] = math.ceil(trips / size) * trip + _EXCHANGE_CYCLES + totals_bytes / _EXCHANGE_BYTES
     return min(cycles, key=cycles.__getitem__)
 
 

@@ -66,6 +66,7 @@ class StreamK:
     """The loop over `step` runs `extent` times in all, and adds to the `totals`. Scratch has room for `most_tiles`.
 
     A helper loses `handover` steps of time for each tile, and takes part only if it can take `least_steps` of each.
+    A call in which none does, so that `is_used` is false, has no scratch and clears no flags.
     """
 
     step: ir.Var
@@ -75,6 +76,11 @@ class StreamK:
     handover: int
     least_steps: int
     loc: Location
+    is_used: ir.Expr = ir.TRUE
+
+    @cached_property
+    def _room(self) -> ir.Expr:
+        return ir.select(self.is_used, self.most_tiles, 0)
 
     @cached_property
     def names(self) -> tuple[ir.Var, ir.Var, ir.Var]:
@@ -83,11 +89,11 @@ class StreamK:
 
     @cached_property
     def _flags(self) -> ir.Buffer:
-        return ir.Buffer("stream_k_flags", ir.INT32, (self.most_tiles,), ir.Scope.GLOBAL, aligned=True, loc=self.loc)
+        return ir.Buffer("stream_k_flags", ir.INT32, (self._room,), ir.Scope.GLOBAL, aligned=True, loc=self.loc)
 
     @cached_property
     def _parts(self) -> dict[ir.Buffer, ir.Buffer]:
-        shapes = {each: (self.most_tiles, _PARTS, math.prod(each.dims)) for each in self.totals}
+        shapes = {each: (self._room, _PARTS, math.prod(each.dims)) for each in self.totals}
         return {
             each: ir.Buffer(f"{each.name}_parts", each.dtype, shape, ir.Scope.GLOBAL, aligned=True, loc=self.loc)
             for each, shape in shapes.items()
@@ -111,7 +117,7 @@ class StreamK:
             ir.Let(place, ir.select(is_shared, number - tail.first, -1), loc=loc),
             ir.Let(start, ir.select((place >= 0) & helps, kept, 0), loc=loc),
             ir.Let(count, ir.select(place >= 0, ir.select(helps, tail.steps, kept), self.extent), loc=loc),
-            ir.Assume((start >= 0) & (place < self.most_tiles), loc=loc),
+            ir.Assume((start >= 0) & (place < self.most_tiles) & (place < self._room), loc=loc),
         )
 
     def _flag(self, adds: int, seen: ir.Buffer, slot: int) -> ir.Body:
@@ -219,6 +225,17 @@ def describe_stream_k(plan: StreamK) -> None:
     remark("stream_k", "stream-k", message, plan.loc)
 
 
+def _clearing(flags: ir.Buffer, name: str) -> ir.Kernel:
+    loc, count = flags.loc, ir.as_expr(flags.shape[0])
+
+    def clear(at: tuple[ir.Var, ...]) -> ir.Stmt:
+        place = ir.BLOCK[0] * _CLEARING_THREADS + at[0]
+        return ir.If(place < count, (ir.Store(flags, (place,), ir.ZERO, loc=loc),), loc=loc)
+
+    body = parallel((_CLEARING_THREADS,), clear, loc, blocked((_CLEARING_THREADS,), _CLEARING_THREADS))
+    return ir.Kernel(name, (ir.ceildiv(count, _CLEARING_THREADS), ir.ONE, ir.ONE), _CLEARING_THREADS, (body,), loc=loc)
+
+
 def with_scratch(program: ir.Program) -> ir.Program:
     """Add the scratch of each launch with Stream-K to the program, and a launch before it that clears its flags."""
     kernels, scratch = list[ir.Kernel](), list(program.scratch)
@@ -226,9 +243,7 @@ def with_scratch(program: ir.Program) -> ir.Program:
         tensors = (each for each in kernel.buffers if each.scope is ir.Scope.GLOBAL and each.base is None)
         added = [each for each in tensors if each not in program.tensors]
         for flags in (each for each in added if len(each.shape) == 1):
-            loc, layout = flags.loc, blocked(flags.dims, _CLEARING_THREADS)
-            clear = parallel(flags.shape, lambda at: ir.Store(flags, at, ir.ZERO, loc=loc), loc, layout)  # noqa: B023
-            kernels.append(ir.Kernel(f"{kernel.name}_flags", (ir.ONE,) * 3, _CLEARING_THREADS, (clear,), loc=loc))
+            kernels.append(_clearing(flags, f"{kernel.name}_flags"))
         kernels.append(kernel)
         scratch += added
     return replace(program, kernels=tuple(kernels), scratch=tuple(scratch))

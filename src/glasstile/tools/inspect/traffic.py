@@ -138,7 +138,7 @@ def _run(build: Build, arrays: Sequence[Array], values: Mapping[ir.Var, Any], **
 
 
 def _run_on_copies(call: Call, counter: _Counter) -> None:
-    for position in [at for at, tensor in enumerate(call.tensors) if tensor is None]:
+    for position in call.missing_outputs:
         call.allocate(position, None)
     call = replace(call, tensors=[describe(each) for each in staging.detached(call.given)])
     with host_arguments(call, call.variant.chip) as (build, arrays):

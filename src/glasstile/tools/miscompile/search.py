@@ -9,8 +9,6 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from glasstile import ir, pipeline
 from glasstile.diagnostics import CompileError, Error, KernelFault, Location, collect_remarks
 from glasstile.diagnostics.notices import notice
@@ -109,7 +107,7 @@ class _Search:
 
     def __init__(self, call: calls.Call, device: Device | None, target: Target, rtol: float, atol: float) -> None:
         variant, signature = call.variant, call.variant.signature
-        for position in [at for at, tensor in enumerate(call.tensors) if tensor is None]:
+        for position in call.missing_outputs:
             array = call.allocate(position, None).array()
             array.view(f"u{array.itemsize}")[...] = int.from_bytes(bytes([POISON] * array.itemsize), "little")
         self.call, self.tensors = call, [_described(each) for each in staging.detached(call.given)]
@@ -133,10 +131,7 @@ class _Search:
         return program
 
     def arrays(self, program: ir.Program) -> list[Array]:
-        arrays, signature = staging.detached(self.tensors), self.call.variant.signature
-        values = {**self.call.values, ir.SM_COUNT: self.settings.sm_count}
-        added = program.tensors[len(arrays) :]
-        return arrays + [np.zeros(signature.geometry(each, values)[0], each.dtype.numpy) for each in added]
+        return staging.detached(self.tensors) + self.call.host_scratch(program, self.settings.sm_count)
 
     def run(self, program: ir.Program, jitter: Jitter | None = None, **changes: Any) -> list[Array]:
         arrays = self.arrays(program)
