@@ -250,3 +250,75 @@ def test_each_view_has_a_safe_value_of_its_own(target):
                 Y[0, i], Y[1, i] = X[i], other[i]
 
     assert gt.compile(main, 1, target)(np.ones(20, np.int32))[:, 19:21].tolist() == [[1, -1], [1, -2]]
+
+
+def _loads_with_release(A):
+    A[1] = T.atomic_load(A[0], memory_order="release")
+
+
+def _stores_with_acquire(A):
+    T.atomic_store(A[0], 1, memory_order="consume")
+
+
+def _adds_too_few(A):
+    T.atomic_add(A[0:32], T.alloc_fragment(16, "float32")[:])
+
+
+def _adds_one_row_to_four(A):
+    T.atomic_max(T.reshape(A, (4, 8))[:, :], T.alloc_shared((1, 8), "float32")[:, :])
+
+
+def _reshapes(A):
+    T.reshape(A, (3, 11))
+
+
+def _multiplies(A):
+    T.gemm(T.alloc_shared((16, 16), "half"), T.alloc_shared((32, 16), "half"), T.alloc_fragment((16, 16), "float"))
+
+
+def _ors_floats(A):
+    T.alloc_reducer(1, A.dtype, op="bitor")
+
+
+def _lists_a_loop(A):
+    A[0] = len(list(T.Parallel(4)))
+
+
+def _clears_too_much(A):
+    T.clear(T.alloc_shared(8, A.dtype)[5:11])
+
+
+@pytest.mark.parametrize(
+    ("body", "builtin", "words"),
+    [
+        (_loads_with_release, ValueError, "one of relaxed, acquire, seq_cst, consume"),
+        (_stores_with_acquire, ValueError, "one of relaxed, release, seq_cst"),
+        (_adds_too_few, ValueError, "16 of the 32 elements"),
+        (_adds_one_row_to_four, ValueError, "1 of the 4 elements"),
+        (_reshapes, AssertionError, "bit count"),
+        (_multiplies, AssertionError, "does not give"),
+        (_ors_floats, AssertionError, "integer"),
+        (_lists_a_loop, TypeError, "run-time loop"),
+        (_clears_too_much, ValueError, "by 3"),
+    ],
+)
+def test_an_invalid_program_is_refused_as_the_class_that_tilelang_raises(body, builtin, words):
+    with pytest.raises(builtin, match=words) as caught:
+        traced(body)
+    assert isinstance(caught.value, gt.CompileError)
+    assert caught.value.locations[0].line == body.__code__.co_firstlineno + 1
+
+
+def test_a_named_variable_of_a_float_type_can_be_bound(target):
+    half = T.Var("half", "float32")
+
+    @T.prim_func
+    def main(A: T.Tensor(32, "float32"), B: T.Tensor(32, "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                with T.let(half, A[i] / 2):
+                    B[i] = half + 1
+
+    a, b = np.random.default_rng(0).random(32, np.float32), np.full(32, np.nan, np.float32)
+    gt.compile(main, target=target)(a, b)
+    np.testing.assert_array_equal(b, a / 2 + 1)

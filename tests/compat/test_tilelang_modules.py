@@ -315,6 +315,37 @@ def test_functions_take_tilelang_s_keywords(tilelang):
     language = tilelang.language
     assert language.ceildiv(lhs=9, rhs=4, span=None) == 3 and language.align_up(9, y=4) == 12
     assert language.Select(condition=False, true_value=1, false_value=2) == 2
+    assert tilelang.next_power_of_2(x=5) == 8 and language.pow(x=2, y=3, span=None) == 8
+    assert language.is_float4(value="float4_e2m1fn") and language.get_tvm_dtype(value="half") == "float16"
+    assert tilelang.carver.arch.is_ada_arch(arch=tilelang.carver.arch.get_arch("cuda:sm_89"))
+    assert language.get_swizzle_layout(row_idx=1, col_idx=0, row_size=64, dtype="float16") == (1, 8)
+    assert repr(language.sub2(y=language.float32x2(1, 2), x=language.float32x2(5, 7))[1]) == "7.0 - 2.0"
+    assert isinstance(language.ptr(dtype="float16", storage_scope="global"), language.ptr)
+
+
+def test_buffers_and_views_can_be_described_outside_a_function(tilelang):
+    rows = tilelang.tvm.tir.decl_buffer((4, 16), "int8", "rows", strides=(64, 1))
+    words = T.view(rows, (4, 4), "int32", strides=(16, 1))
+    assert (rows.name, words.shape, words.strides) == ("rows", (4, 4), (16, 1))
+    assert words.data.same_as(rows.data) and not words.same_as(rows)
+    assert not rows.data.same_as(T.decl_buffer((4, 16), "int8").data)
+    assert T.decl_buffer(8, scope="shared").scope() == "shared"
+    pair = T.Tensor(2, "float16")
+    assert T.view(pair, (), "float32").data.same_as(pair.data)
+    with pytest.raises(gt.CompileError, match="elem_offset"):
+        T.decl_buffer(8, elem_offset=2)
+
+
+def test_the_tensor_core_helper_takes_the_programs_number_for_a_thread(tilelang):
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            lane, c = 31 - T.get_thread_binding(), T.alloc_local(8, "float32")
+            T.fill(c, T.get_thread_binding())
+            tilelang.intrinsics.TensorCoreIntrinEmitter(block_row_warps=1, thread_var=lane).stmatrix(c, A)
+
+    row, column = np.indices((16, 16))
+    np.testing.assert_array_equal(gt.compile(main, 0, "sim")(), 31 - (row % 8 * 4 + column % 8 // 2))
 
 
 def test_helpers_describe_buffers_and_slices(tilelang):

@@ -149,8 +149,8 @@ class AutoTuner:
         {r"\w+_args|\w*cache\w*|jit_\w+": "give options to `set_compile_args` and `set_profile_args`"}
     )
 
-    def __init__(self, kernel: Callable[..., Any], configs: Any) -> None:
-        self._function = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel, {})
+    def __init__(self, fn: Callable[..., Any], configs: Any) -> None:
+        self._function = fn if isinstance(fn, JITFunction) else JITFunction(fn, {})
         self.fn, self.configs = self._function.func, configs
         self._compile_options: Mapping[str, Any] = self._function.options
         self._options: dict[str, Any] = {}

@@ -18,11 +18,6 @@ _WARP, _TILE, _HALF_TILE, _REGISTER_BITS = 32, 16, 8, 32
 _TYPES = {"float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8", "float32", "int32"}
 
 
-def _lane_place() -> tuple[Any, Any]:
-    """A lane's row within eight, and its position among the four lanes that share that row."""
-    return divmod(T.get_thread_binding() % _WARP, 4)
-
-
 class TensorCoreIntrinEmitter:
     M_DIM = n_dim = micro_size_x = micro_size_y = _TILE
     WARP_SIZE = _WARP
@@ -44,6 +39,7 @@ class TensorCoreIntrinEmitter:
         reduce_k: int = 1,
         num_elems_per_byte: int = 1,
         is_m_first: bool = False,
+        thread_var: Any = None,
     ) -> None:
         self.a_dtype, self.b_dtype, self.accum_dtype = map(T.dtype, (a_dtype, b_dtype, accum_dtype))
         if not {self.a_dtype, self.b_dtype, self.accum_dtype} <= _TYPES or num_elems_per_byte != 1:
@@ -51,6 +47,7 @@ class TensorCoreIntrinEmitter:
         if warp_row_tiles % _TILE or warp_col_tiles % _TILE:
             raise error("shape", f"a warp's tile of {warp_row_tiles} x {warp_col_tiles} is not made of 16 x 16 tiles")
         self.a_transposed, self.b_transposed, self.is_m_first = a_transposed, b_transposed, is_m_first
+        self.thread_var = thread_var
         self.block_row_warps, self.block_col_warps = block_row_warps, block_col_warps
         self.warp_row_tiles, self.warp_col_tiles, self.chunk = warp_row_tiles, warp_col_tiles, chunk
         self.warp_rows, self.warp_cols = warp_row_tiles // _TILE, warp_col_tiles // _TILE
@@ -61,15 +58,23 @@ class TensorCoreIntrinEmitter:
         self.mma_prefix, self.reduce_k, self.num_elems_per_byte = f"m16n8k{self.k_dim}", reduce_k, num_elems_per_byte
         self.local_size_a = self.local_size_b = 4 * self._per_register
 
+    def get_thread_binding(self) -> Any:
+        """The thread's number among those that share the product."""
+        return T.get_thread_binding() if self.thread_var is None else self.thread_var
+
+    def _lane_place(self) -> tuple[Any, Any]:
+        """A lane's row within eight, and its position among the four lanes that share that row."""
+        return divmod(self.get_thread_binding() % _WARP, 4)
+
     def _warp_place(self) -> tuple[Any, Any]:
-        warp, rows, columns = T.get_thread_binding() // _WARP, self.block_row_warps, self.block_col_warps
+        warp, rows, columns = self.get_thread_binding() // _WARP, self.block_row_warps, self.block_col_warps
         return (warp // columns % rows, warp % columns) if self.is_m_first else (warp % rows, warp // rows % columns)
 
     @T.macro
     def _load(self, array: Any, matrix: Any, is_a: bool, k_first: bool, ki: Any, rk: Any) -> None:
         """A thread's part of A or B, four registers for each tile. `line` is a row of A or a column of B."""
         tiles, each = self.warp_rows if is_a else self.warp_cols, self._per_register
-        group, quarter = _lane_place()
+        group, quarter = self._lane_place()
         for register in T.unroll(4 * tiles):
             lower, later = (register % 2, register // 2 % 2)[:: 1 if is_a else -1]
             line = (self._warp_place()[not is_a] * tiles + register // 4) * _TILE + lower * _HALF_TILE + group
@@ -107,7 +112,7 @@ class TensorCoreIntrinEmitter:
     @T.macro
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """Into a matrix, or into a buffer of 16 x 16 tiles. `pid_m` and `pid_n` place the block in a whole tensor."""
-        (warp_m, warp_n), (group, quarter) = self._warp_place(), _lane_place()
+        (warp_m, warp_n), (group, quarter) = self._warp_place(), self._lane_place()
         if pid_m is not None and pid_n is not None:
             warp_m, warp_n = pid_m * self.block_row_warps + warp_m, pid_n * self.block_col_warps + warp_n
         for pair in T.unroll(self.warp_rows * self.warp_cols * 4):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import glasstile.language as T
-from glasstile import ir
+from glasstile import ir, math
 from glasstile.compat import buffers, host, placement, targets, testing, torch_cuda, tvm
 from glasstile.compat.importer import Computed, Table
 from glasstile.language.library import sparse, tvm_script
@@ -15,6 +15,7 @@ from glasstile.language.ops.warp import AMONG_32_LANES
 from glasstile.language.tracer.absent import Missing
 from glasstile.language.tracer.buffers import Range, Slice
 from glasstile.runtime import cache
+from glasstile.runtime.toolchains.nvidia_libraries import nvrtc_version
 
 VERSION = "0.1.16"  # the release of TileLang whose language we accept
 
@@ -27,15 +28,17 @@ def _missing(fix: str, *names: str) -> dict[str, Any]:
     return {name: Missing(name, fix) for name in names}
 
 
-def _each(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """`function` under several names, each with its own first argument."""
-    return {name: partial(function, first) for name, first in arguments.items()}
+def _each(function: Any, arguments: dict[str, Any], *keywords: str) -> dict[str, Any]:
+    """`function` under several names, each with its own first argument. TileLang calls the next ones `keywords`."""
+    found = {name: partial(function, first) for name, first in arguments.items()}
+    return {name: host.with_keywords(each, *keywords) for name, each in found.items()} if keywords else found
 
 
-_MATH = _from("glasstile.math", "cdiv", "next_power_of_2")
+_MATH = {"cdiv": math.cdiv, "next_power_of_2": host.with_keywords(math.next_power_of_2, "x")}
 _JIT = {
     **{"compile": host.compile, "par_compile": host.par_compile, "JITKernel": host.JITKernel},
     **dict.fromkeys(("JITImpl", "JITFunc"), "glasstile.api.decorator:JITFunction"),
+    **{"TargetLike": str | dict[str, Any], "ExecutionBackend": str},  # for annotations
 }
 _CACHE = {
     **_from("glasstile", "disable_cache", "enable_cache"),
@@ -72,7 +75,7 @@ _BUFFERS = {
     **_each(buffers.is_in, {"is_shared_dynamic": "shared", "is_local_var": "var", "is_tensor_memory": "tmem"}),
     **{"get_buffer_elems": buffers.elements, "array_reduce": buffers.product, "is_full_region": buffers.is_whole},
     **{"retrieve_shape": buffers.extents, "retrieve_stride": buffers.strides, "retrieve_offset": buffers.origin},
-    **{"retrieve_dtype": buffers.element_type, "retrieve_ptr": T.access_ptr, "prim_expr_equal": buffers.are_equal},
+    **{"retrieve_dtype": buffers.element_type, "retrieve_ptr": buffers.pointer, "prim_expr_equal": buffers.are_equal},
 }
 _DEPRECATION = {"deprecated": host.deprecated, "deprecated_warning": host.warn_deprecated}
 _DEVICE = {
@@ -102,7 +105,7 @@ _NVCC = {
     "get_target_compute_version": targets.compute_version,
     "parse_compute_version": targets.parse_compute_version,
     "get_target_arch": targets.architecture_suffix,
-    "get_cuda_version": "glasstile.runtime.toolchains.nvidia_libraries:nvrtc_version",
+    "get_cuda_version": lambda cuda_path=None: nvrtc_version(),
     **_each(targets.is_at_least, {"have_fp16": (5, 3), "have_int8": (6, 0), "have_tensorcore": (7, 0)}),
     **_each(targets.is_at_least, {"have_bf16": (8, 0), "have_fp8": (8, 9)}),
     **_each(targets.has_feature, {"have_tma": "tma", "have_pdl": "sm_90", "have_mbarrier": "sm_90"}),
@@ -114,13 +117,13 @@ _DRIVER = {
     "get_shared_memory_per_block": targets.shared_bytes,
     "get_max_dynamic_shared_size_bytes": targets.most_shared_bytes,
     "get_registers_per_block": targets.registers,
-    "get_cuda_device_properties": torch_cuda.properties,
+    "get_cuda_device_properties": host.with_keywords(torch_cuda.properties, "device_id"),
 }
 _ARCHITECTURES = {
     **{"CUDA": targets.CUDA, "CDNA": targets.CDNA, "TileDevice": targets.Architecture},
     **dict.fromkeys(("get_arch", "auto_infer_current_arch"), targets.architecture),
-    **_each(targets.is_chip, {f"is_{name}_arch": chips for name, chips in _GENERATIONS.items()}),
-    **_each(targets.is_chip, dict.fromkeys(("is_cuda_arch", "has_mma_support"), ("sm_",))),
+    **_each(targets.is_chip, {f"is_{name}_arch": chips for name, chips in _GENERATIONS.items()}, "arch"),
+    **_each(targets.is_chip, dict.fromkeys(("is_cuda_arch", "has_mma_support"), ("sm_",)), "arch"),
 }
 _KEYS = _from("glasstile", "PassConfigKey")
 _POLICY = _from("glasstile.language", "GemmWarpPolicy")
@@ -128,14 +131,20 @@ _LAYOUT_CLASSES = _from("glasstile.language", "Layout", "Fragment", "PartialFrag
 _SWIZZLES = ("wgmma", "tcgen05mma", "volta", "full_bank", "half_bank", "quarter_bank")
 _LAYOUTS = {
     **_LAYOUT_CLASSES,
-    **_from("glasstile.layout", "make_swizzled_layout", "make_linear_layout"),
+    **_from("glasstile.layout", "make_swizzled_layout"),
+    "make_linear_layout": host.with_keywords(T.make_linear_layout, "buffer_or_load_or_region"),
     **{f"make_{kind}_swizzled_layout": host.any_swizzle for kind in _SWIZZLES},
     **_each(host.matrix_8x8, {"make_gemm_fragment_8x8": False, "make_gemm_fragment_8x8_transposed": True}),
     "make_fully_replicated_layout_fragment": partial(host.in_every_thread, T.Fragment),
-    "make_fully_replicated_partial_fragment": partial(host.in_every_thread, T.PartialFragment),
+    **_each(
+        host.in_every_thread, {"make_fully_replicated_partial_fragment": T.PartialFragment}, "shape", "thread_extent"
+    ),
 }
 _MMA = {
-    **{"make_mma_swizzle_layout": host.any_swizzle, "get_swizzle_layout": host.swizzled_position},
+    **{
+        "make_mma_swizzle_layout": host.any_swizzle,
+    },
+    "get_swizzle_layout": host.with_keywords(host.swizzled_position, "row_idx", "col_idx"),
     **{"get_mma_micro_size": host.mma_shape, "mma_store_index_map": host.mma_result_position},
     **_from("glasstile.compat.emitter", "TensorCoreIntrinEmitter"),
 }
@@ -151,7 +160,11 @@ _KEYWORDS = {
     **dict.fromkeys(("ieee_add", "ieee_sub", "ieee_mul", "ieee_fdiv"), ("x", "y")),
     **dict.fromkeys(("tvm_warp_shuffle_up", "tvm_warp_shuffle_down"), ("mask", "value", "offset")),
     **dict.fromkeys(("And", "Or", "Not"), ("a", "b")),
-    **dict.fromkeys(("call_extern", "call_pure_extern"), ()),
+    **dict.fromkeys(("call_extern", "call_pure_extern"), ("dtype", "func_name")),
+    **dict.fromkeys(("add2", "sub2", "mul2", "max2", "min2", "abs2", "fma2"), ("x", "y", "z")),
+    **dict.fromkeys(("extract_lane", "infinity", "reinterpret", "round", "pow"), ()),
+    **{"__ffs": ("value",), "ptx_arrive_barrier_expect_tx": ("barrier_id", "byte_count")},
+    "ptx_ldmatrix": ("trans", "num", "src_access_ptr", "dst_access_ptr"),
     **{"ieee_frcp": ("x",), "ieee_fsqrt": ("x",), "ieee_fmaf": ("x", "y", "z")},
     **{"address_of": ("obj",), "assume": ("cond",), "Select": ("condition", "true_value", "false_value")},
     **{"tvm_warp_shuffle": ("mask", "value", "warp_id"), "ptx_cp_async": ("dst_access_ptr", "src_access_ptr")},
@@ -164,10 +177,10 @@ _LANGUAGE = {
         for name, names in _KEYWORDS.items()
     },
     **dict.fromkeys(("gemm_v1", "gemm_v2"), T.gemm),  # as older releases have it
-    **{"get_tvm_dtype": T.dtype, "AnyDType": Any, "__tilelang_dialect__": "cuda"},
-    **{name: partial(host.is_named, "float4") for name in ("is_float4", "is_float4_e2m1fn")},
-    "is_float4_e2m1_unpacked": partial(host.is_named, "float4_e2m1_unpacked"),
-    "is_f8f6f4_family": partial(host.is_named, ("float8", "float6", "float4")),
+    **{"get_tvm_dtype": lambda value: T.dtype(value), "AnyDType": Any, "Any": Any, "__tilelang_dialect__": "cuda"},
+    **_each(host.is_named, dict.fromkeys(("is_float4", "is_float4_e2m1fn"), "float4"), "value"),
+    **_each(host.is_named, {"is_float4_e2m1_unpacked": "float4_e2m1_unpacked"}, "value"),
+    **_each(host.is_named, {"is_f8f6f4_family": ("float8", "float6", "float4")}, "value"),
     **_FP8,
     **_MMA,
 }
@@ -210,6 +223,7 @@ _TIR = {
     **_LANGUAGE,
     **{"const": tvm_script.constant, "convert": tvm_script.itself, "BufferRegion": Slice},
     **{"all": T.And, "any": T.Or, "indexdiv": T.floordiv, "indexmod": T.floormod, "div": T.Div, "power": T.pow},
+    "decl_buffer": buffers.declared,
     **_missing("use a `T.Layout`, or a plain function", "IndexMap"),
 }
 _REGISTRY: dict[str, Any] = dict.fromkeys(("register_func", "register_global_func"), tvm.register_func)
@@ -275,7 +289,12 @@ MODULES: dict[str, Table] = {
     **dict.fromkeys(_DIALECTS, _LANGUAGE),
     **{f"{dialect}.{name}": _LANGUAGE for dialect in _DIALECTS for name in _LANGUAGE_MODULES},
     "tilelang.language.dtypes": _TYPES,
-    "tvm": {**_REGISTRY, **_RUNTIME, **_ERRORS},
+    "tvm": {
+        **_REGISTRY,
+        **_RUNTIME,
+        **_ERRORS,
+        **_missing("ask a type's `.is_float` or `.is_integer`", "DataTypeCode"),
+    },
     "tvm.error": _ERRORS,
     "tvm.contrib.nvcc": _NVCC,
     "tvm.ffi": _REGISTRY,

@@ -55,8 +55,10 @@ class macro:
 
 
 @reporting
-def prim_func(func: Any = None, *, private: bool = False) -> Any:
+def prim_func(func: Any = None, *, private: bool = False, eager_jit: bool = False) -> Any:
     """Trace a function whose parameters are annotated with tensor and scalar types."""
+    if eager_jit:
+        raise error("unsupported", "`eager_jit` is not for a `T.prim_func`", "decorate the function with `jit`")
     if func is None:
         return prim_func
     traceable = Traceable(func)

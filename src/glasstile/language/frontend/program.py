@@ -98,7 +98,7 @@ def parameter(name: str, annotation: Any, where: Location) -> Handle | Value | p
     if isinstance(annotation, TensorType):
         return annotation.parameter(name, where)
     if annotation is ptr or isinstance(annotation, ptr):
-        return ptr(name)
+        return ptr(name=name)
     if isinstance(annotation, Value) and isinstance(annotation.expr, ir.Var):
         if is_dynamic_size(annotation.expr):
             return annotation

@@ -11,14 +11,14 @@ from glasstile import ir
 from glasstile.language.ops import maths
 from glasstile.language.ops.debugging import device_assert
 from glasstile.language.ops.loops import loop_while
-from glasstile.language.ops.memory import Pointer, access_ptr, alloc_buffer, dynamic, ptr, view
+from glasstile.language.ops.memory import Pointer, access_ptr, alloc_buffer, dynamic, ptr, tensor_type, to_scope, view
 from glasstile.language.ops.tensors import Ref, make_tensor
 from glasstile.language.tracer import dtypes
 from glasstile.language.tracer.buffers import Element, Handle
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.names import snapshot
-from glasstile.language.tracer.tracing import current, emit, error
-from glasstile.language.tracer.values import Value, binary, to_address, to_expr, type_of
+from glasstile.language.tracer.tracing import active, current, emit, error, here
+from glasstile.language.tracer.values import Value, binary, to_address, to_expr, to_int, type_of
 
 
 class _OfVariables(type(Ref)):  # type: ignore[misc]
@@ -27,10 +27,13 @@ class _OfVariables(type(Ref)):  # type: ignore[misc]
 
 
 class Var(Ref, metaclass=_OfVariables):
-    """As an annotation, `T.Ref`. Called, it gives a `T.dynamic` size."""
+    """As an annotation, `T.Ref`. Called, it gives a name for a parameter or for `T.let`; an integer's is a size too."""
 
     def __new__(cls, name: str = "", dtype: Any = "int32", span: Any = None) -> Any:
-        return dynamic(name, dtype) if name else dtypes.dtype(dtype)()
+        kind = as_dtype(dtype)
+        if not name:
+            return dtypes.dtype(kind)()
+        return dynamic(name, kind) if kind.is_integer else Value(ir.Var(name, kind))
 
 
 def var(dtype: Any, name: str = "") -> Any:
@@ -120,10 +123,27 @@ def ignored_frame(*args: Any, **keywords: Any) -> Any:
 
 
 def decl_buffer(
-    shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: str = "global"
+    shape: Any,
+    dtype: Any = "float32",
+    data: Any = None,
+    strides: Any = None,
+    scope: str = "global",
+    *,
+    name: str = "",
+    elem_offset: Any = None,
 ) -> Any:
-    """A view of `data`, or else a new buffer."""
-    return alloc_buffer(shape, dtype, scope) if data is None else make_tensor(data, shape, dtype, strides)
+    """A view of `data`, or else a new buffer. Outside a function it only describes one, for helpers to ask."""
+    if elem_offset is not None and to_int(elem_offset, "`elem_offset`"):
+        raise error("view", "a buffer starts where its storage does, so `elem_offset` is 0", "add it to the indices")
+    if data is not None:
+        made = make_tensor(data, shape, dtype, strides)
+    elif active():
+        made = alloc_buffer(shape, dtype, scope)
+    else:
+        made = tensor_type(shape, dtype, strides).tensor("buffer", here(), to_scope(scope))
+    if name and isinstance(made, Handle):
+        made.take_name(name)
+    return made
 
 
 def allocate(extents: Any, dtype: Any, scope: str = "global", condition: Any = None, annotations: Any = None) -> Handle:

@@ -17,11 +17,15 @@ from glasstile.language.tracer.values import Value, as_term, to_expr, type_of
 from glasstile.language.tracer.vectors import Vector, to_vector
 
 _ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")} | {"consume": "acquire"}
+# Only a read can acquire, and only a write can release (PTX ISA, `ld` and `st`).
+_NOT_FOR = {"load": ("release", "acq_rel"), "store": ("acquire", "acq_rel")}
 
 
-def _order(given: str | None) -> str:
-    if given is not None and given not in _ORDERS:
-        raise error("value", f"there is no memory order {given!r}", f"use one of {', '.join(_ORDERS)}")
+def _order(given: str | None, op: str) -> str:
+    allowed = [name for name, order in _ORDERS.items() if order not in _NOT_FOR.get(op, ())]
+    if given is not None and given not in allowed:
+        message = f"`T.atomic_{op}` has no `memory_order` {given!r}"
+        raise error("value", message, f"use one of {', '.join(allowed)}")
     return _ORDERS[given or "relaxed"]
 
 
@@ -69,6 +73,15 @@ def _warn_if_repeated(source: ir.Region, target: ir.Region) -> None:
             warnings.warn_explicit(message, UserWarning, *here())
 
 
+def _check_covered(dst: Any, target: ir.Region, value: Any) -> None:
+    """A copy may fill the start of a longer slice. An atomic that did so would silently leave the rest out."""
+    if isinstance(dst, Slice):
+        for axis, (written, reached) in enumerate(zip(dst.bounds.extents, target.extents)):
+            if isinstance(written, int) and isinstance(reached, int) and reached < written:
+                message = f"`{value!r}` covers {reached} of the {written} elements along dimension {axis} of `{dst!r}`"
+                raise error("shape", message, "slice both sides to the same extents; to broadcast, use `T.Parallel`")
+
+
 def _spread(value: Any, dst: Any) -> Any:
     """A box of one element is a value for all of a larger target."""
     if isinstance(value, Handle | Slice) and isinstance(dst, Handle | Slice):
@@ -87,8 +100,8 @@ def _atomic(op: str) -> Callable[..., Any]:
         use_tma: bool = False,
         annotations: Any = None,
     ) -> Any:
-        """One atomic on an element, or one for each element of a box. Two boxes pair up as in `T.copy`."""
-        order = _order(memory_order)
+        """One atomic on an element, or one for each element of a box. Two boxes must have one shape."""
+        order = _order(memory_order, op)
         if not isinstance(dst, Handle | Slice) and not isinstance(value, Handle | Slice):
             return _on_element(op, to_element(dst, "the target of an atomic"), value, order, return_prev)
         if return_prev:
@@ -96,6 +109,7 @@ def _atomic(op: str) -> Callable[..., Any]:
         value = _spread(value, dst)
         if isinstance(value, Handle | Slice) and value.buffer.shape:
             source, target = resolve(value, dst)
+            _check_covered(dst, target, value)
             _warn_if_repeated(source, target)
             return _on_tile(op, target, source, order, is_per_thread(source))
         target = to_region(dst, "the target of an atomic")
@@ -138,12 +152,14 @@ atomic_addx2, atomic_addx4 = map(_vector_add, (2, 4))
 
 def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Value:
     """Store a value, and give the old one."""
-    return _on_element("exchange", to_element(dst, "the target of an atomic"), value, _order(memory_order), True)
+    order = _order(memory_order, "exchange")
+    return _on_element("exchange", to_element(dst, "the target of an atomic"), value, order, True)
 
 
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value:
-    return _on_element("load", to_element(src, "the source of an atomic load"), None, _order(memory_order), True)
+    order = _order(memory_order, "load")
+    return _on_element("load", to_element(src, "the source of an atomic load"), None, order, True)
 
 
 def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
-    _on_element("store", to_element(dst, "the target of an atomic store"), src, _order(memory_order), False)
+    _on_element("store", to_element(dst, "the target of an atomic store"), src, _order(memory_order, "store"), False)

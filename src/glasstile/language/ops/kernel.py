@@ -47,6 +47,7 @@ class Kernel:
         cluster_dims: Any = None,
         name: str | None = None,
         is_cpu: bool = False,
+        cpu_num_threads: int | None = None,
     ) -> None:
         tracer = current()
         if tracer.eager is not None:

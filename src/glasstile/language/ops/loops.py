@@ -34,7 +34,9 @@ class Loop(ABC):
 
     def __iter__(self) -> Iterator[Any]:
         fix = "decorate a helper that has loops with `T.macro`; to loop at compile time, use `list(range(n))`"
-        raise error("control_flow", "a run-time loop must stand directly in a `for` statement of a kernel", fix)
+        raise error(
+            "control_flow", "a run-time loop must stand directly in a `for` statement of a kernel", fix, TypeError
+        )
 
 
 def _counter(name: str, extent: Extent) -> ir.Var:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from glasstile.language.tracer.extents import Extent, expanded, to_shape
 from glasstile.language.tracer.narrow import NarrowTile, NarrowVariable, packed_shape, packed_strides
 from glasstile.language.tracer.tracing import (
     Kind,
+    active,
     check_limit,
     current,
     dynamic_size,
@@ -62,11 +64,18 @@ class TensorType:
     narrow: NarrowType | None = None  # then `shape` and `dtype` are those of the bytes
     is_vector: bool = False  # then the last dimension runs over the lanes
 
-    def tensor(self, name: str, where: Location) -> Handle:
-        buffer = ir.Buffer(
-            name, self.dtype, self.shape, ir.Scope.GLOBAL, self.strides, packed=bool(self.narrow), loc=where
-        )
+    def tensor(self, name: str, where: Location, scope: ir.Scope = ir.Scope.GLOBAL) -> Handle:
+        buffer = ir.Buffer(name, self.dtype, self.shape, scope, self.strides, packed=bool(self.narrow), loc=where)
         return NarrowTile(self.narrow, buffer) if self.narrow else (VectorTile if self.is_vector else Handle)(buffer)
+
+    @cached_property
+    def described(self) -> Handle:
+        """A tensor of this type that belongs to no function. Helpers can ask it, and views of it, for their shapes."""
+        return self.tensor("tensor", here())
+
+    @property
+    def data(self) -> Handle:
+        return self.described.data
 
     def description(self) -> SimpleNamespace:
         """What a tensor of this type would say of itself, for compiling without one."""
@@ -104,7 +113,11 @@ def to_strides(strides: Any, shape: tuple[Extent, ...]) -> tuple[Extent, ...]:
 class ptr(Addressable):
     """Annotates a parameter that is a contiguous tensor of any shape. `T.make_tensor` gives it a shape and a type."""
 
-    def __init__(self, name: str = "") -> None:
+    def __init__(
+        self, dtype: Any = None, storage_scope: str = "global", *, is_size_var: bool = False, name: str = ""
+    ) -> None:
+        if storage_scope != "global":
+            raise error("type", f"a `T.ptr` points into global memory, so its scope cannot be {storage_scope!r}")
         self.name, self.loc = name, here()
         self.buffer: ir.Buffer | None = None
 
@@ -119,10 +132,14 @@ class ptr(Addressable):
         return ir.Address(self.typed(ir.UINT8), (0,))
 
 
-def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Handle:
+def to_scope(scope: Any) -> ir.Scope:
     if scope not in _SCOPES:
         raise error("value", f"there is no scope {scope!r}", f"use one of {', '.join(_SCOPES)}")
-    extents, where = to_shape(shape), _SCOPES[scope]
+    return _SCOPES[scope]
+
+
+def allocate(name: str, shape: Any, dtype: Any, scope: Any, **fields: Any) -> Handle:
+    where, extents = to_scope(scope), to_shape(shape)
     if where is ir.Scope.GLOBAL:
         handle = global_tensor(name, shape, dtype)
         current().scratch.append(handle.buffer)
@@ -195,7 +212,7 @@ def alloc_var(dtype: Any, *args: Any, init: Any = None, scope: str = "local.var"
 
 
 def _barriers(arrive_count: Any, cluster_wide: bool) -> Handle:
-    counts = tuple(to_int(each, "an arrival count", least=1) for each in _as_tuple(arrive_count))
+    counts = tuple(to_int(each, "each arrive_count", least=1) for each in _as_tuple(arrive_count))
     check_limit(max(counts, default=0), _MOST_ARRIVALS, "arrivals at a barrier")
     return allocate("barrier", len(counts), ir.UINT64, "shared", arrivals=counts, cluster_wide=cluster_wide)
 
@@ -223,10 +240,10 @@ def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strid
     steps = None if strides is None else to_strides(strides, shape)
     if steps == ir.row_major(shape):
         steps = None
-    if root.scope is ir.Scope.GLOBAL:
+    if root.scope is ir.Scope.GLOBAL and active():
         shape = on_host(shape, "the shape of a view")
         steps = steps and on_host(steps, "the strides of a view")
-    else:
+    elif root.scope is not ir.Scope.GLOBAL:
         shape = tuple(to_int(extent, f"a dimension of a {root.scope.value} buffer", least=1) for extent in shape)
         if steps is not None:
             raise error("view", "only a view of a global tensor can have strides", "compute the indices yourself")
@@ -241,6 +258,7 @@ def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strid
 
 def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Handle:
     """The same bytes under another shape or type. Without a shape, the last dimension adapts to the type."""
+    src = src.described if isinstance(src, TensorType) else src
     source = to_buffer(src, "the source of a view")
     if vector := vector_type(src.dtype if dtype is None else dtype):
         scalars = view(Handle(source, named=True), None, vector.element).shape
@@ -257,7 +275,7 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
         message = (
             f"`{source.name}` is {source.dtype}{list(source.shape)}, which is not the size of {kind}{list(extents)}"
         )
-        raise error("view", message, f"keep the bit count: it has {old}, and the view {new}")
+        raise error("view", message, f"keep the bit count: it has {old}, and the view {new}", AssertionError)
     return view_of(source, extents, kind, strides)
 
 

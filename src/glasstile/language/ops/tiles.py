@@ -105,8 +105,9 @@ def product_of(
     depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
     if k != depth or (m, n * 2 if paired else n) != c.extents[-2:]:
         message = f"a {m} x {k} matrix times a {depth} x {n} one does not give `{c.buffer.name}`, {c.extents[-2:]}"
-        halves = "; with `use_2cta`, each block's B is half as wide as the result" * paired
-        raise error("shape", message, f"check the shapes, and `transpose_A` and `transpose_B`{halves}")
+        halves = "; in 2CTA mode, with `use_2cta`, each block's B is half as wide as the result" * paired
+        fix = f"check the shapes, and `transpose_A` and `transpose_B`{halves}"
+        raise error("shape", message, fix, caught_as=AssertionError)
     if policy not in list(GemmWarpPolicy):
         raise error("value", f"`policy` is a member of `T.GemmWarpPolicy`, not {policy!r}")
     split, clear = ir.WarpPolicy(GemmWarpPolicy(policy).name), settled("clear", to_condition(clear_accum))
@@ -306,7 +307,8 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     if op not in _REDUCERS:
         raise error("value", f"there is no reducer {op!r}", f"use one of {', '.join(_REDUCERS)}")
     if op.startswith("bit") and as_dtype(dtype).is_float:
-        raise error("dtype", f"a bitwise reducer needs an integer dtype, not {as_dtype(dtype)}")
+        message = f"a bitwise reducer needs an integer dtype, not {as_dtype(dtype)}"
+        raise error("dtype", message, caught_as=AssertionError)
     if narrow_type(dtype):
         raise error("dtype", f"a reducer cannot accumulate in the sub-byte dtype {dtype}", "reduce in a wider type")
     handle = allocate("reducer", shape, dtype, "local.fragment")
@@ -329,7 +331,7 @@ def reducer_update(target: Any, value: Any) -> None:
     element = to_element(target, "the target of an update")
     repeats = any(block.kind is Kind.LOOP for block in current().block.outwards())
     if element.buffer in current().reducers and element.buffer not in current().written and not repeats:
-        raise error("value", f"`{element.buffer.name}` is updated before it has a value", "call `T.reducer_init` first")
+        raise error("value", f"`{element.buffer.name}` is updated before T.reducer_init has given it a value")
     element.store(ir.op(_operation(element.buffer), element.expr, maths.cast(value, element.dtype).expr))
 
 

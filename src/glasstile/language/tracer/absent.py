@@ -23,6 +23,8 @@ _TILELANG = {
     r"create_barriers|ptx_(init|wait|cp_async)_barrier\w*": "use `T.alloc_barrier`, `T.barrier_wait` and their kin",
     r"CUDASourceCodeKernel|call_kernel": "make it a `__device__` function, for `T.import_source` and `T.call_extern`",
     r"annotate_host_mapped_buffers": "copy the tensor to the GPU first",
+    r"WSInstr": "a role's steps are `T.WSOpRef` and `T.WSSync`",
+    r"[A-Z_]+_TIR_EXPORTS": "every dialect has the same names here; `hasattr` tells which",
     r"sblock_alloc_buffer": "use `T.alloc_buffer`",
     r"Let|(get|has)_let_value": "assign the value to a name",
     r"Range": "a slice's `.region` has a `.min` and an `.extent` for each dimension",

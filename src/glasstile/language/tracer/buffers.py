@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Handle(_Tile):
 
     narrow: dtypes.NarrowType | None = None
     elem_offset, READ, WRITE = 0, 1, 2
+    _storage: Handle | None = None
 
     def __init__(self, buffer: ir.Buffer, named: bool = False) -> None:
         self.buffer, self.named = buffer, named
@@ -78,7 +80,10 @@ class Handle(_Tile):
     @property
     def data(self) -> Handle:
         """The storage, for `T.Tensor(shape, dtype, other.data)` and for calls that take a pointer."""
-        return self
+        if self._storage is None:
+            self._storage = copy(self)
+            self._storage.named, self._storage._storage = True, self._storage
+        return self._storage
 
     def scope(self) -> str:
         return "local.fragment" if self.buffer.scope is ir.Scope.FRAGMENT else self.buffer.scope.value
@@ -94,7 +99,11 @@ class Handle(_Tile):
         return Value(ir.Address(start.buffer, ir.unravel(to_index(offset) * content_lanes, start.buffer.shape)))
 
     def same_as(self, other: Any) -> bool:
-        return isinstance(other, Handle) and self.buffer is other.buffer
+        """Whether these are one buffer, or the `data` of two buffers that share their storage."""
+        if not isinstance(other, Handle):
+            return False
+        are_storage = self._storage is self and other._storage is other
+        return self.buffer.root is other.buffer.root if are_storage else self.buffer is other.buffer
 
     def __getattr__(self, name: str) -> Any:
         """While tracing, Python's own error is quicker for those who only probe, and is reworded on its way out."""
@@ -163,10 +172,9 @@ def _span(key: slice, size: Extent) -> tuple[ir.Expr, Extent]:
     return start, extent
 
 
-def out_of_bounds(buffer: ir.Buffer, axis: int, what: str) -> CompileError:
-    return error(
-        "out_of_bounds", f"{what} is outside dimension {axis} of `{buffer.name}`, whose shape is {buffer.shape}"
-    )
+def out_of_bounds(buffer: ir.Buffer, axis: int, what: str, excess: int = 0) -> CompileError:
+    message = f"{what} is outside dimension {axis} of `{buffer.name}`, whose shape is {buffer.shape}"
+    return error("out_of_bounds", message + f"; its end exceeds that by {excess}" * (excess > 0))
 
 
 class Element(Value, Addressable):
@@ -359,8 +367,9 @@ def check_inside(region: ir.Region) -> ir.Region:
     if region.buffer.scope is not ir.Scope.GLOBAL:
         for axis, (start, extent, size) in enumerate(zip(region.origin, region.extents, region.buffer.dims)):
             first = ir.as_int(start) or 0
-            if first < 0 or first + (ir.as_int(extent) or 0) > size:
-                raise out_of_bounds(region.buffer, axis, f"{start}:{start + extent}")
+            excess = first + (ir.as_int(extent) or 0) - size
+            if first < 0 or excess > 0:
+                raise out_of_bounds(region.buffer, axis, f"{start}:{start + extent}", excess)
     return region
 
 

@@ -64,9 +64,10 @@ def untraced_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def error(kind: str, message: str, fix: str = "") -> CompileError:
-    """Return an error at the user's current line."""
-    return CompileError(kind, message, here(), fix=fix)
+def error(kind: str, message: str, fix: str = "", caught_as: type[Exception] | None = None) -> CompileError:
+    """Return an error at the user's current line. `caught_as` is the built-in class that TileLang raises there."""
+    made: Any = CompileError if caught_as is None else CompileError.standing_for(caught_as())
+    return made(kind, message, here(), fix=fix)
 
 
 def check_limit(amount: int, limit: int, what: str, fix: str = "") -> None:
