@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "llama"))
-from generate import Config, Model, on_gpu, random_weights
+from generate import Config, Model, on_gpu, pack, random_weights
 
 MODELS = {
     "SmolLM2-135M": Config(hidden=576, layers=30, heads=9, kv_heads=3, head_dim=64, mlp=1536, vocab=49152),
@@ -78,8 +78,27 @@ def rewind(model):
     model.token[0], model.pos[0] = FIRST_TOKEN, CACHED
 
 
-def prepared(c, weights, target, place, **options):
-    model, rng = Model(c, weights, CAPACITY, target, place, **options), np.random.default_rng(1)
+def drawn_in_torch(c, device):
+    """Return random weights as `pack` would. NumPy takes a minute to draw a billion."""
+    import torch
+
+    rng, h, width = torch.Generator(device).manual_seed(0), c.hidden, c.heads * c.head_dim
+
+    def drawn(*shape, mean=0.0, deviation=None):
+        empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        return empty.normal_(mean, deviation or shape[-1] ** -0.5, generator=rng)
+
+    table, (norm, norm1, norm2) = (
+        drawn(c.vocab, h),
+        (drawn(n, h, mean=1, deviation=0.1) for n in (1, c.layers, c.layers)),
+    )
+    shapes = (width + 2 * c.kv_heads * c.head_dim, h), (h, width), (2 * c.mlp, h), (h, c.mlp)
+    wqkv, wo, wup, wdown = (drawn(c.layers, *shape) for shape in shapes)
+    return table, norm[0], table, norm1, wqkv, wo, norm2, wup, wdown
+
+
+def prepared(c, packed, target, place, **options):
+    model, rng = Model(c, packed, CAPACITY, target, place, **options), np.random.default_rng(1)
     for cache in model.caches:
         cache[:, :, :CACHED] = place(rng.standard_normal((*cache.shape[:2], CACHED, c.head_dim), np.float32))
     rewind(model)
@@ -112,15 +131,16 @@ def captured(model, step, expected):
     return microseconds, error
 
 
-def race(name, c, weights, with_peer):
+def race(name, c, with_peer):
     import torch
 
+    packed = drawn_in_torch(c, "cuda")
     versions = {
         "launches in turn": {"pass_configs": {"gt.dependent_launch": False}},
         "dependent launch": {"pass_configs": {"gt.dependent_launch": True}},
         "one kernel": {"blocks": torch.cuda.get_device_properties().multi_processor_count},
     }
-    models = {version: prepared(c, weights, "cuda", on_gpu, **options) for version, options in versions.items()}
+    models = {version: prepared(c, packed, "cuda", on_gpu, **options) for version, options in versions.items()}
     first = next(iter(models.values()))
     expected = step_in_torch(c, first, torch.float32)()
     rewind(first)
@@ -136,9 +156,10 @@ def race(name, c, weights, with_peer):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def simulate(name, c, weights, target):
+def simulate(name, c, target):
+    packed = pack(c, random_weights(c))
     for version, options in {"launches in turn": {"rows": 32}, "one kernel": {"blocks": 4}}.items():
-        model = prepared(c, weights, target, np.asarray, **options)
+        model = prepared(c, packed, target, np.asarray, **options)
         model.step()
         start = time.process_time()
         model.step()
@@ -155,8 +176,7 @@ def main():
     columns = ["Seconds"] if simulated else ["µs", "Ratio to torch.compile", "TB/s", "Error of the logits"]
     print(f"| Shape | Version | {' | '.join(columns)} |\n" + "|---" * (2 + len(columns)) + "|")
     for name in args.model or list(MODELS)[: 1 if simulated else None]:
-        c, weights = MODELS[name], random_weights(MODELS[name])
-        simulate(name, c, weights, args.target) if simulated else race(name, c, weights, not args.no_peer)
+        simulate(name, MODELS[name], args.target) if simulated else race(name, MODELS[name], not args.no_peer)
 
 
 if __name__ == "__main__":

@@ -47,27 +47,39 @@ def on_gpu(array):
     return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
 
 
+def pack(c, weights, place=np.asarray):
+    """Return the table of tokens, the last norm and matrix, and each entry of `PACKED` for all layers."""
+
+    def joined(prefix, *names):
+        return np.concatenate([weights[f"{prefix}{name}.weight"] for name in names]).astype(bfloat16)
+
+    table, norm = place(joined("model.", "embed_tokens")), place(joined("model.", "norm"))
+    layers = [f"model.layers.{n}." for n in range(c.layers)]
+    stacks = [place(np.stack([joined(layer, *names) for layer in layers])) for names in PACKED]
+    return table, norm, place(joined("", "lm_head")) if "lm_head.weight" in weights else table, *stacks
+
+
+def programs(c, capacity, rows=None, blocks=None):
+    if blocks:
+        return [whole_step(c, capacity, blocks)]
+    return [embed(c, capacity), layer(c, capacity, rows), head(c, rows)]
+
+
 class Model:
-    """`place` puts a NumPy array where the kernels will use it. The cache holds `capacity` tokens.
+    """`place` puts a NumPy array where the kernels will use it, as for `pack`. The cache holds `capacity` tokens.
 
     With `blocks`, a step is one launch of that many, which should be the number of multiprocessors.
     """
 
-    def __init__(self, c, weights, capacity, target="auto", place=np.asarray, rows=4, blocks=None, **options):
-        def packed(prefix, *names):
-            return np.concatenate([weights[f"{prefix}{name}.weight"] for name in names]).astype(bfloat16)
-
-        self.table, self.norm = place(packed("model.", "embed_tokens")), place(packed("model.", "norm"))
-        self.unembed = place(packed("", "lm_head")) if "lm_head.weight" in weights else self.table
-        layers = [f"model.layers.{n}." for n in range(c.layers)]
-        self.weights = [place(np.stack([packed(layer, *names) for layer in layers])) for names in PACKED]
+    def __init__(self, c, packed, capacity, target="auto", place=np.asarray, rows=None, blocks=None, **options):
+        self.table, self.norm, self.unembed, *self.weights = packed
         self.caches = [place(np.zeros((c.layers, c.kv_heads, capacity, c.head_dim), bfloat16)) for _ in "kv"]
         angle = np.outer(np.arange(capacity), c.theta ** (np.arange(0, c.head_dim, 2) / -c.head_dim))
         self.rope = place(np.stack([np.cos(angle), np.sin(angle)], 1).astype(np.float32))
         self.token, self.pos = (place(np.zeros(1, np.int32)) for _ in range(2))
         self.x, self.logits = (place(np.full(count, np.nan, np.float32)) for count in (c.hidden, c.vocab))
-        programs = [whole_step(c, capacity, blocks)] if blocks else [embed(c), layer(c, capacity, rows), head(c, rows)]
-        self.kernels = [gt.compile(each, target=target, **options) for each in programs]
+        self.turn = place(np.full((2, c.head_dim // 2), np.nan, np.float32))
+        self.kernels = [gt.compile(each, target=target, **options) for each in programs(c, capacity, rows, blocks)]
 
     def step(self, chooses=True):
         """Take `token` into the caches at `pos`, and, if it `chooses`, replace it by the likeliest next one."""
@@ -75,9 +87,9 @@ class Model:
         if len(self.kernels) == 1:
             return self.kernels[0](self.table, self.x, self.rope, *self.caches, *self.weights, *last)
         lookup, decode, choose = self.kernels
-        lookup(self.token, self.table, self.x)
+        lookup(self.token, self.pos, self.table, self.rope, self.x, self.turn)
         for tensors in zip(*self.caches, *self.weights):
-            decode(self.x, self.pos, self.rope, *tensors)
+            decode(self.x, self.pos, self.turn, *tensors)
         return choose(self.x, *last) if chooses else None
 
     def generate(self, prompt, count):
@@ -100,22 +112,23 @@ class Model:
 
 def load(name):
     """Return the configuration, the weights, the tokenizer and the token that ends a text, from a folder or the hub."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
-    given = json.loads((folder / "config.json").read_bytes())
+    def path(file):
+        return str(Path(name) / file) if Path(name).is_dir() else hf_hub_download(name, file)
+
+    given = json.loads(Path(path("config.json")).read_bytes())
     if given["model_type"] != "llama" or any(map(given.get, ("rope_scaling", "attention_bias", "mlp_bias"))):
         raise SystemExit(f"{name} is not a Llama with plain rotary positions and no biases")
     hidden, heads = given["hidden_size"], given["num_attention_heads"]
     sizes = hidden, given["num_hidden_layers"], heads, given["num_key_value_heads"]
     sizes += given.get("head_dim", hidden // heads), given["intermediate_size"], given["vocab_size"]
     c = Config(*sizes, given["rope_theta"], given["rms_norm_eps"])
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(path("tokenizer.json"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since tokenizers 1.0
-    return c, load_file(folder / "model.safetensors"), tokenizer, given["eos_token_id"]
+    return c, load_file(path("model.safetensors")), tokenizer, given["eos_token_id"]
 
 
 def random_weights(c):
@@ -154,13 +167,13 @@ def reference(c, weights, tokens):
     return normed(x[-1], w["norm"]) @ w["embed_tokens"].T, caches
 
 
-def check(target, versions=({"rows": 8},), cached=127):
+def check(target, versions=({},), cached=127):
     """`versions` holds options of `Model`. Each must match NumPy, and all must choose the same tokens."""
     c = Config(hidden=40, layers=2, heads=2, kv_heads=1, head_dim=32, mlp=24, vocab=101)
     weights, prompt = random_weights(c), np.random.default_rng(1).integers(0, c.vocab, cached + 1).tolist()
     texts = []
     for options in versions:
-        model, tokens = Model(c, weights, 192, target, **options), list(prompt)
+        model, tokens = Model(c, pack(c, weights), 192, target, **options), list(prompt)
         for n, known in enumerate(reference(c, weights, tokens[:-1])[1]):
             model.caches[0][n, :, :cached], model.caches[1][n, :, :cached] = known
         model.token[0], model.pos[0] = tokens[-1], cached
@@ -182,15 +195,15 @@ def main():
     parser.add_argument("--blocks", type=int, help="make a step one kernel of this many, at most one a multiprocessor")
     args = parser.parse_args()
     if not args.prompt:
-        check("auto", [{"rows": 8}, {"blocks": 3}])
+        check("auto", [{}, {"blocks": 3}])
         return print("the results match the reference")
     c, weights, tokenizer, end = load(args.model)
     prompt, pending = tokenizer.encode(args.prompt).ids, []
     capacity = -(-(len(prompt) + args.tokens) // 64) * 64
     if args.target.startswith("sim"):
-        model = Model(c, weights, capacity, args.target, rows=32, blocks=args.blocks)  # few, large blocks are faster
+        model = Model(c, pack(c, weights), capacity, args.target, rows=32, blocks=args.blocks)
     else:
-        model = Model(c, weights, capacity, args.target, on_gpu, blocks=args.blocks)
+        model = Model(c, pack(c, weights, on_gpu), capacity, args.target, on_gpu, blocks=args.blocks)
     print(args.prompt, end="", flush=True)
     for token in model.generate(prompt, args.tokens):
         if token in np.ravel(end):

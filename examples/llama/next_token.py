@@ -1,6 +1,6 @@
 """The kernels after a model's last layer: the logits, and the likeliest token."""
 
-from decode_step import BF16, F32, Scalar, products
+from products import BF16, F32, OPTIONS, Scalar, products, tilings
 
 import glasstile.language as T
 
@@ -14,9 +14,9 @@ def largest(Source, first, count, value, index):
     T.reduce_argmax(x, index, dim=0, values=value)
 
 
-def head(c, rows=4, chunk=2048):
+def head(c, rows=None, chunk=2048):
     """The token and its position advance on the device, so one captured graph generates a whole text."""
-    chunks = -(-c.vocab // chunk)
+    chunks, (rows, threads, lanes) = -(-c.vocab // chunk), tilings(c, rows)["logits"]
 
     @T.prim_func
     def choose(
@@ -27,11 +27,12 @@ def head(c, rows=4, chunk=2048):
         Token: Scalar,
         Pos: Scalar,
     ):
+        T.annotate_pass_configs(OPTIONS)
         T.annotate_constant(Gain, W)
         Values, Ids = T.alloc_global((chunks,), F32), T.alloc_global((chunks,), "int32")
-        with T.Kernel(T.ceildiv(c.vocab, rows), threads=128, name="logits") as block:
+        with T.Kernel(T.ceildiv(c.vocab, rows), threads=threads, name="logits") as block:
             y = T.alloc_fragment((rows,), F32)
-            products(W, lambda i: block * rows + i, X, y, Gain, c.eps)
+            products(W, lambda i: block * rows + i, X, y, lanes, Gain, c.eps)
             T.copy(y, Logits[block * rows])
         with T.Kernel(chunks, threads=256, name="candidates") as block:
             value, index = T.alloc_fragment((1,), F32), T.alloc_fragment((1,), "int32")

@@ -4,8 +4,9 @@ Each phase has a counter, to which a block adds one when it has stored its share
 before it waits for the phase before. docs/launches.md gives the memory orders that this needs.
 """
 
-from decode_step import BF16, F32, Scalar, attend, merged, silu
+from decode_step import attend, merged, silu
 from next_token import largest
+from products import BF16, F32, OPTIONS, Scalar
 
 import glasstile.language as T
 
@@ -93,8 +94,9 @@ def whole_step(c, capacity, blocks, span=128):
         Norm: T.Tensor((c.hidden,), BF16), Unembed: Table, Logits: T.Tensor((c.vocab,), F32),
         Token: Scalar, Pos: Scalar,
     ):  # fmt: skip
+        T.annotate_pass_configs(OPTIONS)
         Counters, Ids = T.alloc_global((6, 32), "int32"), T.alloc_global((blocks,), "int32")  # a line for each counter
-        Part, LogMass = (T.alloc_global((c.kv_heads, group, parts, *rest), F32) for rest in ([d], []))
+        Parts = [T.alloc_global((c.kv_heads, group, parts, *rest), F32) for rest in ([d], [])]  # and their weights
         Y, H, Values = (T.alloc_global((count,), F32) for count in (projected, 2 * c.mlp, blocks))
         with T.Kernel(blocks, threads=256) as block:
             q, k, v = (T.alloc_shared((count, d), BF16) for count in (16, span, span))
@@ -125,17 +127,16 @@ def whole_step(c, capacity, blocks, span=128):
                         for j in T.Parallel(d):
                             k[pos % span, j] = K[n, kv, pos, j] = turned(c.heads + kv, j)
                             v[pos % span, j] = V[n, kv, pos, j] = Y[(c.heads + c.kv_heads + kv) * d + j]
-                    attend(q, k, v, pos + 1 - part * span, Part, LogMass, kv, part)
+                    attend(q, k, v, pos + 1 - part * span, *Parts, kv, part)
                 signal(Counters, ATTEND)
-                project(ring, Wo, [n], (Counters, ATTEND, done), lambda j: merged(Part, LogMass, j), X, adds=True)
+                project(ring, Wo, [n], (Counters, ATTEND, done), lambda j: merged(*Parts, j // d, j % d), X, adds=True)
                 signal(Counters, OUT)
                 project(ring, Wup, [n], (Counters, OUT, done), lambda j: X[j], H, Gain=Norm2, eps=c.eps)
                 signal(Counters, UP)
                 project(ring, Wdown, [n], (Counters, UP, done), lambda j: silu(H[j]) * H[c.mlp + j], X, adds=True)
                 signal(Counters, DOWN)
-            project(
-                ring, Unembed, [], (Counters, DOWN, c.layers * blocks), lambda j: X[j], Logits, Gain=Norm, eps=c.eps
-            )
+            last = Counters, DOWN, c.layers * blocks
+            project(ring, Unembed, [], last, lambda j: X[j], Logits, Gain=Norm, eps=c.eps)
             largest(Logits, block * candidates, candidates, value, index)
             for i in T.Parallel(1):
                 Values[block], Ids[block] = value[i], block * candidates + index[i]

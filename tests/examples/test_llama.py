@@ -32,7 +32,9 @@ def test_one_kernel_is_clean_on_hopper_with_its_blocks_shuffled(example, monkeyp
 
 def step(example, blocks, **options):
     config = example.Config(**TINY)
-    model = example.Model(config, example.random_weights(config), 64, "sim", blocks=blocks, **options)
+    model = example.Model(
+        config, example.pack(config, example.random_weights(config)), 64, "sim", blocks=blocks, **options
+    )
     model.step()
 
 
@@ -62,7 +64,7 @@ def test_the_benchmarks_peer_takes_the_same_step(example):
         return torch.tensor(array.astype(np.float32)).bfloat16() if array.itemsize == 2 else torch.tensor(array)
 
     config = example.Config(**TINY)
-    model = benchmark["prepared"](config, example.random_weights(config), "sim", place)
+    model = benchmark["prepared"](config, benchmark["drawn_in_torch"](config, "cpu"), "sim", place)
     expected = benchmark["step_in_torch"](config, model, torch.float32)()
     after = int(model.token), int(model.pos)
     benchmark["rewind"](model)

@@ -146,7 +146,8 @@ def test_the_llama_example_generates_from_a_graph(torch, monkeypatch, blocks):
     example = runpy.run_path(str(folder / "generate.py"))
     config = example["Config"](hidden=96, layers=2, heads=6, kv_heads=2, head_dim=32, mlp=136, vocab=2101)
     weights, tokens = example["random_weights"](config), list(range(124))
-    model = example["Model"](config, weights, 192, "cuda", example["on_gpu"], blocks=blocks)
+    packed = example["pack"](config, weights, example["on_gpu"])
+    model = example["Model"](config, packed, 192, "cuda", example["on_gpu"], blocks=blocks)
     for token in model.generate(tokens.copy(), 8):
         logits = model.logits.cpu().numpy()
         np.testing.assert_allclose(logits, example["reference"](config, weights, tokens)[0], atol=0.05)
