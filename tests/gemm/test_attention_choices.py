@@ -47,6 +47,49 @@ def test_narrow_scores_go_to_one_warpgroup_unless_the_loop_can_rotate(example, h
     np.testing.assert_allclose(out, softmax(score) @ cache, rtol=1e-2, atol=5e-3)
     assert codes(kernel) & {"whole-scores", "rotated"} == {choice}
     assert "rows-skipped" in codes(kernel)
+    assert ("staggered-output" in codes(kernel)) == (choice == "whole-scores")
+
+
+def test_staggered_products_are_not_serialised_and_do_not_spill(example):
+    kernel = gt.compile(example("mla_decode")(64, 128, 8192), target="cuda:sm_90a", pass_configs=FAST)
+    assert codes(kernel) & {"staggered-output", "assembler-note"} == {"staggered-output"}
+    assert not kernel.resources[0].spill_bytes
+
+
+def test_a_staggered_loop_of_any_length_follows_a_product_of_the_whole_block(hopper):
+    @T.prim_func
+    def main(
+        Q: T.Tensor((64, 128), "float16"),
+        Cache: T.Tensor((4, 64, 128), "float16"),
+        Out: T.Tensor((4, 64, 128), "float32"),
+    ):
+        with T.Kernel(4, threads=256) as steps:
+            q, cached = (T.alloc_shared((64, 128), "float16") for _ in range(2))
+            weight = T.alloc_shared((64, 64), "float16")
+            score, mix = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 128), "float32")
+            top = T.alloc_fragment((64,), "float32")
+            T.copy(Q, q)
+            T.gemm(q[:, :64], q, mix, clear_accum=True)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(Cache[step, :, :], cached)
+                T.gemm(q, cached, score, transpose_B=True, clear_accum=True)
+                T.reduce_max(score, top, dim=1)
+                for i, j in T.Parallel(64, 64):
+                    weight[i, j] = score[i, j] - top[i]
+                T.gemm(weight, cached, mix)
+            T.copy(mix, Out[steps, :, :])
+
+    rng = np.random.default_rng(0)
+    q, cache, out = (
+        rng.integers(-1, 2, (64, 128)),
+        rng.integers(-1, 2, (4, 64, 128)),
+        np.full((4, 64, 128), np.nan, "f"),
+    )
+    kernel, scores = gt.compile(main, target=hopper), q @ cache.swapaxes(1, 2)
+    kernel(np.float16(q), np.float16(cache), out)
+    terms = (scores - scores.max(-1, keepdims=True)) @ cache
+    np.testing.assert_array_equal(out, q[:, :64] @ q + terms.cumsum(0) - terms)
+    assert "staggered-output" in codes(kernel)
 
 
 @pytest.mark.parametrize(("width", "tile"), [(128, (80, 128)), (64, (128, 128))])

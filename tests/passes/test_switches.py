@@ -176,7 +176,7 @@ KERNELS = {
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
     "scales_by_tma": block_scaled,
     "halve_products": lambda: block_scaled((256, 128), 256),
-    **dict.fromkeys(("whole_scores", "skip_rows"), latent_attention),
+    **dict.fromkeys(("whole_scores", "stagger_outputs", "skip_rows"), latent_attention),
     "slice_operands": gathered_and_scaled,
     "pair_blocks": lambda: matmul(256, static=True),
     **dict.fromkeys(("warpgroup_stores", "share_fences"), attention_backward),

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from glasstile import ir
-from glasstile.isa.nvidia.copies import PrefetchTensorMap, PrefetchToL2, TmaLoad
+from glasstile.isa.nvidia.copies import PrefetchTensorMap, PrefetchToL2, TmaLoad, TmaPrefetch
 from glasstile.isa.nvidia.dependent_launch import WaitForLaunch
 
 
 def tensors_touched(stmt: ir.Stmt, kernel: ir.Kernel) -> dict[ir.Buffer, bool]:
     """Return the tensors that a statement itself names or reaches by TMA, each with whether it may write it."""
-    if ir.is_call(stmt, PrefetchTensorMap, PrefetchToL2):
+    if ir.is_call(stmt, PrefetchTensorMap, PrefetchToL2, TmaPrefetch):
         return {}
     alone = ir.map_bodies(stmt, lambda _: ())
     written, used = ir.roots_written(alone), {var for each in ir.expressions(stmt) for var in each.vars}

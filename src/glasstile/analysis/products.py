@@ -109,5 +109,11 @@ def drains_products(stmt: ir.Stmt) -> bool:
     return loops or nests_products or (is_pinned(stmt) and not isinstance(stmt, ir.Assume))
 
 
+def leaves_products_in_flight(stmt: ir.Stmt) -> bool:
+    """Whether it is a role of the compiler's whose last product runs on past its end."""
+    last = stmt.body[-1] if isinstance(stmt, ir.Role) and stmt.implicit and stmt.body else None
+    return isinstance(last, ir.Gemm) and not last.wait
+
+
 def has_products(kernel: ir.Kernel) -> bool:
     return any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body))

@@ -142,6 +142,7 @@ class Copy(TileOp):
     One that `adds` makes a relaxed atomic addition to each element of `dst`.
     With a `window`, `src` is a box of the patches of its buffer. `evict_first` is a hint for TMA, as on a `Move`.
     One that `unpacks` takes two float4 from each byte of `src`, so the rows of `dst` are twice as long.
+    A TMA load that is `prefetched` starts on its way to L2 before the wait for an mbarrier that precedes it.
     """
 
     src: Region
@@ -158,6 +159,7 @@ class Copy(TileOp):
     expected: bool = False
     window: Window | None = None
     evict_first: bool = False
+    prefetched: bool = False
 
     def effects(self) -> tuple[Effect, ...]:
         read = Effect(Mode.READ, self.src.buffer) if self.window else self.src.effect(Mode.READ)

@@ -32,6 +32,7 @@ class Options:
     pair_blocks: bool = True  # two neighbouring blocks share their tcgen05 products, and each loads half of B
     swap_operands: bool = True  # a product of few rows, or with B in registers, is transposed to suit wgmma
     whole_scores: bool = True  # one warpgroup computes scores that are too narrow to divide
+    stagger_outputs: bool = True  # the other warpgroup then adds its half of the output beside the next softmax
     warp_specialize: bool = True  # a producer warp that runs the TMA loads ahead
     persistent: bool = True  # one block per multiprocessor, looping over tiles
     next_tile_early: bool = True  # a persistent block loads what its next tile's loop holds, such as queries, ahead

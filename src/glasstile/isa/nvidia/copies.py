@@ -200,6 +200,22 @@ class PrefetchToL2(Ordering):
     synchronizes = False
 
 
+@dataclass(frozen=True)
+class TmaPrefetch(Ordering):
+    """`(tensor_map, *coordinates)`: start to bring one box into L2. It changes nothing but speed."""
+
+    rank: int
+    name, needs = "tma.prefetch", "tma"
+
+    @property
+    def text(self) -> str:
+        return f"cp.async.bulk.prefetch.tensor.{self.rank}d.L2.global.tile [%0, {{{_placeholders(1, self.rank)}}}];"
+
+    @property
+    def constraints(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("l", *"r" * self.rank)
+
+
 TMA_ALIGNMENT_BYTES = 128  # of the box in shared memory
 
 

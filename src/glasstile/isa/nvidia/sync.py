@@ -155,6 +155,18 @@ class SchedulingBreak(Immediate, Asm):
 
 
 @dataclass(frozen=True)
+class Opaque(Immediate, Asm):
+    """`(word) -> word`: the same value. The C compiler cannot know that, so it hoists nothing that follows from it."""
+
+    name = "opaque"
+    text = "mov.b32 %0, %1;"
+    constraints = ("=r", "r")
+
+    def execute(self, machine: Machine, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
+        return inputs
+
+
+@dataclass(frozen=True)
 class SetMaxRegisters(Ordering):
     """A warpgroup gives registers back to its block, or waits until it can take more."""
 

@@ -55,7 +55,7 @@ def _halved(gemm: ir.Gemm) -> tuple[int, Tiling] | None:
     return None
 
 
-def _half(region: ir.Region, dim: int, which: int) -> ir.Region:
+def half_of(region: ir.Region, dim: int, which: int) -> ir.Region:
     origin, extents = list(region.origin), list(region.extents)
     extents[dim] //= 2
     origin[dim] += which * extents[dim]
@@ -71,8 +71,8 @@ def _in_halves(gemm: ir.Gemm, loop: ir.Parallel, between: ir.Body, place: Place)
     half = temporary(part, "half", ir.Scope.FRAGMENT, shape, plan.c)
     body: list[ir.Stmt] = []
     for which in range(2):
-        a = _half(gemm.a, -1 if gemm.transpose_a else -2, which) if axis == 0 else gemm.a
-        b = _half(gemm.b, -2 if gemm.transpose_b else -1, which) if axis == 1 else gemm.b
+        a = half_of(gemm.a, -1 if gemm.transpose_a else -2, which) if axis == 0 else gemm.a
+        b = half_of(gemm.b, -2 if gemm.transpose_b else -1, which) if axis == 1 else gemm.b
         product = replace(gemm, a=a, b=b, c=ir.Region.whole(half), plan=plan)
         operand = Operand.both(product)[axis]
         layout = layout_through(operand.buffer, operand.buffer.root.layout)

@@ -7,9 +7,11 @@ from typing import Any
 
 from glasstile import ir
 from glasstile.analysis.groups import Place
+from glasstile.analysis.products import leaves_products_in_flight
 from glasstile.arith import Facts
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia import wgmma
+from glasstile.isa.nvidia.sync import Opaque
 from glasstile.layout.memory import CHUNK_BYTES
 from glasstile.passes.gemm.operands import Operand
 from glasstile.passes.gemm.plan import Tiling
@@ -27,7 +29,14 @@ def pinned(buffers: Iterable[ir.Buffer]) -> ir.Body:
     return tuple(calls)
 
 
-def descriptor(operand: Operand, across: Any, k: Any, facts: Facts, flags: int = 0) -> ir.Expr:
+def _start(operand: Operand) -> ir.Expr:
+    """In a cluster, the high bits of a shared address say which block it is in."""
+    return (ir.Address(flat_storage(operand.buffer), (0,)) >> 4) & wgmma.ADDRESS_MASK
+
+
+def descriptor(
+    operand: Operand, across: Any, k: Any, facts: Facts, flags: int = 0, start: ir.Expr | None = None
+) -> ir.Expr:
     """Only the low word varies, and within a product by constants, so that it stays in uniform registers."""
     buffer = operand.buffer
     layout = layout_through(buffer, buffer.root.layout)
@@ -35,9 +44,7 @@ def descriptor(operand: Operand, across: Any, k: Any, facts: Facts, flags: int =
     bits = wgmma.panel_descriptor(layout, not operand.k_major) | flags
     indices = checked(buffer, operand.at(across, k))
     chunks = facts.simplify(layout.plain_offset(indices) // (CHUNK_BYTES // buffer.dtype.bytes))
-    # In a cluster, the high bits of a shared address say which block it is in.
-    start = (ir.Address(flat_storage(buffer), (0,)) >> 4) & wgmma.ADDRESS_MASK
-    low = start + ir.Const(bits, ir.UINT32) + ir.cast(chunks, ir.UINT32)
+    low = (_start(operand) if start is None else start) + ir.Const(bits, ir.UINT32) + ir.cast(chunks, ir.UINT32)
     return ir.cast(low, ir.UINT64) | ir.Const(bits >> 32 << 32, ir.UINT64)
 
 
@@ -61,8 +68,16 @@ def warpgroup_product(gemm: ir.Gemm, registers: Held, place: Place) -> ir.Body:
     instruction = wgmma.Wgmma(n, a.dtype, b.dtype, in_registers, not a.k_major, not b.k_major)
     # A condition that is computed among the instructions makes ptxas run them one at a time.
     keeps = ir.cast(~gemm.clear, ir.INT32)
-    named = () if isinstance(keeps, ir.Const) else (ir.Let(ir.Var("keep"), keeps),)
-    keeps = named[0].var if named else keeps
+    named: ir.Body = ()
+    if not isinstance(keeps, ir.Const):
+        kept = ir.Var("keep")
+        named, keeps = (ir.Let(kept, keeps),), kept
+
+    hidden: ir.Var | None = None
+    if not in_registers and any(map(leaves_products_in_flight, place.parents)):
+        # Shared by the first trip and the loop, the descriptors of a long A would overflow the uniform registers.
+        hidden = ir.Var("start", ir.UINT32)
+        named += (ir.Call(Opaque(), (_start(a),), (hidden,)),)
 
     def issue(step: ir.Expr) -> ir.Body:
         facts = place.facts.ranging((step, steps)) if isinstance(step, ir.Var) else place.facts
@@ -72,7 +87,7 @@ def warpgroup_product(gemm: ir.Gemm, registers: Held, place: Place) -> ir.Body:
             if in_registers:
                 left: ir.Expr = atom.a.registers(words_of(held[1]), gemm.plan.a or gemm.plan.b, row, step)
             else:
-                left = descriptor(a, (row * down + unit % down) * m, step * k, facts)
+                left = descriptor(a, (row * down + unit % down) * m, step * k, facts, start=hidden)
             for column in range(tiling.repeats[1]):
                 right = descriptor(b, (unit // down % across * tiling.repeats[1] + column) * n, step * k, facts)
                 sums = _sums(held[0], tiling, row, column)

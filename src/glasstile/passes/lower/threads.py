@@ -7,8 +7,9 @@ from dataclasses import replace
 from glasstile import ir
 from glasstile.analysis.dependence import writes
 from glasstile.analysis.groups import Group, Place
-from glasstile.analysis.products import has_products
+from glasstile.analysis.products import has_products, leaves_products_in_flight
 from glasstile.analysis.uniformity import has_tile_ops
+from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.copies import BulkCommit, PrefetchTensorMap
 from glasstile.isa.nvidia.sync import (
     ClusterBarrier,
@@ -25,7 +26,7 @@ from glasstile.passes.gemm import lower_gemm, lower_wait
 from glasstile.passes.gemm.tcgen05 import with_tensor_memory
 from glasstile.passes.lower.parallel import in_registers, lower_parallel
 from glasstile.passes.lower.short_loops import vectorize_loops, widened
-from glasstile.passes.lower.tma import TensorMaps, copy_bytes, lower_tma
+from glasstile.passes.lower.tma import TensorMaps, copy_bytes, lower_prefetch, lower_tma
 
 _EMULATES_CLUSTER_LOADS = 120  # the compute capability
 
@@ -36,6 +37,10 @@ def _arrival(stmt: ir.Stmt) -> ir.Expr | None:
 
 def _is_load(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Copy) and stmt.barrier is not None
+
+
+def _is_wait_for_prefetched(body: ir.Body) -> bool:
+    return ir.is_call(body[0], MbarrierWait) and any(isinstance(s, ir.Copy) and s.prefetched for s in body[1:2])
 
 
 class _Lowering:
@@ -70,6 +75,7 @@ class _Lowering:
                 result += self.roles(body[position:end], place)
                 position = end
             else:
+                result += self.prefetch(body[position + 1], place) if _is_wait_for_prefetched(body[position:]) else ()
                 result += self.statement(stmt, place)
                 place, position = place.after(stmt), position + 1
         return tuple(result)
@@ -86,11 +92,21 @@ class _Lowering:
             self.roles(tuple(rest[:apart]), replace(place, facts=place.facts.given(~group.membership))) if apart else ()
         )
         chosen = ir.eq(ir.THREAD, group.first) if group.count == 1 else group.membership
-        branch = ir.If(place.facts.simplify(chosen), self.body(role.body, place.inside(role)), others, loc=role.loc)
+        body = self.body(role.body, place.inside(role))
+        if not role.implicit and any(map(leaves_products_in_flight, ir.walk(role.body))):
+            # ptxas serialises products in flight across branches. In a copy for each warpgroup, those are decided.
+            again = ir.with_fresh_vars(ir.rewrite(body, replace))
+            body = (ir.If(ir.THREAD < group.first + WARPGROUP, body, again, loc=role.loc),)
+        branch = ir.If(place.facts.simplify(chosen), body, others, loc=role.loc)
         return branch, *(self.roles(tuple(rest[apart:]), place) if rest[apart:] else ())
 
     def by_first_thread(self, body: ir.Body, place: Place) -> ir.Body:
         return body if place.group.count == 1 else (ir.If(ir.eq(ir.THREAD, place.group.first), body, loc=body[0].loc),)
+
+    def prefetch(self, load: ir.Stmt, place: Place) -> ir.Body:
+        assert isinstance(load, ir.Copy)
+        calls = lower_prefetch(load, place.facts, self.maps, self.kernel.cluster)
+        return in_registers(self.by_first_thread(calls, place), self.registers, place.facts)
 
     def loads(self, copies: ir.Body, arrival: ir.Stmt | None, place: Place) -> ir.Body:
         """Lower adjacent TMA loads. They announce their bytes together, with the arrival that follows them if any."""

@@ -12,7 +12,14 @@ from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError
 from glasstile.isa.chips import TMA_STRIDE_LIMIT_BYTES
-from glasstile.isa.nvidia.copies import IM2COL_BITS, IM2COL_MOST_STRIDE, TMA_ALIGNMENT_BYTES, TmaLoad, TmaStore
+from glasstile.isa.nvidia.copies import (
+    IM2COL_BITS,
+    IM2COL_MOST_STRIDE,
+    TMA_ALIGNMENT_BYTES,
+    TmaLoad,
+    TmaPrefetch,
+    TmaStore,
+)
 from glasstile.layout import Swizzled
 from glasstile.layout.memory import CHUNK_BYTES
 from glasstile.passes.context import Context
@@ -333,6 +340,12 @@ def lower_tma(copy: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int = 1, w
             call = ir.Call(load, (address, tensor_map, copy.barrier, *coordinates), loc=copy.loc)
         calls.append(call)
     return _by_lowest(calls, TmaLoad(len(dimensions), copy.mask), cluster) if copy.mask else tuple(calls)
+
+
+def lower_prefetch(load: ir.Copy, facts: Facts, maps: TensorMaps, cluster: int) -> ir.Body:
+    """Return the instructions that bring the boxes of a plain or multicast load into L2."""
+    boxes = (each.inputs for each in lower_tma(load, facts, maps, cluster) if isinstance(each, ir.Call))
+    return tuple(ir.Call(TmaPrefetch(len(at)), (tensor_map, *at), loc=load.loc) for _, tensor_map, _, *at in boxes)
 
 
 def _by_lowest(loads: Sequence[ir.Call], multicast: TmaLoad, cluster: int) -> ir.Body:

@@ -37,6 +37,7 @@ from glasstile.passes.schedule.ordering.loop import plan_loop, split_guards
 from glasstile.passes.schedule.ordering.overlap import LoopBody
 from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers
 from glasstile.passes.schedule.ordering.slices import with_sliced_operand
+from glasstile.passes.schedule.ordering.staggered import with_outputs_in_halves, with_products_in_roles
 from glasstile.passes.schedule.records import record
 from glasstile.passes.schedule.roles.shared_budget import Expanded, with_roles
 from glasstile.passes.schedule.stages import tile_depth, tile_depths, with_free_stages
@@ -119,7 +120,8 @@ class _Scheduler:
         schedule = plan_loop(work, self.barriers, self.reorders, self.overlaps)
         check_schedule(schedule)
         self.schedules.append(schedule)
-        return expand(schedule, self.rings, self.overlaps)
+        expanded = expand(schedule, self.rings, self.overlaps)
+        return with_products_in_roles(expanded) if schedule.staggered else expanded
 
     def run(self) -> Expanded:
         body = self.body(self.kernel.body, Place.of(self.kernel))
@@ -162,6 +164,8 @@ def _scheduled(source: ir.Kernel, gathers: bool, context: Context) -> ir.Kernel:
         kernel, loads = source, find_producer_loads(source, gathers, context)
         if (private := with_private_tiles(kernel, set(loads.roots))).body != kernel.body:
             kernel, loads = private, find_producer_loads(private, gathers, context)
+        if (halved := with_outputs_in_halves(kernel, set(loads.roots) - loads.gathered, context)).body != kernel.body:
+            kernel, loads = halved, find_producer_loads(halved, gathers, context)
         for load, obstacle in loads.refused:
             # A gather is `cp.async` either way. If the products lose by who issues it, their own remark says so.
             message = f"no producer warp makes this load: {obstacle}"

@@ -112,7 +112,7 @@ def _wait(builder: Builder, stmt: ir.Call) -> None:
     builder.emit(lambda strand: Copies.of(strand.block).wait(kinds, strand.bits, instruction.pending))
 
 
-@compiles(copies.PrefetchTensorMap, copies.PrefetchToL2)
+@compiles(copies.PrefetchTensorMap, copies.PrefetchToL2, copies.TmaPrefetch)
 def _prefetch(builder: Builder, stmt: ir.Call) -> None:
     """Emit nothing, since a prefetch changes only speed."""
 

@@ -62,9 +62,15 @@ def share_bytes(a: ir.Buffer, b: ir.Buffer) -> bool:
 
 
 def common_group(a: MemoryAccess, b: MemoryAccess) -> Group | None:
-    """Return the group that must order the two. Different roles order themselves."""
+    """Return the group that must order the two. Different roles order themselves, unless they are implicit."""
     one, other = a.place.group, b.place.group
-    return one if one.contains(other) else other if other.contains(one) else None
+    if one.contains(other) or other.contains(one):
+        return one if one.contains(other) else other
+    implicit = all(any(isinstance(each, ir.Role) and each.implicit for each in x.place.parents) for x in (a, b))
+    if not implicit or a.effect.buffer.scope is not ir.Scope.SHARED:
+        return None
+    first = min(one.first, other.first)
+    return Group(first, max(sum(one), sum(other)) - first)
 
 
 def is_cp_async(stmt: ir.Stmt) -> bool:

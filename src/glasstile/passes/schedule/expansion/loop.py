@@ -116,7 +116,8 @@ class _Expander:
         loop, last = self.loop, self.loop.extent - 1
         steady = replace(loop, extent=last, body=self.waited(self.trip(Phase.STEADY, loop.var + 1, loop.var)), pins=())
         first, drain = self.trip(Phase.FIRST, ir.Const(0, loop.var.dtype), None), self.trip(Phase.DRAIN, None, last)
-        if self.schedule.dependences.place.facts.prove(loop.extent > 0):
+        # Waits count one warpgroup's products in a staggered loop, so a branch keeps the block's own out of flight.
+        if self.schedule.dependences.place.facts.prove(loop.extent > 0) and not self.schedule.staggered:
             return (*first, steady, *drain)
         return (ir.If(loop.extent > 0, self.waited((*first, steady, *drain)), loc=self.loc),)
 

@@ -67,6 +67,9 @@ class Waits:
             if readers:
                 readers[-1].releases.append((stmt.channel, stmt))
                 return
+        elif isinstance(stmt, ir.WaitGemm) and stmt.retires is None:  # an order asks for it, to free slots early
+            self.retire(max(len(self.flights) - stmt.pending, 0), stmt)
+            return
         elif isinstance(stmt, Acquire):
             self.retire(self._to_free_slots(stmt.channel), stmt)
         else:

@@ -125,6 +125,7 @@ class LoopSchedule:
     pinned     The order is the one that the user gave.
     early      The steps that are early loads.
     graph      The dependences that the order keeps, unless it is that of the source.
+    staggered  The warpgroups add their halves of the last product at different times.
     """
 
     dependences: LoopDependences
@@ -135,6 +136,7 @@ class LoopSchedule:
     pinned: bool = False
     early: tuple[EarlyLoad, ...] = ()
     graph: Graph | None = None
+    staggered: bool = False
 
     @property
     def loop(self) -> ir.For:
@@ -142,7 +144,7 @@ class LoopSchedule:
 
     @property
     def ping_pong(self) -> bool:
-        return any(isinstance(step.stmt, ir.Barrier) and step.stmt.ping_pong for step in self.steps)
+        return any(isinstance(step.stmt, ir.Barrier) and not step.stmt.wait for step in self.steps if step.phases)
 
     @property
     def is_rotated(self) -> bool:

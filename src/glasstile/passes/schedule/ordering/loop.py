@@ -14,6 +14,7 @@ from glasstile.passes.schedule.ordering.orders import Order
 from glasstile.passes.schedule.ordering.overlap import LoopBody, best_order, stays_in_flight
 from glasstile.passes.schedule.ordering.ping_pong import PingPongBarriers, with_ping_pong
 from glasstile.passes.schedule.ordering.pins import pinned_order, pins_of
+from glasstile.passes.schedule.ordering.staggered import staggered_schedule
 
 
 def split_guards(body: ir.Body) -> tuple[tuple[LoopGuard, ...], ir.Body]:
@@ -86,6 +87,8 @@ def _explain_hidden_products(body: LoopBody) -> None:
 
 def plan_loop(body: LoopBody, barriers: PingPongBarriers, reorders: bool, overlaps: bool) -> LoopSchedule:
     """Without `reorders` the steps keep their order. With `overlaps`, the compiler places the waits for products."""
+    if overlaps and (staggered := staggered_schedule(body)) is not None:
+        return staggered
     order = _pinned_order(body) if body.loop.pins and reorders else None
     if overlaps and not body.products:
         _explain_hidden_products(body)

@@ -151,7 +151,7 @@ def _for_the_grid(expanded: Expanded) -> Scheduled:
         expanded.kernel,
         [ring.root for each in channels for ring in each.rings if each.depth > 1 and ring.buffer not in each.gathered],
         any(each.gathered for each in channels),
-        any(each.is_rotated for each in schedules),
+        any(each.is_rotated and not each.staggered for each in schedules),
         [None if each.early or each.is_rotated else each.loop.var for each in schedules],
         {stmt for stmt in expanded.kernel.body if any(isinstance(s, Acquire | Release) for s in ir.walk((stmt,)))},
     )
