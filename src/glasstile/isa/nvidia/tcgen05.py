@@ -204,8 +204,11 @@ class Commit(Ordering):
 
     @property
     def text(self) -> str:
-        mode, mask = (".multicast::cluster", f", {(1 << PAIR) - 1}") if self.multicast else ("", "")
-        return f"tcgen05.commit.{cta_group(self.paired)}.mbarrier::arrive::one.shared::cluster{mode}.b64 [%0]{mask};"
+        commit = f"tcgen05.commit.{cta_group(self.paired)}.mbarrier::arrive::one.shared::cluster"
+        if not self.multicast:
+            return f"{commit}.b64 [%0];"
+        mask = f".reg .b16 mask; mov.b16 mask, {(1 << PAIR) - 1};"  # ptxas 12.9 refuses an immediate
+        return f"{{ {mask} {commit}.multicast::cluster.b64 [%0], mask; }}"
 
     def __str__(self) -> str:
         return self.name + ".multicast" * self.multicast
