@@ -2,12 +2,15 @@
 
     python benchmarks/tracing.py [FOLDER]      also saves each kernel's report there
 
-Plain and traced launches take turns, each on an idle card, and PyTorch's profiler times both.
+Plain and traced launches take turns, each on an idle card, and PyTorch's profiler times both. Each kernel has a
+process, in which it is compiled and reported beside the others, and timed alone.
 """
 
+import multiprocessing
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -27,35 +30,47 @@ PROGRAMS = {
     "attention 4096 d128 causal": attention(4, 16, 4096, 128, True, (128, 128), 2, 256),
     "attention 4096 d64": attention(4, 32, 4096, 64, False, (192, 128), 2, 384),
 }
+PROCESSES = multiprocessing.get_context("fork")
+EVERYONE, GPU = PROCESSES.Barrier(len(PROGRAMS), timeout=120), PROCESSES.Lock()
 
 
-def measure(kernel):
-    """The microseconds of a plain launch, of a traced one, and by the timeline's own account. Then a timeline."""
+def profiled():
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+
+def measure(name, folder):
+    """The microseconds of a plain launch, of a traced one, and by the timeline's own account."""
+    kernel = gt.compile(PROGRAMS[name], target="cuda", pass_configs=FAST_MATH)
     *inputs, plain = (normal(*param.dims, dtype="float16") for param in kernel.program.params)
     traced, totals = torch.full_like(plain, float("nan")), []
-    kernel(*inputs, plain)
     timeline = kernel.timeline(*inputs, traced)
-    assert torch.equal(plain, traced), "tracing changed the result"
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with profiled():  # its first start is slow
+        kernel(*inputs, plain)
+        is_same = torch.equal(plain, traced)
+    EVERYONE.wait()
+    assert is_same, "tracing changed the result"
+    with GPU, profiled() as profile:
         for _ in range(ROUNDS):
             time.sleep(0.02)
             kernel(*inputs, plain)
             time.sleep(0.02)
-            totals.append(kernel.timeline(*inputs, plain).microseconds)
+            timeline = kernel.timeline(*inputs, plain)
+            totals.append(timeline.microseconds)
     launches = (each for each in profile.events() if kernel.program.kernels[0].name in each.name)
     times = [each.device_time for each in sorted(launches, key=lambda each: each.time_range.start)]
     assert len(times) == 2 * ROUNDS, f"the profiler saw {len(times)} launches"
-    return *map(statistics.median, (times[::2], times[1::2], totals)), timeline
+    if folder:
+        kernel.report(Path(folder, f"{name.replace(' ', '-')}.html"), timeline=timeline)
+    return [statistics.median(each) for each in (times[::2], times[1::2], totals)]
 
 
 def main(folder=None):
-    print("| Kernel | Plain, µs | Traced over plain | The timeline's total over traced |\n|---|---|---|---|")
-    for name, program in PROGRAMS.items():
-        kernel = gt.compile(program, target="cuda", pass_configs=FAST_MATH)
-        plain, traced, total, timeline = measure(kernel)
-        print(f"| {name} | {plain:.0f} | {traced / plain:.3f} | {total / traced:.3f} |", flush=True)
-        if folder:
-            kernel.report(Path(folder, f"{name.replace(' ', '-')}.html"), timeline=timeline)
+    print(
+        "| Kernel | Plain, µs | Traced over plain | The timeline's total over traced |\n|---|---|---|---|", flush=True
+    )
+    with ProcessPoolExecutor(len(PROGRAMS), PROCESSES) as pool:
+        for name, (plain, traced, total) in zip(PROGRAMS, pool.map(measure, PROGRAMS, [folder] * len(PROGRAMS))):
+            print(f"| {name} | {plain:.0f} | {traced / plain:.3f} | {total / traced:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

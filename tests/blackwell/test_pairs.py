@@ -1,5 +1,8 @@
 """sm_100a: products that two blocks share, chosen by the compiler and written by hand."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -97,6 +100,14 @@ def test_every_stage_of_the_lowering_gives_the_same_result():
 def test_what_does_not_suit_pairs_runs_in_single_blocks_and_says_why(trial, options, words):
     (said,) = (each for each in check(trial, pass_configs=options).remarks if "pairs" in each.code)
     assert said.code == "no-pairs" and words in said.message
+
+
+def test_pairs_assemble_with_the_compiler_of_a_plain_install():
+    """NVRTC 12 wants the mask of a multicast commit in a register."""
+    pytest.importorskip("nvidia.cuda_nvrtc")
+    script = "import glasstile as gt; from glasstile import selftest as s; "
+    script += "assert 'multicast' in gt.compile(next(iter(s._pairs(3))).function, target='cuda:sm_100a').stages['ptx']"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"GLASSTILE_NVRTC": "12"}, check=True)
 
 
 def test_the_machine_code_has_the_instructions_of_pairs():

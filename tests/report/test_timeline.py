@@ -99,7 +99,18 @@ def test_a_wait_names_the_line_that_it_waited_for(attended):
     assert {each.waits_for for each in attended.events if each.line == line_of(attention, "reduce_max")} == {first}
     retired = {(each.block, each.role, each.retired, each.line) for each in attended.events if each.retired}
     waits = [each for each in attended.events if each.reason == "a product in flight"]
-    assert retired == {(each.block, each.role, each.end, each.waits_for) for each in waits}
+    softmaxes = [each for each in attended.events if each.line == line_of(attention, "score[i, j] = T.exp2")]
+    ends = {(each.block, each.role, each.end, each.waits_for) for each in waits}
+    covered = {(each.block, each.role, each.end, second) for each in softmaxes}
+    assert ends <= retired and len(retired - ends) == 2 * 2 * 3 and retired - ends <= covered
+
+
+def test_a_wait_that_arithmetic_covers_has_its_own_event_only_if_each_line_has():
+    kernel = gt.compile(attention(1, 1, 128, 128, False, (128, 64), 2, 256), target="sim:sm_90a")
+    apart = simulate(kernel, [*halves(*[(1, 1, 128, 128)] * 3), poisoned(1, 1, 128, 128)], each_line=True)
+    events = tracks(apart)[0, 0, "consumer 0"]
+    retired = {(each.retired, each.line) for each in events if each.retired}
+    assert len(retired) == 3 and retired == {(each.end, each.waits_for) for each in events if each.reason == "a product in flight"}
 
 
 def test_events_follow_each_other_across_a_wrap_of_the_clock(attended):
@@ -226,6 +237,9 @@ def test_the_clock_costs_no_spill_stage_or_block_and_only_a_timed_build_reads_it
     assert timed.program.kernels[0].schedule == plain.program.kernels[0].schedule
     for word in ("HGMMA", "WARPGROUP.DEPBAR"):
         assert timed.sass.count(word) == plain.sass.count(word)
+    assert not re.search(
+        r"BAR\.SYNC(?:(?!STG|LD[GS]|ST[GS]|SYNCS|BRA)[\s\S])*?SR_CLOCKLO", timed.sass.split("BAR.SYNC", 1)[1]
+    )
     assert "SR_CLOCKLO" in timed.sass and not re.search("CLOCK|GLOBALTIMER", kernel.stages["sass"])
 
 
@@ -244,6 +258,7 @@ def test_a_call_through_the_driver_is_made_once_and_decoded(stand_in_gpu, capsys
     assert [each.kind for each in timeline.events] == ["store", "wait", "store"] and timeline.dropped == 1
     assert "`events=3` keeps them all" in capsys.readouterr().err
     np.testing.assert_array_equal(timeline.result, x)
+    assert kernel.timeline(x, events=2).notes == timeline.notes and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("target", ["sim", "sim:sm_90a", "auto"])

@@ -133,6 +133,7 @@ class Stamp(_Timing):
     past the end too, and so counts what found no room.
 
     One that `awaits` reads the clock only once the load of `value` has arrived, by a test whose result never differs.
+    A warp runs on past a barrier until it next touches memory, so one `after_barrier` writes its `span` first.
     """
 
     span: int
@@ -141,6 +142,7 @@ class Stamp(_Timing):
     place: int = 0
     is_last: bool = True
     awaits: bool = False
+    after_barrier: bool = False
     name = "stamp"
 
     @property
@@ -157,21 +159,26 @@ class Stamp(_Timing):
 
     @property
     def text(self) -> str:
-        read = f"mov.u32 now, %%clock; setp.lt.u32 p, %0, {self.room};"
+        read, test = "mov.u32 now, %%clock;", f"setp.lt.u32 p, %0, {self.room};"
         if self.awaits:
             mixed = f"shr.u32 now, %0, {IDLE.bit_length() - 1}; and.b32 now, now, %2; or.b32 now, now, %0;"
-            read = f"{mixed} setp.lt.u32 p, now, {self.room}; @p mov.u32 now, %%clock;"
-        store = f"u32 [at + {self._offset_bytes}], now" if self.place else f"v2.u32 [at], {{now, {self.span + 1}}}"
-        write = f"mad.wide.u32 at, %0, {4 * STAMP_WORDS}, %1; @p st.global.{store};"
+            read, test = f"@p {read}", f"{mixed} setp.lt.u32 p, now, {self.room};"
+        place = f"{test} mad.wide.u32 at, %0, {4 * STAMP_WORDS}, %1;"
+        write = f"@p st.global.u32 [at + {self._offset_bytes}], now;"
+        if self.after_barrier:
+            read = f"@p st.global.u32 [at + {self._offset_bytes + 4}], {self.span + 1}; {read}"
+        elif not self.place:
+            write = f"@p st.global.v2.u32 [at], {{now, {self.span + 1}}};"
         move = f" add.u32 %0, %0, {self._advance};" * self.is_last
-        return f"{{ .reg .pred p; .reg .b32 now; .reg .b64 at; {read} {write}{move} }}"
+        return f"{{ .reg .pred p; .reg .b32 now; .reg .b64 at; {place} {read} {write}{move} }}"
 
     def execute(self, machine: Machine, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
         cursor = outputs[0]
         address = inputs[0] + cursor.astype(np.uint64) * np.uint64(4 * STAMP_WORDS) + np.uint64(self._offset_bytes)
         if (mask := machine.active & (cursor < self.room)).any():
             now = _stand_in(cursor + np.uint32(self.place * self.tracks), self.tracks)
-            _store_words(machine, address, (now,) if self.place else (now, np.array(self.span + 1)), mask)
+            is_named = self.after_barrier or not self.place
+            _store_words(machine, address, (now, np.array(self.span + 1)) if is_named else (now,), mask)
         return (cursor + np.uint32(self._advance),)
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ from collections import Counter
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.cost import cycles
+from glasstile.analysis.cost import cycles, total_cycles
 from glasstile.analysis.groups import Place, walk_places
 from glasstile.analysis.products import is_async_mma
 from glasstile.diagnostics import CompileError, Location
@@ -79,6 +79,17 @@ def _main_line(stmt: ir.Stmt) -> Location:
     return max(leaves, key=lambda each: len(list(ir.subexpressions(*ir.expressions(each))))).loc
 
 
+def _jumps(stmt: ir.Stmt) -> bool:
+    return any(isinstance(each, ir.Break | ir.Continue | ir.Return) for each in ir.walk((stmt,)))
+
+
+def _end_of(span: list[ir.Stmt] | None, body: list[ir.Stmt]) -> int:
+    """Where in `body` its last span ends. The bookkeeping after a wait is left to interleave with the next work."""
+    if not span or not is_wait(span[0]):
+        return len(body)
+    return next(at + 1 for at in reversed(range(len(body))) if body[at] is span[0] or _jumps(body[at]))
+
+
 def _in_runs(body: list[ir.Stmt]) -> ir.Body:
     """Join stamps into runs. One ends before a statement that has stamps of its own, or that may jump."""
     runs: list[list[ir.Call]] = [[]]
@@ -86,7 +97,7 @@ def _in_runs(body: list[ir.Stmt]) -> ir.Body:
         if ir.is_call(stmt, Stamp):
             runs += [[]] * (len(runs[-1]) == LONGEST_RUN)
             runs[-1].append(stmt)
-        elif any(isinstance(s, ir.Break | ir.Continue | ir.Return) or ir.is_call(s, Stamp) for s in ir.walk((stmt,))):
+        elif _jumps(stmt) or any(ir.is_call(each, Stamp) for each in ir.walk((stmt,))):
             runs.append([])
     joined: dict[ir.Stmt, ir.Stmt] = {
         call: replace(call, instruction=replace(call.instruction, place=place, is_last=call is run[-1]))
@@ -108,30 +119,49 @@ class _Stamping:
     def at(self, word: ir.Expr | int) -> ir.Address:
         return ir.Address(self.buffer, (ir.cast(ir.as_expr(word), ir.INT32),))
 
-    def stamp(self, stmt: ir.Stmt) -> ir.Stmt:
+    def stamp(self, stmt: ir.Stmt, ended: list[ir.Stmt] | None) -> ir.Stmt:
+        """The stamp that opens a span with `stmt`."""
         self.contents.append([stmt])
-        stamp = Stamp(len(self.contents) - 1, self.tracks.count, self.tracks.room)
+        after_barrier = ended is not None and isinstance(ended[0], ir.Barrier)
+        stamp = Stamp(len(self.contents) - 1, self.tracks.count, self.tracks.room, after_barrier=after_barrier)
         return ir.Call(stamp, (self.at(0),), (ir.Registers(self.cursor, 0, (0,)),), loc=stmt.loc)
 
-    def joins(self, stmt: ir.Stmt, last: ir.Stmt) -> bool:
-        """Whether `stmt` belongs to the span that has `last`."""
-        if is_wait(last) or is_async_mma(last) or kind_of(stmt) != kind_of(last):
+    def joins(self, stmt: ir.Stmt, span: list[ir.Stmt]) -> bool:
+        first, last = span[0], span[-1]
+        if is_wait(stmt) or is_wait(first) or is_async_mma(last) or kind_of(stmt) != kind_of(first):
             return False
         by_line = self.tracks.sampling.each_line or kind_of(stmt) == "product" or starts_copy(stmt) or starts_copy(last)
         return stmt.loc == last.loc or not by_line
 
+    def is_covered(self, wait: ir.Stmt, span: list[ir.Stmt], in_flight: list[ir.Stmt], later: ir.Body) -> bool:
+        """Whether it waits for products between two stretches of arithmetic, of which the first outlasts them.
+
+        The assembler puts such a wait wherever it likes, and interleaves the stretches, unless stamps pin it down.
+        """
+        if not isinstance(wait, ir.WaitGemm) or not in_flight or self.tracks.sampling.each_line:
+            return False
+        following = next((each for each in later if is_wait(each) or kind_of(each)), wait)
+        if kind_of(span[0]) != "math" or _is_divided(following) or not self.joins(following, span):
+            return False
+        return total_cycles(tuple(span), self.chip).threads >= total_cycles(tuple(in_flight), self.chip).tensor
+
     def body(self, body: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []
         span: list[ir.Stmt] | None = None  # the statements of the open span, where it is known
-        for stmt in body:
+        in_flight: list[ir.Stmt] = []  # the products of this body that no wait has covered
+        for position, stmt in enumerate(body):
             if _is_divided(stmt):
                 stmt, span = ir.map_bodies(stmt, self.body), None
             elif is_wait(stmt) or (kind_of(stmt) and not (span and is_slight(stmt))):
-                if span and not is_wait(stmt) and self.joins(stmt, span[-1]):
+                if span and (self.joins(stmt, span) or self.is_covered(stmt, span, in_flight, body[position + 1 :])):
                     span.append(stmt)
                 else:
-                    result.append(self.stamp(stmt))
+                    result.insert(_end_of(span, result), self.stamp(stmt, span))
                     span = self.contents[-1]
+            if isinstance(stmt, ir.WaitGemm):
+                in_flight = in_flight[-stmt.pending :] if stmt.pending else []
+            elif is_async_mma(stmt) and not stmt.wait:
+                in_flight.append(stmt)
             result.append(stmt)
         return _in_runs(result)
 
@@ -144,7 +174,9 @@ class _Stamping:
         others = (each.loc for each in ir.walk(statements) if each.loc.line)
         span = Span(kind_of(first) or "math", tuple(dict.fromkeys((*(loc for loc, _ in costs.most_common()), *others))))
         if not is_async_mma(first):
-            return span
+            return replace(
+                span, pending=min((s.pending for s in statements if isinstance(s, ir.WaitGemm)), default=None)
+            )
         return replace(span, pending=0) if first.wait else replace(span, in_flight=True)
 
     def block(self) -> tuple[ir.Expr, ir.Expr]:

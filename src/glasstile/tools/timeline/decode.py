@@ -52,20 +52,20 @@ def _tracks(words: Array, layout: Tracks) -> list[_Track]:
 
 def _events(track: _Track, spans: Sequence[Span], cycles: list[int], launch: int) -> list[Event]:
     """Products complete in order, so replaying the issues and the waits tells which product each wait was for."""
-    events: list[Event] = []
+    causes = [span.waits_for for span in spans]
+    retired: list[int | None] = [None] * len(spans)
     in_flight: deque[int] = deque()
-    for span, start, end in zip(spans, cycles, cycles[1:]):
-        cause = span.waits_for
+    for at, span in enumerate(spans):
         while span.pending is not None and len(in_flight) > span.pending:
             product = in_flight.popleft()
-            events[product] = events[product]._replace(retired=end)
-            cause = events[product].locations[0] if span.kind == "wait" else None
+            retired[product] = cycles[at + 1]
+            causes[at] = spans[product].locations[0] if span.kind == "wait" else None
         if span.in_flight:
-            in_flight.append(len(events))
-        events.append(
-            Event(track.block, track.role, span.kind, start, end, span.locations, cause, span.reason, None, launch)
-        )
-    return events
+            in_flight.append(at)
+    return [
+        Event(track.block, track.role, span.kind, start, end, span.locations, cause, span.reason, done, launch)
+        for span, start, end, cause, done in zip(spans, cycles, cycles[1:], causes, retired)
+    ]
 
 
 def _gigahertz(tracks: Sequence[_Track], usual: float) -> float:

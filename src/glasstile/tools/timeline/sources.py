@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
 from numbers import Integral
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -30,6 +32,8 @@ from glasstile.tools.timeline.lanes import Event
 _MOST_EVENTS = 1 << 22  # of one role, in all the timed blocks
 _CLOCK_KILOHERTZ = 13  # CU_DEVICE_ATTRIBUTE_CLOCK_RATE
 _FIRST_BLOCKS = "these events are predicted, and cover only the first work of one multiprocessor"
+_SAID: WeakKeyDictionary[Build, set[str]] = WeakKeyDictionary()  # the notes that were printed, without their numbers
+_NUMBERS = re.compile(r"\d+")
 
 
 def sampling(blocks: Any, events: Any, each_line: Any) -> Sampling:
@@ -75,8 +79,11 @@ def measured(kernel: CompiledKernel, call: calls.Call, sampling: Sampling) -> Ti
     kernel.launcher.run(call, timer=timer)
     recording.finish()
     timeline = Timeline(True, timer.device, timer.launches, timer.caveats, sizes_of(call), call.result())
+    said = _SAID.setdefault(timer.chosen, set())
     for note in timeline.notes:
-        notice(note)
+        if (gist := _NUMBERS.sub("", note)) not in said:
+            said.add(gist)
+            notice(note)
     return timeline
 
 
