@@ -2,7 +2,8 @@
 
     python benchmarks/predictions.py race.jsonl times.jsonl
 
-The files come from `race.py --json` and from `time_predicted.py`, at the same commit as this checkout.
+The files come from `race.py --json` and from `time_predicted.py`, at the same commit as this checkout, and name their
+card. A race's contenders that are sets of options are reported apart.
 """
 
 import json
@@ -14,7 +15,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import time_predicted
-from contender import FAST_MATH, Contender
+from contender import FAST_MATH, Contender, options_in
+
+import glasstile as gt
+from glasstile.isa.cards import CARDS
 
 TARGET = "sim:sm_90a"
 SIZES = {
@@ -34,28 +38,37 @@ def arguments(row, kernel):
     return a, b, ends, c
 
 
+def card_of(name):
+    return next(card for card in CARDS if card in name)
+
+
 def rows(paths):
-    """Yield each row's group, its name, and its tilings' kernels with their times."""
-    racer = Contender("glasstile", TARGET, [])
+    """Yield each row's group, its name, its card, and its tilings' kernels with their times."""
+    racer, card = Contender("glasstile", TARGET, []), None
     for record in (json.loads(line) for path in paths for line in Path(path).read_text("utf-8").splitlines()):
+        card = card_of(record["card"]) if "card" in record else card
         if record.get("suite") in ("everyday", "examples"):
-            row, times = record["workload"], record["contenders"]["glasstile"]["tilings_us"]
-            programs = racer.harness.WORKLOADS[row]().programs
-            kernels = [racer.compiler.compile(each(), target=TARGET, pass_configs=FAST_MATH) for each in programs]
-            yield record["suite"], row, kernels, times
+            row = record["workload"]
+            for name, result in record["contenders"].items():
+                if ((options := options_in(name)) or name == "glasstile") and "tilings_us" in result:
+                    programs = enumerate(racer.harness.WORKLOADS[row]().programs)
+                    timed = [each() for at, each in programs if str(at) not in result.get("refused", ())]
+                    kernels = [gt.compile(each, target=TARGET, pass_configs=FAST_MATH | options) for each in timed]
+                    yield record["suite"] + f" with {name}" * bool(options), row, card, kernels, result["tilings_us"]
         elif row := record.get("row"):
             kernels = [time_predicted.compiled(row, at, TARGET) for at in range(len(record["us"]))]
-            yield "unseen" if row in time_predicted.UNSEEN else "planted", row, kernels, record["us"]
+            yield "unseen" if row in time_predicted.UNSEEN else "planted", row, card, kernels, record["us"]
 
 
 def main():
     errors, losses = defaultdict(list), defaultdict(list)
-    for group, row, kernels, times in rows(sys.argv[1:]):
-        predicted = [each.predict(*arguments(row, each), **SIZES.get(row, {})).microseconds for each in kernels]
+    for group, row, card, kernels, times in rows(sys.argv[1:]):
+        sizes = SIZES.get(row, {})
+        predicted = [each.predict(*arguments(row, each), **sizes, device=card).microseconds for each in kernels]
         errors[group] += [abs(guess / time - 1) for guess, time in zip(predicted, times, strict=True)]
         losses[group].append(times[predicted.index(min(predicted))] / min(times))
         cells = "  ".join(f"{time:7.1f} us {guess / time - 1:+5.0%}" for guess, time in zip(predicted, times))
-        first = [each.code for each in kernels[0].explain()][:1] if group == "planted" else []
+        first = [each.code for each in kernels[0].explain(device=card)][:1] if group == "planted" else []
         print(f"{row:40} {losses[group][-1]:.2f}  {cells}", *first, flush=True)
     for group, each in errors.items():
         median, ninetieth = np.percentile(each, [50, 90])

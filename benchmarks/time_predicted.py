@@ -3,10 +3,11 @@
 python benchmarks/time_predicted.py > times.jsonl
 """
 
+import functools
 import json
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "workloads" / "predicted"))
@@ -15,6 +16,7 @@ from planted import GUIDE, PLANTED
 from unseen import UNSEEN
 
 import glasstile as gt
+from glasstile import ir
 
 ROWS = {**PLANTED, "guide": GUIDE, **UNSEEN}
 
@@ -35,29 +37,35 @@ def arguments(kernel):
     torch.manual_seed(0)
     made = []
     for param in kernel.program.params:
-        dtype = getattr(torch, param.dtype.name)
+        dtype = getattr(torch, str(param.dtype))
         values = torch.randn(param.dims, device="cuda") * (1 if dtype.is_floating_point else 40)
-        made.append(torch.empty_strided(param.dims, param.steps, dtype=dtype, device="cuda").copy_(values))
+        made.append(
+            torch.empty_strided(param.dims, [*map(ir.as_int, param.steps)], dtype=dtype, device="cuda").copy_(values)
+        )
     made[-1].zero_()
     return made
+
+
+def timed(row, kernels):
+    """`spread` is how far the kernels' results are from the first one's."""
+    import harness
+
+    times, results = [], []
+    for kernel in kernels:
+        args = arguments(kernel)
+        kernel(*args)
+        results.append(args[-1].float().clone())
+        times.append(round(harness.microseconds(functools.partial(kernel, *args), 20), 2))
+    spread = max(((each - results[0]).norm() / results[0].norm()).item() for each in results)
+    return {"row": row, "card": harness.card(), "us": times, "spread": spread}
 
 
 def main():
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         jobs = {row: [pool.submit(fill_cache, row, at) for at in range(len(ROWS[row]))] for row in ROWS}
-        import harness
-
         for row, tilings in jobs.items():
-            times, results = [], []
-            for at, job in enumerate(tilings):
-                job.result()
-                kernel = compiled(row, at)
-                args = arguments(kernel)
-                kernel(*args)
-                results.append(args[-1].float().clone())
-                times.append(round(harness.microseconds(lambda kernel=kernel, args=args: kernel(*args), 20), 2))
-            spread = max(((each - results[0]).norm() / results[0].norm()).item() for each in results)
-            print(json.dumps({"row": row, "card": harness.card(), "us": times, "spread": spread}), flush=True)
+            wait(tilings)
+            print(json.dumps(timed(row, [compiled(row, at) for at in range(len(tilings))])), flush=True)
 
 
 if __name__ == "__main__":

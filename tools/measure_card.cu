@@ -13,21 +13,34 @@ __device__ void wait(u64 *barrier, int parity) {
                  :: "r"(shared(barrier)), "r"(parity) : "memory");
 }
 
-__device__ void initialise(u64 *barriers, int count) {
-    for (int i = 0; i < count; i++) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared(barriers + i)));
+__device__ void initialise(u64 *barriers, int count, int arrivals = 1) {
+    for (int i = 0; i < count; i++) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared(barriers + i)), "r"(arrivals));
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async;" ::: "memory");
+}
+
+__device__ void copy(unsigned into, const char *from, int size, unsigned barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(into), "l"(from), "r"(size), "r"(barrier) : "memory");
 }
 
 __device__ void fetch(void *into, const char *from, int size, u64 *barrier) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(shared(barrier)), "r"(size));
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(shared(into)), "l"(from), "r"(size), "r"(shared(barrier)) : "memory");
+    copy(shared(into), from, size, shared(barrier));
 }
 
 KERNEL nothing() {}
+KERNEL dependent() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;"); }
 
 // Each block stays for `length` cycles. The rest of the time goes between one block's end and the next one's start.
 KERNEL linger(int length) { for (long long began = clock64(); clock64() - began < length;) {} }
+
+// How many blocks run at once, in clusters of `size`: those that have started half way through the first one's stay.
+#define RESIDENT(size) KERNEL __cluster_dims__(size) resident_##size(u64 *count) { \
+    __shared__ u64 seen; long long began = clock64(); atomicAdd(count + 1, 1); \
+    while (clock64() - began < 50000) {} seen = atomicAdd(count + 1, 0); \
+    while (clock64() - began < 100000) {} if (blockIdx.x == 0) *count = seen; \
+    if (atomicAdd(count + 2, 1) == gridDim.x - 1) count[1] = count[2] = 0; }
+RESIDENT(2) RESIDENT(4) RESIDENT(8)
 
 // ---- Latencies: chains in which each step needs the last one's result.
 
@@ -40,12 +53,32 @@ KERNEL chase(const unsigned *next, int steps, int rounds, unsigned *sink, u64 *c
 }
 
 #define CHAIN(name, step) KERNEL chain_##name(unsigned *sink, u64 *cycles) { \
-    volatile unsigned *words = (unsigned *)pool; unsigned x = words[threadIdx.x] = *sink; __syncthreads(); \
+    volatile unsigned *words = (unsigned *)pool; unsigned x = words[threadIdx.x] = *sink; \
+    __shared__ u64 full; if (threadIdx.x == 0) initialise(&full, 1); __syncthreads(); \
     TIMED(_Pragma("unroll 16") for (int i = 0; i < 1024; i++) { step; } *sink = x); }
 CHAIN(shared, x = words[x])
 CHAIN(shuffle, x = __shfl_xor_sync(~0u, x + threadIdx.x, 1))
 CHAIN(barrier, __syncthreads())
+CHAIN(mbarrier, wait(&full, 1))
+CHAIN(fence, asm volatile("st.global.u32 [%0], 0; fence.acq_rel.gpu;" :: "l"(sink + 1) : "memory"))
+CHAIN(atomic, x = atomicAnd(sink + x + threadIdx.x, 0))
 CHAIN(arithmetic, x = __float_as_uint(fmaf(__uint_as_float(x), 1.5f, 0.5f)))
+
+// Each thread reads 16 bytes of the next block's shared memory `loads` times, and then the cluster meets.
+KERNEL __cluster_dims__(2) neighbour(int loads, unsigned *sink, u64 *cycles) {
+    unsigned at, total = 0;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(at) : "r"(shared(pool) + threadIdx.x * 16), "r"(~blockIdx.x & 1));
+    TIMED(for (int i = 0; i < 64; i++) {
+        _Pragma("unroll 8") for (int j = 0; j < loads; j++) {
+            uint4 v;
+            asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at + j * 4096));
+            total += v.x ^ v.y ^ v.z ^ v.w;
+        }
+        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    });
+    sink[threadIdx.x] = total;
+}
 
 // ---- Throughputs of arithmetic: eight independent chains in each thread.
 
@@ -80,6 +113,7 @@ template <bool EvictFirst> __device__ void move(const uint4 *from, uint4 *into, 
     }
     for (int j = 0; j < 4; j++)
         if (writes || (v[j].x ^ v[j].y ^ v[j].z ^ v[j].w) == 0x12345678 && v[j].x == 7) into[first + 256 * j & mask] = v[j];
+    if (writes > 1) for (int j = 0; j < 4; j++) into[first + 256 * j + gridDim.x * 1024ull] = v[j];
 }
 
 KERNEL stream(const uint4 *from, uint4 *into, u64 mask, int reads, int writes) { move<false>(from, into, mask, reads, writes); }
@@ -117,6 +151,41 @@ KERNEL ring(const char *from, u64 mask, int size, int slots, int trips, int shar
         if (++slot == slots) slot = 0, phase ^= 1;
     });
 }
+
+// Likewise, but the blocks form rows of `wide`. In each trip, those of a row share one load and those of a column another.
+// In a `Cluster` of two, each block fetches half of the row's load for both.
+template <int Cluster> __device__ void crossed(const char *from, u64 mask, int row, int column, int wide, u64 *cycles) {
+    __shared__ u64 full[8], empty[8];
+    const int slots = 192 * 1024 / (row + column), part = row / Cluster, own = blockIdx.x % Cluster * part;
+    auto meet = [] { __syncthreads(); if (Cluster > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
+    const int rows = gridDim.x / wide, y = blockIdx.x / wide, x = blockIdx.x % wide;
+    if (threadIdx.x == 0) initialise(full, slots), initialise(empty, slots, Cluster);
+    meet();
+    TIMED(if (threadIdx.x % 32 == 0) for (int trip = 0, slot = 0, phase = 0; trip < 256; trip++) {
+        unsigned into = shared(pool) + slot * (row + column), barrier = shared(full + slot);
+        if (threadIdx.x) {
+            wait(empty + slot, phase ^ 1);
+            const char *of_row = from + (((u64)trip * rows + y) * row & mask) + own;
+            const char *of_column = from + mask + 1 + (((u64)trip * wide + x) * column & mask);
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(row + column));
+            if (Cluster == 1) copy(into, of_row, row, barrier);
+            else asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+                              :: "r"(into + own), "l"(of_row), "r"(part), "r"(barrier), "h"((unsigned short)3) : "memory");
+            copy(into + row, of_column, column, barrier);
+        } else {
+            wait(full + slot, phase);
+            if (Cluster == 1) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared(empty + slot)) : "memory");
+            else for (int rank = 0; rank < Cluster; rank++)
+                asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+                             :: "r"(shared(empty + slot)), "r"(rank) : "memory");
+        }
+        if (++slot == slots) slot = 0, phase ^= 1;
+    });
+    meet();
+}
+
+KERNEL crossed_1(const char *from, u64 mask, int row, int column, int wide, u64 *cycles) { crossed<1>(from, mask, row, column, wide, cycles); }
+KERNEL __cluster_dims__(2) crossed_2(const char *from, u64 mask, int row, int column, int wide, u64 *cycles) { crossed<2>(from, mask, row, column, wide, cycles); }
 
 // ---- Tensor cores, on random operands: zeros draw less power, and so run at a higher clock.
 
@@ -198,3 +267,32 @@ template <int N, bool InRegisters> __device__ void issue(const uint4 *random, in
     _Pragma("unroll") for (int j = 0; j < N / 2; j++) { asm volatile("" : "+f"(d[j]) :: "memory"); total += d[j]; }
     sink[threadIdx.x] = total;
 }
+
+// The first warpgroup runs `step` on each of 64 registers, while two others keep the tensor cores busy for `trips`.
+template <class Step> __device__ void beside(const uint4 *random, int trips, float *sink, u64 *cycles, Step step) {
+    fill(random, 64 * 1024);
+    float total = 0;
+    if (__shfl_sync(~0u, threadIdx.x / 128, 0)) {
+        const u64 swizzled = 1ull << 62 | 64ull << 32 | 1ull << 16;
+        unsigned base = shared(pool) + 1023 & ~1023;
+        float d[64] = {};
+        _Pragma("unroll") for (int j = 0; j < 64; j++) asm volatile("" : "+f"(d[j]) :: "memory");
+        _Pragma("unroll 1") for (int trip = 0; trip < trips; trip++) {
+            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            _Pragma("unroll") for (int k = 0; k < 8; k++)
+                wgmma<128, false>(d, {}, swizzled | (base + k % 4 * 32) >> 4, swizzled | (base + 16384 + k % 4 * 32) >> 4);
+            asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        }
+        _Pragma("unroll") for (int j = 0; j < 64; j++) { asm volatile("" : "+f"(d[j]) :: "memory"); total += d[j]; }
+    } else {
+        float v[64], y = sink[0], z = sink[1];
+        _Pragma("unroll") for (int j = 0; j < 64; j++) v[j] = sink[j];
+        TIMED(_Pragma("unroll 4") for (int i = 0; i < 256; i++)
+                  _Pragma("unroll") for (int j = 0; j < 64; j++) v[j] = step(v[j], v[(j + 17) % 64], y, z));
+        _Pragma("unroll") for (int j = 0; j < 64; j++) total += v[j];
+    }
+    sink[64 + threadIdx.x] = total;
+}
+__device__ float packed(float x, float y) { unsigned p; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(p) : "f"(x), "f"(y)); return __uint_as_float(p); }
+#define BESIDE(name, step) KERNEL __launch_bounds__(384) beside_##name(const uint4 *random, int trips, float *sink, u64 *cycles) { \
+    beside(random, trips, sink, cycles, [](float x, float other, float y, float z) { return step; }); }

@@ -95,6 +95,38 @@ def test_trips_that_depend_on_data_are_read_from_it_or_said_to_be_assumed():
     assert "trip count at test_predict.py" in caveat and caveat in str(kernel.predict())
 
 
+def test_integers_that_a_thread_holds_in_registers_are_read_from_the_data_too():
+    @T.prim_func
+    def summed(Counts: T.Tensor((32,), "int32"), X: T.Tensor((4096, 256), "float32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=256):
+            rows, total = T.alloc_var("int32", init=0), T.alloc_var("float32", init=0)
+            for at in T.serial(32):
+                rows += Counts[at]
+            for row in T.serial(rows):
+                total += X[row, T.get_thread_binding()]
+            Y[T.get_thread_binding()] = total
+
+    kernel = gt.compile(summed, out_idx=-1, target=HOPPER)
+    counts = np.random.default_rng(0).integers(128, size=32, dtype=np.int32)
+    guess = kernel.predict(counts, np.zeros((4096, 256), np.float32))
+    assert "Counts_held" in kernel.stages["source"] and not guess.caveats
+    assert guess.launches[0].memory_bytes == pytest.approx(1024 * counts.sum(), rel=0.01)
+
+
+def test_stream_k_is_followed_with_nothing_assumed():
+    program = matmul(128, 4096, 14336, 64, 128, 4, 128)
+    guess = gt.compile(program, target=HOPPER, pass_configs={"gt.always_stream_k": True, "gt.split_k": False}).predict()
+    assert len(guess.launches) == 2 and not guess.caveats
+    assert guess.launches[1].tensor_flops == pytest.approx(2 * 128 * 4096 * 14336, rel=0.01)
+
+
+def test_clusters_of_four_leave_multiprocessors_idle():
+    program = matmul(T.dynamic("m"), 256, 16384, 128, 256, 3, 256)
+    kernel = gt.compile(program, target=HOPPER, pass_configs={"gt.split_k_blocks": 4})
+    fits, spills_over = (kernel.predict(m=128 * clusters).launches[0] for clusters in (30, 33))
+    assert (fits.blocks, spills_over.blocks) == (120, 132) and fits.waves <= 1 < spills_over.waves
+
+
 def test_a_long_while_loop_is_counted():
     def counted(trips):
         @T.prim_func

@@ -108,6 +108,20 @@ def added(blocks, length=2**24):
     return main
 
 
+def iterated(blocks, length=132 * 12 * 1024):
+    @T.prim_func
+    def main(X: T.Tensor((length,), "float32"), Y: T.Tensor((length,), "float32")):
+        with T.Kernel(blocks, threads=1024) as block:
+            x = T.alloc_fragment((length // blocks,), "float32")
+            T.copy(X[block * (length // blocks)], x)
+            for _ in T.serial(1000):
+                for i in T.Parallel(length // blocks):
+                    x[i] = 0.999 * x[i] + 0.001
+            T.copy(x, Y[block * (length // blocks)])
+
+    return main
+
+
 def summed(by_thread, length=2**20):
     @T.prim_func
     def main(X: T.Tensor((length,), "float32"), Total: T.Tensor((1,), "float32")):
@@ -142,10 +156,7 @@ PLANTED = {
     "bank-conflicts": (lambda: scored(32), lambda: scored(33)),
     "spills": (lambda: smoothed(6), lambda: smoothed(2)),
     "local-memory": (lambda: looked_up(True), lambda: looked_up(False)),
-    "ragged-wave": (
-        lambda: matmul(2304, 2112, 4096, 128, 256, 3, 256),
-        lambda: matmul(2304, 2112, 4096, 192, 192, 3, 384),
-    ),
+    "ragged-wave": (lambda: iterated(144), lambda: iterated(132)),
     "too-few-blocks": (lambda: added(16), lambda: added(8192)),
     "too-few-stages": (
         lambda: matmul(4096, 4096, 2048, 128, 256, 1, 256, tk=256),

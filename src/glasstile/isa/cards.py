@@ -55,6 +55,13 @@ class Card:
     eviction_share: float = 0.45
     launch_microseconds: float = 3.54
     next_launch_microseconds: float = 1.5
+    dependent_launch_microseconds: float = 1.0
+    stranded_sms: tuple[int, int] = (12, 12)
+    cluster_bytes: float = 25
+    cluster_latency: float = 283
+    fence_latency: float = 600
+    atomic_latency: float = 300
+    mbarrier_latency: float = 45
     turnaround: float = 330
     block_interval: float = 157
     atomic_interval: float = 3.5
@@ -68,9 +75,14 @@ class Card:
     barrier_latency: float = 29
     arithmetic_latency: float = 4.6
     lone_issue: float = 1.4
+    beside_products: float = 1
     queued_products: float = 4
     product_latency: float = 130
     warp_product_share: float = 0.665
+
+    def sms_for_clusters(self, blocks: int) -> int:
+        """A cluster lies within one group of multiprocessors, and so the rest of each group stays idle."""
+        return self.sm_count if blocks <= 2 else max(self.sm_count - self.stranded_sms[blocks > 4], blocks)
 
     def __str__(self) -> str:
         return self.name

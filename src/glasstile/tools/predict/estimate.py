@@ -16,6 +16,7 @@ from glasstile.isa.cards import Card
 from glasstile.isa.chips import KIB
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import tcgen05
+from glasstile.isa.nvidia.dependent_launch import is_dependent
 from glasstile.tools.inspect.banks import SECTOR_BYTES
 from glasstile.tools.predict import caches, steps
 from glasstile.tools.predict.accesses import Access
@@ -80,6 +81,7 @@ class LaunchPrediction:
     unique_bytes: float
     tensor_flops: float
     shares: dict[str, float]
+    is_dependent: bool = False
     caveats: tuple[str, ...] = ()
     events: list[Event] = field(default_factory=list, repr=False)
     lines: dict[Location, float] = field(default_factory=dict, repr=False)
@@ -151,7 +153,7 @@ def _effort(step: Step, card: Card) -> float:
 
 def _busiest(launch: Launch, work: Array, is_balanced: bool) -> tuple[Iterator[int], float]:
     """Return the blocks of the multiprocessor that gets the most work, and that work."""
-    sms = launch.card.sm_count
+    sms = launch.card.sm_count if is_balanced else launch.sm_count
     count = -(-launch.blocks // sms)
     if launch.blocks > len(work) or is_balanced:
         most = work.mean() * (launch.blocks / sms if is_balanced else count)
@@ -183,7 +185,7 @@ class _Estimate:
         self.works = {step: times for step, times in self.totals.items() if isinstance(step, Work)}
         self.cycles = {pipe: sum(n * getattr(work, pipe) for work, n in self.works.items()) for pipe in _PIPES}
         self.transfers = {each: times for step, times in self.totals.items() if (each := _transfer_of(step))}
-        self.waves = launch.tiles / (launch.resident * self.card.sm_count)
+        self.waves = launch.tiles / (launch.resident * launch.sm_count)
         self.traffic = caches.settle(self.transfers, launch.setting.sizes, launch.setting.warm, self.waves, self.card)
         self.efforts = {step: _effort(step, self.card) for step in runs}
         work = sum((self.efforts[step] * each for step, each in runs.items()), np.full(len(launch.sample), 1e-9))
@@ -231,7 +233,7 @@ def estimate(launch: Launch, relief: Relief = Relief()) -> LaunchPrediction:
     loads = shares | {name: each / peak_cycles * card.gigahertz / gigahertz for name, each in of_pipes.items()}
     shares |= {name: each / peak_cycles for name, each in (of_pipes | {"tensor": products}).items()}
     fullest = max(loads, key=lambda name: loads[name] * (_L2_GIVES_WAY if name == "L2" else 1))
-    actors = len(model.groups) * min(launch.resident, -(-launch.blocks // card.sm_count))
+    actors = len(model.groups) * min(launch.resident, -(-launch.blocks // launch.sm_count))
     speedup = TCGEN05_SPEEDUP if any(ir.is_call(each, tcgen05.Mma) for each in ir.walk(launch.kernel.body)) else 1
     return LaunchPrediction(
         name=launch.kernel.name,
@@ -249,6 +251,7 @@ def estimate(launch: Launch, relief: Relief = Relief()) -> LaunchPrediction:
         unique_bytes=float(traffic.unique_bytes),
         tensor_flops=float(2 * products * card.chip.rates.multiplies * speedup),
         shares={name: float(each) for name, each in shares.items()},
+        is_dependent=is_dependent(launch.kernel),
         caveats=(*launch.caveats, *[_STUCK] * outcome.is_stuck),
         events=outcome.events,
         lines=dict(model.lines(running_us * 1000 * gigahertz)),

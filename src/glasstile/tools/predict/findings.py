@@ -135,7 +135,7 @@ def _of_threads(launch: Launch, predicted: LaunchPrediction, build: Build) -> It
 
 
 def _of_grid(launch: Launch, predicted: LaunchPrediction) -> Iterator[_Suspect]:
-    sms, where = launch.card.sm_count, (launch.kernel.loc,)
+    sms, where = launch.sm_count, (launch.kernel.loc,)
     tiles, slots = round(predicted.tiles), sms * (predicted.blocks_per_sm if predicted.blocks > sms else 1)
     if tiles < sms:
         message = f"the grid has {tiles} block{'s' * (tiles > 1)} for {sms} multiprocessors"

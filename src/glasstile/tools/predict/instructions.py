@@ -11,6 +11,7 @@ from glasstile import ir
 from glasstile.analysis.cost import instructions
 from glasstile.isa.amd.mfma import Mfma
 from glasstile.isa.nvidia import block_scale, scaled_tcgen05, tcgen05, wgmma
+from glasstile.isa.nvidia.cluster import SumAcrossCluster
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.isa.nvidia.ptx.syntax import parse
 from glasstile.isa.nvidia.sparse_mma import SparseMma
@@ -18,6 +19,24 @@ from glasstile.tools.predict.values import Dependences, Name
 
 _MMA = re.compile(r"\bmma\.sync\S*?\.m(\d+)n(\d+)k(\d+)\.row\.col\.\w+\.([a-z]+\d+)")
 _SPECIAL_OPCODES = ("ex2", "lg2", "rcp", "rsqrt", "sqrt", "sin", "cos", "tanh")
+_HALF_RATE = (
+    "min",
+    "max",
+    "select",
+    "lt",
+    "le",
+    "eq",
+    "ne",
+    "and",
+    "or",
+    "xor",
+    "shl",
+    "shr",
+    "cast",
+    "cvt",
+    "prmt",
+    "lop3",
+)
 TCGEN05_SPEEDUP = 2
 _SCATTERED_PASSES = 16  # of an access to local memory whose lanes have different indices, and so different lines
 _ITEM_BYTES = {"f64": 32, "tf32": 4, "f16": 2, "bf16": 2}  # float64 runs at a sixteenth of the rate of 16 bits
@@ -27,9 +46,12 @@ _ITEM_BYTES = {"f64": 32, "tf32": 4, "f16": 2, "bf16": 2}  # float64 runs at a s
 class Count:
     """Of one execution by one thread.
 
+    half_rate   Those of the `issued` that take two cycles of their pipe: comparisons, choices, bits and conversions.
     excess      The instructions that accurate functions, float64 and integer division take beyond one each.
     multiplies  Multiply-adds on the tensor cores, by its whole warp, as if of 16-bit operands.
     local       The passes over L1 of its warp's accesses to local arrays.
+
+    `remote_bytes` go to or from the shared memory of other blocks.
     """
 
     issued: float = 0
@@ -37,6 +59,8 @@ class Count:
     excess: float = 0
     multiplies: float = 0
     local: float = 0
+    half_rate: float = 0
+    remote_bytes: float = 0
 
 
 def _of_call(call: ir.Call) -> Count:
@@ -57,7 +81,10 @@ def _of_call(call: ir.Call) -> Count:
             return Count(1, multiplies=math.prod(map(int, form.groups()[:3])) * _ITEM_BYTES.get(form[4], 1) / 2)
         case Ptx():
             opcodes = [each.opcode.partition(".")[0] for each in parse(instruction.text).statements]
-            return Count(sum(each != "mov" for each in opcodes), sum(each in _SPECIAL_OPCODES for each in opcodes))
+            issued, special = sum(each != "mov" for each in opcodes), sum(each in _SPECIAL_OPCODES for each in opcodes)
+            return Count(issued, special, half_rate=sum(each in _HALF_RATE for each in opcodes))
+        case SumAcrossCluster(blocks=blocks, count=count):
+            return Count(count * (5 * blocks - 3), remote_bytes=16 * count * blocks)
     return Count(not isinstance(instruction, wgmma.PinRegisters))
 
 
@@ -104,6 +131,7 @@ class Counts(dict[ir.Stmt, Count]):
                     share = self._share(node, loops) if issued else 0
                     count.issued += share * issued
                     count.special += share * special
+                    count.half_rate += share * (node.name in _HALF_RATE)
                     count.excess += share * (issued - 1) * (issued > 3 or node.dtype == ir.FLOAT64)
             seen = seen | {node for node in nodes if not node.buffers}
             for effect in (each for each in ir.own_effects(stmt) if each.buffer.root in self.in_memory):

@@ -40,10 +40,14 @@ class Setting:
     evaluator: Evaluator
     sizes: Mapping[str, int]
     warm: Collection[str]
+    scratch: Collection[str]
 
 
 class Launch:
-    """`of_blocks` has the runs of the blocks in `sample`, which are all of them unless there are very many."""
+    """`of_blocks` has the runs of the blocks in `sample`, which are all of them unless there are very many.
+
+    `sm_count` leaves out the multiprocessors that are too few for another of its clusters.
+    """
 
     def __init__(self, kernel: ir.Kernel, grid: tuple[int, ...], usage: Usage, setting: Setting) -> None:
         self.kernel, self.grid, self.usage, self.setting = kernel, grid, usage, setting
@@ -51,7 +55,9 @@ class Launch:
         self.shared_bytes = (kernel.shared_bytes or 0) + usage.static_shared_bytes
         resident = self.card.chip.occupancy(kernel.threads, usage.registers, self.shared_bytes)
         self.resident = max(min(resident, blocks_by_tensor_memory(kernel)), 1)
+        self.sm_count = self.card.sms_for_clusters(kernel.cluster)
         statements, dependences = list(ir.walk(kernel.body)), Dependences(kernel)
+        setting.evaluator.held |= dependences.held
         found = {stmt: accesses.accesses_of(stmt, kernel) for stmt in statements}
         self.accesses = [each for stmt in statements for each in found[stmt]]
         tests = [stmt for stmt in statements if isinstance(stmt, ir.If | ir.For | ir.While)]
@@ -78,7 +84,7 @@ class Launch:
                 if access.is_global:
                     accesses.note_sharing(access, values, weight)
 
-        wave = min(self.resident * self.card.sm_count, self.blocks)
+        wave = min(self.resident * self.sm_count, self.blocks)
         first = min(typical // wave * wave, self.blocks - wave)
         survey(first + np.arange(min(wave, _MOST_BLOCKS)), 0, everything, _OF_A_WAVE, visit=note_sharing)
         self.counts = Counts(kernel, dependences, usage.stack_bytes > 0)
@@ -122,11 +128,20 @@ class Launch:
         turns = (runs[arm].mean() for arm in runs if arm and isinstance(arm[0], ir.For) and arm[0].over_blocks)
         return self.blocks * float(max(turns, default=1))
 
+    def _tickets(self) -> set[ir.Buffer]:
+        """Return the buffers that tell a block whether it came first to a flag of the compiler's. One always does."""
+        statements = list(ir.walk(self.kernel.body))
+        atomics = (each for each in statements if isinstance(each, ir.Atomic))
+        drawn = {var for each in atomics if each.buffer.root.name in self.setting.scratch for var in each.defines()}
+        return {each.buffer.root for each in statements if isinstance(each, ir.Store) and each.value in drawn}
+
     @property
     def caveats(self) -> list[str]:
         """A guess at a branch is not mentioned unless a loop or a synchronisation hangs on it."""
-        said = []
+        said, inputs, tickets = [], self.code.dependences.inputs, self._tickets()
         for stmt in self.guessed:
+            if isinstance(stmt, ir.If) and not tickets.isdisjoint(inputs(stmt.condition)):
+                continue
             inside = list(ir.walk((stmt,)))
             if isinstance(stmt, ir.For | ir.While):
                 taken = 1 if isinstance(stmt, ir.While) else ASSUMED_TRIPS

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -128,6 +129,7 @@ class Multiprocessor:
         self._ready: list[tuple[float, int, _Actor]] = []
         self._runs: dict[_Actor, _Run] = {}
         self._serials, self._steps, self._last_start = itertools.count(), 0, -card.block_interval
+        self._multiplied = 0.0  # the cycles of asynchronous products so far
         self._outcome = Outcome()
 
     def run(self, blocks: Iterator[int], resident: int) -> Outcome:
@@ -255,15 +257,16 @@ class Multiprocessor:
     def _compute(self, actor: _Actor, work: Work) -> None:
         """Warps take turns at the pipes instruction by instruction, so short work does not wait behind long work."""
         start, rivals = actor.now, len(self._runs)
-        end = start + work.alone
+        end = start + work.alone * (1 + (self._card.beside_products - 1) * min(self._multiplied / max(start, 1), 1))
         for pipe, cycles in (("issue", work.issue), ("special", work.special), ("passes", work.passes)):
             if cycles and not (work.is_async and pipe == "passes"):
                 end = max(end, min(self._take(pipe, start, cycles), start + cycles * rivals))
         if work.is_async:
+            self._multiplied += work.tensor
             begin = max(start, self._free["tensor"])
             done = self._free["tensor"] = max(begin + work.tensor, self._take("passes", begin, work.passes))
             actor.products.open = (done + self._card.product_latency, work.loc)
-            end = max(end, done - work.ahead)
+            end = max(end, done - work.ahead, begin if work.ahead < math.inf else 0)
             self._record(actor, work.loc, "wait", start, end, work.loc)  # until the tensor cores take its instructions
             self._record(actor, work.loc, "product", begin, done)
         else:
@@ -331,7 +334,7 @@ class Multiprocessor:
         if not isinstance(stmt, ir.Barrier) or stmt.wait:
             yield from self._await(actor, barrier, parity, stmt.loc)
         if not isinstance(stmt, ir.Barrier):
-            actor.now += self._card.l2_latency * (4 if isinstance(stmt, ir.GridBarrier) else 1)
+            actor.now += 4 * self._card.l2_latency if isinstance(stmt, ir.GridBarrier) else self._card.cluster_latency
 
     def _signal(self, actor: _Actor, step: Signal) -> _Run:
         stmt = step.stmt
@@ -348,7 +351,7 @@ class Multiprocessor:
         elif isinstance(instruction, sync.MbarrierWait):
             barrier, _ = self._mbarrier(actor, stmt.inputs[0])
             yield from self._await(actor, barrier, actor.values(stmt.inputs[1])[0] % 2, stmt.loc)
-            actor.now += self._card.shared_latency
+            actor.now += self._card.mbarrier_latency
         elif isinstance(instruction, copies.TmaStore) and step.transfer:
             actor.stores.open = max(actor.stores.open, self._flow(actor, step.transfer))
         elif isinstance(instruction, copies.TmaLoad) and step.transfer:

@@ -42,7 +42,12 @@ class Prediction:
     @property
     def microseconds(self) -> float:
         """Later launches are queued while the first runs, and so start sooner than it did."""
-        saved = (self.card.launch_microseconds - self.card.next_launch_microseconds) * max(len(self.launches) - 1, 0)
+        card = self.card
+        gaps = (
+            card.dependent_launch_microseconds if each.is_dependent else card.next_launch_microseconds
+            for each in self.launches[1:]
+        )
+        saved = sum(card.launch_microseconds - gap for gap in gaps)
         return sum(each.microseconds for each in self.launches) - saved
 
     @property
@@ -157,7 +162,8 @@ class Model:
         program, values = self.build.program, {**call.values, ir.SM_COUNT: card.sm_count}
         geometry = Signature(program).geometry
         sizes = {each.name: span(*geometry(each, values)) * each.dtype.bytes for each in program.tensors}
-        setting, self.launches = Setting(card, values, _evaluator(call), sizes, ()), list[Launch]()
+        added = {each.name for each in program.scratch} - {each.name for each in call.variant.program.scratch}
+        setting, self.launches = Setting(card, values, _evaluator(call), sizes, (), added), list[Launch]()
         for each, plan, entry in zip(program.kernels, self.build.lowered.plan.launches, self.build.lowered.entries):
             if grid := plan.blocks(values, chip):
                 self.launches.append(Launch(each, grid, self.build.binary.usage[entry], setting))

@@ -8,6 +8,7 @@ loops and branches that hold a synchronisation, or that differ from block to blo
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from glasstile.diagnostics import NOWHERE, Location
 from glasstile.isa.cards import Card
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import copies, sync, tcgen05, wgmma
+from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.tools.predict.accesses import Access
 from glasstile.tools.predict.instructions import Count
 from glasstile.tools.predict.survey import EXITS, Arm, Survey
@@ -32,6 +34,7 @@ SIGNALS = (
     *(copies.CpAsyncCommit, copies.CpAsyncWait, copies.CpAsyncArrive),
     *(copies.TmaLoad, copies.TmaStore, copies.BulkCommit, copies.BulkWait),
 )
+_FENCE = re.compile(r"(fence|membar)\S*\.(gpu|gl|sys)\b")
 SCHEDULERS = 4  # of a multiprocessor. The warps of a warpgroup have one each
 _UNROLLED_BY_DEFAULT = 4  # iterations whose loads the device compiler issues together, if it is left to choose
 _LOADS_IN_FLIGHT = 64  # the most that a thread issues before it must use some
@@ -275,7 +278,12 @@ class Builder:
         work.lines[stmt.loc] += max(issue, special, passes, tensor)  # type: ignore[assignment]
         from_l1 = count.local or any(not each.is_global and each.mode is not ir.Mode.WRITE for each in accesses)
         latency = card.shuffle_latency if _is_shuffle(stmt) else card.shared_latency if from_l1 else 0
-        own_pipes = max(issue * card.lone_issue, special, tensor * (not is_async)) * SCHEDULERS / len(self._warps)
+        half_rate = 2 * thread_cycles(warps * chip.warp_size * count.half_rate, 0, chip).threads
+        remote = warps * chip.warp_size * count.remote_bytes / card.cluster_bytes
+        work.passes += remote
+        latency += card.fence_latency * _is_fence(stmt) + card.atomic_latency * _awaits_atomic(stmt)
+        own_pipes = max(issue * card.lone_issue, half_rate, special, tensor * (not is_async))
+        own_pipes *= SCHEDULERS / len(self._warps)
         stretch.alone += own_pipes + min(float(times.max()), in_turn) * (
             latency + card.arithmetic_latency * (issued >= 1)
         )
@@ -319,3 +327,12 @@ def _is_shuffle(stmt: ir.Stmt) -> bool:
     if not isinstance(stmt, ir.Call) or not stmt.instruction.lane_exchange:
         return False
     return "mma" not in str(stmt.instruction)
+
+
+def _is_fence(stmt: ir.Stmt) -> bool:
+    """Whether it waits until the whole card can see its thread's stores."""
+    return isinstance(stmt, ir.Call) and isinstance(stmt.instruction, Ptx) and bool(_FENCE.match(stmt.instruction.text))
+
+
+def _awaits_atomic(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Atomic) and stmt.buffer.scope is ir.Scope.GLOBAL and bool(stmt.defines())

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from glasstile import ir
+from glasstile.arith import Poly
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia.ptx import Ptx
 
@@ -38,11 +39,32 @@ def assigns(stmt: ir.Stmt, needed: frozenset[Name]) -> bool:
     return any(var in needed and not var.dtype.is_float for var in stmt.defines())
 
 
+def held_copies(kernel: ir.Kernel) -> dict[ir.Buffer, tuple[ir.Buffer, ir.Expr]]:
+    """Return the local integer arrays that only hold a run of a read-only tensor, with the tensor and their start."""
+    writes: dict[ir.Buffer, list[ir.Stmt]] = {}
+    statements = list(ir.walk(kernel.body))
+    for stmt in statements:
+        for effect in ir.own_effects(stmt):
+            if effect.mode is not ir.Mode.READ and effect.buffer.scope is ir.Scope.LOCAL:
+                writes.setdefault(effect.buffer.root, []).append(stmt)
+    unrolled, found = {stmt.var for stmt in statements if isinstance(stmt, ir.For) and stmt.unroll}, {}
+    for root, stmts in writes.items():
+        match stmts:
+            case [ir.Move(dst, src)] if root.dtype.is_integer and src.buffer.root in kernel.read_only:
+                start = Poly.of(src.indices[0]) - Poly.of(dst.indices[0])
+                if src.buffer.dtype == root.dtype == dst.buffer.dtype and unrolled.isdisjoint(start.vars):
+                    found[root] = src.buffer, start.to_expr(src.indices[0].dtype)
+    return found
+
+
 class Dependences:
     """What each variable and each local scalar of a kernel is computed from."""
 
     def __init__(self, kernel: ir.Kernel) -> None:
-        self._sources: dict[Name, set[Name]] = {}
+        self.held = held_copies(kernel)
+        self._sources: dict[Name, set[Name]] = {
+            root: {tensor.root, *names_in(start)} for root, (tensor, start) in self.held.items()
+        }
         self._controls: dict[Name, set[Name]] = {}  # the conditions under which a local scalar is written
         self._closures: dict[ir.Expr, frozenset[Name]] = {}
         self._note(kernel.body, set())
@@ -54,7 +76,7 @@ class Dependences:
                 self._sources.setdefault(stmt.buffer.root, set()).update(read)
                 self._controls.setdefault(stmt.buffer.root, set()).update(control)
             for var in stmt.defines():
-                self._sources[var] = read if isinstance(stmt, ir.Let) else read | {ir.THREAD}
+                self._sources.setdefault(var, set()).update(read if isinstance(stmt, ir.Let) else read | {ir.THREAD})
             for nested in ir.bodies(stmt):
                 self._note(nested, control | read)
 
@@ -86,9 +108,9 @@ class Dependences:
         """Whether the thread's index alone decides it."""
         return self.inputs(expr) == {ir.THREAD}
 
-    @staticmethod
-    def _is_private(name: Name) -> bool:
-        return isinstance(name, ir.Buffer) and name.scope is ir.Scope.LOCAL and not _is_counter(name)
+    def _is_private(self, name: Name) -> bool:
+        is_local = isinstance(name, ir.Buffer) and name.scope is ir.Scope.LOCAL and not _is_counter(name)
+        return is_local and name not in self.held
 
 
 class Evaluator:
@@ -96,6 +118,7 @@ class Evaluator:
 
     def __init__(self, data: Data) -> None:
         self.data = data
+        self.held: dict[ir.Buffer, tuple[ir.Buffer, ir.Expr]] = {}  # as `held_copies` gives them
         self._forms: dict[ir.Expr, tuple[ir.Expr, tuple[ir.Var, ...], dict[ir.Var, ir.Expr]]] = {}
         self.results: dict[tuple[Any, ...], Any] = {}
 
@@ -161,6 +184,8 @@ class Values:
         root = node.buffer.root
         if root in self.known:
             return self.known[root], root in self.guessed
+        if (held := self._evaluator.held.get(root)) and node.dtype == root.dtype:
+            return self._part(ir.Load(held[0], (held[1] + ir.cast(node.indices[0], held[1].dtype),)))
         index, is_guess = self.offset(node)
         storage = self._evaluator.data(root) if root.scope is ir.Scope.GLOBAL else None
         if storage is None or not storage.size or node.dtype != root.dtype:
