@@ -110,7 +110,9 @@ def test_a_wait_that_arithmetic_covers_has_its_own_event_only_if_each_line_has()
     apart = simulate(kernel, [*halves(*[(1, 1, 128, 128)] * 3), poisoned(1, 1, 128, 128)], each_line=True)
     events = tracks(apart)[0, 0, "consumer 0"]
     retired = {(each.retired, each.line) for each in events if each.retired}
-    assert len(retired) == 3 and retired == {(each.end, each.waits_for) for each in events if each.reason == "a product in flight"}
+    assert len(retired) == 3 and retired == {
+        (each.end, each.waits_for) for each in events if each.reason == "a product in flight"
+    }
 
 
 def test_events_follow_each_other_across_a_wrap_of_the_clock(attended):
