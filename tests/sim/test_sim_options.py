@@ -274,8 +274,9 @@ def test_ctrl_c_stops_a_launch_and_its_workers(workers):
     usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            signal.setitimer(signal.ITIMER_REAL, 0.3, 5)  # Python drops one that meets a fork's hooks
             kernel(np.zeros(2, np.int32))
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, usual)
     assert not multiprocessing.active_children()
