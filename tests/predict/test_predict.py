@@ -115,8 +115,9 @@ def test_integers_that_a_thread_holds_in_registers_are_read_from_the_data_too():
 
 def test_stream_k_is_followed_with_nothing_assumed():
     program = matmul(128, 4096, 14336, 64, 128, 4, 128)
-    guess = gt.compile(program, target=HOPPER, pass_configs={"gt.always_stream_k": True, "gt.split_k": False}).predict()
-    assert len(guess.launches) == 2 and not guess.caveats
+    found = gt.compile(program, target=HOPPER, pass_configs={"gt.always_stream_k": True, "gt.split_k": False}).explain()
+    guess = found.prediction
+    assert len(guess.launches) == 2 and not guess.caveats and all(each.launch == 1 for each in found)
     assert guess.launches[1].tensor_flops == pytest.approx(2 * 128 * 4096 * 14336, rel=0.01)
 
 

@@ -241,7 +241,9 @@ def explain(kernel: CompiledKernel, args: Sequence[Any], named: Mapping[str, Any
     prediction, build, found = model.predict(), model.build, list[Finding]()
     remarks = [each for each in (*kernel._own_remarks, *build.remarks, *assembler_remarks(build)) if each.slow]
     for at, (launch, predicted) in enumerate(zip(model.launches, prediction.launches)):
-        found += [replace(each, launch=at) for each in _of_launch(launch, predicted, build, remarks)]
+        touched = {each.root.name for each in launch.accesses}
+        if not touched or not touched.issubset(launch.setting.scratch):  # else it is the compiler's, to clear flags
+            found += [replace(each, launch=at) for each in _of_launch(launch, predicted, build, remarks)]
     explanation = Explanation(_ranked(found))
     explanation.prediction = prediction
     return explanation

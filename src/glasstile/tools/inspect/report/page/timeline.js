@@ -63,7 +63,8 @@ class TimelineChart {
     this.start = Math.min(...lanes.map(({ bars }) => bars[0][0]));
     this.end = Math.max(this.start + 1, ...lanes.map(({ bars }) => bars.at(-1)[0] + bars.at(-1)[1]), ...dropped.map((each) => each.end));
     [this.axis, this.whole] = [h("div.axis"), h("div.whole", h("i"))];
-    const label = (lane, at) => (lane.engine && lanes[at - 1]?.role === lane.role ? h("span.engine", lanes[at - 1].engine === lane.engine ? "" : lane.engine) : h("span", lane.role));
+    const engine = (lane) => (this.kernel.time.measured ? "in flight" : lane.engine); // a clock sees a product's wait end, not the product
+    const label = (lane, at) => (lane.engine && lanes[at - 1]?.role === lane.role ? h("span.engine", lanes[at - 1].engine === lane.engine ? "" : engine(lane)) : h("span", lane.role));
     this.chart.replaceChildren(h("span.quiet", "whole block"), this.whole, ...this.lanes.flatMap((lane, at) => [label(lane, at), lane.element]), h("span.quiet.engine", "cycles"), this.axis);
     const { bars } = lanes.reduce((a, b) => (b.bars.length > a.bars.length ? b : a));
     const middle = Math.floor(bars.length * 0.45);
