@@ -253,3 +253,17 @@ def test_a_descriptor_by_hand_loads_its_box(hopper, swizzle, is_flat):
 def test_its_bytes_are_the_programs_to_announce(where):
     with pytest.raises(gt.KernelFault, match="bytes"):
         gt.compile(by_descriptor(0, 4096), 1, where)(integers(40, 128, dtype=np.float16))
+
+
+@pytest.mark.parametrize("where", ["sim", "sim:sm_90a"])
+def test_a_race_within_a_cluster_asks_for_a_barrier_of_both_blocks(where):
+    @T.prim_func
+    def main(X: T.Tensor((2,), "int32"), Y: T.Tensor((2,), "int32")):
+        with T.Kernel(2, threads=32, cluster_dims=2) as rank:
+            X[rank] = rank + 1
+            T.sync_threads()
+            Y[rank] = X[1 - rank]
+
+    with pytest.raises(gt.KernelFault, match="another block") as caught:
+        gt.compile(main, 1, where)(np.zeros(2, np.int32))
+    assert "T.cluster_sync()" in str(caught.value)

@@ -29,7 +29,7 @@ def _label(event: Event, lane: int, with_block: bool) -> str:
 def _headline(name: str, old: Event, new: Event) -> str:
     verb = {Use.WRITE: "overwritten", Use.UPDATE: "updated atomically"}.get(new.use, "read")
     doing = {Use.WRITE: "writing", Use.UPDATE: "updating"}.get(old.use, "reading")
-    if old.cluster != new.cluster:
+    if old.cluster != new.cluster or (old.block != new.block and not old.agent.engine):
         other = "another block"
     elif old.agent.iterations and old.agent.iterations == new.agent.iterations:
         other = "another iteration"
@@ -81,9 +81,10 @@ def _advice(old: Event, new: Event) -> tuple[str, str]:
     where = f"between line {first} and line {second}"
     if second <= first and not is_one_visit:
         where = f"after line {first}, before the loop comes round to line {second}"
+    barrier = "T.sync_threads()" if old.block == new.block else "T.cluster_sync()"
     return (
-        "no barrier lies between them",
-        f"put `T.sync_threads()` {where}; between roles, arrive on a barrier and wait",
+        "no barrier lies between them" if old.block == new.block else "no barrier of both blocks lies between them",
+        f"put `{barrier}` {where}; between roles, arrive on a barrier and wait",
     )
 
 
