@@ -322,3 +322,53 @@ def test_a_named_variable_of_a_float_type_can_be_bound(target):
     a, b = np.random.default_rng(0).random(32, np.float32), np.full(32, np.nan, np.float32)
     gt.compile(main, target=target)(a, b)
     np.testing.assert_array_equal(b, a / 2 + 1)
+
+
+@pytest.mark.parametrize("where", ["sim", "sim:sm_100a"])
+def test_a_product_of_a_pair_that_both_blocks_reach_is_added_once(where):
+    @T.prim_func
+    def main(A: T.Tensor((256, 32), "half"), B: T.Tensor((32, 64), "half"), C: T.Tensor((256, 64), "float")):
+        with T.Kernel(2, threads=128, cluster_dims=2) as rank:
+            a, b = T.alloc_shared((128, 32), "half"), T.alloc_shared((32, 32), "half")
+            total, held = T.alloc_tmem((128, 64), "float"), T.alloc_fragment((128, 64), "float")
+            done = T.alloc_cluster_barrier(1)
+            T.copy(A[rank * 128, 0], a)
+            T.copy(B[0, rank * 32], b)
+            T.cluster_sync()
+            T.tcgen05_gemm(a, b, total, clear_accum=True, use_2cta=True)
+            T.tcgen05_gemm(a, b, total, mbar=done, use_2cta=True)
+            T.mbarrier_wait_parity(done, 0)
+            T.copy(total, held)
+            T.copy(held, C[rank * 128, 0])
+
+    rng, c = np.random.default_rng(0), np.full((256, 64), np.nan, np.float32)
+    a, b = rng.integers(-4, 5, (256, 32)), rng.integers(-4, 5, (32, 64))
+    gt.compile(main, target=where)(a.astype(np.float16), b.astype(np.float16), c)
+    np.testing.assert_array_equal(c, 2 * a @ b)
+
+
+def test_a_4_bit_tile_can_be_given_to_a_tma_store(hopper):
+    @T.prim_func
+    def main(A: T.Tensor((8, 64), T.float4_e2m1fn), B: T.Tensor((16, 64), T.float4_e2m1fn)):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 64), T.float4_e2m1fn)
+            T.copy(A, tile)
+            T.tma_copy(tile, B[8, 0])
+            T.tma_store_wait()
+
+    a, b = np.random.default_rng(0).integers(-128, 128, (8, 32), np.int8), np.full((16, 32), 77, np.int8)
+    kernel = gt.compile(main, target=hopper)
+    kernel(a, b)
+    np.testing.assert_array_equal(b, np.concatenate([np.full_like(a, 77), a]))
+    assert "slow-copy" in [each.code for each in kernel.remarks]
+
+
+def test_both_blocks_of_a_pair_cannot_wait_in_its_product():
+    def body(A):
+        a, b = T.alloc_shared((128, 128), "float8_e4m3fn"), T.alloc_shared((128, 64), "float8_e4m3fn")
+        total, scales = T.alloc_tmem((128, 128), "float"), T.alloc_tmem((128, 4), "uint32")
+        sizes = {"sf_a_granularity_k": 32, "sf_b_granularity_k": 32}
+        T.gemm_blockscaled(a, b, total, scales, scales, use_2cta=True, k_start=0, **sizes)
+
+    with pytest.raises(gt.CompileError, match="only the first block starts"):
+        traced(body)

@@ -9,6 +9,7 @@ from typing import Any
 from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.isa.nvidia import tcgen05
+from glasstile.language.library.tensor_memory import start_product
 from glasstile.language.ops.memory import allocate
 from glasstile.language.ops.tiles import GemmWarpPolicy, matrix, product_of
 from glasstile.language.ops.warp import sync_warp
@@ -125,7 +126,7 @@ def gemm_blockscaled(
 ) -> None:
     """`T.gemm` of A and B times their scales. `ir.ScaleLayout` describes each `sf_layout`."""
     gemm = product_of(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar, bool(use_2cta))
-    emit(_scaled(gemm, (A, B), (SFA, SFB), k_start, (sf_a_granularity_k, sf_b_granularity_k), sf_layout))
+    start_product(_scaled(gemm, (A, B), (SFA, SFB), k_start, (sf_a_granularity_k, sf_b_granularity_k), sf_layout))
 
 
 def tcgen05_gemm_blockscaled(
@@ -151,7 +152,7 @@ def tcgen05_gemm_blockscaled(
         fix = "use `T.alloc_tmem`, or `T.gemm_blockscaled`"
         raise error("type", f"the result `{gemm.c.buffer.name}` must be in tensor memory", fix)
     sizes = sf_a_granularity_k, sf_b_granularity_k
-    emit(_scaled(replace(gemm, wait=False), (A, B), (SFA_tmem, SFB_tmem), k_start, sizes))
+    start_product(_scaled(replace(gemm, wait=False), (A, B), (SFA_tmem, SFB_tmem), k_start, sizes))
 
 
 def _chunks(smem_src: Any) -> tuple[ir.Region, int]:

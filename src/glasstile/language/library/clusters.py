@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
+from glasstile.diagnostics import remark
 from glasstile.isa.nvidia.cluster import FenceCluster, StoreRemote
 from glasstile.isa.nvidia.launch_control import RESPONSE_BYTES, QueryCancel, TryCancel
 from glasstile.language.ops import copies, kernel, sync
 from glasstile.language.ops.branches import Branch
 from glasstile.language.tracer.boxes import resolve_boxes
 from glasstile.language.tracer.buffers import Slice, to_region
-from glasstile.language.tracer.tracing import current, emit, error, settled
+from glasstile.language.tracer.tracing import current, emit, error, here, settled
 from glasstile.language.tracer.values import Value, to_expr, to_index, to_int
 
 
@@ -64,6 +65,10 @@ def tma_copy(
 
     The lowest block of `cluster_mask` loads for all in it, so they must tell it when their tiles are free.
     """
+    if getattr(dst, "is_packed", False) and cluster_mask is None:
+        message = "a tile holds each 4-bit element in a byte, so the threads pack and store them, and TMA is not used"
+        remark("copy", "slow-copy", message, here(), slow=True)
+        return copies.copy(src, dst)
     copy = copies.by_tma(src, dst, barrier)
     if cluster_mask is not None:
         mask = _to_mask(cluster_mask, copy.src, copy.dst)
