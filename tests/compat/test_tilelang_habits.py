@@ -372,3 +372,16 @@ def test_both_blocks_of_a_pair_cannot_wait_in_its_product():
 
     with pytest.raises(gt.CompileError, match="only the first block starts"):
         traced(body)
+
+
+def test_a_global_4_bit_tensor_can_be_viewed_in_a_wider_type(target):
+    @T.prim_func
+    def main(A: T.Tensor((4, 32), "uint4"), B: T.Tensor((4, 32), "uint4")):
+        with T.Kernel(1, threads=32):
+            words, pairs = T.view(A, dtype="uint32"), T.view(B, (64,), "uint8")
+            for i in T.Parallel(64):
+                pairs[i] = words[i // 16, i % 16 // 4] >> i % 4 * 8 ^ A[0, 1]
+
+    a, b = np.random.default_rng(0).integers(0, 256, (4, 16), np.uint8), np.full((4, 16), 77, np.uint8)
+    gt.compile(main, target=target)(a, b)
+    np.testing.assert_array_equal(b, a ^ a[0, 0] >> 4)

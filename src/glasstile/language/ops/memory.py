@@ -259,6 +259,8 @@ def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strid
 def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Handle:
     """The same bytes under another shape or type. Without a shape, the last dimension adapts to the type."""
     src = src.described if isinstance(src, TensorType) else src
+    if isinstance(src, NarrowTile) and src.is_packed and isinstance(src.wide, Handle) and dtype is not None:
+        src = Handle(src.buffer, named=True)  # only a global tensor has its 4-bit elements packed
     source = to_buffer(src, "the source of a view")
     if vector := vector_type(src.dtype if dtype is None else dtype):
         scalars = view(Handle(source, named=True), None, vector.element).shape
