@@ -93,6 +93,6 @@ def test_code_that_may_ask_for_its_thread_keeps_its_threads():
 
 
 def test_an_odd_grid_of_one_wave_shares_loads(hopper):
-    kernel = gt.compile(product(64, 192, 2048), target=hopper, pass_configs={"gt.split_k": False})
+    kernel = gt.compile(product(64 * 23, 192, 4096), target=hopper)
     assert "multicast" in codes(kernel)
-    check(kernel, 64, 192, 2048)
+    check(kernel, 64 * 23, 192, 4096)

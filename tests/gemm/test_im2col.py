@@ -112,6 +112,6 @@ def test_the_example_needs_no_gathering_warpgroup():
 @pytest.mark.parametrize(("rows", "hinted"), [(64, True), (128, False)])
 def test_large_weights_are_evicted_first_if_they_are_read_once(rows, hinted):
     func = runpy.run_path(str(EXAMPLES / "matmul.py"))["matmul"](rows, 8192, 8192, (64, 64, 64), 3, 128)
-    kernel = gt.compile(func, target="sim:sm_90a", pass_configs={"gt.evict_tiles_first": True})
+    kernel = gt.compile(func, target="sim:sm_90a")
     assert kernel.stages["flatten"].count("tma.load.evict_first") == hinted
     assert ("evict-first" in codes(kernel)) == hinted

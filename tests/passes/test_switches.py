@@ -38,6 +38,14 @@ def long_product(rows, depth):
     return func, np.float16(a), np.float16(b), a @ b.T
 
 
+def large_weights():
+    """Larger than L2. Only the first rows of the weights are not zero."""
+    a, b, expected = integers(16, 8192, most=1), np.zeros((3328, 8192), np.float16), np.zeros((16, 3328))
+    b[:64] = integers(64, 8192, most=1)
+    expected[:, :64] = a @ np.float32(b[:64]).T
+    return example("matmul")(16, 3328, 8192, (16, 256, 128), 3, 128), np.float16(a), b, expected
+
+
 def convolution():
     x, w = integers(2, 7, 7, 64, most=1), integers(3, 3, 64, 64, most=1)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
@@ -190,6 +198,7 @@ KERNELS = {
     "alternate_tiles": activated_product,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),
+    "evict_tiles_first": large_weights,
     "evict_first": sums_of_a_large_tensor,
     "swap_operands": lambda: matmul(40, (16, 128, 64), 128),
     "add_threads": lambda: matmul(threads=128),

@@ -21,7 +21,7 @@ class Options:
     stream_fragments: bool = True  # fragments too large for registers are computed in chunks
     cluster_rows: bool = True  # a streamed row that shared memory cannot hold is spread over a cluster
     evict_first: bool = True  # a tensor larger than L2 that is read once does not push other data out
-    evict_tiles_first: bool = False  # the same for a tensor that TMA loads
+    evict_tiles_first: bool = True  # the same for a tensor that TMA loads
     async_copy: bool = True  # cp.async in pipelined loops
     read_ahead: bool = True  # scales and the like are read an iteration early
     scales_by_tma: bool = True  # in a short loop of products, the producer loads them instead

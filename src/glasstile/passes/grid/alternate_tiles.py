@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 
 from glasstile import ir
+from glasstile.analysis.blocks import block_count
 from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
 from glasstile.analysis.resources import Budget, budget_for
@@ -68,7 +69,8 @@ def alternating_budget(
     chip, options = context.chip, context.options
     if not (options.alternate_tiles or options.always_alternate_tiles) or not chip.has("wgmma"):
         return None
-    if not (options.always_alternate_tiles or (blocks <= CONSUMERS and _has_heavy_epilogue(source, chip))):
+    has_turns = blocks <= CONSUMERS and (ir.as_int(block_count(source)) or math.inf) > chip.sm_count
+    if not (options.always_alternate_tiles or (has_turns and _has_heavy_epilogue(source, chip))):
         return None
     needed = peak_registers(expanded.body) + SCALAR_REGISTERS
     budgets = (budget_for(CONSUMERS * WARPGROUP, 1, chip, kept) for kept in _KEPT_REGISTERS)

@@ -29,11 +29,15 @@ def around_products(body: ir.Body) -> tuple[ir.Body, ir.For, ir.Body] | None:
     return None
 
 
+def load_cycles(loop: ir.For, chip: Chip) -> float:
+    """The time that one iteration's tiles take to come from L2."""
+    return sum(root.size_bytes for root in writes(loop) if root.scope is ir.Scope.SHARED) / chip.rates.load_bytes
+
+
 def trip_cycles(loop: ir.For, chip: Chip) -> float:
     """The time of one iteration: that of its work, or of its loads."""
     work = total_cycles(loop.body, chip)
-    loaded_bytes = sum(root.size_bytes for root in writes(loop) if root.scope is ir.Scope.SHARED)
-    return max(work.tensor + work.threads, loaded_bytes / chip.rates.load_bytes)
+    return max(work.tensor + work.threads, load_cycles(loop, chip))
 
 
 def split_totals(kernel: ir.Kernel, before: ir.Body, loop: ir.For, after: ir.Body) -> list[ir.Buffer]:

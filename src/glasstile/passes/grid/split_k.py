@@ -18,7 +18,6 @@ from glasstile import ir
 from glasstile.analysis.blocks import block_count
 from glasstile.analysis.groups import Place
 from glasstile.diagnostics import CompileError, collect_remarks, remark, repeat_remarks
-from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.cluster import SumAcrossCluster
 from glasstile.isa.nvidia.sync import ClusterBarrier
 from glasstile.layout import Layout, thread
@@ -37,26 +36,29 @@ from glasstile.passes.tile_opts.tiles import parallel, temporary
 
 _CLUSTER_SIZES = (2, 4)
 _STRANDED = 16  # multiprocessors that clusters of 4 may leave idle: a pair in each of 8 GPCs
+_LONG_CYCLES = 50_000  # of a loop for which Stream-K is faster than a pair
 _TYPICAL_TRIPS = 128  # in place of a dynamic number
 _EXCHANGE_CYCLES, _EXCHANGE_BYTES = 3000, 16  # its fixed cost, and the bytes of accumulators for each further cycle
 _WORTHWHILE = 0.8  # of the time without a split
 _WORDS = VECTOR_BYTES // 4
 
 
-def _best_size(kernel: ir.Kernel, loop: ir.For, trips: float, chip: Chip) -> int:
+def _best_size(kernel: ir.Kernel, loop: ir.For, trips: float, context: Context) -> int:
     """Return the blocks of a cluster that are predicted to finish soonest. All clusters must run at once.
 
-    A grid with room only for pairs is left to Stream-K, whose two parts also share their loads with a neighbour's.
+    A long loop with room only for pairs is left to Stream-K, whose parts also share their loads with a neighbour.
     """
-    tiles, stmts = ir.as_int(block_count(kernel)), list(ir.walk(loop.body))
-    if tiles is None or tiles * max(_CLUSTER_SIZES) > chip.sm_count - _STRANDED:
+    chip, tiles, stmts = context.chip, ir.as_int(block_count(kernel)), list(ir.walk(loop.body))
+    if tiles is None or tiles * min(_CLUSTER_SIZES) > chip.sm_count:
         return 1
     trip = trip_cycles(loop, chip)
     totals_bytes = sum(each.size_bytes for each in {stmt.c.buffer for stmt in stmts if isinstance(stmt, ir.Gemm)})
     cycles = {1: _WORTHWHILE * trips * trip}
     for size in _CLUSTER_SIZES:
-        cycles[size] = math.ceil(trips / size) * trip + _EXCHANGE_CYCLES + totals_bytes / _EXCHANGE_BYTES
-    return min(cycles, key=cycles.__getitem__)
+        if tiles * size <= chip.sm_count - _STRANDED * (size > 2):
+            cycles[size] = math.ceil(trips / size) * trip + _EXCHANGE_CYCLES + totals_bytes / _EXCHANGE_BYTES
+    best = min(cycles, key=cycles.__getitem__)
+    return 1 if best == 2 and context.options.stream_k and trips * trip > _LONG_CYCLES else best
 
 
 class _Split:
@@ -150,7 +152,7 @@ def with_split_k(kernel: ir.Kernel, schedule: Callable[[ir.Kernel, Context], ir.
     for stmt in before:
         place = place.after(stmt)
     trips = ir.as_int(loop.extent) or min(place.facts.bounds(loop.extent)[1], _TYPICAL_TRIPS)
-    if (size := int(asked) or _best_size(kernel, loop, trips, chip)) == 1:
+    if (size := int(asked) or _best_size(kernel, loop, trips, context)) == 1:
         return schedule(kernel, context)
     try:
         if any(isinstance(each, ir.For) and each.stages for each in ir.walk(after)):

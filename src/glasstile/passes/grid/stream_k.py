@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
+from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.dependence import bound_within, touches, writes
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.nvidia.ptx import Ptx
@@ -30,17 +31,19 @@ from glasstile.passes.context import Context
 from glasstile.passes.grid.partial_sums import (
     CannotSplit,
     around_products,
+    load_cycles,
     over_places,
     split_totals,
     stretch,
-    trip_cycles,
 )
 from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.tile_opts.tiles import parallel
 
 _FENCE = Ptx("fence.acq_rel.gpu;", "")
-_FLAG_CYCLES, _CLEARING_CYCLES = 1500, 3500  # a round trip to a flag with its barriers, and the launch before
-_WORTHWHILE = 1.5  # times the cost of sharing a tile, which the steps that its owner is spared must take
+_FLAG_CYCLES, _CLEARING_CYCLES = 2000, 5500  # a round trip to a flag with its barriers, and the launch before
+_HANDOVER_BYTES = 16  # of sums, in a cycle
+_WORTHWHILE = 1.25  # times the cost of sharing a tile, which the steps that its owner is spared must take
+_LEAST_PART = 32  # and they must be at least this fraction of all its steps
 _PARTS = 2
 _CLEARING_THREADS = 256
 _REASON = "the whole block hands its sums over, or takes the other part's"
@@ -65,6 +68,7 @@ class Tail(NamedTuple):
 class StreamK:
     """The loop over `step` runs `extent` times in all, and adds to the `totals`. Scratch has room for `most_tiles`.
 
+    Without `any_wave`, only a grid of that size is shared.
     A helper loses `handover` steps of time for each tile, and takes part only if it can take `least_steps` of each.
     A call in which none does, so that `is_used` is false, has no scratch and clears no flags.
     """
@@ -73,6 +77,7 @@ class StreamK:
     extent: ir.Expr
     totals: tuple[ir.Buffer, ...]
     most_tiles: int
+    any_wave: bool
     handover: int
     least_steps: int
     loc: Location
@@ -105,7 +110,10 @@ class StreamK:
         helpers = ir.maximum(workers - owners, 1)
         each = ir.ceildiv(owners, helpers)  # the tiles of one helper
         steps = (self.extent - each * self.handover) // (each + 1)
-        is_shared = (tiles > 0) & (tiles <= self.most_tiles) & (owners < workers) & (steps >= self.least_steps)
+        fits = (tiles if self.any_wave else total) <= self.most_tiles
+        is_shared = (tiles > 0) & fits & (owners < workers) & (steps >= self.least_steps)
+        if self.handover:
+            is_shared &= steps // (total // workers + 1) >= self.extent // _LEAST_PART
         return Tail(total - tiles, tiles, owners, helpers, steps, is_shared)
 
     def named(self, number: ir.Expr, tail: Tail) -> ir.Body:
@@ -203,15 +211,19 @@ def plan_stream_k(kernel: ir.Kernel, blocks: int, context: Context) -> StreamK |
     except CannotSplit as why:
         refuse_stream_k(why, loop.loc)
         return None
-    trip, workers = trip_cycles(loop, chip) * blocks, chip.sm_count * blocks
-    handover = _FLAG_CYCLES + sum(each.size_bytes for each in totals) * blocks / chip.rates.load_bytes
+    workers, work = chip.sm_count * blocks, total_cycles(loop.body, chip)
+    trip = max(work.tensor, work.threads, load_cycles(loop, chip))
+    handover = _FLAG_CYCLES + sum(each.size_bytes for each in totals) / _HANDOVER_BYTES
+    # Half of the multiprocessors draw all that memory can give, and a block speeds up once its neighbours have ended.
+    any_wave = always or (blocks == 1 and work.tensor == trip)
+    most = workers if any_wave else chip.sm_count // _PARTS
     costs = (
         (0, 1)
         if always
         else (math.ceil(handover / trip), math.ceil(_WORTHWHILE * (handover + _CLEARING_CYCLES) / trip))
     )
     total = ir.as_int(block_count(kernel))
-    plan = StreamK(loop.var, loop.extent, totals, min(total or workers, workers), *costs, loop.loc)
+    plan = StreamK(loop.var, loop.extent, totals, min(total or most, most), any_wave, *costs, loop.loc)
     is_shared = plan.tail(block_count(kernel), ir.Const(workers), 1).is_shared
     if not always and not is_shared.vars and not ir.evaluate(is_shared, {}):
         return None
