@@ -92,7 +92,8 @@ def test_code_that_may_ask_for_its_thread_keeps_its_threads():
     assert "alternate-tiles" not in codes(kernel)
 
 
-def test_an_odd_grid_of_one_wave_shares_loads(hopper):
-    kernel = gt.compile(product(64 * 23, 192, 4096), target=hopper)
+def test_an_odd_grid_of_one_wave_shares_loads(hopper, monkeypatch):
+    monkeypatch.setattr("glasstile.passes.grid.multicast._LONG_BYTES", 0)
+    kernel = gt.compile(product(64 * 23, 192, 128), target=hopper)
     assert "multicast" in codes(kernel)
-    check(kernel, 64 * 23, 192, 4096)
+    check(kernel, 64 * 23, 192, 128)

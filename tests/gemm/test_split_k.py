@@ -114,7 +114,8 @@ def test_a_loop_that_is_no_plain_sum_stays_whole(hopper, form):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "splits"), [((512, 512, 32768), True), ((512, 512, 512), False), ((1024, 512, 32768), False), ((1024, 512, 4096), True)]
+    ("sizes", "splits"),
+    [((512, 512, 32768), True), ((512, 512, 512), False), ((1024, 512, 32768), False), ((1024, 512, 4096), True)],
 )
 def test_only_a_long_loop_on_a_small_grid_is_split_by_the_cost_model(sizes, splits):
     found = codes(gt.compile(product(*sizes, tile=(128, 128)), target="sim:sm_90a"))

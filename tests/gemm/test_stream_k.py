@@ -57,7 +57,7 @@ def test_the_result_is_the_same_whichever_part_ends_first(hopper):  # noqa: F811
 
 @pytest.mark.parametrize(("rows", "depth", "applies"), [(27, 16384, True), (33, 16384, False), (27, 512, False)])
 def test_it_is_chosen_for_a_ragged_wave_of_long_sums(rows, depth, applies):
-    func = product(128 * rows, 1024, depth, tile=(128, 128))
+    func = product(128 * rows, 2048, depth, tile=(128, 256))
     kernel = gt.compile(func, target="sim:sm_90a")
     assert ("stream-k" in codes(kernel)) == applies
 

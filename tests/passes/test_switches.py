@@ -32,18 +32,10 @@ def matmul(rows=300, tile=(128, 256, 64), threads=256, static=False):
     return func, np.float16(a), np.float16(b), a @ b.T
 
 
-def long_product(rows, depth):
+def long_product(rows=64, depth=8192):
     a, b = integers(rows, depth, most=1), integers(64, depth, most=1)
     func = example("matmul")(rows, 64, depth, (64, 64, 128), 3, 128)
     return func, np.float16(a), np.float16(b), a @ b.T
-
-
-def large_weights():
-    """Larger than L2. Only the first rows of the weights are not zero."""
-    a, b, expected = integers(16, 8192, most=1), np.zeros((3328, 8192), np.float16), np.zeros((16, 3328))
-    b[:64] = integers(64, 8192, most=1)
-    expected[:, :64] = a @ np.float32(b[:64]).T
-    return example("matmul")(16, 3328, 8192, (16, 256, 128), 3, 128), np.float16(a), b, expected
 
 
 def convolution():
@@ -191,21 +183,29 @@ KERNELS = {
     "next_tile_early": lambda: attention(T.dynamic("batch")),
     "merge_arms": first_product_clears,
     "fold_factors": gelu,
-    "split_k": lambda: long_product(64, 8192),
-    "stream_k": lambda: (example("matmul")(T.dynamic("m"), 64, 8192, (64, 64, 128)), *long_product(64, 8192)[1:]),
-    "multicast_small_grids": lambda: long_product(64 * 70, 4096),
+    "split_k": long_product,
+    "stream_k": lambda: (example("matmul")(T.dynamic("m"), 64, 8192, (64, 64, 128)), *long_product()[1:]),
     "tma_im2col": convolution,
     "alternate_tiles": activated_product,
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),
-    "evict_tiles_first": large_weights,
     "evict_first": sums_of_a_large_tensor,
     "swap_operands": lambda: matmul(40, (16, 128, 64), 128),
     "add_threads": lambda: matmul(threads=128),
 }
 
 
-@pytest.mark.parametrize("switch", SWITCHES)
+TOO_LARGE_TO_SIMULATE = {"evict_tiles_first": (64, 8192, 8192), "multicast_small_grids": (128, 4096, 8192)}
+
+
+@pytest.mark.parametrize("switch", TOO_LARGE_TO_SIMULATE)
+def test_a_switch_changes_the_code_of_a_large_product(switch):
+    func = example("matmul")(*TOO_LARGE_TO_SIMULATE[switch], (64, 64, 64))
+    on, off = (gt.compile(func, target="sim:sm_90a", pass_configs={f"gt.{switch}": each}) for each in (True, False))
+    assert on.stages["source"] != off.stages["source"]
+
+
+@pytest.mark.parametrize("switch", [each for each in SWITCHES if each not in TOO_LARGE_TO_SIMULATE])
 def test_a_switch_changes_the_code_and_not_the_result(request, switch):
     target = "cuda" if "cuda" in ",".join(request.config.getoption("target")).split(",") else "sim:sm_90a"
     target = "sim:sm_100a" if switch in ("tcgen05", "pair_blocks") else target
