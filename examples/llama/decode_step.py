@@ -5,11 +5,11 @@ Each launch is a few microseconds long, so the weights are annotated constant: t
 
 import math
 
-from products import BF16, F32, OPTIONS, Scalar, add_product, products, tilings
+from products import BF16, F32, OPTIONS, Scalar, add_product, begin, is_narrow, products, tilings
 
 import glasstile.language as T
 
-MOST_MERGED = 8192  # values of attention that each block of a product merges for itself, which saves a launch
+MOST_MERGED = 32768  # bytes of attention that each block of a product merges for itself, which saves a launch
 
 
 def silu(x):
@@ -64,10 +64,11 @@ def merged(Part, LogMass, head, j):
     return sum(share * Part[head // group, head % group, part, j] for part, share in enumerate(shares)) / sum(shares)
 
 
-def layer(c, capacity, rows=None, span=128):
-    """Five launches, or six for a wide model. A block takes some rows of a matrix, or `span` cached tokens."""
+def layer(c, capacity, rows=None):
+    """Five launches, or six for a long cache. A block takes some rows of a matrix, or `span` cached tokens."""
     d, half, group, heads = c.head_dim, c.head_dim // 2, c.heads // c.kv_heads, c.heads
-    qkv, out, gate, down, _ = tilings(c, rows).values()
+    qkv, out, gate, down, _ = tilings(c, rows)
+    span, attenders, mixed, mixed_bytes = (128, 128, F32, 4) if is_narrow(c) else (16384 // d, 256, BF16, 2)
     width, parts, pairs, gates = heads * d, -(-capacity // span), qkv.rows // 2, gate.rows // 2
     assert half % pairs == c.mlp % gates == 0 and group <= 16
     Norm, Cache = T.Tensor((c.hidden,), BF16), T.Tensor((c.kv_heads, capacity, d), BF16)
@@ -82,8 +83,10 @@ def layer(c, capacity, rows=None, span=128):
         T.annotate_pass_configs(OPTIONS)
         T.annotate_constant(Norm1, Wqkv, Wo, Norm2, Wup, Wdown)
         Q, H = T.alloc_global((c.kv_heads, group, d), BF16), T.alloc_global((c.mlp,), F32)
-        Part, LogMass = (T.alloc_global((c.kv_heads, group, parts, *rest), F32) for rest in ([d], []))
+        Part = T.alloc_global((c.kv_heads, group, parts, d), mixed)
+        LogMass = T.alloc_global((c.kv_heads, group, parts), F32)
         with T.Kernel(half // pairs, heads + 2 * c.kv_heads, threads=qkv.threads, name="qkv") as (part, head):
+            begin(qkv)
             y, pos, first = T.alloc_shared((qkv.rows,), F32), Pos[0], part * pairs
             cos, sin = T.alloc_fragment((2, pairs), F32), T.alloc_fragment((2, pairs), F32)
             for side, i in T.Parallel(2, pairs):  # here they load beside X
@@ -98,15 +101,16 @@ def layer(c, capacity, rows=None, span=128):
                     K[head - heads, pos, j] = turned
                 else:
                     V[head - heads - c.kv_heads, pos, j] = mine
-        with T.Kernel(parts, c.kv_heads, threads=256, name="attend") as (part, kv):
+        with T.Kernel(parts, c.kv_heads, threads=attenders, name="attend") as (part, kv):
             q, k, v = (T.alloc_shared((count, d), BF16) for count in (16, span, span))
             seen = Pos[0] + 1 - part * span
             T.copy(Q[kv, 0:16, :], q)  # rows past the group read as zero
             T.copy(K[kv, part * span, 0], k)
             T.copy(V[kv, part * span, 0], v)
             attend(q, k, v, seen, Part, LogMass, kv, part)
-        if width * parts <= MOST_MERGED:
+        if width * parts * mixed_bytes <= MOST_MERGED:
             with T.Kernel(T.ceildiv(c.hidden, out.rows), threads=out.threads, name="out") as block:
+                begin(out)
                 mix = T.alloc_shared((width,), F32)
                 for head, j in T.Parallel(heads, d):
                     mix[head * d + j] = merged(Part, LogMass, head, j)
@@ -114,16 +118,20 @@ def layer(c, capacity, rows=None, span=128):
         else:
             A = T.alloc_global((width,), F32)
             with T.Kernel(heads, threads=d, name="merge") as head:
+                begin(out)
                 for j in T.Parallel(d):
                     A[head * d + j] = merged(Part, LogMass, head, j)
-            with T.Kernel(T.ceildiv(c.hidden, out.rows), threads=out.threads, name="out") as block:
-                add_product(A, Wo, X, out, block)
+            with T.Kernel(T.ceildiv(c.hidden, down.rows), threads=down.threads, name="out") as block:
+                begin(down)
+                add_product(A, Wo, X, down, block)
         with T.Kernel(c.mlp // gates, threads=gate.threads, name="gate") as block:
+            begin(gate)
             y = T.alloc_shared((gate.rows,), F32)
             products(Wup, lambda i: i // gates * c.mlp + block * gates + i % gates, X, y, gate.lanes, Norm2, c.eps)
             for i in T.Parallel(gates):
                 H[block * gates + i] = silu(y[i]) * y[gates + i]
         with T.Kernel(T.ceildiv(c.hidden, down.rows), threads=down.threads, name="down") as block:
+            begin(down)
             add_product(H, Wdown, X, down, block)
 
     return decode

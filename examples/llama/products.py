@@ -13,17 +13,30 @@ class Tiling(NamedTuple):
     rows: int  # of a block
     threads: int
     lanes: int  # the threads that share a row
+    eager: bool = False  # the next launch may start, and load its weights, before this one's input is there
+
+
+def is_narrow(c):
+    """Whether latency decides the time of its launches, and not bandwidth."""
+    return c.hidden <= 1024
 
 
 def tilings(c, rows=None):
-    """Return each product's tiling, as measured on an H200. The simulator is quicker with many `rows`."""
-    if c.hidden <= 1024:  # latency decides, so a thread takes few weights
-        sizes = {"qkv": (8, 256, 32), "out": (9, 288, 32), "gate": (8, 256, 32), "down": (4, 256, 64)}
-        sizes["logits"] = 16, 128, 32
-    else:  # bandwidth decides, so a thread holds its columns of several rows
-        sizes = {"qkv": (4, 128, 128), "out": (4, 256, 256), "gate": (4, 128, 128), "down": (2, 256, 256)}
-        sizes["logits"] = 4, 128, 128
-    return {name: Tiling(rows, 128, 32) if rows else Tiling(*each) for name, each in sizes.items()}
+    """Return the tilings of a layer's four products and the logits. The simulator is quicker with many `rows`.
+
+    They are the best found on an H200 for the shapes of SmolLM2-135M and Llama-3.2-1B.
+    """
+    if is_narrow(c):
+        best = (16, 512, 32), (9, 288, 32, True), (16, 256, 32), (1, 192, 192, True), (16, 128, 16)
+    else:
+        best = (4, 128, 128, True), (16, 512, 32, True), (4, 128, 128, True), (2, 256, 256, True), (4, 128, 128)
+    return [Tiling(rows, 128, 32, *each[3:]) if rows else Tiling(*each) for each in best]
+
+
+@T.macro
+def begin(tiling):
+    if tiling.eager:
+        T.pdl_trigger()
 
 
 @T.macro

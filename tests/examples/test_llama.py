@@ -25,6 +25,12 @@ def test_one_kernel_chooses_the_tokens_of_six_launches(example, monkeypatch):
     example.check("sim", [{"rows": 8}, {"blocks": 3}])
 
 
+def test_the_tilings_of_a_wide_model_give_the_same_logits(example, monkeypatch):
+    for module in ("products", "decode_step"):
+        monkeypatch.setattr(f"{module}.is_narrow", lambda config: False)
+    example.check("sim")
+
+
 def test_one_kernel_is_clean_on_hopper_with_its_blocks_shuffled(example, monkeypatch):
     monkeypatch.setattr("one_kernel.CHUNK", 320)  # so that the ring of weights wraps
     example.check("sim:sm_90a", [{"blocks": 3, "sim": gt.SimOptions(seed=1)}])

@@ -171,6 +171,21 @@ def sums_of_a_large_tensor():
     return main, x, x.sum(1, dtype=np.float32)
 
 
+def two_launches():
+    Rows = T.Tensor((64, 1024), "float16")
+
+    @T.prim_func
+    def main(X: Rows, Y: Rows):
+        Between = T.alloc_global((64, 1024), "float16")
+        for source, target in ((X, Between), (Between, Y)):
+            with T.Kernel(64, threads=128) as row:
+                for j in T.Parallel(1024):
+                    target[row, j] = source[63 - row, j] + 1
+
+    x = integers(64, 1024, most=4)
+    return main, np.float16(x), x + 2
+
+
 KERNELS = {
     **dict.fromkeys(("vectorize", "async_copy", "read_ahead", "pack_pairs"), gathered_and_scaled),
     **dict.fromkeys(("take_turns", "defer_reductions", "balance_tiles", "fold_clear", "overlap_products"), attention),
@@ -190,6 +205,7 @@ KERNELS = {
     "stream_fragments": long_row,
     "cluster_rows": lambda: long_row(131072, 512),
     "evict_first": sums_of_a_large_tensor,
+    "prefetch_early": two_launches,
     "swap_operands": lambda: matmul(40, (16, 128, 64), 128),
     "add_threads": lambda: matmul(threads=128),
 }

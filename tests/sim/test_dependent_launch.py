@@ -238,6 +238,8 @@ def row_sums(rows, constant=False, skips=False):
     def main(X: T.Tensor((1024,), "float32"), W: T.Tensor((rows, 1024), "float32"), Y: T.Tensor((rows,), "float32")):
         if constant:
             T.annotate_constant(W)
+        with T.Kernel(1, threads=128):
+            T.clear(Y)
         with T.Kernel(rows, threads=128) as row:
             terms, total = T.alloc_fragment((1024,), "float32"), T.alloc_fragment((1,), "float32")
             if skips and X[0] > 100:
@@ -250,19 +252,19 @@ def row_sums(rows, constant=False, skips=False):
     return main
 
 
-def test_l2_is_asked_early_for_a_blocks_own_part_of_a_large_tensor():
-    options = {"gt.prefetch_early": True}
+def test_l2_is_asked_early_for_a_blocks_own_part_of_a_tensor():
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in (1024, (32, 1024)))
     y = np.full(32, np.nan, np.float32)
-    gt.compile(row_sums(32), target="sim:sm_90a", pass_configs=options)(x, w, y)
+    gt.compile(row_sums(32), target="sim:sm_90a")(x, w, y)
     np.testing.assert_array_equal(y, w @ x)
-    ahead = second_kernel(row_sums(4096), options)[1].split(WAIT)[0]
-    assert "block_x < 2112" in ahead and re.findall(r"prefetch.global.L2.*&(\w+)\[", ahead) == ["W"]
-    for func in (row_sums(8), row_sums(32, skips=True), row_sums(32, constant=True)):
-        assert "prefetch" not in second_kernel(func, options)[1]
+    assert re.findall(r"prefetch.global.L2.*&(\w+)\[", second_kernel(row_sums(32))[1].split(WAIT)[0]) == ["W"]
+    for func in (row_sums(8), row_sums(2048), row_sums(32, skips=True), row_sums(32, constant=True)):
+        assert "prefetch" not in second_kernel(func)[1]
+    assert "prefetch" not in second_kernel(row_sums(32), pass_configs={"gt.prefetch_early": False})[1]
 
 
 def test_the_assembler_keeps_a_streamed_constant_ahead_of_the_wait():
     sass = gt.compile(row_sums(16384, constant=True), target="cuda:sm_90a").stages["sass"]
-    assert re.findall(r"LDG.E.EF|ACQBULK", sass) == ["LDG.E.EF", "LDG.E.EF", "ACQBULK"]
+    (streams,) = (each for each in sass.split(".text.") if "LDG.E.EF" in each)
+    assert re.findall(r"LDG.E.EF|ACQBULK", streams) == ["LDG.E.EF", "LDG.E.EF", "ACQBULK"]

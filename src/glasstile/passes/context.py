@@ -61,7 +61,7 @@ class Options:
     add_threads: bool = True  # a second warpgroup, where the products of one would spill
     halve_products: bool = True  # a product that is used once runs in two halves, where the whole would spill
     dependent_launch: bool = True  # a launch starts while the one before it ends, and waits before it touches memory
-    prefetch_early: bool = False  # ahead of that wait, a brief block asks L2 for what it will load behind it
+    prefetch_early: bool = True  # in a chain of launches, a brief block asks L2 for what it will load behind that wait
     stmatrix: bool = True
     pack_pairs: bool = True  # 16-bit arithmetic and conversions two at a time
 

@@ -23,13 +23,15 @@ from glasstile.passes.context import VECTOR_BYTES, Context, program_pass
 
 _EARLY_BYTES = 256  # of each thread's registers, for loads that are moved ahead of the wait
 _EARLY_SHARE = 2  # and at most this fraction of the registers that it may have
-_COLD_BYTES = 128 * 1024  # a smaller tensor is likely to be in L2 already
+# A smaller tensor is likely to be in L2 already. Prefetches of larger ones cost a model of 1B weights 2% on an H200.
+_PREFETCHED_BYTES = range(128 << 10, 4 << 20)
 
 
 @dataclass(frozen=True)
 class _Launch:
     kernel: ir.Kernel
     constants: frozenset[ir.Buffer]
+    in_chain: bool  # its function has other launches
 
     def must_wait(self, stmt: ir.Stmt) -> bool:
         """Whether the statement itself, without those nested in it, may run only after the wait."""
@@ -154,7 +156,7 @@ def _with_trigger(kernel: ir.Kernel, body: ir.Body, chip: Chip) -> ir.Body:
 
 def _prefetches(body: ir.Body, known: frozenset[ir.Var], names: dict[ir.Var, ir.Expr]) -> ir.Body:
     """Return the loops and branches of `body`, with a prefetch for each vector that a block loads from its own part of
-    a large tensor. Whatever depends on memory, or on a variable that is neither `known` nor in `names`, is left out.
+    a tensor. Whatever depends on memory, or on a variable that is neither `known` nor in `names`, is left out.
     """
     names, found = dict(names), list[ir.Stmt]()
 
@@ -169,9 +171,9 @@ def _prefetches(body: ir.Body, known: frozenset[ir.Var], names: dict[ir.Var, ir.
                 names[var] = ir.substitute(value, names)
             case ir.Move() if stmt.src.buffer.scope is ir.Scope.GLOBAL:
                 address, tensor = ir.substitute(stmt.src, names), stmt.src.buffer.root
-                is_large = all(isinstance(each, int) for each in tensor.shape) and tensor.size_bytes >= _COLD_BYTES
+                pays = all(isinstance(each, int) for each in tensor.shape) and tensor.size_bytes in _PREFETCHED_BYTES
                 is_wide = stmt.count * stmt.src.buffer.dtype.bytes == VECTOR_BYTES
-                if is_large and is_wide and is_known(address) and not address.vars.isdisjoint(ir.BLOCK):
+                if pays and is_wide and is_known(address) and not address.vars.isdisjoint(ir.BLOCK):
                     found.append(ir.Call(PrefetchToL2(), (address,), loc=stmt.loc))
             case ir.For() if is_known(extent := ir.substitute(stmt.extent, names)):
                 if inner := _prefetches(stmt.body, known | {stmt.var}, names):
@@ -185,20 +187,16 @@ def _prefetches(body: ir.Body, known: frozenset[ir.Var], names: dict[ir.Var, ir.
 
 def _with_prefetches(kernel: ir.Kernel, body: ir.Body, context: Context) -> ir.Body:
     """Ask L2, ahead of the wait, for what is loaded behind it. That is safe even where the launch before writes it."""
-    at = next(at for at, stmt in enumerate(body) if waits(stmt))
-    extents = [extent for each in kernel.grid if (extent := ir.as_int(each)) is not None]
-    known = kernel.free_vars.union(*(stmt.defines() for stmt in body[:at]))
-    if not _is_brief(kernel) or len(extents) < len(kernel.grid) or not (found := _prefetches(body[at:], known, {})):
+    blocks = [extent for each in kernel.grid if (extent := ir.as_int(each)) is not None]
+    wave = context.chip.sm_count * context.chip.occupancy(kernel.threads)  # later blocks start when the wait is over
+    if not _is_brief(kernel) or len(blocks) < len(kernel.grid) or math.prod(blocks) > wave:
         return body
-    tensors = {each.root for each in ir.buffers_in(found)}
-    names = ", ".join(sorted(f"`{each.name}`" for each in tensors))
-    remark("launch", "early-prefetch", f"L2 is asked for {names} before the launch waits", found[0].loc)
-    found, wave = ir.with_fresh_vars(found), context.chip.sm_count * context.chip.occupancy(kernel.threads)
-    if math.prod(extents) > wave:  # later blocks start when the wait is over
-        x, y, z = ir.BLOCK
-        row = ir.cast(z, ir.INT64) * extents[1] + y
-        found = (ir.If((row * extents[0] + x if extents[0] < math.prod(extents) else x) < wave, found, loc=kernel.loc),)
-    return (*body[:at], *found, *body[at:])
+    at = next(at for at, stmt in enumerate(body) if waits(stmt))
+    known = kernel.free_vars.union(*(stmt.defines() for stmt in body[:at]))
+    if found := _prefetches(body[at:], known, {}):
+        names = ", ".join(sorted({f"`{each.root.name}`" for each in ir.buffers_in(found)}))
+        remark("launch", "early-prefetch", f"L2 is asked for {names} before the launch waits", found[0].loc)
+    return (*body[:at], *ir.with_fresh_vars(found), *body[at:])
 
 
 def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
@@ -217,7 +215,7 @@ def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
         registers = context.chip.register_limit(kernel.threads, kernel.min_blocks)
         body = launch.with_loads_first(body, min(_EARLY_BYTES, 4 * registers // _EARLY_SHARE))
     body = launch.with_wait(body)
-    if context.options.prefetch_early and not by_hand:
+    if context.options.prefetch_early and launch.in_chain and not by_hand:
         body = _with_prefetches(kernel, body, context)
 
     def coherent(stmt: ir.Stmt) -> ir.Stmt:
@@ -247,6 +245,6 @@ def overlap_launches(program: ir.Program, context: Context) -> ir.Program:
 
     def overlapped(kernel: ir.Kernel) -> ir.Kernel:
         used = (*kernel.buffers, *(each.buffer.root for each in kernel.tensor_maps))
-        return _overlapped(_Launch(kernel, constants.intersection(used)), context)
+        return _overlapped(_Launch(kernel, constants.intersection(used), len(program.kernels) > 1), context)
 
     return replace(program, kernels=tuple(map(overlapped, program.kernels)))
