@@ -148,7 +148,7 @@ def test_a_long_while_loop_is_counted():
 def test_another_card_has_other_rates_and_says_that_it_was_never_measured(copy):
     h100, h200, a100 = (copy.predict(n=2**28, device=name) for name in ("h100", "NVIDIA H200", "A100"))
     assert h200.microseconds < h100.microseconds < a100.microseconds
-    assert h100.calibrated and not h200.calibrated and "H200 was never measured" in str(h200)
+    assert h100.calibrated and h200.calibrated and not a100.calibrated and "A100 was never measured" in str(a100)
     assert str(h100).startswith("predicted for the H100, not measured")
     assert pickle.loads(pickle.dumps(h200)).microseconds == h200.microseconds
 
@@ -173,7 +173,7 @@ def test_every_chip_has_a_card_and_only_the_measured_model_is_calibrated():
 @pytest.mark.parametrize(
     ("named", "says"),
     [
-        ({"n": 8, "device": "H1000"}, r"(?s)no card 'H1000'.*H100, H200 \(never measured\)"),
+        ({"n": 8, "device": "H1000"}, r"(?s)no card 'H1000'.*H100, H200, A100 \(never measured\)"),
         ({"n": 8, "device": 0}, "no card 0"),
         ({}, r"(?s)depends on `n`.*n=4096"),
         ({"m": 8}, "no size `m`"),

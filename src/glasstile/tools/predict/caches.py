@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from glasstile import ir
 from glasstile.isa.cards import Card
 from glasstile.isa.chips import KIB
@@ -50,6 +52,18 @@ def _l2_terabytes(access: Access, card: Card) -> float:
     if access.mode is ir.Mode.READ:
         return 1 / (access.wave_share / card.l2_terabytes + (1 - access.wave_share) / card.l2_shared_terabytes)
     return card.l2_write_terabytes if access.mode is ir.Mode.WRITE else card.l2_atomic_terabytes
+
+
+def _leaves_first(access: Access) -> bool:
+    stmt = access.stmt
+    return bool(getattr(stmt.instruction if isinstance(stmt, ir.Call) else stmt, "evict_first", False))
+
+
+def _port_cycles(access: Access, card: Card) -> float:
+    """Return what each byte of a request takes of one multiprocessor's port."""
+    if access.mode is not ir.Mode.READ:
+        return 1 / card.chip.rates.load_bytes
+    return access.fanout * (access.wave_share / card.port_bytes[0] + (1 - access.wave_share) / card.port_bytes[1])
 
 
 def _missing(distance_bytes: float, card: Card) -> float:
@@ -107,17 +121,19 @@ def settle(
     sizes = {each.root: by_name.get(each.root.name, SECTOR_BYTES) for each in requests}
     _keep_small_tensors_in_l1(requests, sizes, card.sm_count)
     _set_memory_shares(requests, sizes, max(waves, 1), warm, card)
-    l2_bytes = read = written = 0.0
+    l2_bytes = read = written = pushed_out = 0.0
     l2_us = {True: 0.0, False: 0.0}  # loads and stores have paths of their own
     for access, count in requests.items():
         moved, missed = count * access.l2_bytes, count * access.l2_bytes * access.memory_share
         l2_bytes += moved
         l2_us[access.mode is ir.Mode.READ] += moved / _l2_terabytes(access, card) / 1e6
         read += missed * (access.mode is not ir.Mode.WRITE)
+        pushed_out += missed * (access.mode is not ir.Mode.WRITE) * card.eviction_shares[_leaves_first(access)]
         written += missed * (access.mode is not ir.Mode.READ)
     total, mixed = read + written, 2 * min(read, written)
-    evicted = min(card.eviction_share * read, card.dirty_bytes) * max(read - written, 0) / max(total, 1)
+    evicted = min(pushed_out, card.dirty_bytes) * max(read - written, 0) / max(total, 1)
     memory_us = (mixed / card.terabytes + (total - mixed + evicted) / card.one_way_terabytes) / 1e6
+    memory_us *= float(np.interp(written / max(total, 1), (1 / 2, 2 / 3, 1), (1, card.write_heavy, 1)))
     unique_bytes = min(total, sum(sizes.values()))
     return Traffic(total, l2_bytes, unique_bytes, memory_us, max(l2_us.values()), _contention_us(requests, sizes, card))
 
@@ -137,7 +153,7 @@ def _latency(transfer: Transfer, l2_bytes: float, card: Card) -> float:
 def flow(transfer: Transfer, traffic: Traffic, share: float, card: Card) -> Flow:
     """`share` is the bytes that one multiprocessor gets in a cycle, of each terabyte a second of the card."""
     moved = {each: count * each.l2_bytes for each, count in transfer.requests.items()}
-    own = sum(size * each.fanout for each, size in moved.items()) / card.chip.rates.load_bytes
+    own = sum(size * _port_cycles(each, card) for each, size in moved.items())
     port = max(own, sum(size / _l2_terabytes(each, card) for each, size in moved.items()) / share)
     terabytes = traffic.memory_bytes / traffic.memory_us / 1e6 if traffic.memory_us else card.terabytes
     memory = sum(size * x.memory_share for x, size in moved.items()) / min(terabytes * share, card.memory_port_bytes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import Location
-from glasstile.isa.cards import Card
+from glasstile.isa.cards import LOADED_MICROSECONDS, Card
 from glasstile.isa.chips import KIB
 from glasstile.isa.machine import Array
 from glasstile.isa.nvidia import tcgen05
@@ -28,7 +28,6 @@ from glasstile.tools.predict.steps import Signal, Step, Transfer, Work
 _L2_GIVES_WAY = 0.8  # a full L2 is the bound only if nothing else is nearly as busy
 _BINDS = 0.5  # the share of the time for which a resource must be busy to be called the bound
 _L1_AND_SHARED_BYTES = 256 * KIB
-_BRIEF_US, _LONG_US = 170, 700  # the kernels whose clocks are `loaded_gigahertz` and `sustained_gigahertz`
 _PIPES = ("issue", "special", "passes", "tensor")
 _STUCK = "the kernel synchronises in a way that the model cannot follow, so some waits are left out"
 
@@ -169,8 +168,7 @@ def _busiest(launch: Launch, work: Array, is_balanced: bool) -> tuple[Iterator[i
 def _clock(card: Card, tensor_cycles: float, cycles: float) -> float:
     """Return the clock of a launch of `cycles`, given those of the tensor cores of all the multiprocessors."""
     share = min(tensor_cycles / card.sm_count / max(cycles, 1), 1)
-    ends = card.loaded_gigahertz, card.sustained_gigahertz
-    loaded = np.interp(cycles / card.loaded_gigahertz / 1000, (_BRIEF_US, _LONG_US), ends)
+    loaded = np.interp(cycles, 1000 * np.multiply(LOADED_MICROSECONDS, card.loaded_gigahertz), card.loaded_gigahertz)
     return float(card.gigahertz - share**card.clock_exponent * (card.gigahertz - loaded))
 
 
@@ -184,6 +182,8 @@ class _Estimate:
         self.totals = {step: float(each.mean()) * launch.blocks for step, each in runs.items()}
         self.works = {step: times for step, times in self.totals.items() if isinstance(step, Work)}
         self.cycles = {pipe: sum(n * getattr(work, pipe) for work, n in self.works.items()) for pipe in _PIPES}
+        if launch.kernel.cluster > 1:
+            self.card = replace(self.card, l2_shared_terabytes=self.card.l2_cluster_terabytes)
         self.transfers = {each: times for step, times in self.totals.items() if (each := _transfer_of(step))}
         self.waves = launch.tiles / (launch.resident * launch.sm_count)
         self.traffic = caches.settle(self.transfers, launch.setting.sizes, launch.setting.warm, self.waves, self.card)
