@@ -46,7 +46,9 @@ def copy():
 
 @pytest.fixture(scope="module")
 def product():
-    return gt.compile(matmul(T.dynamic("m"), 4096, 4096, 128, 256, 3, 256), target=HOPPER)
+    return gt.compile(
+        matmul(T.dynamic("m"), 4096, 4096, 128, 256, 3, 256), target=HOPPER, pass_configs={"gt.stream_k": False}
+    )
 
 
 @pytest.mark.parametrize("length", [2**26, 2**31 - 2048])

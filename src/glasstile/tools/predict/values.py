@@ -40,17 +40,20 @@ def assigns(stmt: ir.Stmt, needed: frozenset[Name]) -> bool:
 
 
 def held_copies(kernel: ir.Kernel) -> dict[ir.Buffer, tuple[ir.Buffer, ir.Expr]]:
-    """Return the local integer arrays that only hold a run of a read-only tensor, with the tensor and their start."""
+    """Return the local integer arrays that only hold a run of an unchanged tensor, with the tensor and their start."""
     writes: dict[ir.Buffer, list[ir.Stmt]] = {}
     statements = list(ir.walk(kernel.body))
     for stmt in statements:
         for effect in ir.own_effects(stmt):
-            if effect.mode is not ir.Mode.READ and effect.buffer.scope is ir.Scope.LOCAL:
+            if effect.mode is not ir.Mode.READ:
                 writes.setdefault(effect.buffer.root, []).append(stmt)
     unrolled, found = {stmt.var for stmt in statements if isinstance(stmt, ir.For) and stmt.unroll}, {}
+    unchanged = {root for root in ir.roots_read(*kernel.body) if root.scope is ir.Scope.GLOBAL} - writes.keys()
     for root, stmts in writes.items():
         match stmts:
-            case [ir.Move(dst, src)] if root.dtype.is_integer and src.buffer.root in kernel.read_only:
+            case [ir.Move(dst, src)] if (
+                root.scope is ir.Scope.LOCAL and root.dtype.is_integer and src.buffer.root in unchanged
+            ):
                 start = Poly.of(src.indices[0]) - Poly.of(dst.indices[0])
                 if src.buffer.dtype == root.dtype == dst.buffer.dtype and unrolled.isdisjoint(start.vars):
                     found[root] = src.buffer, start.to_expr(src.indices[0].dtype)
