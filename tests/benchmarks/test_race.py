@@ -52,7 +52,10 @@ def test_a_race_checks_each_tiling_and_times_the_best(tmp_path):
 
     table = runpy.run_path(str(ROOT / "benchmarks" / "table.py"))
     text = table["table"]("everyday", table["read"]([tmp_path / "results.jsonl"])["everyday"])
-    assert text.splitlines()[2:] == ["| toy right | PyTorch | 6 | 1.50 |"]
+    assert text.splitlines()[2:] == [
+        "| toy right | PyTorch | 6 | 1.50 |",
+        "| **Geometric mean of all rows** |  |  | **1.50** |",
+    ]
 
 
 def test_the_readme_gives_the_ranges_of_the_manual():

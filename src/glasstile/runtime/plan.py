@@ -5,6 +5,7 @@ Tensors are named by position in `Program.tensors`, and scalars by position in `
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from glasstile import ir
+from glasstile.analysis.products import blocks_by_tensor_memory
 from glasstile.diagnostics import ArgumentError, Location
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.dependent_launch import is_dependent
@@ -50,7 +52,10 @@ class Check:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """The kernel's parameters are `maps`, then `pointers`, then `scalars`. A `dependent` one may start early."""
+    """The kernel's parameters are `maps`, then `pointers`, then `scalars`. A `dependent` one may start early.
+
+    Tensor memory holds `most_resident` of its blocks on a multiprocessor.
+    """
 
     name: str
     grid: tuple[ir.Expr, ...]
@@ -64,6 +69,7 @@ class LaunchPlan:
     checks: tuple[Check, ...] = ()
     cluster: int = 1
     dependent: bool = False
+    most_resident: int = sys.maxsize
 
     def blocks(self, values: Mapping[ir.Var, Any], chip: Chip) -> tuple[int, ...] | None:
         """The grid, or `None` if it is empty. Raises if an assertion on the sizes fails."""
@@ -146,6 +152,7 @@ def _launch(program: ir.Program, kernel: ir.Kernel, variables: Sequence[ir.Var])
         ),
         kernel.cluster,
         is_dependent(kernel),
+        blocks_by_tensor_memory(kernel),
     )
 
 

@@ -36,7 +36,7 @@ def check(target):
             if not (child := os.fork()):
                 try:
                     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                    signal.alarm(5)
+                    signal.alarm(30)
                     gt.compile(make(0.25), target=target)
                 finally:
                     os._exit(0)

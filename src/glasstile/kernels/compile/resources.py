@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from glasstile.analysis.products import blocks_by_tensor_memory
 from glasstile.diagnostics import Remark
 from glasstile.kernels.compile.build import Build
 
@@ -35,12 +34,10 @@ class Resources:
 
 def resources_of(build: Build) -> list[Resources]:
     records = []
-    for kernel, launch, entry in zip(build.program.kernels, build.lowered.plan.launches, build.lowered.entries):
+    for launch, entry in zip(build.lowered.plan.launches, build.lowered.entries):
         usage = build.binary.usage[entry]
         shared_bytes = launch.shared_bytes + usage.static_shared_bytes
-        resident = min(
-            build.chip.occupancy(launch.threads, usage.registers, shared_bytes), blocks_by_tensor_memory(kernel)
-        )
+        resident = min(build.chip.occupancy(launch.threads, usage.registers, shared_bytes), launch.most_resident)
         spill_bytes = max(usage.spill_bytes, usage.stack_bytes)
         records.append(
             Resources(entry, launch.threads, usage.registers, spill_bytes, shared_bytes, resident, usage.stack_bytes)
