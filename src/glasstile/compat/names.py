@@ -163,7 +163,7 @@ _KEYWORDS = {
     **dict.fromkeys(("call_extern", "call_pure_extern"), ("dtype", "func_name")),
     **dict.fromkeys(("add2", "sub2", "mul2", "max2", "min2", "abs2", "fma2"), ("x", "y", "z")),
     **dict.fromkeys(("extract_lane", "infinity", "reinterpret", "round", "pow"), ()),
-    **{"__ffs": ("value",), "ptx_arrive_barrier_expect_tx": ("barrier_id", "byte_count")},
+    "ptx_arrive_barrier_expect_tx": ("barrier_id", "byte_count"),
     "ptx_ldmatrix": ("trans", "num", "src_access_ptr", "dst_access_ptr"),
     **{"ieee_frcp": ("x",), "ieee_fsqrt": ("x",), "ieee_fmaf": ("x", "y", "z")},
     **{"address_of": ("obj",), "assume": ("cond",), "Select": ("condition", "true_value", "false_value")},

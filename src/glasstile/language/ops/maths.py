@@ -189,9 +189,9 @@ def _bit_count(name: str) -> Callable[[Any], Value]:
 popcount, clz = map(_bit_count, ("popcount", "clz"))
 
 
-def find_first_set(x: Any) -> Value:
+def find_first_set(value: Any) -> Value:
     """One more than the position of the lowest set bit, or 0 if there is none."""
-    bits = wrap(to_expr(x))
+    bits = wrap(to_expr(value))
     return select(bits == 0, 0, popcount(cast(bits ^ (bits - 1), bits.dtype)).astype("int32"))
 
 
