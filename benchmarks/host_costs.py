@@ -71,11 +71,14 @@ def steps_of_compiling(folder):
 def main():
     product = runpy.run_path(MATMUL)["matmul"](128, 128, 64)
     a, b, c = (torch.zeros(shape, dtype=torch.half, device="cuda") for shape in ((128, 64), (128, 64), (128, 128)))
+    trained = a.clone().requires_grad_()
     calls = {
         "kernel(a, b, c)": call_microseconds(gt.compile(product), a, b, c),
         "torch.add(a, b, out=a)": call_microseconds(torch.add, a, b, out=a),
         "c = kernel(a, b)": call_microseconds(gt.compile(product, out_idx=2), a, b),
         "c = torch.add(a, b)": call_microseconds(torch.add, a, b),
+        "c = kernel(trained, b)": call_microseconds(gt.compile(product, out_idx=2), trained, b),
+        "c = torch.add(trained, b)": call_microseconds(torch.add, trained, b),
     }
     for name, microseconds in calls.items():
         print(f"{name:26} {microseconds:8.2f} us")
