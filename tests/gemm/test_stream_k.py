@@ -41,6 +41,34 @@ def test_old_values_and_the_epilogue_count_once(hopper, form):  # noqa: F811
     check(kernel, 128, 64, 192, **form)
 
 
+@pytest.mark.parametrize(
+    "steps", [lambda n: T.cast(T.ceil(n * 0.5 + 2.5), "int32"), lambda n: T.if_then_else(n > 0, 6 // n, 3)]
+)
+def test_a_length_that_only_the_device_can_compute(hopper, steps):  # noqa: F811
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 192), "float16"),
+        B: T.Tensor((64, 192), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+        n: T.int32,
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(steps(n), num_stages=2):
+                T.copy(A[0, step * 64], a)
+                T.copy(B[0, step * 64], b)
+                T.gemm(a, b, total, transpose_B=True)
+            T.copy(total, C)
+
+    (a, b), c = np.random.default_rng(0).integers(-2, 3, (2, 64, 192)), np.full((64, 64), np.nan, np.float32)
+    kernel = compiled(main, hopper, 2, **{"gt.split_k": False})
+    kernel(np.float16(a), np.float16(b), c, 0)
+    np.testing.assert_array_equal(c, a @ b.T)
+    assert "stream-k" in codes(kernel)
+
+
 def test_a_loop_that_does_more_than_add_is_left_alone():
     kernel = compiled(product(128, 64, 192, within="scales total"), "sim:sm_90a", 4)
     assert codes(kernel) & {"stream-k", "no-stream-k"} == {"no-stream-k"}

@@ -84,7 +84,7 @@ class Persistence:
     def with_stream(self, stream: StreamK) -> Persistence:
         tail = replace(self, stream=stream)._tail
         assert tail is not None
-        return replace(self, stream=replace(stream, is_used=tail.is_shared))
+        return replace(self, stream=replace(stream, is_used=tail.is_shared if stream.host_knows_extent else ir.TRUE))
 
     def _number(self, trip: ir.Var) -> tuple[ir.Body, ir.Expr]:
         """Return the running number of the block's tile, with the statements that name it and its stretch, if any."""

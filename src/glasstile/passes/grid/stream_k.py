@@ -46,6 +46,7 @@ _WORTHWHILE = 1.25  # times the cost of sharing a tile, which the steps that its
 _LEAST_PART = 32  # and they must be at least this fraction of all its steps
 _PARTS = 2
 _CLEARING_THREADS = 256
+_HOST_OPS = {"add", "sub", "mul", "neg", "min", "max", "shr", "and", "or", "not", "select", "cast", *ir.COMPARISONS}
 _REASON = "the whole block hands its sums over, or takes the other part's"
 
 
@@ -82,6 +83,19 @@ class StreamK:
     least_steps: int
     loc: Location
     is_used: ir.Expr = ir.TRUE
+
+    @property
+    def host_knows_extent(self) -> bool:
+        """Whether every launcher computes `extent` as the device does, for any arguments."""
+
+        def is_plain(node: ir.Expr) -> bool:
+            if node.dtype not in (ir.INT32, ir.INT64, ir.BOOL):
+                return False
+            if not isinstance(node, ir.Op):
+                return True
+            return node.name in _HOST_OPS or (node.name in ir.DIVISIONS and bool(ir.as_int(node.args[1])))
+
+        return all(map(is_plain, ir.subexpressions(self.extent)))
 
     @cached_property
     def _room(self) -> ir.Expr:
