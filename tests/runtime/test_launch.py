@@ -427,7 +427,7 @@ def test_a_product_takes_scratch_only_where_it_shares_tiles_and_has_a_pool(conne
             gpu.launches.clear()
             kernel(*tensors, **named)
             assert len(gpu.launches) == count
-    assert gpu["waits"] == 0
+    assert gpu["waits"] == 0 and [each.name for each in kernel.resources] == ["linear_kernel"]
 
 
 def test_an_empty_grid_launches_nothing_and_a_huge_one_is_refused(connect):

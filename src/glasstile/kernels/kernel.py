@@ -19,7 +19,7 @@ from glasstile.kernels.call import autograd, calls, dynamo
 from glasstile.kernels.compile import edits
 from glasstile.kernels.compile.build import Build, Case
 from glasstile.kernels.compile.dispatch import Limits, choose
-from glasstile.kernels.compile.resources import Resources, assembler_remarks, resources_of
+from glasstile.kernels.compile.resources import Resources, assembler_remarks, written_resources
 from glasstile.kernels.compile.stages import Stages
 from glasstile.kernels.compile.variant import Variant
 from glasstile.kernels.parameters import describe
@@ -161,7 +161,7 @@ class CompiledKernel:
     @property
     def resources(self) -> list[Resources]:
         """One record per launch, for each variant in turn."""
-        return [record for _, variant in self.variants for record in resources_of(variant.build())]
+        return [record for _, variant in self.variants for record in written_resources(variant.build())]
 
     @property
     def schedule(self) -> ir.Schedule:

@@ -45,6 +45,12 @@ def resources_of(build: Build) -> list[Resources]:
     return records
 
 
+def written_resources(build: Build) -> list[Resources]:
+    """Those of the launches that the user wrote, without the one that clears the flags of Stream-K."""
+    written = {kernel.name for kernel in build.traced.kernels}
+    return [each for each, launch in zip(resources_of(build), build.lowered.plan.launches) if launch.name in written]
+
+
 def assembler_remarks(build: Build) -> list[Remark]:
     """Where the vendor's assembler gave up some speed."""
     return [
