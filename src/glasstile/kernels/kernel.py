@@ -160,7 +160,7 @@ class CompiledKernel:
 
     @property
     def resources(self) -> list[Resources]:
-        """One record per launch, for each variant in turn."""
+        """One record per `T.Kernel`, for each variant in turn."""
         return [record for _, variant in self.variants for record in written_resources(variant.build())]
 
     @property
