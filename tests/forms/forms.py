@@ -54,7 +54,7 @@ PAGES = (
 COUNTER = 'count = T.alloc_var("int32", init=0)'
 TMA_LOADS = ("producer", "cp.async.bulk.tensor.load", "mbarrier", "setmaxnreg")
 TMA_STORES = ("staged-result", "tma-store", "cp.async.bulk.tensor.store", "stmatrix")
-GRID = ("persistent", "multicast")
+GRID = ("persistent", "multicast", "stream-k")
 
 FORMS = {
     "default stages": Form(MATMUL, {", num_stages=3": ""}),

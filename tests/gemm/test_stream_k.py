@@ -69,6 +69,30 @@ def test_a_length_that_only_the_device_can_compute(hopper, steps):  # noqa: F811
     assert "stream-k" in codes(kernel)
 
 
+@pytest.mark.parametrize(("options", "code"), [({}, "stream-k"), ({"gt.split_k_blocks": 2}, "split-k")])
+def test_inline_ptx_after_the_loop_runs_once(hopper, options, code):  # noqa: F811
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), C: T.Tensor((64, 64), "float32"), Count: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(4, num_stages=3):
+                T.copy(A[0, step * 64], a)
+                T.gemm(a, a, total, transpose_B=True)
+            T.inline_asm("red.global.add.s32 [$0], 1;", "l", T.address_of(Count[0]))
+            T.copy(total, C)
+
+    a = np.random.default_rng(0).integers(-2, 3, (64, 256))
+    c, count = np.full((64, 64), np.nan, np.float32), np.zeros(1, np.int32)
+    kernel = compiled(main, hopper, 4, **options)
+    kernel(np.float16(a), c, count)
+    assert code in codes(kernel) and count[0] == 128 and (c == a @ a.T).all()
+
+
+def test_a_sum_too_short_for_any_number_of_rows_is_left_alone():
+    assert "stream-k" not in codes(gt.compile(product(T.dynamic("m"), 512, 512), target="sim:sm_90a"))
+
+
 def test_a_loop_that_does_more_than_add_is_left_alone():
     kernel = compiled(product(128, 64, 192, within="scales total"), "sim:sm_90a", 4)
     assert codes(kernel) & {"stream-k", "no-stream-k"} == {"no-stream-k"}

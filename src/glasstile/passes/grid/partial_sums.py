@@ -13,6 +13,7 @@ from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.dependence import is_pinned, touches, writes
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import WARPGROUP, Chip
+from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.layout import Layout
 from glasstile.passes.tile_opts.tiles import parallel
 
@@ -42,7 +43,9 @@ def trip_cycles(loop: ir.For, chip: Chip) -> float:
 
 def split_totals(kernel: ir.Kernel, before: ir.Body, loop: ir.For, after: ir.Body) -> list[ir.Buffer]:
     """Return the accumulators, if several blocks may each run `before` and a part of the loop."""
-    leaves = (each for each in ir.walk(kernel.body) if not ir.bodies(each) and not isinstance(each, ir.Assume))
+    run_once = (each for each in ir.walk(after) if not ir.is_call(each, Ptx))  # there, inline PTX may do what it likes
+    stmts = (*ir.walk((*before, loop)), *run_once)
+    leaves = (each for each in stmts if not ir.bodies(each) and not isinstance(each, ir.Assume))
     has_roles = any(isinstance(each, ir.Role) for each in ir.walk(kernel.body))
     if not kernel.implicit_barriers or kernel.cluster > 1 or has_roles or any(map(is_pinned, leaves)):
         raise CannotSplit("the kernel has barriers, roles, clusters or jumps of its own")

@@ -190,6 +190,7 @@ class StreamK:
 
         def finishes(stmt: ir.Stmt) -> bool:
             stores = any(root.scope is ir.Scope.GLOBAL for root in writes(stmt))
+            stores |= any(ir.is_call(each, Ptx) for each in ir.walk((stmt,)))
             return not isinstance(stmt, ir.WaitGemm) and (stores or not touches(stmt).isdisjoint(self.totals))
 
         return loop, next((at for at in range(loop + 1, len(body)) if finishes(body[at])), len(body))
@@ -238,7 +239,7 @@ def plan_stream_k(kernel: ir.Kernel, blocks: int, context: Context) -> StreamK |
     )
     total = ir.as_int(block_count(kernel))
     plan = StreamK(loop.var, loop.extent, totals, min(total or most, most), any_wave, *costs, loop.loc)
-    is_shared = plan.tail(block_count(kernel), ir.Const(workers), 1).is_shared
+    is_shared = plan.tail(ir.Const(total or 1), ir.Const(workers), 1).is_shared  # a single tile has the best chance
     if not always and not is_shared.vars and not ir.evaluate(is_shared, {}):
         return None
     return plan
