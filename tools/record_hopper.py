@@ -1,4 +1,4 @@
-"""Record what cp.async, TMA and wgmma do on a Hopper GPU, for the tests to replay in the simulator.
+"""Record what cp.async, TMA, wgmma, clusters and dependent launch do on a Hopper GPU, for the simulator to replay.
 
     PYTHONPATH=src python tools/record_hopper.py OUTDIR [TARGET]
 
@@ -20,7 +20,7 @@ import numpy as np
 import glasstile as gt
 from glasstile import ir
 from glasstile.isa.chips import WARPGROUP
-from glasstile.isa.nvidia import copies, sync, wgmma
+from glasstile.isa.nvidia import cluster, copies, dependent_launch, sync, wgmma
 from glasstile.layout import Swizzled
 
 VERSION = 1  # of the file and of the probes: a probe that changes needs a new recording
@@ -153,6 +153,56 @@ def _tma_multicast() -> Probe:
     return Probe(ir.UINT32, replace(program, kernels=(pair,)))
 
 
+def _tma_prefetch() -> Probe:
+    """A box that is prefetched, also past the edges, then loads as any other."""
+    data, out = _tensor("data", ir.UINT16, 3, 11, 80), _tensor("out", ir.UINT32, 512)
+    tensor_map, corner = _tensor_map(data, 128), tuple(map(ir.Const, (24, 5, 1)))
+    operands = ir.Address(SHARED, (0,)), tensor_map.var, ir.Address(BARRIER, (0,)), *corner
+    probe = _shown(data, out, tensor_map, [ir.Call(copies.TmaLoad(3), operands)])
+    (kernel,) = probe.program.kernels
+    prefetch = ir.If(FIRST_THREAD, (ir.Call(copies.TmaPrefetch(3), (tensor_map.var, *corner)),))
+    return probe._replace(program=replace(probe.program, kernels=(replace(kernel, body=(prefetch, *kernel.body)),)))
+
+
+def _cluster(blocks: int, dtype: ir.DType) -> Probe:
+    """Each block stores a row in its neighbour. Then the last adds up all rows, and each shows what it holds."""
+    width, rank = 4 * WARPGROUP, ir.BLOCK[0]
+    data, out = _tensor("data", ir.UINT32, blocks, width), _tensor("out", ir.UINT32, blocks, width)
+    words, meet = [ir.THREAD * 4 + each for each in range(4)], ir.Call(sync.ClusterBarrier())
+
+    def send(word: ir.Expr) -> ir.Stmt:
+        bits = ir.Load(data, (rank, word)) & 0xBFFFFFFF  # as a float it is finite
+        return ir.Call(cluster.StoreRemote(4), (ir.Address(SHARED, (word,)), (rank + 1) % blocks, bits))
+
+    add = ir.Call(cluster.SumAcrossCluster(blocks, dtype, 1, 0), (ir.Address(SHARED, (words[0],)),))
+    body = (
+        meet,
+        *map(send, words),
+        *(ir.Call(sync.ClusterArrive()), ir.Call(sync.ClusterWait())),
+        ir.If(ir.eq(rank, blocks - 1), (add,)),
+        meet,
+        *(ir.Store(out, (rank, word), ir.Load(SHARED, (word,))) for word in words),
+    )
+    program = _program(data, out, body)
+    together = replace(program.kernels[0], grid=(ir.Const(blocks), ir.ONE, ir.ONE), cluster=blocks)
+    return Probe(ir.UINT32, replace(program, kernels=(together,)))
+
+
+def _dependent_launch() -> Probe:
+    """The first launch triggers the second at once and stores late. That prefetches before its wait, and sees them."""
+    data, out = _tensor("data", ir.UINT32, WARPGROUP), _tensor("out", ir.UINT32, 2, WARPGROUP)
+    turn, mine, theirs = ir.Var("turn"), (ir.ZERO, ir.THREAD), (ir.ZERO, WARPGROUP - 1 - ir.THREAD)
+    mixed = ir.Store(out, mine, ir.Load(out, mine) * 5 + ir.Load(data, ((ir.THREAD + turn) % WARPGROUP,)))
+    program = _program(data, out, (ir.Call(dependent_launch.TriggerLaunch()), ir.For(turn, ir.Const(200), (mixed,))))
+    body = (
+        ir.Call(copies.PrefetchToL2(), (ir.Address(out, theirs),)),
+        ir.Call(dependent_launch.WaitForLaunch()),
+        ir.Store(out, (ir.ONE, ir.THREAD), ir.Load(out, theirs)),
+    )
+    (first,) = program.kernels
+    return Probe(ir.UINT32, replace(program, kernels=(first, replace(first, name="second", body=body))))
+
+
 def _tma_store(dtype: ir.DType, width_bytes: int, adds: bool = False) -> Probe:
     """One box inside the tensor, and one past its far edges."""
     chunk = 16 // dtype.bytes
@@ -225,6 +275,9 @@ def probes() -> dict[str, Probe]:
         found[f"tma.store.swizzle{width}"] = _tma_store(dtype, width)
     found["tma.load.evict_first"] = _tma_load(ir.UINT16, 128, evict_first=True)
     found["tma.load.multicast"] = _tma_multicast()
+    found["tma.prefetch"] = _tma_prefetch()
+    found["cluster.2.int32"], found["cluster.4.float32"] = _cluster(2, ir.INT32), _cluster(4, ir.FLOAT32)
+    found["dependent_launch"] = _dependent_launch()
     found["tma.store.add"] = _tma_store(ir.UINT32, 128, adds=True)
     for instruction, width in _products():
         found[f"{instruction}{'.registers' * instruction.a_in_registers}.width{width}"] = _wgmma(instruction, width)
