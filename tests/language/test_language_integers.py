@@ -242,6 +242,21 @@ def test_the_least_int16_is_its_own_negation(target):
     assert "s16 %rs2" not in ptx_repairs.repair("neg.s16 %rs2, %rs1;\nabs.s16 %rs2, %rs1;\nsub.s16 %rs2, 0, %rs1;")
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_the_magnitude_of_the_least_integer_is_negative(target, dtype):
+    def body(A, B, Out):
+        for i in T.Parallel(2):
+            if abs(A[i]) >= 0:
+                Out[0, i] = 1
+            if T.if_then_else(B[i] < 0, -B[i], B[i]) >= 0:
+                Out[1, i] = 1
+
+    values = np.array([np.iinfo(dtype).min, -5], dtype)
+    got = launch(body, values, values, np.full((2, 2), 7, np.int32), target=target)
+    np.testing.assert_array_equal(got, [[7, 1]] * 2)
+    assert "abs." not in ptx_repairs.repair("abs.s32 %r2, %r1;\nabs.s64 %rd2, %rd1;")
+
+
 def test_a_clamp_is_repaired_only_where_it_is_tested_for_equality():
     clamp = "min.s32 %r2, %r1, 64;\nmax.s32 %r3, %r2, 0;\nmov.b32 %r4, %r3;\n"
     ordered, equal = (f"{clamp}setp.{test}.s32 %p1, %r4, 64;\n" for test in ("lt", "eq"))

@@ -69,7 +69,11 @@ class Library:
 _PORTABLE = (
     "template <class T> INLINE T gt_min(T a, T b) { return b < a ? b : a; }",
     "template <class T> INLINE T gt_max(T a, T b) { return a < b ? b : a; }",
-    "template <class T> INLINE T gt_abs(T a) { return a < 0 ? (T)(0ULL - a) : a; }",
+    # As a choice it would become PTX's `abs`, which `ptx_repairs` must mend, and a user's own nvcc would not.
+    """
+    template <class T> INLINE T gt_abs(T a) {
+      return (T)((a ^ (a >> (8 * sizeof(T) - 1))) + (unsigned long long)(a < 0));
+    }""",
     # The integer operators that C leaves undefined for some operands.
     """
     template <class T> INLINE auto gt_unsigned(T a) {

@@ -1,11 +1,12 @@
 """Rewrites PTX that some assemblers translate wrongly. That is done for all, since a driver may assemble it too.
 
 The C compiler makes these instructions out of many spellings, so they are looked for in the PTX. ptxas 13.5 has
-neither fault.
+none of these faults.
 
 - On sm_90, ptxas 12.9 and 13.0 fuse `max(min(x, bound), 0)` into one `VIMNMX.RELU`, and take a test of the result for
   equality from that instruction's predicate, which tells something else.
 - ptxas 13.0 computes `neg.s16` and `abs.s16` in 32 bits and does not cut the result down, so -32768 gives 32768.
+- ptxas 12.9 and 13.0 drop a test of the sign of `abs.s32` and `abs.s64`, though the lowest integer stays negative.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ _EXTREME = re.compile(r"\b(?:min|max)\.s(?:16|32)\s+(%\w+),")
 _EQUALITY = re.compile(r"\bsetp\.(?:eq|ne)\.[bsu](?:16|32)\s+%\w+, ([^;]*);")
 _RELU = re.compile(r"\bmax\.s(16|32)\s+(%\w+), (%\w+), 0;")
 _SHORT_NEGATION = re.compile(r"\b(?:(neg|abs)\.s16\s+(%\w+),|sub\.s16\s+(%\w+), 0,) (%\w+);")
+_MAGNITUDE = re.compile(r"\babs\.s(32|64)\s+(%\w+), (%\w+);")
+_AS_MAXIMUM = r"{ .reg .b\1 negated; neg.s\1 negated, \3; max.s\1 \2, \3, negated; }"
 
 
 def _in_32_bits(negation: re.Match[str]) -> str:
@@ -51,4 +54,5 @@ def _repair_clamps(ptx: str) -> str:
 
 def repair(ptx: str) -> str:
     """Return PTX of the same meaning and the same line numbers. Most is unchanged."""
-    return _SHORT_NEGATION.sub(_in_32_bits, "".join(map(_repair_clamps, _KERNEL.split(ptx))))
+    ptx = "".join(map(_repair_clamps, _KERNEL.split(_MAGNITUDE.sub(_AS_MAXIMUM, ptx))))
+    return _SHORT_NEGATION.sub(_in_32_bits, ptx)
