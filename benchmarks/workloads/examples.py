@@ -32,7 +32,6 @@ def matmul_case(m, n, k, dtype):
 
     tk = 128 // getattr(torch, dtype).itemsize
     tilings = [((128, 256, tk), 3, 256), ((256, 128, tk), 3, 256), ((128, 128, tk), 4, 128), ((64, 128, tk), 5, 128)]
-    tilings += [((144, 256, tk), stages, 256) for stages in (3, 4) if m % 128]  # cuBLAS's, for a ragged last wave
     return Case([partial(example("matmul"), m, n, k, *t, dtype=dtype) for t in tilings], data)
 
 
