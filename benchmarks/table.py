@@ -115,7 +115,8 @@ def chart(rows):
             shapes.append(f'<text x="{LEFT + ratio * UNIT + 4:.0f}" y="{y + BAR - 1}" font-size="9">{ratio:.2f}</text>')
             y += BAR
         y += GAP
-    for position, (name, colour) in enumerate(CONTENDERS.values()):
+    raced = (each for key, each in CONTENDERS.items() if any(key in row for row in rows.values()))
+    for position, (name, colour) in enumerate(raced):
         shapes.append(f'<text x="{10 + 70 * position}" y="16" fill="{colour}" font-weight="bold">{name}</text>')
     shapes.append(f'<path d="M{LEFT + UNIT} 22V{y}" stroke="black" stroke-dasharray="3" opacity=".5"/>')
     shapes.append(f'<text x="{LEFT + UNIT}" y="16" text-anchor="middle">speed of the vendor\'s library</text>')
