@@ -17,6 +17,7 @@ TOOL = Path(__file__).parents[2] / "tools" / "fuzz_loops.py"
 HOPPER = "sim:sm_90a"
 SLICES = {HOPPER: (*range(24), 46, 110), "sim:sm_80": range(24, 30), "sim:gfx942": range(30, 34), "sim": range(34, 44)}
 SLICES[HOPPER] += (150,)  # with a sliced operand
+SLICES[HOPPER] += (850,)  # whose scheduled loop stands in a branch, where Stream-K cannot take it
 SLICES["sim:sm_100a"] = (18, 146)  # in pairs of blocks
 
 

@@ -60,7 +60,8 @@ def _streamed(work: Scheduled, budget: Budget, context: Context) -> Plans:
         return
     with collect_remarks():
         planned = work.persistence(budget.blocks, context, any_size=True)
-    if work.plain_loops != [stream.step]:
+    stands_alone = any(isinstance(each, ir.For) and each.var is stream.step for each in work.kernel.body)
+    if work.plain_loops != [stream.step] or not stands_alone:
         why = "the threads load ahead or run a step late, or another loop is pipelined"
     elif not work.ring_users.isdisjoint(work.kernel.body[stream.parts_of(work.kernel.body)[1] :]):
         why = "the producer loads a tile for the epilogue, and cannot know which block runs that"
