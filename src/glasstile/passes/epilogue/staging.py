@@ -1,4 +1,4 @@
-"""A product's result leaves through shared memory, whole or some columns at a time.
+"""A product's result leaves through shared memory, whole or in pieces of some columns or rows.
 
 A lane holds only two neighbours of an accumulator, so its own stores fill half a sector each, and the tensor cores
 idle until the last is issued. TMA writes whole lines while the threads go on. Pieces leave more room for the rings.
@@ -44,6 +44,13 @@ def _without_spare_slots(layout: Layout) -> Layout:
     return Layout(layout.shape, (rows, (slot(needed), *columns[1:])), layout.threads, layout.first)
 
 
+def _one_piece(layout: Layout, axis: int, pieces: int) -> Layout:
+    shape, dims = list(layout.shape), list(layout.dims)
+    shape[axis] //= pieces
+    dims[axis] = (slot(dims[axis][0].extent // pieces), *dims[axis][1:])
+    return Layout(tuple(shape), tuple(dims), layout.threads, layout.first)
+
+
 @dataclass(frozen=True)
 class Result:
     """Each iteration of `loop` gives `value` to one element of `dst`. `copy` ends the user's own staging, if any.
@@ -61,12 +68,17 @@ class Result:
     before: ir.Body
     transposed: bool
 
-    def splits_into(self, pieces: int) -> bool:
+    def _cut_axis(self, pieces: int) -> int | None:
         """Every thread must hold an equal share of each piece, and a piece's rows must be whole lines."""
         layout = _without_spare_slots(self.loop.layout)
-        slowest = layout.dims[1][0]
         whole_lines = layout.shape[1] * self.dst.buffer.dtype.bytes % (pieces * LINE_BYTES) == 0
-        return not self.indivisible and slowest.step is None and slowest.extent % pieces == 0 and whole_lines
+        for axis in () if self.indivisible else (1, 0) if whole_lines else (0,):
+            if any(slowest.step is None and slowest.extent % pieces == 0 for slowest in layout.dims[axis][:1]):
+                return axis
+        return None
+
+    def splits_into(self, pieces: int) -> bool:
+        return self._cut_axis(pieces) is not None
 
     def staged_bytes(self, pieces: int) -> int:
         """The shared memory that it takes in so many pieces, or with 0 as the user wrote it."""
@@ -78,22 +90,20 @@ class Result:
     def staged(self, pieces: int, tiles: dict[object, ir.Buffer]) -> ir.Body:
         """The copies of one line, as in the prologue and the steady state of a loop, share one of `tiles`."""
         loop, layout, loc = self.loop, _without_spare_slots(self.loop.layout), (self.copy or self.loop).loc
-        shape, piece = (layout.shape[0], layout.shape[1] // pieces), ir.Var("piece")
-        shift = piece * shape[1] if pieces > 1 else ir.ZERO
-        if pieces > 1:
-            rows, (leading, *rest) = layout.dims
-            layout = Layout(shape, (rows, (slot(leading.extent // pieces), *rest)), layout.threads, layout.first)
+        piece, origin, extents, shifted = ir.Var("piece"), list(self.dst.origin), list(self.dst.extents), {}
+        if pieces > 1 and (axis := self._cut_axis(pieces)) is not None:
+            layout, along = _one_piece(layout, axis, pieces), self.dst.axes[axis - 2]
+            shift, extents[along] = piece * layout.shape[axis], layout.shape[axis]
+            origin[along], shifted = origin[along] + shift, {loop.vars[axis]: loop.vars[axis] + shift}
+        shape = layout.shape
         held, at = (shape[::-1], loop.vars[::-1]) if self.transposed else (shape, loop.vars)
         swizzled = Swizzled.widest(held, self.dst.buffer.dtype.bytes)
         tile = replace(temporary(self.dst.buffer, "staged", ir.Scope.SHARED, held, swizzled), loc=loop.loc)
         tile = tiles.setdefault((loop.loc, self.dst.buffer, held), tile)
-        before, value = ir.substitute((self.before, self.value), {loop.vars[1]: loop.vars[1] + shift})
+        before, value = ir.substitute((self.before, self.value), shifted)
         fill = replace(loop, extents=shape, layout=layout, body=(*before, ir.Store(tile, at, value, loc=loop.loc)))
-        origin, extents = (*self.dst.origin[:-1], self.dst.origin[-1] + shift), (*self.dst.extents[:-1], held[1])
-        body = (
-            fill,
-            ir.Copy(ir.Region.whole(tile), ir.Region(self.dst.buffer, origin, extents), adds=self.adds, loc=loc),
-        )
+        dst = ir.Region(self.dst.buffer, tuple(origin), tuple(extents))
+        body = fill, ir.Copy(ir.Region.whole(tile), dst, adds=self.adds, loc=loc)
         return (ir.For(piece, ir.Const(pieces), body, ir.LoopKind.UNROLLED, loc=loc),) if pieces > 1 else body
 
 
