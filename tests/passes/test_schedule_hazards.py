@@ -377,7 +377,7 @@ def test_pins_on_a_load_and_a_product_under_one_condition(target):
     expect(sparse, target, [*halves(a), wanted], (a @ a)[wanted > 0].sum(0))
 
 
-@pytest.mark.parametrize("columns", ["swapped", "fewer"])
+@pytest.mark.parametrize("columns", ["swapped", "fewer", "in fewer rows"])
 def test_a_result_that_cannot_leave_in_pieces(hopper, columns):
     @T.prim_func
     def update(
@@ -398,10 +398,12 @@ def test_a_result_that_cannot_leave_in_pieces(hopper, columns):
                 T.gemm(a, b, c, transpose_B=True)
             for i, j in T.Parallel(128, 256):
                 tile[i, j] = c[i, j] + (X[block * 128 + i, (j + 128) % 256] if columns == "swapped" else 0)
-            T.copy(tile, X[block * 128 : block * 128 + 128, : 256 if columns == "swapped" else n])
+            rows = n if columns == "in fewer rows" else 128
+            T.copy(tile, X[block * 128 : block * 128 + rows, : n if columns == "fewer" else 256])
 
     a, b, x = integers(128, 256, most=1), integers(256, 256, most=1), integers(128, 256, dtype=np.float16)
-    expected = a @ b.T + np.roll(x, 128, 1) if columns == "swapped" else np.where(np.arange(256) < 72, a @ b.T, x)
+    stored = np.indices(x.shape)[int(columns == "fewer")] < 72
+    expected = a @ b.T + np.roll(x, 128, 1) if columns == "swapped" else np.where(stored, a @ b.T, x)
     gt.compile(update, target=hopper)(*halves(a, b), 72, x)
     np.testing.assert_array_equal(x, expected)
 

@@ -36,6 +36,14 @@ def test_persistent_blocks_in_pairs(hopper, depth):
     assert {"persistent", "multicast", "products-in-flight"} <= codes(kernel)
 
 
+@pytest.mark.parametrize(("rows", "pieces"), [(144, 3), (160, 5)])
+def test_a_transposed_accumulator_leaves_in_pieces_of_rows(hopper, rows, pieces):
+    func = matmul(T.dynamic("m"), 328, 128, (rows, 256, 64), 4, 256)
+    a, b = integers(250, 128, dtype=np.float16), integers(328, 128, dtype=np.float16)
+    kernel = expect(func, hopper, [a, b], (a.astype(np.float32) @ b.astype(np.float32).T).astype(np.float16))
+    assert {"persistent", "swapped-operands"} <= codes(kernel) and f"in {pieces} pieces" in remarks(kernel)
+
+
 def test_persistent_causal_attention_pairs_long_tiles_with_short_ones(hopper):
     q, k, v = np.random.default_rng(0).standard_normal((3, 3, 1, 512, 128)).astype(np.float16)
     out = np.full_like(q, np.nan)

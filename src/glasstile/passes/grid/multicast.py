@@ -12,7 +12,7 @@ from glasstile.analysis.blocks import block_count
 from glasstile.diagnostics import Location, remark
 from glasstile.passes.context import Context
 from glasstile.passes.grid.order import load_bytes
-from glasstile.passes.grid.partial_sums import load_cycles
+from glasstile.passes.grid.partial_sums import trip_bytes
 from glasstile.passes.lower.tma import CLUSTER, can_multicast
 
 _LONG_BYTES = 1 << 20  # that a loop must load to repay the start and the end of a cluster
@@ -55,10 +55,10 @@ def best_pairing(kernel: ir.Kernel, multi_buffered: Collection[ir.Buffer]) -> Pa
 def pairs_small_grid(kernel: ir.Kernel, context: Context) -> bool:
     """Whether blocks that each have a single tile are to form pairs all the same."""
     loops = (each for each in ir.walk(kernel.body) if isinstance(each, ir.For) and each.stages)
-    chip, blocks = context.chip, ir.as_int(block_count(kernel))
-    is_crowded = blocks is None or 2 * blocks > chip.sm_count  # fewer do not strain L2
+    blocks = ir.as_int(block_count(kernel))
+    is_crowded = blocks is None or 2 * blocks > context.chip.sm_count  # fewer do not strain L2
     wanted = context.options.multicast and context.options.multicast_small_grids and is_crowded
-    loaded = ((ir.as_int(each.extent) or math.inf) * load_cycles(each, chip) * chip.rates.load_bytes for each in loops)
+    loaded = ((ir.as_int(each.extent) or math.inf) * trip_bytes(each) for each in loops)
     return wanted and any(each >= _LONG_BYTES for each in loaded)
 
 

@@ -30,9 +30,14 @@ def around_products(body: ir.Body) -> tuple[ir.Body, ir.For, ir.Body] | None:
     return None
 
 
+def trip_bytes(loop: ir.For) -> int:
+    """The size of the tiles that one iteration loads."""
+    return sum(root.size_bytes for root in writes(loop) if root.scope is ir.Scope.SHARED)
+
+
 def load_cycles(loop: ir.For, chip: Chip) -> float:
     """The time that one iteration's tiles take to come from L2."""
-    return sum(root.size_bytes for root in writes(loop) if root.scope is ir.Scope.SHARED) / chip.rates.load_bytes
+    return trip_bytes(loop) / chip.rates.load_bytes
 
 
 def trip_cycles(loop: ir.For, chip: Chip) -> float:

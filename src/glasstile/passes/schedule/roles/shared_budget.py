@@ -27,7 +27,7 @@ from glasstile.passes.schedule.roles.split import with_producer
 _DEEPEST = 8
 _DEEP_ENOUGH = 4  # stages that cover a miss in L2; to get them, a long loop accepts a result in pieces
 _LONG_TRIPS = 16
-_PIECES = (2, 3, 4)
+_PIECES = range(2, 6)
 _ANY_BUDGET = Budget(1, WARPGROUP, 0, False)  # for a trial, whose shared memory does not depend on it
 
 
