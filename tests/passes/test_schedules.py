@@ -41,7 +41,8 @@ def test_a_transposed_accumulator_leaves_in_pieces_of_rows(hopper, rows, pieces)
     func = matmul(T.dynamic("m"), 328, 128, (rows, 256, 64), 4, 256)
     a, b = integers(250, 128, dtype=np.float16), integers(328, 128, dtype=np.float16)
     kernel = expect(func, hopper, [a, b], (a.astype(np.float32) @ b.astype(np.float32).T).astype(np.float16))
-    assert {"persistent", "swapped-operands"} <= codes(kernel) and f"in {pieces} pieces" in remarks(kernel)
+    assert {"persistent", "swapped-operands"} <= codes(kernel)
+    assert any(f"in {pieces} pieces" in each.message for each in kernel.remarks)
 
 
 def test_persistent_causal_attention_pairs_long_tiles_with_short_ones(hopper):
