@@ -90,7 +90,9 @@ _SUBMODULES = ("autotuner", "language", "layout", "math", "profiler", "testing")
 
 
 def _load(module: str) -> Any:
-    with import_module("glasstile.diagnostics.forks").postponed():
+    from glasstile.diagnostics import collector, forks
+
+    with forks.postponed(), collector.paused():
         return import_module(f"glasstile.{module}")
 
 

@@ -14,6 +14,7 @@ import pytest
 import glasstile as gt
 import glasstile.language as T
 from glasstile import ir
+from glasstile.diagnostics import collector
 from glasstile.ir import expr
 from glasstile.kernels.compile import hooks
 from glasstile.language.frontend import source
@@ -72,6 +73,27 @@ def test_the_same_program_compiled_again_and_again_leaves_nothing():
 
     before = objects_after(20)
     assert objects_after(80) - before < 40
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_compile_leaves_the_collector_as_it_was(enabled):
+    try:
+        gc.enable() if enabled else gc.disable()
+        gt.compile(stamp(1), target="sim:sm_80").get_kernel_source()
+        assert gc.isenabled() == enabled
+        with pytest.raises(KeyboardInterrupt), collector.paused():
+            raise KeyboardInterrupt
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_compile_has_the_collector():
+    with collector.paused():
+        if not (child := os.fork()):
+            os._exit(not gc.isenabled())
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

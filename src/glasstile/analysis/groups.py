@@ -45,7 +45,7 @@ class Place:
 
     def after(self, stmt: ir.Stmt) -> Place:
         facts = self.facts.after(stmt)
-        return self if facts is self.facts else replace(self, facts=facts)
+        return self if facts is self.facts else Place(facts, self.group, self.parents)
 
     @property
     def parallel(self) -> ir.Parallel | None:
@@ -70,12 +70,11 @@ def rewrite_places(body: ir.Body, place: Place, rule: Rule) -> ir.Body:
     result: list[ir.Stmt] = []
     for stmt in body:
         new = rule(stmt, place)
-        if new is None:
-            nested = enumerate(ir.bodies(stmt))
+        if new is None and (nested := ir.bodies(stmt)):
             new = ir.with_bodies(
-                stmt, [inner and rewrite_places(inner, place.inside(stmt, n), rule) for n, inner in nested]
+                stmt, [inner and rewrite_places(inner, place.inside(stmt, n), rule) for n, inner in enumerate(nested)]
             )
-        for each in ir.as_body(new):
+        for each in (stmt,) if new is None else ir.as_body(new):
             result.append(each)
             place = place.after(each)
     return tuple(result)

@@ -22,11 +22,17 @@ _starts: ContextVar[dict[Hashable, Facts] | None] = ContextVar("starts", default
 @contextmanager
 def remembering() -> Iterator[None]:
     """Within this, what one pass has worked out about a kernel is not worked out again by the next."""
-    token = _starts.set({})
+    starts: dict[Hashable, Facts] = {}
+    token = _starts.set(starts)
     try:
         yield
     finally:
         _starts.reset(token)
+        pending = list(starts.values())
+        while pending:  # without its cycles the tree is freed at once, and the collector need not search it
+            extended = pending.pop()._extended
+            pending += extended.values()
+            extended.clear()
 
 
 class Facts(Normalizer):
@@ -80,7 +86,10 @@ class Facts(Normalizer):
         return facts
 
     def poly(self, expr: ir.Expr | int) -> Poly:
-        return Poly.of(expr) if isinstance(expr, int) else Normalizer.poly(self._deciding(expr), expr)
+        if isinstance(expr, int):
+            return Poly.of(expr)
+        found = self._polys.get(expr)
+        return Normalizer.poly(self._deciding(expr), expr) if found is None else found
 
     def ranging(self, *loops: tuple[ir.Var, ir.Expr | int]) -> Facts:
         """Return these facts and `0 <= var < extent` for each pair."""
@@ -269,11 +278,13 @@ def rewrite_with_facts(
     """`ir.rewrite`, where the rule also gets what holds just before the statement."""
     result: list[ir.Stmt] = []
     for stmt in body:
-        nested = [
-            rewrite_with_facts(inner, facts.inside(stmt, branch), rule) if inner else inner
-            for branch, inner in enumerate(ir.bodies(stmt))
-        ]
-        for new in ir.as_body(rule(ir.with_bodies(stmt, nested), facts)):
+        if nested := ir.bodies(stmt):
+            rewritten = [
+                rewrite_with_facts(inner, facts.inside(stmt, branch), rule) if inner else inner
+                for branch, inner in enumerate(nested)
+            ]
+            stmt = ir.with_bodies(stmt, rewritten)
+        for new in ir.as_body(rule(stmt, facts)):
             result.append(new)
             facts = facts.after(new)
     return tuple(result)

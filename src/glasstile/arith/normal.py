@@ -240,6 +240,11 @@ class Normalizer(ABC):
     def interval(self, poly: Poly) -> Interval:
         low = high = 0
         for monomial, factor in poly.terms.items():
+            if len(monomial) == 1:
+                a, b = self._intervals.get(monomial[0]) or self.atom_interval(monomial[0])
+                a, b = a * factor, b * factor
+                low, high = (low + a, high + b) if a <= b else (low + b, high + a)
+                continue
             least = greatest = factor
             for atom in monomial:
                 a, b = self.atom_interval(atom)

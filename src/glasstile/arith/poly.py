@@ -54,16 +54,23 @@ class Poly:
         return frozenset().union(*(atom.vars for monomial in self.terms for atom in monomial))
 
     def __add__(self, other: Poly | int, sign: int = 1) -> Poly:
-        terms = dict(self.terms)
+        if not (other.terms if isinstance(other, Poly) else other):
+            return self
+        terms = self.terms.copy()
         for monomial, factor in other.terms.items() if isinstance(other, Poly) else (((), other),):
-            terms[monomial] = terms.get(monomial, 0) + sign * factor
+            if total := terms.get(monomial, 0) + sign * factor:
+                terms[monomial] = total
+            else:
+                del terms[monomial]
         return Poly(terms)
 
     def __sub__(self, other: Poly | int) -> Poly:
         return self.__add__(other, -1)
 
     def __mul__(self, other: Poly | int) -> Poly:
-        if isinstance(other, int):
+        if isinstance(other, Poly) and other.is_constant:
+            other = other.constant
+        if not isinstance(other, Poly):
             return Poly({monomial: factor * other for monomial, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
@@ -80,10 +87,15 @@ class Poly:
     def divmod(self, divisor: int) -> tuple[Poly, Poly]:
         """`(q, r)` with `self == divisor * q + r`: `q` takes the terms that divide exactly, and its share of the
         constant."""
-        exact, rest = self.split(lambda monomial, factor: bool(monomial) and factor % divisor == 0)
-        quotient = Poly({monomial: factor // divisor for monomial, factor in exact.terms.items()})
-        whole = rest.constant // divisor
-        return quotient + whole, rest - whole * divisor
+        quotient, rest = {}, {}
+        for monomial, factor in self.terms.items():
+            if monomial and factor % divisor == 0:
+                quotient[monomial] = factor // divisor
+            elif left := factor if monomial else factor % divisor:
+                rest[monomial] = left
+        if whole := self.constant // divisor:
+            quotient[()] = whole
+        return Poly(quotient), Poly(rest)
 
     def to_expr(self, dtype: ir.DType = ir.INT32) -> ir.Expr:
         """Larger coefficients first and the constant last, computed in `dtype` or a wider type that an atom needs."""

@@ -11,6 +11,7 @@ import operator
 import threading
 import zlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -58,6 +59,7 @@ _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _interning = threading.RLock()
 _serials = itertools.count()
 _NOTHING: frozenset[Any] = frozenset()
+_INT32_LOW, _INT32_HIGH = finite_range(INT32)
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -92,8 +94,10 @@ class Expr:
         buffers = frozenset((fields["buffer"],)) if "buffer" in fields and cls is not Bounded else _NOTHING
         size, order = 1, zlib.crc32(label.encode())
         for arg in args:
-            variables = variables if arg.vars <= variables else variables | arg.vars
-            buffers = buffers if arg.buffers <= buffers else buffers | arg.buffers
+            if not arg.vars <= variables:
+                variables = arg.vars if variables <= arg.vars else variables | arg.vars
+            if not arg.buffers <= buffers:
+                buffers = buffers | arg.buffers if buffers else arg.buffers
             size += arg.size
             order = (order * 1000003 + arg.order) & 0xFFFFFFFFFFFF
         node.dtype, node.args, node.vars, node.buffers, node.size, node.order = (
@@ -139,9 +143,16 @@ class Const(Expr):
     value: Any
 
     def __new__(cls, value: bool | int | float, dtype: DType = INT32) -> Const:
-        value = representable(value, dtype)
-        text = repr(value)  # tells 0.0 from -0.0, and lets NaN equal itself
-        return cls._intern(text, text, dtype, (), value=value)
+        return (_recent_constant if type(value) is int else _constant)(value, dtype)
+
+
+def _constant(value: bool | int | float, dtype: DType) -> Const:
+    value = representable(value, dtype)
+    text = repr(value)  # tells 0.0 from -0.0, and lets NaN equal itself
+    return Const._intern(text, text, dtype, (), value=value)
+
+
+_recent_constant = lru_cache(maxsize=1 << 12)(_constant)
 
 
 class Var(Expr):
@@ -272,8 +283,7 @@ def as_expr(value: Operand, dtype: DType | None = None) -> Expr:
     if isinstance(value, bool) and dtype is None:
         return TRUE if value else FALSE
     if dtype is None or dtype == INT32:
-        low, high = finite_range(INT32)
-        dtype = INT32 if low <= operator.index(value) <= high else INT64  # type: ignore[arg-type]
+        dtype = INT32 if _INT32_LOW <= operator.index(value) <= _INT32_HIGH else INT64  # type: ignore[arg-type]
     return Const(value, dtype)
 
 
@@ -303,6 +313,10 @@ def wrapped(value: Expr) -> Expr:
 
 
 def _alike(operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    if len(operands) == 2 and isinstance(a := operands[0], Expr):  # by far the commonest case
+        b = as_expr(operands[1], a.dtype)
+        if a.dtype is b.dtype:
+            return a, b
     model = next((each.dtype for each in operands if isinstance(each, Expr)), None)
     args = [as_expr(each, model) for each in operands]
     widest = max((arg.dtype for arg in args), key=lambda dtype: (dtype.bits, dtype.kind == "uint"))
@@ -335,6 +349,8 @@ def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     first = args[0]
     if first.dtype.is_float:
         return Const(-first.value, dtype) if name == "neg" and isinstance(first, Const) else None
+    if not isinstance(first, Const) and not isinstance(args[-1], Const):
+        return None
     values = [arg.value if isinstance(arg, Const) else None for arg in args]
     if None not in values:
         by_zero = name in DIVISIONS and values[1] == 0  # left for the simulator to name

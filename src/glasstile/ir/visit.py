@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import Bounded, Element, Expr, Load, Registers, Var
@@ -13,39 +15,25 @@ from glasstile.ir.tile import Parallel, Region
 
 _Tree = TypeVar("_Tree")
 _BODY_FIELDS = ("body", "then", "otherwise")
-_Fields = tuple[tuple[str, ...], tuple[str, ...]]
-_fields_by_class: dict[type[Stmt], _Fields] = {}
+_OTHER_FIELDS = ("loc", "between", "layout", "plan")
+_buffers_under = attrgetter("buffers")
 
 
-def _field_names(stmt: Stmt) -> _Fields:
-    """A statement's operand fields and its body fields."""
-    if (found := _fields_by_class.get(type(stmt))) is None:
-        names = [each.name for each in fields(stmt) if each.name not in ("loc", "between", "layout", "plan")]
-        found = tuple(n for n in names if n not in _BODY_FIELDS), tuple(n for n in names if n in _BODY_FIELDS)
-        _fields_by_class[type(stmt)] = found
-    return found
+class _Fields(NamedTuple):
+    """The names of a statement's fields."""
+
+    operands: tuple[str, ...]
+    bodies: tuple[str, ...]
+    every: tuple[str, ...]
 
 
-def bodies(stmt: Stmt) -> list[Body]:
-    return [getattr(stmt, name) for name in _field_names(stmt)[1]]
+def _find_fields(kind: type[Stmt]) -> _Fields:
+    names = tuple(each.name for each in fields(kind))
+    operands = tuple(name for name in names if name not in _BODY_FIELDS + _OTHER_FIELDS)
+    return _Fields(operands, tuple(name for name in names if name in _BODY_FIELDS), names)
 
 
-def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
-    """Every statement in program order, each before those nested in it."""
-    for stmt in body:
-        yield stmt
-        for nested in bodies(stmt):
-            yield from walk(nested)
-
-
-def _leaves(value: Any, found: list[Expr | Buffer]) -> None:
-    if isinstance(value, Expr | Buffer):
-        found.append(value)
-    elif isinstance(value, Region):
-        _leaves((value.buffer, value.origin, value.extents), found)
-    elif isinstance(value, tuple):
-        for each in value:
-            _leaves(each, found)
+_fields_of: Callable[[Any], _Fields] = cache(_find_fields)  # mypy takes a dataclass's type to be unhashable
 
 
 def _memoised(compute: Callable[[Stmt], _Tree]) -> Callable[[Stmt], _Tree]:
@@ -53,19 +41,47 @@ def _memoised(compute: Callable[[Stmt], _Tree]) -> Callable[[Stmt], _Tree]:
     key = f"_{compute.__name__}"
 
     def lookup(stmt: Stmt) -> _Tree:
-        if key not in stmt.__dict__:
-            stmt.__dict__[key] = compute(stmt)
-        return stmt.__dict__[key]
+        if (found := stmt.__dict__.get(key)) is None:
+            found = stmt.__dict__[key] = compute(stmt)
+        return found
 
     lookup.__doc__ = compute.__doc__
     return lookup
+
+
+def bodies(stmt: Stmt) -> list[Body]:
+    names = _fields_of(type(stmt)).bodies
+    return [getattr(stmt, name) for name in names] if names else []
+
+
+@_memoised
+def _nested(stmt: Stmt) -> Body:
+    return tuple(each for body in bodies(stmt) for each in walk(body))
+
+
+def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement in program order, each before those nested in it."""
+    for stmt in body:
+        yield stmt
+        if _fields_of(type(stmt)).bodies:
+            yield from _nested(stmt)
+
+
+def _leaves(values: Iterable[Any], found: list[Expr | Buffer]) -> None:
+    for value in values:
+        if isinstance(value, (Expr, Buffer)):
+            found.append(value)
+        elif isinstance(value, tuple):
+            _leaves(value, found)
+        elif isinstance(value, Region):
+            _leaves((value.buffer, value.origin, value.extents), found)
 
 
 @_memoised
 def operands(stmt: Stmt) -> list[Expr | Buffer]:
     """The expressions and buffers in a statement's own fields, the variables that it binds included."""
     found: list[Expr | Buffer] = []
-    _leaves(tuple(getattr(stmt, name) for name in _field_names(stmt)[0]), found)
+    _leaves([getattr(stmt, name) for name in _fields_of(type(stmt)).operands], found)
     return found
 
 
@@ -76,19 +92,22 @@ def expressions(stmt: Stmt) -> list[Expr]:
 def subexpressions(*roots: Expr, within: Callable[[Expr], Any] = lambda _: True) -> list[Expr]:
     """Each distinct node once, operands before their users. Nodes that fail `within` are skipped whole."""
     seen: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(roots)]
+    stack: list[Any] = [*roots[::-1]]
     while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            seen[expr] = None
+        expr = stack.pop()
+        if expr is None:  # the operands of the node below are done
+            seen[stack.pop()] = None
         elif expr not in seen and within(expr):
-            stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
+            if expr.args:
+                stack += expr, None
+                stack += expr.args[::-1]
+            else:
+                seen[expr] = None
     return list(seen)
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return [each for each in subexpressions(*roots, within=lambda expr: expr.buffers) if isinstance(each, Load)]
+    return [each for each in subexpressions(*roots, within=_buffers_under) if isinstance(each, Load)]
 
 
 @_memoised
@@ -115,7 +134,7 @@ def roots_written(*body: Stmt) -> set[Buffer]:
 @_memoised
 def _own_buffers(stmt: Stmt) -> list[Buffer]:
     named = [each for each in operands(stmt) if isinstance(each, Buffer)]
-    inner = subexpressions(*expressions(stmt), within=lambda expr: expr.buffers)
+    inner = subexpressions(*expressions(stmt), within=_buffers_under)
     return [*named, *(each.buffer for each in inner if isinstance(each, Element | Registers))]
 
 
@@ -156,8 +175,10 @@ def rewrite_expr(
 ) -> Expr:
     """Apply `rule` to each node after its operands. Nodes that fail `within` stay whole; `done` is a shared memo."""
     done = {} if done is None else done
+    if expr in done or not within(expr):
+        return done.get(expr, expr)
     for each in subexpressions(expr, within=lambda node: node not in done and within(node)):
-        args = tuple(done.get(arg, arg) for arg in each.args)
+        args = tuple(map(done.get, each.args, each.args))
         done[each] = rule(each if args == each.args else each.with_args(args))
     return done.get(expr, expr)
 
@@ -170,30 +191,40 @@ def _map_value(value: Any, on_expr: Callable[[Expr], Expr], on_buffer: Callable[
     if isinstance(value, Region):
         return Region(*_map_value((value.buffer, value.origin, value.extents), on_expr, on_buffer))
     if type(value) is tuple:
-        return tuple(_map_value(each, on_expr, on_buffer) for each in value)
+        return tuple([_map_value(each, on_expr, on_buffer) for each in value])
     return value
 
 
-def _updated(stmt: Stmt, values: dict[str, Any]) -> Stmt:
-    changes = {name: value for name, value in values.items() if value != getattr(stmt, name)}
-    return replace(stmt, **changes) if changes else stmt
+def _updated(stmt: Stmt, values: Iterable[tuple[str, Any]]) -> Stmt:
+    """As `dataclasses.replace`, in a fraction of its time. Without a change it returns `stmt` itself."""
+    result, old = stmt, stmt.__dict__
+    for name, value in values:
+        if value != old[name]:
+            if result is stmt:
+                result = object.__new__(type(stmt))
+                new = result.__dict__
+                for each in _fields_of(type(stmt)).every:
+                    new[each] = old[each]
+            new[name] = value
+    return result
 
 
 def map_operands(
     stmt: Stmt, on_expr: Callable[[Expr], Expr], on_buffer: Callable[[Buffer], Buffer] | None = None
 ) -> Stmt:
     """Map a statement's own expressions and buffers, not those of nested statements."""
-    names = _field_names(stmt)[0]
-    return _updated(stmt, {name: _map_value(getattr(stmt, name), on_expr, on_buffer) for name in names})
+    names = _fields_of(type(stmt)).operands
+    return _updated(stmt, [(name, _map_value(getattr(stmt, name), on_expr, on_buffer)) for name in names])
 
 
 def with_bodies(stmt: Stmt, nested: Iterable[Iterable[Stmt]]) -> Stmt:
     """The statement with other bodies, given in the order of `bodies`."""
-    return _updated(stmt, dict(zip(_field_names(stmt)[1], map(tuple, nested))))
+    names = _fields_of(type(stmt)).bodies
+    return _updated(stmt, zip(names, map(tuple, nested))) if names else stmt
 
 
 def map_bodies(stmt: Stmt, on_body: Callable[[Body], Iterable[Stmt]]) -> Stmt:
-    return with_bodies(stmt, map(on_body, bodies(stmt)))
+    return with_bodies(stmt, map(on_body, nested)) if (nested := bodies(stmt)) else stmt
 
 
 def as_body(result: Stmt | Iterable[Stmt]) -> Body:
@@ -202,7 +233,12 @@ def as_body(result: Stmt | Iterable[Stmt]) -> Body:
 
 def rewrite(body: Iterable[Stmt], rule: Callable[[Stmt], Stmt | Iterable[Stmt]]) -> Body:
     """Apply `rule` to each statement after those nested in it. It returns any number of statements."""
-    return tuple(new for stmt in body for new in as_body(rule(map_bodies(stmt, lambda inner: rewrite(inner, rule)))))
+    result: list[Stmt] = []
+    for stmt in body:
+        if _fields_of(type(stmt)).bodies:
+            stmt = with_bodies(stmt, [rewrite(inner, rule) for inner in bodies(stmt)])
+        result += as_body(rule(stmt))
+    return tuple(result)
 
 
 def _map_tree(tree: Any, on_expr: Callable[[Expr], Expr], on_buffer: Callable[[Buffer], Buffer] | None = None) -> Any:
@@ -262,4 +298,4 @@ def replace_buffers(tree: _Tree, buffers: Mapping[Buffer, Buffer]) -> _Tree:
         return expr
 
     done: dict[Expr, Expr] = {}
-    return _map_tree(tree, lambda expr: rewrite_expr(expr, rule, lambda each: each.buffers, done), on_buffer)
+    return _map_tree(tree, lambda expr: rewrite_expr(expr, rule, _buffers_under, done), on_buffer)

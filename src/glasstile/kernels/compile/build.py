@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from glasstile import ir
-from glasstile.diagnostics import Location, Remark, collect_remarks, forks
+from glasstile.diagnostics import Location, Remark, collect_remarks, collector, forks
 from glasstile.diagnostics.internal import our_fault
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
@@ -120,6 +120,7 @@ class Build:
         pipeline.check_order(lowering)
         return hooks.within(pipeline.TILE_PASSES).with_insertions(pipeline.TILE_PASSES)
 
+    @collector.paused()
     def _run_passes(self, observers: Sequence[Observer] = ()) -> tuple[ir.Program, tuple[Remark, ...]]:
         from glasstile import pipeline
 
@@ -174,6 +175,7 @@ class Build:
         cache.write(key, made.to_json())
         return made
 
+    @collector.paused()
     def _lower(self) -> Lowered:
         from glasstile import codegen, pipeline
 

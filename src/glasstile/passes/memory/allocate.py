@@ -98,8 +98,9 @@ class _Liveness:
     def loop(self, stmt: ir.For | ir.While, start: int, end: int) -> None:
         """Extend each lifetime over the whole loop, unless every iteration starts by overwriting the buffer."""
         seen: set[ir.Buffer] = set()
+        may_leave = leaves_loop(stmt.body)
         for each in stmt.body:
-            fresh = set() if leaves_loop(stmt.body) or _is_asynchronous(each) else overwritten(each)
+            fresh = set() if may_leave or _is_asynchronous(each) else overwritten(each)
             for root in self.roots(each):
                 life = self.lives[root]
                 if root not in seen and (root not in fresh or life.start < start or life.end == math.inf):
