@@ -385,3 +385,99 @@ def test_a_global_4_bit_tensor_can_be_viewed_in_a_wider_type(target):
     a, b = np.random.default_rng(0).integers(0, 256, (4, 16), np.uint8), np.full((4, 16), 77, np.uint8)
     gt.compile(main, target=target)(a, b)
     np.testing.assert_array_equal(b, a ^ a[0, 0] >> 4)
+
+
+def _nibbles(pairs):
+    return np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)
+
+
+@pytest.mark.parametrize("storage", [T.Tensor((8, 32), "uint8"), T.Tensor((8, 64), "uint4"), T.ptr])
+def test_bytes_can_be_viewed_as_four_bit_elements(storage, target):
+    @T.prim_func
+    def main(X: storage, Y: storage, Z: T.Tensor((4, 128), "int32")):
+        make = T.make_tensor if storage is T.ptr else T.view
+        source, result = make(X, (4, 128), "uint4"), make(Y, (16, 32), "uint4")
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((4, 128), "uint4")
+            T.copy(source, tile)
+            T.copy(tile, Z)
+            rows = T.reshape(tile, (16, 32))
+            T.copy(rows[0:4, :], result[0:4, :])
+            for i, j in T.Parallel(4, 32):
+                result[4 + i, j] = rows[4 + i, j]
+            for i, j in T.Parallel(8, 32):
+                result[8 + i, 31 - j] = source[2 + i // 4, i % 4 * 32 + 31 - j]
+
+    x = np.random.default_rng(0).integers(0, 256, (8, 32), np.uint8)
+    y, z = ~x, np.full((4, 128), -1, np.int32)
+    gt.compile(main, target=target)(x, y, z)
+    assert (y == x).all() and (z == _nibbles(x).reshape(4, 128)).all()
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (lambda A: T.view(T.alloc_shared(32, "uint8"), 64, "int4"), "only a global tensor"),
+        (lambda A: T.view(A, 128, "int4"), "not the size"),
+        (lambda A: T.alloc_reducer(8, "float32", replication="every"), "`replication` is"),
+        (lambda A: T.finalize_reducer(T.alloc_reducer(8, "float32"), batch=3), "no whole batches of 3"),
+        (lambda A: T.cast(A[0], "float16", round="rs"), "needs random bits"),
+        (lambda A: T.cast(A[0], "float16", round="rz", rbits=1), "'rz' uses no `rbits`"),
+    ],
+)
+def test_a_meaningless_argument_is_refused(body, words):
+    with pytest.raises(gt.CompileError, match=words):
+
+        @T.prim_func
+        def main(A: T.Tensor(32, "float32")):
+            with T.Kernel(1, threads=32):
+                body(A)
+
+
+def test_the_maps_of_lanes_feed_the_real_instruction(hopper):
+    with gt.as_tilelang():
+        from tilelang.cuda.intrinsics.layout import mma_layout as maps
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 32), "int8"), B: T.Tensor((16, 32), "int8"), C: T.Tensor((16, 16), "int32")):
+        with T.Kernel(1, threads=32):
+            a, b, c = T.alloc_local(16, "int8"), T.alloc_local(16, "int8"), T.alloc_local(8, "int32")
+            lane = T.get_thread_binding()
+            T.clear(c)
+            for slot in T.unroll(16):
+                a[slot] = A[maps.mma_load_a_32x16_to_shared_16x32_layout(lane, slot)]
+                b[slot] = B[maps.mma_load_b_32x16_to_shared_16x32_layout(lane, slot)]
+            for half in (0, 1):
+                kinds = "int32", "m16n8k32", "row", "col", "int8", "int8", "int32"
+                T.ptx_mma(*kinds, a.data, 0, b.data, 8 * half, c.data, 4 * half, False)
+            for slot in T.unroll(8):
+                C[maps.mma_store_32x8_to_shared_16x16_layout(lane, slot)] = c[slot]
+
+    (a, b), c = np.random.default_rng(0).integers(-99, 99, (2, 16, 32), np.int8), np.full((16, 16), -1, np.int32)
+    gt.compile(main, target=hopper)(a, b, c)
+    assert (c == a.astype(int) @ b.T).all()
+    for lane, slot in np.ndindex(32, 16):
+        row, column = maps.mma_load_b_32x16_to_shared_16x32_layout(lane, slot)
+        assert maps.shared_32x16_to_mma_b_32x16_layout_trans(column, row) == (lane, slot)
+
+
+def test_four_rows_are_gathered_and_scattered(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((16, 96), "float32"), Rows: T.Tensor(4, "int32"), Y: T.Tensor((8, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, full = T.alloc_shared((4, 32), "float32"), T.alloc_barrier(1)
+            if T.shuffle_elect(128):
+                T.mbarrier_expect_tx(full, T.tma_gather4_bytes(32, "float32"))
+                T.tma_gather4(X, tile, 64, [Rows[i] for i in list(range(4))], barrier=full)
+                T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            if T.shuffle_elect(128):
+                T.tma_scatter4(tile, Y, 32, [6, 1, 3, 2])
+                T.tma_store_arrive()
+            T.tma_store_wait(0, read=False)
+
+    x, y = np.random.default_rng(0).random((16, 96), np.float32), np.full((8, 64), np.nan, np.float32)
+    expected = y.copy()
+    expected[[6, 1, 3, 2], 32:] = x[9, 64:], x[0, 64:], np.zeros(32), x[9, 64:]
+    gt.compile(main, target=hopper)(x, np.array([9, 0, 16, 9], np.int32), y)
+    np.testing.assert_array_equal(y, expected)

@@ -530,3 +530,23 @@ def test_a_map_for_im2col_is_encoded_with_its_pixels(connect):
     seen = gpu.launches[-1].arguments[0]
     assert (seen.extents[:4], seen.box[:2], seen.swizzle) == ([8, 5, 4, 4], [8, 64], 1)
     assert (seen.lower[:2], seen.upper[:2], seen.steps[:2]) == ([-1, -2], [0, -3], [2, 1])
+
+
+def test_addresses_and_mapped_memory_reach_the_launch_without_a_copy(connect, monkeypatch):
+    @T.prim_func
+    def main(source: T.ptr, Host: T.Tensor(32, "float32")):
+        T.annotate_host_mapped_buffers(Host)
+        with T.Kernel(1, threads=32):
+            T.copy(T.make_tensor(source, 32, "float32"), Host)
+
+    recorder, kernel, room = connect(), gt.compile(main, target="cuda"), torch.zeros(2048)
+    recorder.parameters, page = (c_void_p, c_void_p), -room.data_ptr() % 4096 // 4
+    monkeypatch.setattr(torch, "empty", lambda *shape, dtype=None, device=None: torch.zeros(*shape, dtype=dtype))
+    pinned, unpinned = on(-1, room[page : page + 32]), on(-1, room[page + 4 : page + 36])
+    for source in (0x7000_0000, room[-32:], room[-32:], 0x7000_0100):
+        kernel(source, pinned)
+        address = source if isinstance(source, int) else source.data_ptr()
+        assert list(recorder.launches[-1].arguments) == [address, pinned.data_ptr() + 4096]
+        assert recorder.launches[-1].stream == STREAM
+        with pytest.raises(gt.ArgumentError, match="cannot reach"):
+            kernel(source, unpinned)

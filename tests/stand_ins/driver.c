@@ -169,6 +169,8 @@ int cuCtxGetDevice(int *device) { *device = current; return current < 0 ? INVALI
 int cuCtxPushCurrent_v2(int *context) { pushed[depth++] = current; current = *context; return OK; }
 int cuCtxPopCurrent_v2(int **context) { cuCtxGetCurrent(context); current = pushed[--depth]; return OK; }
 int cuPointerGetAttribute(int *value, int attribute, void *address) { *value = 0; return attribute == 9 ? OK : INVALID_VALUE; }
+/* Only page-aligned memory counts as pinned, and the GPU sees it a page further on. */
+int cuMemHostGetDevicePointer_v2(char **seen, char *host, unsigned flags) { *seen = host + 4096; return flags || (size_t)host % 4096 ? INVALID_VALUE : OK; }
 int cuMemAlloc_v2(void **address, size_t size) { return allocate(address, size); }
 int cuMemFree_v2(void *address) { return release(address); }
 int cuMemcpyHtoD_v2(void *to, const void *from, size_t size) { return copy(to, from, size); }

@@ -224,11 +224,6 @@ def mma_shape(dtype: Any) -> tuple[int, int, int]:
     return 16, 16, 32 if T.dtype(dtype).bits == 8 else 16
 
 
-def mma_result_position(thread_id: Any, local_id: Any) -> tuple[Any, Any]:
-    """The row and the column, in such a tile of the result, of one of a lane's eight elements."""
-    return local_id // 2 % 2 * 8 + thread_id // 4, local_id // 4 * 8 + thread_id % 4 * 2 + local_id % 2
-
-
 def matrix_8x8(transposed: bool) -> T.Fragment:
     """How a warp holds one matrix of `ldmatrix`: four lanes share a row, with two neighbours each."""
     return T.Fragment((8, 8), forward_thread_fn=lambda i, j: j * 4 + i // 2 if transposed else i * 4 + j // 2)

@@ -8,7 +8,7 @@ from typing import Any
 
 import glasstile.language as T
 from glasstile import ir, math
-from glasstile.compat import buffers, host, placement, targets, testing, torch_cuda, tvm
+from glasstile.compat import buffers, host, mma_lanes, placement, targets, testing, torch_cuda, tvm
 from glasstile.compat.importer import Computed, Table
 from glasstile.language.library import sparse, tvm_script
 from glasstile.language.ops.warp import AMONG_32_LANES
@@ -145,7 +145,8 @@ _MMA = {
         "make_mma_swizzle_layout": host.any_swizzle,
     },
     "get_swizzle_layout": host.with_keywords(host.swizzled_position, "row_idx", "col_idx"),
-    **{"get_mma_micro_size": host.mma_shape, "mma_store_index_map": host.mma_result_position},
+    "get_mma_micro_size": host.mma_shape,
+    **mma_lanes.MAPS,
     **_from("glasstile.compat.emitter", "TensorCoreIntrinEmitter"),
 }
 _SPARSE = {

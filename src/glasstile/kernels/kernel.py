@@ -69,7 +69,8 @@ class CompiledKernel:
         if not call.given and (self.target.kind == "auto" or "tilelang" in sys.modules):  # its scripts expect PyTorch's
             call = replace(call, stand_in=torch_stand_in())
         leader, recording = call.leader, autograd.Recording(call)
-        if self.target.is_gpu or (self.target.kind == "auto" and leader and leader.place != HOST):
+        is_for_gpu = leader and (leader.place != HOST or any(each.owner.is_pinned() for each in call.mapped.values()))
+        if self.target.is_gpu or (self.target.kind == "auto" and is_for_gpu):
             route = self.launcher.run(call, stream)
             if not named:
                 self._call = self.launcher.shortcut(call, args, route) or self._call

@@ -26,7 +26,13 @@ from glasstile.language.library.clusters import (
     copy_cluster,
     tma_copy,
 )
-from glasstile.language.library.descriptors import create_tma_descriptor, tma_load
+from glasstile.language.library.descriptors import (
+    create_tma_descriptor,
+    tma_gather4,
+    tma_gather4_bytes,
+    tma_load,
+    tma_scatter4,
+)
 from glasstile.language.library.extern import call_extern, call_pure_extern, import_source
 from glasstile.language.library.matrix_instructions import ptx_ldmatrix, ptx_mma
 from glasstile.language.library.rng import rng_init, rng_rand, rng_rand_float
@@ -43,6 +49,7 @@ from glasstile.language.library.rounding import (
 )
 from glasstile.language.library.scalars import clamp_symmetric, hypot, ieee_frsqrt, ldexp, nextafter
 from glasstile.language.library.scalars import find_nth_set as __fns
+from glasstile.language.library.source_kernels import CUDASourceCodeKernel
 from glasstile.language.library.sparse import gemm_sp
 from glasstile.language.library.tensor_memory import (
     alloc_tmem,
@@ -125,6 +132,7 @@ from glasstile.language.ops.hints import (
     PartialFragment,
     annotate_compile_flags,
     annotate_constant,
+    annotate_host_mapped_buffers,
     annotate_layout,
     annotate_min_blocks_per_sm,
     annotate_pass_configs,

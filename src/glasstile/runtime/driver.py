@@ -148,7 +148,7 @@ class Cuda(Driver):
         name: f"{name}_v2"
         for name in (
             *("MemAlloc", "MemFree", "MemcpyHtoD", "MemcpyDtoH", "MemcpyDtoDAsync"),
-            *("CtxPushCurrent", "CtxPopCurrent", "EventDestroy"),
+            *("CtxPushCurrent", "CtxPopCurrent", "EventDestroy", "MemHostGetDevicePointer"),
         )
     }
     SM_COUNT_ATTRIBUTE = 16
@@ -278,7 +278,10 @@ class Cuda(Driver):
 
 class Hip(Driver):
     PLATFORM, PREFIX = "hip", "hip"
-    SPELLINGS: ClassVar[dict[str, str]] = {"DeviceGetCount": "GetDeviceCount", "MemAlloc": "Malloc", "MemFree": "Free"}
+    SPELLINGS: ClassVar[dict[str, str]] = {
+        **{"DeviceGetCount": "GetDeviceCount", "MemAlloc": "Malloc", "MemFree": "Free"},
+        "MemHostGetDevicePointer": "HostGetDevicePointer",
+    }
     SM_COUNT_ATTRIBUTE = 63
     INSTALL = "install ROCm 6 or newer"
 

@@ -17,7 +17,7 @@ from glasstile import ir
 from glasstile.diagnostics import NOWHERE, ArgumentError, CompileError
 from glasstile.isa.chips import TMA_STRIDE_LIMIT_BYTES
 from glasstile.passes.context import VECTOR_BYTES
-from glasstile.runtime.tensors import Tensor, describe, leader_of, nothing, same_strides
+from glasstile.runtime.tensors import Tensor, describe, leader_of, nothing, same_strides, span
 
 SIZE_HEADROOM = 2**22  # an index into the last tile runs past the size, and must fit the size's type too
 
@@ -63,6 +63,12 @@ def scalar_value(var: ir.Var, value: Any) -> bool | int | float:
         shown = number if abs(number) < 10**40 else "a number of over 40 digits"
         raise ArgumentError("range", f"`{var.name}` is {shown}, which does not fit {dtype}")
     return ir.representable(float(number) if dtype.is_float else int(number), dtype)
+
+
+def is_address(param: ir.Buffer | ir.Var, value: Any) -> bool:
+    """Whether `value` is an integer for a `T.ptr`."""
+    is_pointer = isinstance(param, ir.Buffer) and param.any_shape
+    return is_pointer and isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def largest_size(dtype: ir.DType) -> int:
@@ -111,6 +117,9 @@ def output_positions(program: ir.Program, out_idx: Any) -> tuple[int, ...]:
             positions.append(int(index) % count)
             continue
         raise CompileError("out_idx", f"out_idx={out_idx!r}: {problem}", program.loc)
+    if positions and (left := [program.params[at].name for at in program.outputs if at not in positions]):
+        message = f"out_idx={out_idx!r} leaves out `{left[0]}`, which the function declares as an output"
+        raise CompileError("out_idx", message, program.loc, fix="leave `out_idx` out")
     return tuple(positions) or program.outputs
 
 
@@ -134,6 +143,9 @@ class Signature:
             each: at for each, at in self.positions.items() if at not in self.used and each in self.inputs
         }
         self.shape_vars = _vars(_extents(self.buffers))
+        for buffer in (self.buffers[at] for at in self.outputs if self.buffers[at].host_mapped):
+            message = f"`{buffer.name}` is in mapped host memory, which a call does not allocate"
+            raise CompileError("out_idx", message, buffer.loc, fix="pass it in, and take it out of `out_idx`")
 
     def error(self, kind: str, buffer: ir.Buffer, problem: str, fix: str = "") -> ArgumentError:
         where = self.program.loc if buffer.loc == NOWHERE else buffer.loc
@@ -152,9 +164,12 @@ class Signature:
         origins: dict[ir.Var, str] = {}
         given: list[tuple[ir.Buffer, Tensor]] = []
         absent: list[int] = []
+        addresses: dict[ir.Buffer, int] = {}
         for param, value in zip(self.inputs, self._in_order(args, named)):
-            if value is None and param in self.optional:
+            if param in self.optional and (value is None or is_address(param, value)):
                 absent.append(self.optional[param])
+            elif isinstance(param, ir.Buffer) and is_address(param, value):
+                addresses[param] = int(value)
             elif isinstance(param, ir.Buffer):
                 tensor = binding.tensors[self.positions[param]] = self._tensor(param, value)
                 given.append((param, tensor))
@@ -167,8 +182,13 @@ class Signature:
             name = next(iter(named))
             problem = "two values for" if any(each.name == name for each in self.inputs) else "the unexpected argument"
             raise ArgumentError("count", f"`{self.program.name}` got {problem} `{name}`")
-        self._find_sizes(given, binding.values, origins, self._unneeded_sizes(absent) if absent else ())
+        unneeded = self._unneeded_sizes(absent) if absent else frozenset()
+        self._find_sizes(given, binding.values, origins, unneeded | _vars(_extents(addresses)))
         self._check_sizes(binding.values, origins)
+        for buffer, address in addresses.items():
+            tensor = binding.tensors[self.positions[buffer]] = self._at_address(buffer, address, binding.values)
+            binding.values.update(dict.fromkeys(_vars(buffer.shape), tensor.shape[0]))
+            given.append((buffer, tensor))
         for buffer, tensor in given:
             self._check_geometry(buffer, tensor, binding.values, origins)
         like = leader_of(tensor for _, tensor in given)
@@ -217,6 +237,31 @@ class Signature:
                 problem = f"is written, but its strides {tensor.strides} make several indices one element (a broadcast)"
                 raise self.error("stride", buffer, problem, "pass a contiguous copy")
         return tensor
+
+    def _at_address(self, buffer: ir.Buffer, address: int, values: Mapping[ir.Var, Any]) -> Tensor:
+        """Return what a `T.ptr` that is given an integer points to. It is as long as the program's views of it."""
+        from glasstile.runtime.addresses import at_address
+
+        views = self._accessed.get(buffer, ())
+        if not _vars(_extents(views)).isdisjoint(_vars(buffer.shape)):
+            fix = "pass the tensor itself, or use it only through `T.make_tensor`"
+            raise self.error("type", buffer, "is an address, and the kernel does not say how much lies there", fix)
+        size_bytes = max((span(*self.geometry(each, values)) * each.dtype.bytes for each in views), default=0)
+        if not size_bytes:
+            return nothing(buffer.dtype, None)
+        if not 0 <= address < 2**63:
+            raise self.error("range", buffer, "is an integer that is no address")
+        self.check_address(buffer, address)
+        return at_address(buffer.name, buffer.dtype, address, -(-size_bytes // buffer.dtype.bytes))
+
+    @cached_property
+    def _accessed(self) -> dict[ir.Buffer, set[ir.Buffer]]:
+        """For each root, the buffers through which the launches use it."""
+        found: dict[ir.Buffer, set[ir.Buffer]] = {}
+        for stmt in (each for kernel in self.program.kernels for each in kernel.body):
+            for effect in ir.all_effects(stmt):
+                found.setdefault(effect.buffer.root, set()).add(effect.buffer)
+        return found
 
     def check_address(self, buffer: ir.Buffer, address: int) -> None:
         if not address:

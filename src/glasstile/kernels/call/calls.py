@@ -13,7 +13,7 @@ from glasstile import ir
 from glasstile.kernels.compile.dispatch import Limits, choose
 from glasstile.kernels.compile.variant import Variant
 from glasstile.runtime.signature import Geometry, Sharing
-from glasstile.runtime.tensors import Tensor, allocate, leader_of
+from glasstile.runtime.tensors import HOST, Tensor, allocate, leader_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,14 @@ class Call:
     @property
     def leader(self) -> Tensor | None:
         return leader_of(self.given) or self.stand_in
+
+    @property
+    def mapped(self) -> dict[int, Tensor]:
+        """PyTorch's host tensors that a GPU is to use in place, by position."""
+        pairs = enumerate(zip(self.variant.signature.buffers, self.tensors))
+        return {
+            at: x for at, (buffer, x) in pairs if buffer.host_mapped and x and (x.library, x.place) == ("torch", HOST)
+        }
 
     def allocate(self, position: int, like: Tensor | None) -> Tensor:
         buffer = self.variant.signature.buffers[position]

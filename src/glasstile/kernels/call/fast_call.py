@@ -26,7 +26,7 @@ from glasstile.kernels.compile.dispatch import Limits
 from glasstile.kernels.compile.variant import Variant
 from glasstile.runtime.driver import Driver, Invocation
 from glasstile.runtime.launches import invoke
-from glasstile.runtime.signature import UNSHARED, Geometry, Signature, scalar_value
+from glasstile.runtime.signature import UNSHARED, Geometry, Signature, is_address, scalar_value
 from glasstile.runtime.tensors import describe, held_bytes
 
 _REMEMBERED = 1024  # entries in each table; a full one is emptied
@@ -209,6 +209,8 @@ class FastCall:
     def remember(self, args: Sequence[Any], route: Route) -> bool:
         """`args` have passed every check, and took `route`. False if their scalars are arrays, which can change."""
         if not all(isinstance(args[index], int | float | np.generic) for index in self._scalar_inputs):
+            return False
+        if any(map(is_address, route.signature.inputs, args)):
             return False
         if not self._guarded:  # outputs are allocated like one of these
             return False

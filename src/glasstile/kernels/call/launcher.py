@@ -24,6 +24,7 @@ from glasstile.kernels.compile.build import Build, Case
 from glasstile.kernels.compile.dispatch import Limits
 from glasstile.kernels.compile.variant import Variant
 from glasstile.runtime import devices, dlpack, staging
+from glasstile.runtime.addresses import mapped
 from glasstile.runtime.devices import Device
 from glasstile.runtime.driver import USE_SIMULATOR, Invocation
 from glasstile.runtime.launches import LoadedPlan, check_fits, invoke
@@ -102,6 +103,20 @@ class Launcher:
 
     def run(self, call: Call, stream: Any = None, timer: Timer | None = None) -> Route:
         """Launch, and leave the outputs in `call`. Whoever names a `stream` answers for the order of work on it."""
+        if not (on_host := call.mapped):
+            return self._launch(call, stream, timer)
+        places = (each.place for each in call.given if each.place != HOST)
+        platform = self._target.kind if self._target.is_gpu else "hip" if sys.modules["torch"].version.hip else "cuda"
+        device = devices.device(next(places, None) or devices.current_device(platform).place)
+        try:
+            for position, tensor in on_host.items():
+                call.tensors[position] = mapped(tensor, call.variant.signature.buffers[position].name, device)
+            return self._launch(call, stream, timer)
+        finally:  # autograd is told of writes to the caller's own tensors
+            for position, tensor in on_host.items():
+                call.tensors[position] = tensor
+
+    def _launch(self, call: Call, stream: Any, timer: Timer | None) -> Route:
         device, leader, signature = self._device(call), call.leader, call.variant.signature
         own_stream = current_stream(leader.library if leader else "numpy", device.place)
         named = None if stream is None else _stream_handle(stream)
@@ -196,6 +211,8 @@ class Launcher:
     def shortcut(self, call: Call, args: Sequence[Any], route: Route) -> Callable[..., Any] | None:
         """After a call with only PyTorch tensors, a function that repeats calls like it at the least cost."""
         if route.has_log or call.stand_in or not call.given or any(tensor.library != "torch" for tensor in call.given):
+            return None
+        if call.mapped:  # whether a tensor is pinned is not among what is remembered
             return None
         if self._fast is None:
             self._fast = FastCall(self._variants, sys.modules["torch"], route.device.driver, self._checked_call)

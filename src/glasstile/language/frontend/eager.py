@@ -26,6 +26,7 @@ from glasstile.language.tracer.tracing import Tracer, active, current, error, he
 from glasstile.language.tracer.values import is_scalar
 
 _GUESS = 1 << 13  # large and round, so that tile sizes divide it
+_OF_EAGER = {"Kernel", "ClusterKernel", "CUDASourceCodeKernel", "const"}  # a factory's own body calls none of these
 
 
 class _Guess(int):
@@ -152,6 +153,7 @@ def empty(*shape: Any, dtype: Any = "float32") -> Handle:
     if len(shape) > 1 and not is_scalar(shape[-1]):
         shape, dtype = shape[:-1], shape[-1]
     _call().outputs.append(global_tensor("output", shape[0] if len(shape) == 1 else shape, dtype))
+    current().parameters.append(_call().outputs[-1])
     return _call().outputs[-1]
 
 
@@ -164,6 +166,7 @@ def match_buffer(param: Any, shape: Any, dtype: Any = "float32", *, strides: Any
         handle = kind.parameter(param.name, here())
     else:
         handle = _call().declare(_call().arguments[param.name], lambda: kind)
+        current().parameters.pop()  # `param` stands for it already
     param.buffer = handle.buffer
     return handle
 
@@ -201,7 +204,7 @@ class EagerFunction:
         decorators = [each for node in nodes if isinstance(node, ast.FunctionDef) for each in node.decorator_list]
         called = {_last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
         is_factory = "prim_func" in called or any(_last_name(each) == "prim_func" for each in decorators)
-        self.is_eager = not is_factory and bool(self.run_time or called & {"Kernel", "ClusterKernel", "const"})
+        self.is_eager = not is_factory and bool(self.run_time or called & _OF_EAGER)
 
     @staticmethod
     @reporting

@@ -95,6 +95,11 @@ class PrimFunc:
 
 def parameter(name: str, annotation: Any, where: Location) -> Handle | Value | ptr:
     """Return what stands for a run-time parameter while the body is traced."""
+    current().parameters.append(made := _stand_in(name, annotation, where))
+    return made
+
+
+def _stand_in(name: str, annotation: Any, where: Location) -> Handle | Value | ptr:
     if isinstance(annotation, TensorType):
         return annotation.parameter(name, where)
     if annotation is ptr or isinstance(annotation, ptr):

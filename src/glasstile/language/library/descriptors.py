@@ -11,7 +11,8 @@ from glasstile.arith import Facts
 from glasstile.language.ops.memory import reshape
 from glasstile.language.ops.sync import to_barrier
 from glasstile.language.ops.tensors import make_tensor
-from glasstile.language.tracer.buffers import Handle, check_inside
+from glasstile.language.tracer.buffers import Handle, check_inside, to_buffer
+from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.extents import expanded
 from glasstile.language.tracer.tracing import emit, error, launch, settled
 from glasstile.language.tracer.values import public, to_address, to_index, to_int
@@ -106,3 +107,59 @@ def tma_load(descriptor: Any, mbarrier: Any, smem_addr: Any, *coordinates: Any) 
             "layout", f"a swizzled box of {box} must fill whole rows of `{start.buffer.name}`", "use `T.tma_copy`"
         )
     emit(ir.Copy(source, target, ir.Engine.TMA, to_barrier(mbarrier), expected=True))
+
+
+def _four_rows(tensor: Any, tile: Any, column: Any, rows: Any) -> list[tuple[ir.Region, ir.Region]]:
+    """Return each of the tensor's rows with its row of the tile."""
+    outer, inner = to_buffer(tensor, "the global tensor"), to_buffer(tile, "the shared tile")
+    if (outer.scope, inner.scope) != (ir.Scope.GLOBAL, ir.Scope.SHARED) or outer.dtype != inner.dtype:
+        raise error("type", f"`{outer.name}` must be a global tensor, and `{inner.name}` a shared tile of its type")
+    if len(outer.shape) != 2 or len(inner.shape) != 2 or inner.shape[0] != 4:
+        raise error("shape", f"this moves four rows of a matrix, not {inner.shape} of {outer.shape}")
+    if not isinstance(rows, list | tuple) or len(rows) != 4:
+        raise error("type", f"`rows` is a list of four indices, not {rows!r}")
+    first, *tops = (settled("coordinate", to_index(each)) for each in (column, *rows))
+    box = 1, inner.shape[1]
+    return [
+        (ir.Region(outer, (top, first), box), ir.Region(inner, (ir.as_expr(at), ir.ZERO), box))
+        for at, top in enumerate(tops)
+    ]
+
+
+def tma_gather4_bytes(K_box: Any, dtype: Any) -> Any:
+    """The bytes that a `T.tma_gather4` of rows of that length brings."""
+    return 4 * K_box * as_dtype(dtype).bytes
+
+
+def tma_gather4(
+    src: Any,
+    dst: Any,
+    col: Any,
+    rows: Any,
+    *,
+    barrier: Any,
+    swizzle: Any = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Start loading four rows of a matrix, from column `col` on, as one TMA load each.
+
+    One thread does it, and the program itself tells the barrier how many bytes to expect.
+    """
+    for source, target in _four_rows(src, dst, col, rows):
+        emit(ir.Copy(source, target, ir.Engine.TMA, to_barrier(barrier), expected=True))
+
+
+def tma_scatter4(
+    src: Any,
+    dst: Any,
+    col: Any,
+    rows: Any,
+    *,
+    swizzle: Any = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Start storing the four rows of a shared tile to those rows of a matrix, as one TMA store each."""
+    for target, source in _four_rows(dst, src, col, rows):
+        emit(ir.Copy(source, target, ir.Engine.TMA))

@@ -65,10 +65,10 @@ def _check(value: Any, name: str, mode: Any, sat: Any, rbits: Any) -> None:
         raise error("value", f"there is no rounding mode {mode!r}", f"use one of {', '.join(_MODES)}")
     if not isinstance(sat, bool | np.bool_):
         raise error("value", f"`sat` is True or False, not {sat!r}")
-    if (mode == "rs") != (rbits is not None):
-        raise error(
-            "value", 'stochastic rounding, `round="rs"`, takes its random bits in `rbits`, and no other mode does'
-        )
+    if mode == "rs" and rbits is None:
+        raise error("value", 'stochastic rounding, `round="rs"`, needs random bits', "pass `rbits=T.rng_rand()`")
+    if mode != "rs" and rbits is not None:
+        raise error("value", f"the rounding {mode or 'rn'!r} uses no `rbits`", 'leave them out, or pass `round="rs"`')
     if rbits is not None and not type_of(rbits).is_integer:
         raise error("dtype", f"`rbits` is an integer, not a {type_of(rbits)}")
     is_narrow = type_of(value).is_float and type_of(value).bits <= 32

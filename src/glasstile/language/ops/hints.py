@@ -14,7 +14,7 @@ from glasstile.diagnostics import remark
 from glasstile.language.ops.memory import on_host
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.absent import lacking
-from glasstile.language.tracer.buffers import to_buffer
+from glasstile.language.tracer.buffers import Handle, to_buffer
 from glasstile.language.tracer.extents import Extent, to_shape
 from glasstile.language.tracer.narrow import NarrowTile
 from glasstile.language.tracer.tracing import check_limit, current, error, here, launch, tracing
@@ -337,6 +337,17 @@ def annotate_constant(*tensors: Any) -> None:
         if buffer.scope is not ir.Scope.GLOBAL:
             raise error("type", f"`{buffer.name}` is not a global tensor, so no other launch can write it")
         _amend(buffer.root, "constant", True)
+
+
+def annotate_host_mapped_buffers(*buffers: Any) -> None:
+    """Let these parameters be pinned tensors on the host, which the GPU then reads and writes in place."""
+    parameters = [getattr(each, "buffer", None) for each in current().parameters]
+    for handle in buffers:
+        if not isinstance(handle, Handle):
+            raise error("type", f"`T.annotate_host_mapped_buffers` takes whole tensors, not `{handle!r}`")
+        if handle.buffer.root not in parameters:
+            raise error("value", f"`{handle!r}` is not a parameter, so no caller can put it in host memory")
+        _amend(handle.buffer.root, "host_mapped", True)
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -121,11 +122,13 @@ class ptr(Addressable):
         self.name, self.loc = name, here()
         self.buffer: ir.Buffer | None = None
 
-    def typed(self, dtype: ir.DType) -> ir.Buffer:
+    def typed(self, dtype: ir.DType, packed: bool = False) -> ir.Buffer:
         """The parameter, whose element type is that of its first use."""
         if self.buffer is None:
-            length = dynamic(f"{self.name}_elements", "int64").expr
-            self.buffer = ir.Buffer(self.name, dtype, (length,), ir.Scope.GLOBAL, any_shape=True, loc=self.loc)
+            shape = (dynamic(f"{self.name}_elements", "int64").expr,)
+            self.buffer = ir.Buffer(
+                self.name, dtype, shape, ir.Scope.GLOBAL, any_shape=True, packed=packed, loc=self.loc
+            )
         return self.buffer
 
     def address(self) -> ir.Address:
@@ -256,12 +259,30 @@ def view_of(source: ir.Buffer, shape: tuple[Extent, ...], dtype: ir.DType, strid
     return Handle(ir.Buffer(f"{root.name}_view", dtype, shape, root.scope, steps, base=root, loc=here()))
 
 
+def as_bytes(storage: Any) -> Any:
+    """Return a whole global 4-bit tensor as the bytes that hold it, and anything else as it is."""
+    is_packed = isinstance(storage, NarrowTile) and storage.is_packed and isinstance(storage.wide, Handle)
+    return Handle(storage.buffer, named=True) if is_packed else storage
+
+
+def narrow_view(storage: Any, shape: Any, kind: NarrowType, strides: Any, make: Callable[..., Handle]) -> Handle:
+    """Return a view in a 4-bit type. `make(storage, shape, dtype, strides)` gives the view of its bytes."""
+    if isinstance(storage, NarrowTile) and storage.narrow == kind and not storage.is_packed:
+        return NarrowTile(kind, make(storage.wide, shape, kind.wide, strides).buffer)
+    steps = None if strides is None else packed_strides(to_strides(strides, to_shape(shape)))
+    pairs = make(as_bytes(storage), None if shape is None else packed_shape(to_shape(shape)), kind.storage, steps)
+    if not isinstance(pairs, Handle) or pairs.buffer.scope is not ir.Scope.GLOBAL or not pairs.buffer.shape:
+        message = f"only a global tensor of the function holds {kind} two to a byte, so `{storage!r}` has no such view"
+        raise error("view", message, "unpack the bytes with >> and &")
+    return NarrowTile(kind, pairs.buffer)
+
+
 def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> Handle:
     """The same bytes under another shape or type. Without a shape, the last dimension adapts to the type."""
     src = src.described if isinstance(src, TensorType) else src
-    if isinstance(src, NarrowTile) and src.is_packed and isinstance(src.wide, Handle) and dtype is not None:
-        src = Handle(src.buffer, named=True)  # only a global tensor has its 4-bit elements packed
-    source = to_buffer(src, "the source of a view")
+    if narrow := narrow_type(getattr(src, "dtype", None) if dtype is None else dtype):
+        return narrow_view(src, shape, narrow, strides, view)
+    source = to_buffer(src := as_bytes(src), "the source of a view")
     if vector := vector_type(src.dtype if dtype is None else dtype):
         scalars = view(Handle(source, named=True), None, vector.element).shape
         *rows, length = (*scalars[:-2], math.prod(scalars[-2:])) if isinstance(src, VectorTile) else scalars

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from glasstile.diagnostics import Error
-from glasstile.language.ops.memory import ptr, tensor_type, to_strides, view_of
+from glasstile.language.ops.memory import as_bytes, narrow_view, ptr, tensor_type, to_strides, view_of
 from glasstile.language.ops.pointers import at_address
 from glasstile.language.tracer.buffers import Handle, to_buffer
-from glasstile.language.tracer.dtypes import as_dtype
+from glasstile.language.tracer.dtypes import as_dtype, narrow_type
 from glasstile.language.tracer.extents import to_shape
 from glasstile.language.tracer.tracing import (
     error,
@@ -66,7 +66,11 @@ def make_tensor(
             pointer = value
         elif (name, value) != ("storage_scope", "global"):
             raise error("type", f"`T.make_tensor` does not take `{name}={value!r}`")
-    extents, kind = to_shape(shape), as_dtype(dtype)
+    if narrow := narrow_type(dtype):
+        if isinstance(pointer, ptr):
+            pointer.typed(narrow.storage, packed=True)
+        return narrow_view(pointer, to_shape(shape), narrow, strides, make_tensor)
+    pointer, extents, kind = as_bytes(pointer), to_shape(shape), as_dtype(dtype)
     if isinstance(pointer, Value):
         return at_address(pointer, extents, kind, None if strides is None else to_strides(strides, extents))
     source = pointer.typed(kind) if isinstance(pointer, ptr) else to_buffer(pointer, "the storage of a tensor")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -306,6 +307,8 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     """A fragment whose elements any iterations of parallel loops may update."""
     if op not in _REDUCERS:
         raise error("value", f"there is no reducer {op!r}", f"use one of {', '.join(_REDUCERS)}")
+    if replication not in (None, "all", "none"):
+        raise error("value", f'`replication` is "all" or "none", not {replication!r}')
     if op.startswith("bit") and as_dtype(dtype).is_float:
         message = f"a bitwise reducer needs an integer dtype, not {as_dtype(dtype)}"
         raise error("dtype", message, caught_as=AssertionError)
@@ -337,7 +340,8 @@ def reducer_update(target: Any, value: Any) -> None:
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
     """Make the result readable, in `dst` if there is one. Each parallel loop has already combined its own terms."""
-    _operation(to_buffer(reducer, "a reducer"))
-    to_int(batch, "`batch`", least=1)
+    _operation(buffer := to_buffer(reducer, "a reducer"))
+    if (count := math.prod(buffer.dims)) % to_int(batch, "`batch`", least=1):
+        raise error("value", f"the {count} elements of `{buffer.name}` make no whole batches of {batch}")
     if dst is not None:
         copy(reducer, dst)

@@ -126,7 +126,8 @@ class NarrowElement(Value):
     def store(self, value: Any) -> None:
         if not self.is_packed:
             return self.wide.store(rounded(self.narrow, value))
-        nibbles = Nibbles(self.buffer.name, ir.INT32, self.wide.buffer.shape, ir.Scope.GLOBAL, base=self.buffer)
+        pairs, shape = self.buffer, self.wide.buffer.shape
+        nibbles = Nibbles(pairs.name, ir.INT32, shape, ir.Scope.GLOBAL, base=pairs.root, pairs=pairs)
         emit(ir.Store(nibbles, self.wide.indices, to_expr(encoded(self.narrow, value), ir.INT32)))
 
 

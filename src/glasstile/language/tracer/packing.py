@@ -11,7 +11,7 @@ Any other store changes its half of the byte with atomics, since another thread 
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from glasstile import ir
@@ -21,8 +21,11 @@ from glasstile.language.tracer.extents import Extent, expanded, sources
 from glasstile.language.tracer.tracing import current
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Nibbles(ir.Buffer):
-    """A view of a 4-bit tensor's bytes with an int32 for each element, whose low four bits count."""
+    """A view of a 4-bit tensor with an int32 for each element, whose low four bits count. `pairs` has its bytes."""
+
+    pairs: ir.Buffer | None = None
 
 
 def is_even(number: Extent) -> bool:
@@ -34,7 +37,8 @@ def _is_nibble_store(stmt: ir.Stmt) -> TypeGuard[ir.Store]:
 
 
 def _byte_of(store: ir.Store) -> tuple[ir.Buffer, tuple[ir.Expr, ...]]:
-    return store.buffer.root, (*store.indices[:-1], store.indices[-1] // 2)
+    assert isinstance(store.buffer, Nibbles) and store.buffer.pairs is not None
+    return store.buffer.pairs, (*store.indices[:-1], store.indices[-1] // 2)
 
 
 def _runs_along(store: ir.Store, var: ir.Var, loop: ir.For | ir.Parallel) -> bool:

@@ -204,6 +204,7 @@ class Tracer:
     """definitions  The value of each `Let`, to see through names.
     ranges       The least and greatest value of loop, thread and block indices, where they are known.
     amendments   Fields that annotations give to buffers; they are applied when the function closes.
+    parameters   What stands for each run-time parameter and each `T.empty` so far.
     reducers     The buffers from `T.alloc_reducer`, and the operation of each.
     promises     Assertions and assumptions made outside any kernel. Each later kernel starts with them.
     clock        Counts the statements emitted and the blocks opened.
@@ -228,6 +229,7 @@ class Tracer:
         self.definitions: dict[ir.Var, ir.Expr] = {}
         self.ranges: dict[ir.Expr, tuple[int, int]] = {}
         self.amendments: dict[ir.Buffer, dict[str, Any]] = {}
+        self.parameters: list[Any] = []
         self.reducers: dict[ir.Buffer, str] = {}
         self.pass_configs: dict[Any, Any] = {}
         self.compile_flags: list[str] = []

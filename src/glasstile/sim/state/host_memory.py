@@ -72,6 +72,11 @@ class HostMemory:
         found = np.maximum(self._spans[:, 0].searchsorted(addresses, "right") - 1, 0)
         return np.where(addresses < self._spans[found, 1], found, 0)
 
+    def bytes_from(self, address: int) -> int:
+        """How far the allocation that holds `address` goes on, or 0 if there is none."""
+        number = int(self.numbers(np.array(address, np.int64)))
+        return number and int(self._spans[number, 1]) - address
+
     def place(self, number: int) -> BoundBuffer:
         start, end = self._spans[number].tolist()
         size_bytes = end - start
