@@ -550,3 +550,6 @@ def test_addresses_and_mapped_memory_reach_the_launch_without_a_copy(connect, mo
         assert recorder.launches[-1].stream == STREAM
         with pytest.raises(gt.ArgumentError, match="cannot reach"):
             kernel(source, unpinned)
+    for source in (room[-32:], room[-32:], 0x7000_0000, 0x7000_0100):  # the quick way for tensors takes no address
+        kernel(source, room[:32])
+        assert recorder.launches[-1].arguments[0] == (source if isinstance(source, int) else source.data_ptr())

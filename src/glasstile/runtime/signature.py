@@ -186,9 +186,12 @@ class Signature:
         self._find_sizes(given, binding.values, origins, unneeded | _vars(_extents(addresses)))
         self._check_sizes(binding.values, origins)
         for buffer, address in addresses.items():
-            tensor = binding.tensors[self.positions[buffer]] = self._at_address(buffer, address, binding.values)
-            binding.values.update(dict.fromkeys(_vars(buffer.shape), tensor.shape[0]))
-            given.append((buffer, tensor))
+            found = binding.tensors[self.positions[buffer]] = self._at_address(buffer, address, binding.values)
+            binding.values.update(dict.fromkeys(_vars(buffer.shape), found.shape[0] if found else 0))
+            if found:
+                given.append((buffer, found))
+            else:
+                absent.append(self.positions[buffer])
         for buffer, tensor in given:
             self._check_geometry(buffer, tensor, binding.values, origins)
         like = leader_of(tensor for _, tensor in given)
@@ -238,8 +241,8 @@ class Signature:
                 raise self.error("stride", buffer, problem, "pass a contiguous copy")
         return tensor
 
-    def _at_address(self, buffer: ir.Buffer, address: int, values: Mapping[ir.Var, Any]) -> Tensor:
-        """Return what a `T.ptr` that is given an integer points to. It is as long as the program's views of it."""
+    def _at_address(self, buffer: ir.Buffer, address: int, values: Mapping[ir.Var, Any]) -> Tensor | None:
+        """Return what an integer for a `T.ptr` points to: as much as the program's views reach, if that is anything."""
         from glasstile.runtime.addresses import at_address
 
         views = self._accessed.get(buffer, ())
@@ -248,7 +251,7 @@ class Signature:
             raise self.error("type", buffer, "is an address, and the kernel does not say how much lies there", fix)
         size_bytes = max((span(*self.geometry(each, values)) * each.dtype.bytes for each in views), default=0)
         if not size_bytes:
-            return nothing(buffer.dtype, None)
+            return None
         if not 0 <= address < 2**63:
             raise self.error("range", buffer, "is an integer that is no address")
         self.check_address(buffer, address)
