@@ -56,6 +56,17 @@ def test_persistent_causal_attention_pairs_long_tiles_with_short_ones(hopper):
     assert {"persistent", "ping-pong", "rotated", "deferred-sum"} <= codes(kernel)
 
 
+def test_a_loop_of_products_and_arithmetic_is_unrolled(hopper):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 256, 64)).astype(np.float16)
+    out = np.full_like(q, np.nan)
+    kernel = gt.compile(attention(1, 1, 256, 64, False, (128, 32), 2, 256), target=hopper, pass_configs=FAST)
+    kernel(q, k, v, out)
+    np.testing.assert_allclose(out, softmax_product(q, k, v, False), rtol=1e-2, atol=5e-3)
+    assert "unrolled-products" in codes(kernel) and "#pragma unroll 2" in kernel.stages["source"]
+    for others in (attention(1, 1, 4096, 64, True), matmul(128, 128, 4096)):  # of varying length; with no arithmetic
+        assert "unrolled-products" not in codes(gt.compile(others, target="sim:sm_90a"))
+
+
 def test_a_loop_limited_by_its_arithmetic_waits_late_and_takes_no_turns():
     narrow, wide = (final_ir(attention(1, 1, 512, width, False, (128, 128), 2, 256)) for width in (64, 128))
     assert "scheduling_break" in narrow and "ping_pong" not in narrow

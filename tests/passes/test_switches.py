@@ -131,12 +131,12 @@ def gathered_and_scaled():
     return main, np.float16(a), rows, np.float16(scale), (scale[:, None, None] * a[rows] @ a[rows]).sum(0)
 
 
-def block_scaled(tile=(64, 128), threads=128):
-    m, n = tile
-    a, b = integers(m, 512, most=1), integers(n, 512, most=1)
-    by_row, by_block = integers(4, m, dtype=np.float32, most=1), integers(1, 4, dtype=np.float32, most=1)
+def block_scaled(tile=(64, 128), threads=128, steps=4):
+    (m, n), depth = tile, 128 * steps
+    a, b = integers(m, depth, most=1), integers(n, depth, most=1)
+    by_row, by_block = integers(steps, m, dtype=np.float32, most=1), integers(1, steps, dtype=np.float32, most=1)
     expected = (a * by_row.T.repeat(128, 1)) @ (b * by_block.repeat(128, 1)).T
-    func = example("fp8_block_scaled")(m, n, 512, tile, 2, threads, "float16")
+    func = example("fp8_block_scaled")(m, n, depth, tile, 2, threads, "float16")
     return func, *(each.astype(ml_dtypes.float8_e4m3fn) for each in (a, b)), by_row, by_block, expected
 
 
@@ -192,6 +192,7 @@ KERNELS = {
     "scales_by_tma": block_scaled,
     "halve_products": lambda: block_scaled((256, 128), 256),
     **dict.fromkeys(("whole_scores", "stagger_outputs", "skip_rows"), latent_attention),
+    "unroll_products": lambda: block_scaled(steps=13),
     "slice_operands": gathered_and_scaled,
     "pair_blocks": lambda: matmul(256, static=True),
     **dict.fromkeys(("warpgroup_stores", "share_fences"), attention_backward),

@@ -159,7 +159,7 @@ class KernelPrinter(ExpressionPrinter):
         if extent.buffers:
             bound = self.variables[self.temporary(extent.dtype, bound)]
         if loop.unroll is not None:
-            self.unlocated("#pragma unroll" if loop.unroll else "#pragma unroll 1")
+            self.unlocated("#pragma unroll" if loop.unroll else f"#pragma unroll {loop.factor}")
         self.names.open_block()
         name = self.bind(loop.var)
         self.line(f"for ({TYPES[loop.var.dtype]} {name} = 0; {name} < {bound}; ++{name}) {{")

@@ -115,6 +115,7 @@ class _Printer:
                 pins = [(each.stage, each.order, len(each.lines)) for each in stmt.pins]
                 details = f", {stages=}" * (bool(stages) or stmt.asked) + f", {pins=}" * bool(pins)
                 details += f", unroll={stmt.unroll}" * (stmt.unroll is not None)
+                details += f", factor={stmt.factor}" * (stmt.factor > 1)
                 return f"for {self.declaration(var)} in {function}({self.expr(extent)}{details})"
             case Parallel(variables, extents):
                 details = "".join(f", {each}" for each in self.arguments(stmt, ("vars", "extents")))

@@ -246,6 +246,7 @@ class For(Stmt):
     pins         The user's own schedule.
     over_blocks  Each iteration does the work of another block of the user's grid.
     unroll       Whether the device compiler is told to unroll it, or to keep it rolled. With `None` it chooses.
+    factor       The copies of the body in a loop that is kept rolled.
     """
 
     var: Var
@@ -257,6 +258,7 @@ class For(Stmt):
     asked: bool = False
     pins: tuple[Pin, ...] = ()
     unroll: bool | None = None
+    factor: int = 1
 
 
 @node

@@ -9,6 +9,7 @@ from glasstile import ir
 from glasstile.analysis.dependence import leaves_loop
 from glasstile.analysis.graph import LoopDependences
 from glasstile.analysis.groups import Place
+from glasstile.analysis.registers import peak_registers
 from glasstile.analysis.resources import register_ceiling
 from glasstile.diagnostics import collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.copies import CpAsyncWait
@@ -21,6 +22,7 @@ from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.schedule.expansion.check import ScheduleError, check_expansion, check_schedule
 from glasstile.passes.schedule.expansion.loop import expand
 from glasstile.passes.schedule.expansion.releases import with_shared_fences
+from glasstile.passes.schedule.expansion.unrolling import with_unrolled_products
 from glasstile.passes.schedule.expansion.waits import waits_by_hand, with_operands_of_waits, with_waits
 from glasstile.passes.schedule.loads.channels import (
     ProducerLoads,
@@ -179,6 +181,9 @@ def _scheduled(source: ir.Kernel, gathers: bool, context: Context) -> ir.Kernel:
     repeat_remarks(remarks)
     if budget is not None:
         result, depths = with_roles(expanded, budget, context)
+        if context.options.unroll_products and context.chip.has("wgmma"):
+            spare = budget.registers - peak_registers(expanded.kernel.body)
+            result = with_unrolled_products(result, spare, context.chip)
     elif (turns := expanded.ping_pong) is not None:
         promises, body = split_promises(result.body)
         result = replace(result, body=(*promises, turns.start, *body, turns.finish))
