@@ -28,6 +28,7 @@ def remembering() -> Iterator[None]:
         yield
     finally:
         _starts.reset(token)
+        ir.forget_recent_operations()
         pending = list(starts.values())
         while pending:  # without its cycles the tree is freed at once, and the collector need not search it
             extended = pending.pop()._extended

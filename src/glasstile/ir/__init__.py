@@ -65,6 +65,7 @@ from glasstile.ir.expr import (
     ceildiv,
     conjuncts,
     eq,
+    forget_recent_operations,
     maximum,
     minimum,
     ne,

@@ -373,12 +373,27 @@ def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
 
 def op(name: str, *operands: Operand) -> Expr:
     """Apply an operator from `ARITY` other than a cast."""
+    for each in operands:
+        if not isinstance(each, Expr) and type(each) is not int:  # as keys, 0.0 and -0.0 are one, as are 1 and True
+            return _applied(name, operands)
+    return _recently_applied(name, operands)
+
+
+def _applied(name: str, operands: tuple[Operand, ...]) -> Expr:
     if name == "select":
         return select(as_expr(operands[0]), *operands[1:])
     args = _alike(operands)
     dtype = BOOL if name in COMPARISONS or name in TESTS else args[0].dtype
     folded = _fold(name, args, dtype)
     return Op(name, args, dtype) if folded is None else folded
+
+
+_recently_applied = lru_cache(maxsize=1 << 14)(_applied)
+
+
+def forget_recent_operations() -> None:
+    """`op` keeps its latest results alive, since passes build the same ones many times. This lets them go."""
+    _recently_applied.cache_clear()
 
 
 def eq(a: Operand, b: Operand) -> Expr:
