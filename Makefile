@@ -10,7 +10,7 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/python -m compileall -q src  # or else, with PYTHONDONTWRITEBYTECODE set, every subprocess does it again
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import os
 import runpy
 import shutil
@@ -10,10 +11,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from compile_once import SharedCompiles
 
 from glasstile.pytest_plugin import parametrize, split_targets
 
 DEFAULT_TARGETS = ("sim", "sim:sm_80", "sim:sm_90a")
+_SHARING_COMPILES = ("blackwell", "gemm", "language", "passes", "printing")
 _SETTINGS = ("GLASSTILE_TARGET", "GLASSTILE_DUMP", "GLASSTILE_DUMP_DIR", "GLASSTILE_EDIT_DIR", "GLASSTILE_TUNING_FILE")
 
 
@@ -42,7 +45,8 @@ def pytest_collection_finish():
 
 def pytest_generate_tests(metafunc):
     further = [each for mark in metafunc.definition.iter_markers("also_on") for each in mark.args]
-    parametrize(metafunc, "target", split_targets(metafunc.config.getoption("target")) or (*DEFAULT_TARGETS, *further))
+    targets = split_targets(metafunc.config.getoption("target")) or (*DEFAULT_TARGETS, *further)
+    parametrize(metafunc, "target", targets, scope="function")  # so the cases of a test stay together, on one worker
 
 
 def pytest_runtest_setup(item):
@@ -73,6 +77,19 @@ def _schedules_pass_their_check(request, monkeypatch):
 
     if not request.node.get_closest_marker("schedule_may_fail"):
         monkeypatch.setattr("glasstile.passes.schedule.planner.as_written", fail)
+
+
+@functools.lru_cache(maxsize=1)
+def _compiles_of(function):
+    return SharedCompiles()
+
+
+@pytest.fixture(autouse=True)
+def _cases_share_compiles(request, monkeypatch):
+    """Not in a test that may patch the compiler, nor in the folders that test builds, caches and threads."""
+    may_patch = "monkeypatch" in inspect.signature(request.function).parameters
+    if request.path.parent.name in _SHARING_COMPILES and not may_patch:
+        _compiles_of(request.function).install(monkeypatch)
 
 
 @pytest.fixture

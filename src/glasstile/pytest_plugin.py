@@ -36,14 +36,14 @@ def split_targets(options: Sequence[str]) -> list[str]:
     return targets
 
 
-def parametrize(metafunc: pytest.Metafunc, fixture: str, targets: Sequence[str]) -> None:
+def parametrize(metafunc: pytest.Metafunc, fixture: str, targets: Sequence[str], scope: Any = "session") -> None:
     """Repeat a test that uses `fixture` for each target, unless the test lists its own."""
     if fixture in metafunc.fixturenames:
         marks = metafunc.definition.iter_markers("parametrize")
         listed = [mark.args[0] if mark.args else mark.kwargs["argnames"] for mark in marks]
         names = {name.strip() for each in listed for name in (each.split(",") if isinstance(each, str) else each)}
         if fixture not in names:
-            metafunc.parametrize(fixture, list(dict.fromkeys(targets)), scope="session")
+            metafunc.parametrize(fixture, list(dict.fromkeys(targets)), scope=scope)
 
 
 def _chosen(config: pytest.Config) -> list[str]:
