@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 from glasstile.ir.buffer import Buffer, Scope
 from glasstile.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType, finite_range, representable
@@ -55,7 +55,15 @@ ARITY: dict[str, int] = {
 
 Operand: TypeAlias = "Expr | int | float | bool"
 
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+class _Entry(weakref.ref):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# A `WeakValueDictionary` runs Python code for each lookup and each death, which was a tenth of a compile.
+_interned: dict[tuple[Any, ...], _Entry] = {}
+_dead: list[_Entry] = []  # they leave `_interned` when the next node is made, under the lock
 _interning = threading.RLock()
 _serials = itertools.count()
 _NOTHING: frozenset[Any] = frozenset()
@@ -84,8 +92,7 @@ class Expr:
     @classmethod
     def _intern(cls, key: Any, label: str, dtype: DType, args: tuple[Expr, ...], **fields: Any) -> Any:
         key = (cls, key, dtype, args)
-        node = _interned.get(key)
-        if node is not None:
+        if (entry := _interned.get(key)) is not None and (node := entry()) is not None:
             return node
         node = object.__new__(cls)
         for name, value in fields.items():
@@ -104,7 +111,16 @@ class Expr:
             dtype, args, variables, buffers, size, order,
         )  # fmt: skip
         with _interning:
-            return _interned.setdefault(key, node)
+            while _dead:
+                entry = _dead.pop()
+                if _interned.get(entry.key) is entry:
+                    del _interned[entry.key]
+            new = _Entry(node, _dead.append)
+            new.key = key
+            if (first := _interned.setdefault(key, new)()) is not None:  # another thread may have been quicker
+                return first
+            _interned[key] = new
+            return node
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         """The same node over other operands, folded where they are constants."""

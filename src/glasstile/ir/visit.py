@@ -16,6 +16,7 @@ from glasstile.ir.tile import Parallel, Region
 _Tree = TypeVar("_Tree")
 _BODY_FIELDS = ("body", "then", "otherwise")
 _OTHER_FIELDS = ("loc", "between", "layout", "plan")
+_MAPPED = (Expr, Buffer, Region, tuple)
 _buffers_under = attrgetter("buffers")
 
 
@@ -107,6 +108,8 @@ def subexpressions(*roots: Expr, within: Callable[[Expr], Any] = lambda _: True)
 
 
 def loads(*roots: Expr) -> list[Load]:
+    if not any(map(_buffers_under, roots)):
+        return []
     return [each for each in subexpressions(*roots, within=_buffers_under) if isinstance(each, Load)]
 
 
@@ -123,12 +126,22 @@ def all_effects(stmt: Stmt) -> tuple[Effect, ...]:
     return (*own_effects(stmt), *(effect for body in bodies(stmt) for each in body for effect in all_effects(each)))
 
 
+@_memoised
+def _read(stmt: Stmt) -> set[Buffer]:
+    return {effect.buffer.root for effect in all_effects(stmt) if effect.mode is not Mode.WRITE}
+
+
+@_memoised
+def _written(stmt: Stmt) -> set[Buffer]:
+    return {effect.buffer.root for effect in all_effects(stmt) if effect.mode is not Mode.READ}
+
+
 def roots_read(*body: Stmt) -> set[Buffer]:
-    return {effect.buffer.root for stmt in body for effect in all_effects(stmt) if effect.mode is not Mode.WRITE}
+    return set().union(*map(_read, body))
 
 
 def roots_written(*body: Stmt) -> set[Buffer]:
-    return {effect.buffer.root for stmt in body for effect in all_effects(stmt) if effect.mode is not Mode.READ}
+    return set().union(*map(_written, body))
 
 
 @_memoised
@@ -213,8 +226,12 @@ def map_operands(
     stmt: Stmt, on_expr: Callable[[Expr], Expr], on_buffer: Callable[[Buffer], Buffer] | None = None
 ) -> Stmt:
     """Map a statement's own expressions and buffers, not those of nested statements."""
-    names = _fields_of(type(stmt)).operands
-    return _updated(stmt, [(name, _map_value(getattr(stmt, name), on_expr, on_buffer)) for name in names])
+    changes = []
+    for name in _fields_of(type(stmt)).operands:
+        old = getattr(stmt, name)
+        if isinstance(old, _MAPPED) and (new := _map_value(old, on_expr, on_buffer)) != old:
+            changes.append((name, new))
+    return _updated(stmt, changes) if changes else stmt
 
 
 def with_bodies(stmt: Stmt, nested: Iterable[Iterable[Stmt]]) -> Stmt:
@@ -258,6 +275,8 @@ def map_exprs(tree: _Tree, rule: Callable[[Expr], Expr], within: Callable[[Expr]
 def substitute(tree: _Tree, values: Mapping[Var, Expr]) -> _Tree:
     """Replace variables. One that the tree binds may only be replaced by another variable."""
     wanted = values.keys()
+    if isinstance(tree, Expr) and wanted.isdisjoint(tree.vars):
+        return tree
     return map_exprs(
         tree,
         lambda expr: values.get(expr, expr) if isinstance(expr, Var) else expr,

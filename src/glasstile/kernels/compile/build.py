@@ -225,6 +225,7 @@ class Build:
 
     @lazy
     @forks.postponed()
+    @collector.paused()
     def simulator(self) -> Any:
         from glasstile import sim
 
