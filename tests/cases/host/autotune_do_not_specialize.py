@@ -18,9 +18,8 @@ def doubling(width):
 
 def check(target):
     configs = [{"width": 64}, {"width": 128}]
-    kernel = gt.autotune(configs=configs, do_not_specialize=["width"])(gt.jit(doubling, out_idx=-1, target=target))(
-        width=32
-    )
+    tune = gt.autotune(configs=configs, do_not_specialize=["width"], workers=1)
+    kernel = tune(gt.jit(doubling, out_idx=-1, target=target))(width=32)
     assert kernel.config in configs, kernel.config
     x = np.arange(256, dtype=np.float32)
     np.testing.assert_array_equal(kernel(x), 2 * x)
