@@ -1,5 +1,7 @@
 """Right kernels that a careless checker would object to."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,23 @@ def test_equal_stores(target):
         B[0] = s[0]
 
     assert result_of(body, target, blocks=3, configs=NO_BARRIERS)[0] == A_VALUES[3]
+
+
+def test_many_equal_stores_to_one_flag_take_little_memory():
+    @T.prim_func
+    def main(X: T.Tensor((2, 4096), "float32"), Found: T.Tensor(1, "int32")):
+        with T.Kernel(2, threads=64) as row:
+            for i in T.Parallel(4096):
+                if X[row, i] > 0:
+                    Found[0] = 1
+
+    kernel, found = gt.compile(main, target="sim:sm_90a"), np.zeros(1, np.int32)
+    kernel(np.zeros((2, 4096), np.float32), found)
+    tracemalloc.start()
+    kernel(np.ones((2, 4096), np.float32), found)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found[0] == 1 and peak_bytes < 100 << 20
 
 
 def test_unused_padding(target):

@@ -75,7 +75,8 @@ class Shadow:
 
     def _log(self, use: Use, event: Event, footprint: Footprint, clocks: Clocks) -> None:
         log = self._logs.get(use) or self._logs.setdefault(use, Log(self._stamps))
-        log.fresh.append((event, footprint))
+        # Equal stores return to the log once for each store that they meet, and would multiply there.
+        log.fresh.append((event, footprint.distinct() if use is Use.WRITE else footprint))
         if len(log.fresh) > _FRESH_RECORDS:
             everyone = clocks.view(clocks.live)
             records, log.fresh = log.fresh, []

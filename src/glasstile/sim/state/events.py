@@ -121,6 +121,12 @@ class Footprint:
         lanes = None if self.lanes is None else self.lanes[entries]
         return Footprint(self.starts[entries], self.width, lanes, self.alignment)
 
+    def distinct(self) -> Footprint:
+        """Return it with each lane at each address only once."""
+        lanes = self.lanes_at(np.arange(len(self.starts)))
+        order = np.lexsort((self.starts, lanes))
+        return self.only(order[np.append(True, (np.diff(lanes[order]) != 0) | (np.diff(self.starts[order]) != 0))])
+
 
 class Event:
     """One access by all the lanes of an agent."""
