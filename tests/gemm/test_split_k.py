@@ -23,13 +23,15 @@ def product(m, n, k, start="zero", within=None, finish="store", tile=(64, 64), d
             total, part = (T.alloc_fragment(tile, total_type) for _ in range(2))
             if start == "tensor":
                 T.copy(C[y * tm, x * tn], total)
-            elif start != "first product":
+            elif start not in ("first product", "first step"):
                 T.clear(total)
             if start == "stores":
                 T.copy(total, C[y * tm, x * tn])
             for step in T.Pipelined(T.ceildiv(k, 64), num_stages=3):
                 T.copy(A[y * tm, step * 64], a)
                 T.copy(B[x * tn, step * 64], b)
+                if start == "first step" and step == 0:
+                    T.clear(total)
                 if within in ("scales terms", "scales total"):
                     T.gemm(a, b, part, transpose_B=True, clear_accum=True)
                     for i, j in T.Parallel(tm, tn):
@@ -82,6 +84,7 @@ def run(kernel, m, n, k, **form):
         (4, (64, 64, 320), {}),
         (2, (64, 64, 320), {"start": "first product"}),
         (4, (64, 64, 128), {"start": "first product"}),
+        (2, (64, 64, 192), {"start": "first step"}),
         (2, (128, 64, 200), {"start": "tensor"}),
         (4, (64, 64, 448), {"within": "scales terms"}),
         (2, (64, 64, 256), {"finish": "atomic"}),

@@ -98,6 +98,24 @@ def test_a_loop_that_does_more_than_add_is_left_alone():
     assert codes(kernel) & {"stream-k", "no-stream-k"} == {"no-stream-k"}
 
 
+@pytest.mark.parametrize(("guarded", "reason"), [(True, "in a branch"), (False, "other products")])
+def test_a_remark_says_what_keeps_the_loop_whole(guarded, reason):
+    @T.prim_func
+    def main(A: T.Tensor((64, 16384), "float16"), C: T.Tensor((64, 64), "float32"), n: T.int32):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            if n > 0 if guarded else True:
+                T.clear(total)
+                for steps in [256] if guarded else [2, 256]:
+                    for step in T.Pipelined(steps, num_stages=2):
+                        T.copy(A[0, step * 64], a)
+                        T.gemm(a, a, total, transpose_B=True)
+                T.copy(total, C)
+
+    remarks = gt.compile(main, target="sim:sm_90a").remarks
+    assert {each.code for each in remarks if reason in each.message} == {"no-split-k", "no-stream-k"}
+
+
 def test_the_result_is_the_same_whichever_part_ends_first(hopper):  # noqa: F811
     a, b = np.float16(np.random.default_rng(0).standard_normal((2, 64, 256)))
     results = [np.full((64, 64), np.nan, np.float32) for _ in range(3)]

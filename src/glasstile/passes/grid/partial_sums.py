@@ -11,23 +11,42 @@ from glasstile.analysis.accumulation import accumulators
 from glasstile.analysis.blocks import depends_on_block_order, observes_blocks
 from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.dependence import is_pinned, touches, writes
+from glasstile.analysis.groups import Place, walk_places
 from glasstile.diagnostics import Location
 from glasstile.isa.chips import WARPGROUP, Chip
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.layout import Layout
 from glasstile.passes.tile_opts.tiles import parallel
 
+_TYPICAL_TRIPS = 128  # in place of a dynamic number
+
 
 class CannotSplit(Exception):
     """Its argument says why."""
 
 
-def around_products(body: ir.Body) -> tuple[ir.Body, ir.For, ir.Body] | None:
-    """Return what is before the one loop with all the products, that loop, and what is after it."""
-    match [stmt for stmt in body if any(isinstance(each, ir.Gemm) for each in ir.walk((stmt,)))]:
-        case [ir.For() as loop]:
-            return body[: body.index(loop)], loop, body[body.index(loop) + 1 :]
-    return None
+def _multiplies(*body: ir.Stmt) -> bool:
+    return any(isinstance(each, ir.Gemm) for each in ir.walk(body))
+
+
+def longest_sum(kernel: ir.Kernel) -> tuple[ir.For, float] | None:
+    """Return the outermost loop of products with the most iterations, and their likely number."""
+    loops = [
+        (stmt, ir.as_int(stmt.extent) or min(place.facts.bounds(stmt.extent)[1], _TYPICAL_TRIPS))
+        for stmt, place in walk_places(kernel.body, Place.of(kernel))
+        if isinstance(stmt, ir.For) and all(isinstance(each, ir.If) for each in place.parents) and _multiplies(stmt)
+    ]
+    return max(loops, key=lambda each: each[1], default=None)
+
+
+def around(loop: ir.For, body: ir.Body) -> tuple[ir.Body, ir.Body]:
+    """Return what is before a loop and what is after it, if every block runs it and it has all the products."""
+    if loop not in body:
+        raise CannotSplit("the loop stands in a branch")
+    before, after = body[: body.index(loop)], body[body.index(loop) + 1 :]
+    if _multiplies(*before, *after):
+        raise CannotSplit("there are other products outside the loop")
+    return before, after
 
 
 def trip_bytes(loop: ir.For) -> int:

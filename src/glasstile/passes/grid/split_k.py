@@ -16,7 +16,6 @@ from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
-from glasstile.analysis.groups import Place
 from glasstile.diagnostics import CompileError, collect_remarks, remark, repeat_remarks
 from glasstile.isa.nvidia.cluster import SumAcrossCluster
 from glasstile.isa.nvidia.sync import ClusterBarrier
@@ -24,20 +23,19 @@ from glasstile.layout import Layout, thread
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.grid.partial_sums import (
     CannotSplit,
-    around_products,
+    around,
+    longest_sum,
     over_places,
     split_totals,
     stretch,
     trip_cycles,
 )
 from glasstile.passes.memory.allocate import plan_shared
-from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.tile_opts.tiles import parallel, temporary
 
 _CLUSTER_SIZES = (2, 4)
 _STRANDED = 16  # multiprocessors that clusters of 4 may leave idle: a pair in each of 8 GPCs
 _LONG_CYCLES = 50_000  # of a loop for which Stream-K is faster than a pair
-_TYPICAL_TRIPS = 128  # in place of a dynamic number
 _EXCHANGE_CYCLES, _EXCHANGE_BYTES = 3000, 16  # its fixed cost, and the bytes of accumulators for each further cycle
 _WORTHWHILE = 0.8  # of the time without a split
 _WORDS = VECTOR_BYTES // 4
@@ -144,17 +142,13 @@ def with_split_k(kernel: ir.Kernel, schedule: Callable[[ir.Kernel, Context], ir.
     chip, asked = context.chip, context.options.split_k_blocks
     if asked not in (0, *_CLUSTER_SIZES):
         raise CompileError("option", f"the option `gt.split_k_blocks` must be 0, 2 or 4, not {asked!r}")
-    promises, body = split_promises(kernel.body)
-    if not (chip.has("wgmma") and (context.options.split_k or asked)) or (parts := around_products(body)) is None:
+    if not (chip.has("wgmma") and (context.options.split_k or asked)) or (found := longest_sum(kernel)) is None:
         return schedule(kernel, context)
-    before, loop, after = (*promises, *parts[0]), parts[1], parts[2]
-    place = Place.of(kernel)
-    for stmt in before:
-        place = place.after(stmt)
-    trips = ir.as_int(loop.extent) or min(place.facts.bounds(loop.extent)[1], _TYPICAL_TRIPS)
+    loop, trips = found
     if (size := int(asked) or _best_size(kernel, loop, trips, context)) == 1:
         return schedule(kernel, context)
     try:
+        before, after = around(loop, kernel.body)
         if any(isinstance(each, ir.For) and each.stages for each in ir.walk(after)):
             raise CannotSplit("another pipelined loop follows")
         split = _Split(kernel, before, loop, after, size)

@@ -30,13 +30,13 @@ from glasstile.layout import blocked
 from glasstile.passes.context import Context
 from glasstile.passes.grid.partial_sums import (
     CannotSplit,
-    around_products,
+    around,
     load_cycles,
+    longest_sum,
     over_places,
     split_totals,
     stretch,
 )
-from glasstile.passes.normalize.target import split_promises
 from glasstile.passes.tile_opts.tiles import parallel
 
 _FENCE = Ptx("fence.acq_rel.gpu;", "")
@@ -215,10 +215,11 @@ def plan_stream_k(kernel: ir.Kernel, blocks: int, context: Context) -> StreamK |
     chip, always = context.chip, context.options.always_stream_k
     if not (context.options.stream_k or always) or not chip.has("wgmma") or not context.options.persistent:
         return None
-    if (parts := around_products(split_promises(kernel.body)[1])) is None:
+    if (found := longest_sum(kernel)) is None:
         return None
-    before, loop, after = parts
+    loop, _ = found
     try:
+        before, after = around(loop, kernel.body)
         totals = tuple(split_totals(kernel, before, loop, after))
         varying = bound_within(kernel.body).union(ir.BLOCK)
         if loop.extent.buffers or loop.extent.dtype != ir.INT32 or not varying.isdisjoint(loop.extent.vars):

@@ -5,6 +5,8 @@ if masked:                                  if masked:
 else:                             becomes   gemm(q, k, score, clear=not masked)
   score[i, j] = 0.0
 gemm(q, k, score)
+
+A branch that only fills, as in `if k == 0: clear(total)`, goes altogether.
 """
 
 from __future__ import annotations
@@ -51,6 +53,8 @@ def _fold(body: ir.Body, place: Place) -> ir.Body:
         rest: ir.Body = ()
         if isinstance(stmt, ir.If) and (fragment := _zeroed(stmt.otherwise)):
             when, rest = place.facts.simplify(~stmt.condition), (replace(stmt, otherwise=()),)
+        elif isinstance(stmt, ir.If) and not stmt.otherwise and (fragment := _zeroed(stmt.then)):
+            when = stmt.condition
         user = next((at for at, each in enumerate(pending) if fragment in touches(each)), None) if fragment else None
         if (
             fragment is not None
