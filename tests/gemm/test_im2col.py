@@ -47,6 +47,7 @@ def convolution(images, height, width, stride=1, gap=1, pad=1, form="T.im2col"):
                         y = pixel % (down * across) // across * stride + step // 3 * gap - pad
                         x = pixel % across * stride + step % 3 * gap - pad
                         is_inside = y >= 0 and y < height and x >= 0 and x < width - (form == "narrower")
+                        is_inside = is_inside and pixel < pixels if form == "counted" else is_inside
                         patches[i, j] = T.if_then_else(is_inside, X[pixel // (down * across), y, x, j], 0)
                 T.copy(W[step * 32, col * 32], w)
                 T.gemm(patches, w, total)
@@ -74,19 +75,21 @@ def check(kernel, images, height, width, stride=1, gap=1, pad=1, form=None):
         ((2, 5, 7), {}, True),
         ((1, 16, 8), {"pad": 1, "form": "by hand"}, True),  # a tile is eight whole rows
         ((3, 9, 12), {"stride": 2, "gap": 2, "pad": 3, "form": "by hand"}, True),
+        ((2, 5, 7), {"form": "counted"}, True),
         ((1, 20, 30), {"stride": 9, "pad": 0}, False),
         ((2, 5, 7), {"form": "narrower"}, False),
     ],
 )
 def test_patches_are_right_by_tma_or_without(hopper, shape, form, applies):
     kernel = gt.compile(convolution(*shape, **form), target=hopper)
-    assert ("im2col" in codes(kernel)) == applies
+    assert codes(kernel) & {"im2col", "no-im2col"} == {"im2col" if applies else "no-im2col"}
     check(kernel, *shape, **form)
 
 
-def test_pairs_of_blocks_share_the_patches_of_a_dynamic_batch(hopper):
+@pytest.mark.parametrize("form", ["T.im2col", "by hand"])
+def test_pairs_of_blocks_share_the_patches_of_a_dynamic_batch(hopper, form):
     options = {"sim": gt.SimOptions(sm_count=2)} if hopper != "cuda" else {}
-    kernel = gt.compile(convolution(T.dynamic("images"), 5, 6), target=hopper, **options)
+    kernel = gt.compile(convolution(T.dynamic("images"), 5, 6, form=form), target=hopper, **options)
     assert "tma.load.im2col.multicast" in kernel.stages["flatten"]
     check(kernel, 3 if hopper != "cuda" else 1000, 5, 6)
 

@@ -23,6 +23,7 @@ from glasstile.arith import Facts
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.lower.tma import why_not_tma
+from glasstile.passes.normalize.simplify import inline_lets
 from glasstile.passes.schedule.loads.channels import find_producer_loads, governing_loop
 from glasstile.passes.schedule.model.uses import as_gather
 
@@ -52,13 +53,56 @@ def _axis(index: ir.Expr, moving: Collection[ir.Var], facts: Facts) -> _Axis | N
     return _Axis(position, int(last) + 1, stride, int(lower), facts.simplify(offset - int(lower)))
 
 
+def _undivided(index: ir.Expr) -> tuple[ir.Expr, int]:
+    """Return `(a, c)` for an index `a // c`, where `c` may be 1."""
+    match index:
+        case ir.Op("floordiv", (numerator, ir.Const(divisor))) if divisor > 0:
+            return numerator, int(divisor)
+    return index, 1
+
+
+def _within(index: ir.Expr, size: ir.Expr | int) -> ir.Expr:
+    """`0 <= index < size`, and what that says of a numerator, such as the number of a pixel."""
+    numerator, divisor = _undivided(index)
+    inside = (index >= 0) & (index < size)
+    fits = index.dtype == ir.INT32 and isinstance(size, int) and size * divisor < _MOST_POSITIONS
+    return inside & (numerator < size * divisor) if fits else inside
+
+
+def _unwrapped(value: ir.Expr, facts: Facts) -> ir.Expr:
+    """In a dynamic batch, the `pixel` of `pixel % width` may seem to wrap. As part of the image's index, it may not."""
+    pixels = [_undivided(load.indices[0])[0] for load in ir.loads(value) if load.indices]
+
+    def rule(expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case ir.Op("wrapped", (inner,)):
+                bounds = (each for each in pixels if each.dtype == inner.dtype)
+                return inner if any(facts.prove((inner >= 0) & (inner <= each)) for each in bounds) else expr
+        return expr
+
+    return ir.rewrite_expr(value, rule)
+
+
+def _resembles_patches(stmt: ir.Parallel) -> bool:
+    """Whether it fills a tile from an image, with rows that are spread over several of the image's dimensions."""
+    body = inline_lets(stmt.body, frozenset())
+    loads = ir.loads(*(expr for each in ir.walk(body) for expr in ir.expressions(each)))
+    return any(root.scope is ir.Scope.SHARED for root in ir.roots_written(stmt)) and any(
+        load.buffer.scope is ir.Scope.GLOBAL
+        and len(load.indices) in _RANKS
+        and not any(index.buffers for index in load.indices)
+        and any(sum(var in index.vars for index in load.indices[:-1]) > 1 for var in stmt.vars[:1])
+        for load in loads
+    )
+
+
 def _plain_load(value: ir.Expr, facts: Facts) -> ir.Load | None:
     """The load that gives the value, also behind a test that only repeats the tensor's own zeros past its edges."""
     match value:
         case ir.Load():
             return value
         case ir.Op("select", (condition, ir.Load(buffer, indices) as load, zero)) if zero is ir.Const(0, zero.dtype):
-            inside = ir.all_of([(index >= 0) & (index < size) for index, size in zip(indices, buffer.shape)])
+            inside = ir.all_of([_within(index, size) for index, size in zip(indices, buffer.shape)])
             return load if facts.given(inside).prove(condition) else None
     return None
 
@@ -68,7 +112,7 @@ def _as_patches(stmt: ir.Parallel, facts: Facts) -> ir.Copy | None:
         return None
     (store,), (row, column), facts = gather.body, gather.vars, facts.inside(gather)
     assert isinstance(store, ir.Store)
-    load = _plain_load(store.value, facts)
+    load = _plain_load(_unwrapped(store.value, facts), facts)
     if load is None or len(load.indices) not in _RANKS or store.indices != gather.vars or not covers(gather, store):
         return None
     if any(index.buffers or index.dtype != ir.INT32 for index in load.indices):
@@ -105,7 +149,12 @@ def load_patches_by_tma(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not isinstance(stmt, ir.Parallel):
             return None
         loop = governing_loop(place.parents)
-        if loop is None or not loop.stages or (copy := _as_patches(stmt, place.facts)) is None:
+        if loop is None or not loop.stages:
+            return stmt
+        if (copy := _as_patches(stmt, place.facts)) is None:
+            if _resembles_patches(stmt):
+                fix = "use `T.im2col`, or one plain load with `//` and `%`, which gives zeros past the edges"
+                remark("tma", "no-im2col", f"TMA sees no patches of an image in this gather; {fix}", stmt.loc)
             return stmt
         if (obstacle := why_not_tma(copy, place.facts, context)) is not None:
             remark("tma", "no-im2col", f"TMA cannot gather these patches: {obstacle}", stmt.loc, slow=True)
