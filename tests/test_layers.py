@@ -134,5 +134,17 @@ def test_importing_loads_no_heavy_module():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
+def test_a_worker_that_meets_only_numpys_types_does_without_ml_dtypes():
+    """Its import takes longer than all of ours."""
+    script = (
+        "import sys, glasstile.autotuner.worker, glasstile.kernels.export, glasstile as gt, numpy as np\n"
+        "from glasstile.selftest import matmul\n"
+        "trial = matmul((64, 64, 32), 128)\n"
+        "gt.compile(trial.function, target='sim:sm_90a')(*trial.inputs, np.zeros_like(trial.expected))\n"
+        "print('ml_dtypes' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
 def test_every_public_name_exists():
     assert [name for name in glasstile.__all__ if not hasattr(glasstile, name)] == []

@@ -12,25 +12,17 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 import glasstile as gt
 import glasstile.language as T
+from glasstile.ir import DTYPES
 from glasstile.isa.chips import Chip
 from glasstile.runtime import devices, probes
 from glasstile.runtime.launches import check_fits
 from glasstile.runtime.targets import Target, parse_target
 from glasstile.runtime.tensors import MemoryPlace
 
-_TYPES = {
-    "float16": np.float16,
-    "bfloat16": ml_dtypes.bfloat16,
-    "float32": np.float32,
-    "int8": np.int8,
-    "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
-    "float8_e5m2": ml_dtypes.float8_e5m2,
-}
 _MANY_TILES = 400  # more than two for each multiprocessor of any card, so that blocks persist
 
 
@@ -45,7 +37,7 @@ class Trial(NamedTuple):
 
 def integers(dtype: str, *shapes: tuple[int, ...]) -> list[Any]:
     rng = np.random.default_rng(0)
-    return [rng.integers(-2, 3, shape).astype(np.float32).astype(_TYPES[dtype]) for shape in shapes]
+    return [rng.integers(-2, 3, shape).astype(np.float32).astype(DTYPES[dtype].numpy) for shape in shapes]
 
 
 def matmul(
@@ -167,10 +159,12 @@ def _by_hand(dtype: str = "float16", along_k: bool = True) -> Trial:
 
 def _scaled_operand(dtype: str, rows: int, depth: int, block: int, seed: int) -> tuple[Any, Any, Any]:
     """Return a tensor, its scales as `[row, word]`, and its values."""
+    import ml_dtypes  # only here: it is slow to import, and each probe has a process of its own
+
     rng = np.random.default_rng(seed)
     codes = rng.integers(0, 16, (rows, depth), np.uint8)
     values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    tensor = values.astype(_TYPES[dtype]) if dtype in _TYPES else codes[:, ::2] | codes[:, 1::2] << 4
+    tensor = values.astype(DTYPES[dtype].numpy) if dtype in DTYPES else codes[:, ::2] | codes[:, 1::2] << 4
     scales = rng.choice([0.5, 1, 2, 3 if block == 16 else 4], (rows, depth // block)).astype(np.float32)
     stored = scales.astype(ml_dtypes.float8_e4m3fn if block == 16 else ml_dtypes.float8_e8m0fnu)
     return tensor, stored.view(np.uint32), values * scales.repeat(block, 1)
@@ -216,7 +210,7 @@ def _block_scales(_: int) -> Iterator[Trial]:
 def _scaled_by_hand(dtype: str, block: int, blocks: int) -> Trial:
     """The scales of 256 columns and of a step of k are reordered and copied by hand. An fp8 B lies along n."""
     m, n, k, own, paired = 128 * blocks, 256, 4 * block, 256 // blocks, blocks == 2
-    along_k = dtype not in _TYPES
+    along_k = dtype not in DTYPES
     how = {"k_start": 0, "sf_a_granularity_k": block, "sf_b_granularity_k": block, "transpose_B": along_k}
 
     @T.prim_func

@@ -25,6 +25,7 @@ from glasstile.ir.dtypes import (
     DType,
     dtype_named,
     finite_range,
+    float_limits,
     representable,
     to_scale,
     unsigned,

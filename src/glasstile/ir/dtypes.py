@@ -14,6 +14,17 @@ _GREATEST = {
 }
 
 
+def _ml_dtypes() -> Any:
+    import ml_dtypes  # only when needed, since some of its releases take over a second to import
+
+    return ml_dtypes
+
+
+def float_limits(dtype: np.dtype[Any]) -> Any:
+    """`np.finfo`, also for the types that NumPy lacks."""
+    return (np if dtype.type in (np.float16, np.float32, np.float64) else _ml_dtypes()).finfo(dtype)
+
+
 class DType(str):
     """An element type. It is its own name, so `FLOAT16 == "float16"`."""
 
@@ -22,11 +33,7 @@ class DType(str):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self not in _GREATEST:
-            return np.dtype(str(self))
-        import ml_dtypes  # only now, since some of its releases take most of a second to import
-
-        return np.dtype(getattr(ml_dtypes, self))
+        return np.dtype(getattr(_ml_dtypes(), self) if self in _GREATEST else str(self))
 
     @cached_property
     def bytes(self) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -48,7 +47,7 @@ def _last_places(dtype: np.dtype[Any], wanted: NDArray[Any], scales: NDArray[Any
     """How far rounding to `dtype` may move a value. Small integers are flags or counts, and are not rounded."""
     if dtype.kind in "iub":
         return scales >= 4
-    limits = ml_dtypes.finfo(dtype)
+    limits = ir.float_limits(dtype)
     return float(limits.eps) * np.abs(wanted) + float(limits.smallest_subnormal)
 
 

@@ -11,8 +11,6 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, combinations
 
-import ml_dtypes
-
 from glasstile import ir
 from glasstile.codegen.names import Names
 from glasstile.codegen.operators import COMPARISON, PREFIX, Code, bits_of
@@ -46,7 +44,7 @@ def _c_type(dtype: ir.DType) -> str:
 def _narrowed(value: str, dtype: ir.DType) -> str:
     if dtype in (ir.FLOAT8_E4M3_FNUZ, ir.FLOAT8_E5M2_FNUZ, ir.FLOAT8_E8M0):
         raise CompileError("export", f"a scalar parameter of {dtype} cannot be exported", fix="make it a float32")
-    limits = ml_dtypes.finfo(dtype.numpy)
+    limits = ir.float_limits(dtype.numpy)
     top = bits_of(float(limits.max) if dtype.bits == 8 else math.inf, dtype)
     return f"(uint{dtype.bits}_t)gt_narrow({value}, {dtype.bits}, {limits.nmant}, {1 - limits.minexp}, {top:#x})"
 
