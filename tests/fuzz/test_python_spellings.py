@@ -242,8 +242,13 @@ AGREE += [
     "" + LOOP + "v += c.at(1, k) + c.at(2, k)|x = v",
     "F = None|def times(p):|  global F|  if F is None:|    F = 3|  return p * F||" + LOOP + "v += times(k)|"
     "x = v + times(a)",
+    # Python fills a cache in the class, whose dictionary its annotations hold from 3.14 on.
+    "class C:|  n: int = 2||c = C()|" + LOOP + "v += copy.copy(c).n|x = v + c.n",
+    "class C:|  n: int = 2||c = C()|if a > 0:|  v += copy.deepcopy(c).n|x = v + copy.copy(c).n",
+    "class C:|  n: int = 2||c = C()|" + LOOP + "v += copy.copy(c).n + len(C.__annotations__)|x = v",
 ]  # fmt: skip
 REFUSED += [
+    "class C:|  n: int = 2||c = C()|" + LOOP + "v += copy.copy(c).n|  C.n += 1 # here|x = v",
     "def add(s, p):|  s.first += p # here||s = Record(0, 0)|" + LOOP + "add(s, a)|x = s.first",
     "def digits(p):|  return len(f'n{p}') # here||x = digits(a)",
     "def sign(p):|  s = 1|  with T.If(p < 0), T.Then():|    s = -1|  return s # here||x = sign(a)",

@@ -165,6 +165,9 @@ def _mentioned(code: CodeType) -> tuple[str, ...]:
 def _outer_variables(function: FunctionType) -> dict[str, Any]:
     names = _mentioned(function.__code__)
     found = {name: function.__globals__[name] for name in names if name in function.__globals__} | closure_of(function)
+    # What evaluates a class's annotations or type parameters holds the class's own dictionary, where Python keeps its
+    # caches, such as `__slotnames__` and `__annotations_cache__`. The user's part of it is watched through the class.
+    found.pop("__classdict__", None)
     for name, module in list(found.items()):
         if isinstance(module, ModuleType) and holds_state(module):
             found |= {f"{name}.{each}": vars(module)[each] for each in names if each in vars(module)}
