@@ -89,6 +89,28 @@ def test_inline_ptx_after_the_loop_runs_once(hopper, options, code):  # noqa: F8
     assert code in codes(kernel) and count[0] == 128 and (c == a @ a.T).all()
 
 
+def test_a_loop_whose_schedule_stands_in_a_branch_is_left_alone(hopper):  # noqa: F811
+    """A product with an operand in registers stays in flight, so a loop that may make no trips gets a branch."""
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 128), "float16"), C: T.Tensor((64, 64), "float32"), steps: T.int32):
+        with T.Kernel(1, threads=128):
+            a, held = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 32), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.fill(total, 1)
+            for step in T.Pipelined(steps, num_stages=3):
+                T.copy(A[0, step * 32], a)
+                for i, j in T.Parallel(64, 32):
+                    held[i, j] = a[i, j] * 2
+                T.gemm(held, a, total, transpose_B=True)
+            T.copy(total, C)
+
+    a, c = np.random.default_rng(0).integers(-2, 3, (64, 128)), np.full((64, 64), np.nan, np.float32)
+    kernel = compiled(main, hopper, 2, **{"gt.split_k": False})
+    kernel(np.float16(a), c, 4)
+    assert "no-stream-k" in codes(kernel) and (c == 1 + 2 * a @ a.T).all()
+
+
 def test_a_sum_too_short_for_any_number_of_rows_is_left_alone():
     assert "stream-k" not in codes(gt.compile(product(T.dynamic("m"), 512, 512), target="sim:sm_90a"))
 
