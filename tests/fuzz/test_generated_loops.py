@@ -15,10 +15,8 @@ from glasstile.diagnostics import remark
 
 TOOL = Path(__file__).parents[2] / "tools" / "fuzz_loops.py"
 HOPPER = "sim:sm_90a"
-SLICES = {HOPPER: (*range(24), 46, 110), "sim:sm_80": range(24, 30), "sim:gfx942": range(30, 34), "sim": range(34, 44)}
-SLICES[HOPPER] += (150,)  # with a sliced operand
-SLICES[HOPPER] += (850,)  # whose scheduled loop stands in a branch, where Stream-K cannot take it
-SLICES["sim:sm_100a"] = (18, 146)  # in pairs of blocks
+SLICES = {HOPPER: range(26), "sim:sm_80": range(26, 32), "sim:gfx942": range(32, 36), "sim": range(36, 46)}
+SLICES["sim:sm_100a"] = (215, 239)  # in pairs of blocks
 
 
 @functools.cache
@@ -43,7 +41,7 @@ def test_the_programs_cover_the_loop_forms():
     forms = ["in T.serial(T.ceildiv", "num_stages=0", "if Keep0[", "T.alloc_var", "T.sync_threads", "half in T.unroll"]
     forms += ["[Rows0[", "Pages0[", " or ", "T.exp(", "T.fma(", "T.tanh(", "1 - place", "prelude=", "T.thread_return"]
     forms += ["xbar", '"uint4"', "T.Persistent", "T.atomic_add", "Trips0[", "(16, 64)", '"""backward', '"""linear']
-    forms += ["continue", "break", "stage=[", "else:", "step % 4"]
+    forms += ["continue", "break", "stage=[", "else:", "step % 4", "Gain0[", "FullCol", "j // 16"]
     assert [each for each in forms if each not in text] == []
 
 

@@ -4,12 +4,15 @@ import ast
 import functools
 import re
 import zlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from fuzzer.comparing import Failure, failure_of, load
 
 import glasstile as gt
+from glasstile.api.compiler import _present_chip
+from glasstile.runtime.targets import parse_target
 from loop_fuzzer.reference import Reference, numpy_dtype
 
 CODES = (
@@ -17,10 +20,11 @@ CODES = (
     *("whole-scores", "rows-skipped", "shared-fence", "warpgroup-stores", "next-tile-early", "arms-merged"),
     *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
     *("pairs", "split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col", "stream-k"),
-    *("sliced-operand", "staggered-output"),
+    *("sliced-operand", "staggered-output", "evict-first"),
 )
 _POISON = 77
 _DEFAULTS = {"SIZES": {}, "SIZES_ON_GPU": {}, "RANGES": {}, "OPTIONS": {}, "SIMULATOR": {}, "TOLERANCE": 0}
+_DEFAULTS |= {"L2_BYTES": None}
 
 
 class Verdict(NamedTuple):
@@ -33,7 +37,7 @@ class Verdict(NamedTuple):
 
 def _settings(source):
     """The constants at the top of the program."""
-    given = re.findall(r"^([A-Z_]+) = (.*)", source, re.MULTILINE)
+    given = re.findall(r"^([A-Z0-9_]+) = (.*)", source, re.MULTILINE)
     return _DEFAULTS | {name: ast.literal_eval(value) for name, value in given}
 
 
@@ -65,11 +69,18 @@ def _difference(name, found, expected, tolerance):
     return f"{len(wrong)} of {found.size} elements differ: {name}{list(first)} is {found[first]}, not {expected[first]}"
 
 
+def _with_l2(target, l2_bytes):
+    """The target, with a chip whose L2 the compiler takes to be this small. That changes only its cache hints."""
+    where = parse_target(target)
+    chip = where.chip or _present_chip(where)
+    return replace(where, chip=replace(chip, l2_bytes=l2_bytes)) if chip and l2_bytes else where
+
+
 def compiled(source, target):
     settings, has_ptx = _settings(source), "gfx" not in target and not target.startswith("hip")
     main = load(source if has_ptx else source.replace("HAS_PTX = True", "HAS_PTX = False"))["main"]
     options = {"sim": gt.SimOptions(**settings["SIMULATOR"])} if target.startswith("sim") else {}
-    return gt.compile(main, target=target, pass_configs=settings["OPTIONS"], **options)
+    return gt.compile(main, target=_with_l2(target, settings["L2_BYTES"]), pass_configs=settings["OPTIONS"], **options)
 
 
 def wrong_elements(kernel, source, target):

@@ -48,14 +48,69 @@ def products(writer):
     _finish(writer, *totals)
 
 
+def _prepared(writer, tile, in_shared):
+    """A loaded tile as an operand that the threads compute first: an activation, a norm's gain, or a mask."""
+    at = f"{tile.name}[i, j]"
+    value = writer.pick(f"T.max({at}, 0)", f"{at} * {at} - 1", f"T.if_then_else(j <= i + step, {at}, 0)", None)
+    if value is None:
+        value = f"{at} * {writer.tensor('Gain', (16, tile.columns), writer.dtype)}[{writer.pick(0, 'step')}, j]"
+    if in_shared and writer.chance(0.2):
+        operand = writer.shared("ready", tile.rows, tile.columns)
+        writer.assign(operand, value)
+        return operand
+    held = writer.fragment("held", tile.rows, tile.columns, dtype=writer.dtype)
+    writer.assign(held, value)
+    if not in_shared:
+        return held
+    operand = writer.shared("ready", tile.rows, tile.columns)
+    writer.say(operand, f"T.copy({held.name}, {operand.name})")
+    return operand
+
+
+def thin(writer):
+    """A long product of few columns, as in decoding. Its left operand is read once, and may be larger than L2."""
+    width = writer.pick(16, 16, 16, 16, 32)
+    a = loaded = load(writer, "a", "band", "step")
+    if writer.chance(0.7):
+        a = _prepared(writer, a, in_shared=writer.chance(0.2))
+    total = writer.accumulator("total", writer.band, width)
+    b = load(writer, "b", "step", width, transposed=writer.chance(0.5))
+    if writer.chance(0.2):
+        b = _prepared(writer, b.T, True).T if b.transposed else _prepared(writer, b, True)
+    if a is not loaded and writer.chance(0.1):  # the operand's source changes before the product
+        writer.assign(loaded, f"{loaded.name}[i, j] + 1")
+    writer.gemm(a, b, total)
+    _sometimes(writer)
+    _finish(writer, total)
+
+
+def projection(writer):
+    """Rows that are held times each step's weights. The result is stored, or added, in every iteration."""
+    width, depth = writer.pick(32, 32, 64), writer.loop.depth
+    writer.policy = writer.pick("", _BY_ROWS, ", policy=T.GemmWarpPolicy.FullCol")
+    a, b = load(writer, "a", "band", width), load(writer, "b", "step", width, per_head=writer.chance(0.5))
+    if writer.chance(0.55):
+        b = _prepared(writer, b, in_shared=True)
+    out = writer.fragment("out", writer.band, depth)
+    writer.gemm(a, b.T, out, fresh=True)
+    if writer.chance(0.6):
+        writer.assign(out, f"{out.name}[i, j] {writer.pick('+', '*')} {load_vector(writer, 'bias', in_place=0.7)}")
+    for _ in range(writer.pick(1, 1, 1, 1, 2)):
+        writer.say(None, *store(writer, out, "band", "step", adds=writer.chance(0.2)))
+        _sometimes(writer)
+
+
 def block_scaled(writer):
     """Each step's product is scaled by row and by block before it joins the total."""
-    width = writer.pick(32, 64, *[256] * 3 * (writer.threads == 256))  # the widest runs in halves
+    width = writer.pick(32, 64)
+    if writer.threads == 256:  # the sums of the widest do not fit in registers, so its product runs in halves
+        width = writer.pick(*[256] * 7, 224, 192) * 128 // writer.band
+    writer.policy = writer.pick("", _BY_ROWS)
     a = load(writer, "a", "band", "step", per_head=False)
     b = load(writer, "b", "step", width, transposed=True)
     total, part = writer.accumulator("total", writer.band, width), writer.fragment("part", writer.band, width)
     row, dtype = f"bx * {writer.band} + i", writer.pick("float32", "float32", "float16")
-    shape, at = writer.pick((("m", 16), f"{row}, step"), *[((16, "m"), f"step, {row}")] * 2)
+    shape, at = writer.pick((("m", 16), f"{row}, step"), *[((16, "m"), f"step, {row}")] * 3)
     by_row = f"{writer.tensor('Scale', shape, dtype)}[{at}]"
     shape, at = writer.pick(
         (("g", 16), "by, step"),
@@ -64,13 +119,14 @@ def block_scaled(writer):
         ((16, 272), "step, j + by % 3"),
     )
     by_block = f"{writer.tensor('Scale', shape, 'float32')}[{at}]"
-    if writer.chance(0.5):
+    if writer.chance(0.4):
         rows = writer.fragment("scale", writer.band)
         writer.assign(rows, by_row)
         by_row = f"{rows.name}[i]"
     writer.gemm(a, b, part, fresh=True)
     scale = f"{by_row} * {by_block}"
-    writer.assign(total, f"{total.name}[i, j] + {part.name}[i, j] * ({scale})")
+    term = writer.pick(*["{0} * ({1})"] * 4, "T.max({0}, 0) * ({1})", "T.if_then_else(i > j, {0}, {0} * ({1}))")
+    writer.assign(total, f"{total.name}[i, j] + {term.format(f'{part.name}[i, j]', scale)}")
     _finish(writer, total)
 
 
@@ -135,7 +191,7 @@ def _softmax(writer, score, mix, gain):
     writer.say(added, f"T.reduce_sum({score.name}, {added.name}, dim=1)")
     terms = (f"{each.name}[i]" for each in (mass, shrink, added))
     writer.assign(mass, writer.spelling("{} * {} + {}", "T.fma({}, {}, {})").format(*terms))
-    if writer.chance(0.3):
+    if writer.chance(0.55):
         rescale = f"if {shrink.name}[i] != 1:", f"    {mix.name}[i, j] = {mix.name}[i, j] * {shrink.name}[i]"
         writer.say(mix, *writer.parallel(mix, *rescale))
     else:
@@ -144,7 +200,7 @@ def _softmax(writer, score, mix, gain):
     writer.tolerance = _TOLERANCES[writer.dtype]
 
 
-def attention(writer, width=None, latent=False):
+def attention(writer, width=None, latent=False, softmax=0.5):
     """Scores, a mask, a softmax or another function, and a product with the values. MLA's values are its keys."""
     writer.policy, depth = _BY_ROWS, writer.loop.depth
     latent = latent or (not width and writer.chance(0.25))
@@ -152,13 +208,13 @@ def attention(writer, width=None, latent=False):
     queries = load(writer, "q", "band", width)
     keys = load(writer, "k", "step", width, per_head=not latent)
     score, mix = writer.fragment("score", writer.band, depth), writer.accumulator("mix", writer.band, width)
-    kind = writer.pick("softmax", "softmax", "softmax", "clamp", "clamp", "costly")
+    kind = "softmax" if writer.chance(softmax) else writer.pick("clamp", "clamp", "costly")
     (seen, hidden), at = _mask(writer), f"{score.name}[i, j]"
     masks_first, gain = bool(seen) and kind == "softmax" and writer.chance(0.4), 0.125
     if masks_first:
         writer.assign(score, f"T.if_then_else({seen}, 0, {_HIDDEN})")
     writer.gemm(queries, keys.T, score, fresh=not masks_first)
-    if latent:
+    if latent and writer.chance(0.5):
         writer.gemm(load(writer, "q", "band", 32), load(writer, "k", "step", 32, per_head=False).T, score)
     if writer.chance(0.15):
         writer.assign(score, f"{at} + {load_vector(writer, 'bias')}")
@@ -197,7 +253,8 @@ def wide_attention(writer):
 
 def latent_attention(writer):
     """MLA on 64 rows, which two warpgroups can only divide by columns."""
-    attention(writer, 128, latent=writer.chance(0.8))
+    writer.loop.stages = writer.pick(*[2] * 7, None)  # with more, the loop is rotated instead
+    attention(writer, 128, latent=writer.chance(0.93), softmax=0.96)
 
 
 def backward(writer):

@@ -6,29 +6,33 @@ from loop_fuzzer import families
 from loop_fuzzer.writer import Loop, Statement, Writer, indented
 
 _FAMILIES = {
-    families.products: 29,
-    families.attention: 20,
-    families.wide_attention: 16,
-    families.latent_attention: 14,
-    families.dataflow: 12,
-    families.quantized: 7,
-    families.block_scaled: 6,
-    families.backward: 6,
-    families.linear_attention: 4,
+    families.products: 22,
+    families.thin: 15,
+    families.projection: 11,
+    families.latent_attention: 9.5,
+    families.block_scaled: 10,
+    families.wide_attention: 9,
+    families.attention: 8,
+    families.dataflow: 6.5,
+    families.quantized: 5,
+    families.backward: 2.5,
+    families.linear_attention: 1.5,
 }
 _TWO_WARPGROUPS = {
     families.wide_attention: 1,
     families.attention: 0.4,
-    families.block_scaled: 0.6,
+    families.block_scaled: 0.9,
+    families.projection: 0.9,
     families.backward: 0.7,
 }
+_PLAINER = (families.wide_attention, families.latent_attention)  # whose optimisations few odd spellings leave
 _LEAST_SHARED_BYTES = 60 * 1024  # what every chip has, with some left for the compiler
 _HOPPER_SHARED_BYTES = 227 * 1024
 _CROWD = 300  # blocks, so that a persistent one on a GPU takes several tiles
-_SWITCHES = ("tma", "wgmma", "warp_specialize", "async_copy", "multicast", "deepen_rings", "stage_results")
-_SPLITS = (0, 0, 0, 0, 2, 4)  # for any family, since a loop that cannot be split must be left alone
-# Each is on in half of the programs.
-_TOSSED = ("always_alternate_tiles", "multicast_small_grids", "tma_im2col", "always_stream_k")
+_SWITCHES = (*("tma", "warp_specialize") * 3, "wgmma", "async_copy", "multicast", "deepen_rings", "stage_results")
+_SPLITS = (*[0] * 7, 2, 4)  # for any family, since a loop that cannot be split must be left alone
+# The share of programs in which each is on.
+_TOSSED = {"always_alternate_tiles": 0.55, "multicast_small_grids": 0.5, "tma_im2col": 0.9, "always_stream_k": 0.75}
 _PTX = 'T.inline_asm("{ .reg .b32 xbar; mov.b32 xbar, 0; }", "")'
 
 
@@ -67,7 +71,7 @@ def _header(writer, bounds, pins):
     stages = writer.pick(1, 2, 2, 2, 3, 3, 4)
     if writer.loop.loaded_bytes >= 12 * 1024 and writer.chance(0.17):
         stages = _HOPPER_SHARED_BYTES // writer.loop.loaded_bytes + 1
-    bounds = ", ".join(bounds)
+    bounds, stages = ", ".join(bounds), writer.loop.stages or stages
     if pins:
         return f"for step in T.Pipelined({bounds}, {pins}):"
     forms = (f"T.Pipelined({bounds})", f"T.serial({bounds})", f"T.Pipelined({bounds}, num_stages=0)")
@@ -81,8 +85,9 @@ def _pins(writer, body):
     return f"num_stages={last + 1}, order={list(range(len(stage)))}, stage={stage}"
 
 
-def _in_two_arms(writer, body, rng):
+def _in_two_arms(writer, body):
     """The statements from some point on, in both arms of a branch. One arm may also clamp a product's result."""
+    rng = writer.rng
     cut = rng.choice([0, 0, rng.randrange(len(body))])
     head, plain = ([line for each in part for line in each.lines] for part in (body[:cut], body[cut:]))
     other = []
@@ -111,8 +116,8 @@ def _loop_lines(writer):
         else:
             body.insert(0, first)
     lines = [line for statement in body for line in statement.lines]
-    if (rng := random.Random("".join(lines))).random() < writer.oddness:
-        lines = _in_two_arms(writer, body, rng)
+    if writer.chance(writer.oddness):
+        lines = _in_two_arms(writer, body)
     if writer.chance(writer.oddness / 2):
         counter = writer.name("count")
         before = [*before, f'{counter} = T.alloc_var("int32", init=0)']
@@ -163,6 +168,10 @@ def _launch(writer, body, dynamic):
     return [f"with T.Kernel({grid}, threads={writer.threads}{options}) as {indices}:", *indented([*tiles, *body])]
 
 
+def _annotation(shape, dtype):
+    return f'T.Tensor(({", ".join(map(str, shape))}{"," * (len(shape) == 1)}), "{dtype}")'
+
+
 def _draft(rng, family, in_pairs):
     """The program's text, or None if its tiles are too large for some chip. `in_pairs`, its grid suits sm_100a's."""
     two_groups = rng.random() < _TWO_WARPGROUPS.get(family, 0.2)
@@ -171,18 +180,24 @@ def _draft(rng, family, in_pairs):
         band, threads = rng.choice([(16, 128), (32, 128), (64, 256), (128, 128)])
     if in_pairs:
         band = 128
+    if family is families.block_scaled and two_groups:
+        band = rng.choice([128, 256])
+    if family is families.projection and two_groups:
+        band = rng.choice([128, 128, 64])
     if family is families.latent_attention:
         band, threads = 64, 256
-    oddness = rng.choice([0, 0, 0, 0.1, 0.2, 0.35 * (family is not families.wide_attention)])
+    oddness = rng.choice([0, 0, 0, 0, 0.1, 0.15] if family in _PLAINER else [0, 0, 0, 0.1, 0.2, 0.35])
     dtypes = ["float16"] * 6 + ["bfloat16"] * 2 + ["int8", "float32"] * (family is families.products)
     writer = Writer(rng, band, threads, rng.choice(dtypes), oddness)
-    writer.in_pairs = in_pairs
+    streams = family is families.thin and writer.chance(0.82)  # its left operand is read once, and all of it
+    writer.patches = 0 if in_pairs or streams else 0.9 if family is families.thin else 0.55
+    writer.converts = 0.6 * (family not in _PLAINER and not in_pairs and writer.chance(0.15))
     attends = family in (families.attention, families.wide_attention, families.latent_attention)
-    writer.causal = writer.chance(0.4 if attends or family is families.backward else 0.08)
+    writer.causal = writer.chance(0.5 if attends or family is families.backward else 0.14 * (not streams))
     if writer.causal and attends and writer.chance(0.25):
         writer.window = writer.pick(24, 64, 100)
-    depth, body = writer.pick(32, 64, 64), []
-    second = [writer.pick(families.products, family)] * writer.chance(0.1)
+    depth, body = writer.pick(32, 64, 32 if family in (families.latent_attention, families.block_scaled) else 64), []
+    second = [writer.pick(families.products, family)] * writer.chance(0.03 if family in _PLAINER else 0.1)
     for each in (family, *second):
         writer.spare = [name for name, (scope, *_) in writer.tiles.items() if scope == "shared" and writer.chance(0.8)]
         writer.loop, writer.policy = Loop(depth), ""
@@ -200,9 +215,14 @@ def _draft(rng, family, in_pairs):
     if in_pairs:
         bands, dynamic = 2, dynamic.replace("m", "")
     trips = writer.pick(1, 2, 3, 4, 5, 6, 7 if bands * heads > 2 else 9)
+    if family is families.latent_attention:  # the slowest to simulate, and its ring has two slots
+        trips = min(trips, 5)
+    if streams:  # only static sizes tell that a tensor is read once
+        (bands, heads), dynamic = writer.pick((1, 1), (2, 1), (1, 2), (3, 1)), ""
+        trips = writer.pick(5, 6, 7) if depth == 64 else writer.pick(7, 9, 10, 11)
     sizes = {
         "g": heads,
-        "m": bands * band - writer.pick(0, 0, 0, 8, band - 16 or 8),
+        "m": bands * band - writer.pick(0, 0, 0, 0 if streams else 8, 4 if streams else band - 16 or 8),
         "n": trips * depth - writer.pick(0, 0, 0, 16),
     }
     crowded = {}
@@ -211,28 +231,31 @@ def _draft(rng, family, in_pairs):
     elif "m" in dynamic and not writer.causal:
         crowded = {"m": sizes["m"] + _CROWD // heads * band}
     launch = _launch(writer, body, dynamic)
-    switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.08) else {}
-    split = {"gt.split_k_blocks": blocks} if (blocks := random.Random("".join(launch)).choice(_SPLITS)) else {}
-    asking = random.Random("\n".join(launch))
-    requests = {f"gt.{name}": asking.random() < 0.5 for name in _TOSSED}
+    switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.1) else {}
+    split = {"gt.split_k_blocks": blocks} if (blocks := writer.pick(*_SPLITS)) else {}
+    requests = {f"gt.{name}": writer.chance(share) for name, share in _TOSSED.items()}
+    written = (name for name in writer.tensors if name.startswith(("Out", "Sum")))
+    # The least L2 of which the kernel writes only a quarter, so that a tensor of a few tiles can be larger.
+    l2_bytes = 4 * sum(writer.tensor_bytes(name, sizes | {"bands": bands}) for name in written)
     settings = {
         "SIZES": {name: sizes[name] for name in dynamic},
         "SIZES_ON_GPU": crowded if writer.chance(0.5) else {},
         "RANGES": writer.ranges,
         "OPTIONS": {"gt.fast_math": writer.chance(0.5), **switched_off, **split, **requests},
         "SIMULATOR": {"sm_count": writer.pick(1, 2, 2), "seed": writer.pick(None, rng.randrange(100))},
+        "L2_BYTES": None if dynamic else l2_bytes,
         "TOLERANCE": writer.tolerance,
         "HAS_PTX": True,
     }
     # Every dynamic size is in this tensor's shape, so a call needs no sizes by name.
-    tensors = {**writer.tensors, **{f"Size_{name}": f'T.Tensor(({name},), "int8")' for name in dynamic}}
+    tensors = {**writer.tensors, **{f"Size_{name}": ((name,), "int8") for name in dynamic}}
     lines = [
         f'"""{family.__name__}"""\n\nimport glasstile.language as T\n',
         *(f"{name} = {value!r}" for name, value in settings.items()),
         *(f'{name} = T.dynamic("{name}")' if name in dynamic else f"{name} = {size}" for name, size in sizes.items()),
         f"bands, workers = (m + {band - 1}) // {band}, {writer.pick(1, 2, 3)}",
         "\n\n@T.prim_func\ndef main(",
-        *indented(f"{name}: {annotation}," for name, annotation in tensors.items()),
+        *indented(f"{name}: {_annotation(*tensor)}," for name, tensor in tensors.items()),
         "):",
         *indented(launch),
     ]
@@ -243,6 +266,6 @@ def generate(seed):
     """The source of a module that defines the kernel `main`, and the constants that `check` runs it with."""
     rng = random.Random(seed)
     (family,) = rng.choices(list(_FAMILIES), list(_FAMILIES.values()))
-    while (source := _draft(rng, family, family is families.products and seed % 2 == 0)) is None:
+    while (source := _draft(rng, family, family is families.products and seed % 3 != 1)) is None:
         pass
     return source

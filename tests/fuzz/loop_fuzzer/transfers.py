@@ -3,8 +3,6 @@
 An axis of a tile is "band" (the block's rows), "step" (the loop's tile), or a number: a width that is there whole.
 """
 
-import random
-
 from loop_fuzzer.writer import Statement, indented
 
 _PAGE = 32
@@ -32,8 +30,9 @@ def _element(tensor, head, origins):
     )
 
 
-def _patches(writer, rng, origin, depth):
+def _patches(writer, origin, depth):
     """An element of a convolution's patches, in one to three dimensions. Some of its taps lie past the edges."""
+    rng = writer.rng
     pixel, rounds, places, sides = f"({origin} + i)", rng.choice([1, 2]), [], []
     tap = f"step // {rounds}"
     for _ in range(rng.choice([1, 2, 2, 2, 3])):
@@ -45,6 +44,8 @@ def _patches(writer, rng, origin, depth):
     image = writer.tensor(
         "Image", (rng.choice([1, 3, 9]), *sides, depth * rounds - rng.choice([0, 0, 16])), writer.dtype
     )
+    if writer.chance(0.12):  # near misses: a mirrored image, a clamped edge, and a place that moves with the channel
+        places[0] = writer.pick("3 - ({})", "T.max({}, 0)", "{} + j // 16").format(places[0])
     return f"{image}[{pixel}, {', '.join(places)}, step % {rounds} * {depth} + j]"
 
 
@@ -54,13 +55,16 @@ def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None
         return load(writer, stem, columns, rows, per_head).T
     sizes, origins, extents = zip(_axis(writer, rows), _axis(writer, columns))
     tile, head = into or writer.shared(stem, *extents), "by, " * per_head
-    tensor = writer.tensor(stem.upper(), ("g",) * per_head + sizes, writer.dtype)
+    dtype = writer.dtype
+    if "step" in (rows, columns) and writer.chance(writer.converts):
+        dtype = writer.pick(*(each for each in ("float32", "float32", "float16", "int8") if each != dtype))
+    is_image = (rows, columns) == ("band", "step") and writer.chance(writer.patches)
+    tensor = None if is_image else writer.tensor(stem.upper(), ("g",) * per_head + sizes, dtype)
     way = (
         "copy" if writer.chance(0.5) else writer.spelling("copy", "elements", "gather", "pages", "looked up", "halves")
     )
-    rng = random.Random(repr((writer.tensors, writer.tiles, writer.ranges, writer.oddness)))
-    if (rows, columns, way) == ("band", "step", "copy") and not writer.in_pairs and rng.random() < 0.25:
-        lines = writer.parallel(tile, f"{tile.name}[i, j] = {_patches(writer, rng, origins[0], extents[1])}")
+    if is_image:
+        lines = writer.parallel(tile, f"{tile.name}[i, j] = {_patches(writer, origins[0], extents[1])}")
     elif way == "elements":
         lines = writer.parallel(tile, f"{tile.name}[i, j] = {_element(tensor, head, origins)}")
     elif way == "gather":
@@ -119,10 +123,10 @@ def _add_hazard(writer, tile):
         writer.say(None, *writer.parallel(tile, f"{later} = -{name}[i, j]"))
 
 
-def load_vector(writer, stem):
+def load_vector(writer, stem, in_place=0.5):
     """An expression in `j` for one value of each column of the step: read in place, or copied to a tile first."""
     tensor, depth = writer.tensor(stem.capitalize(), ("g", "n"), "float32"), writer.loop.depth
-    if writer.chance(0.5):
+    if writer.chance(in_place):
         return f"{tensor}[by, step * {depth} + j]"
     tile = writer.shared(stem, depth, dtype="float32")
     line = f"T.copy({tensor}[by, step * {depth} : (step + 1) * {depth}], {tile.name})"

@@ -50,6 +50,7 @@ class Loop:
     body: list = field(default_factory=list)
     after: list = field(default_factory=list)
     loaded_bytes: int = 0
+    stages: int | None = None  # where the family wants that many
 
 
 class Writer:
@@ -58,9 +59,10 @@ class Writer:
     def __init__(self, rng, band, threads, dtype, oddness):
         self.rng, self.band, self.threads, self.dtype, self.oddness = rng, band, threads, dtype, oddness
         self.tensors, self.ranges, self.tiles, self.counts = {}, {}, {}, {}
+        self.patches, self.converts = 0, 0  # the chances that a load gathers an image's patches, and that it converts
         self.spare = []  # shared tiles of an earlier loop, which a later one may take over
         self.tolerance, self.causal, self.window, self.policy = 0, False, None, ""
-        self.loop, self.in_pairs = Loop(0), False
+        self.loop = Loop(0)
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -78,10 +80,14 @@ class Writer:
     def tensor(self, stem, shape, dtype, values=None):
         """The name says what it starts with: poison for "Out", and else integers in the range `values`."""
         name = self.name(stem)
-        self.tensors[name] = f'T.Tensor(({", ".join(map(str, shape))}{"," * (len(shape) == 1)}), "{dtype}")'
+        self.tensors[name] = shape, dtype
         if values:
             self.ranges[name] = values
         return name
+
+    def tensor_bytes(self, name, sizes):
+        shape, dtype = self.tensors[name]
+        return math.prod(sizes.get(each, each) for each in shape) * _BYTES[dtype]
 
     def fragment(self, stem, *shape, dtype="float32"):
         name = self.name(stem)
