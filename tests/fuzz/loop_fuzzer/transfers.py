@@ -60,9 +60,8 @@ def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None
         dtype = writer.pick(*(each for each in ("float32", "float32", "float16", "int8") if each != dtype))
     is_image = (rows, columns) == ("band", "step") and writer.chance(writer.patches)
     tensor = None if is_image else writer.tensor(stem.upper(), ("g",) * per_head + sizes, dtype)
-    way = (
-        "copy" if writer.chance(0.5) else writer.spelling("copy", "elements", "gather", "pages", "looked up", "halves")
-    )
+    odd = ("elements", "gather", "looked up", "halves", *["pages"] * 3 * (rows == "step" and extents[0] > _PAGE))
+    way = "copy" if writer.chance(0.5) else writer.spelling("copy", *odd)
     if is_image:
         lines = writer.parallel(tile, f"{tile.name}[i, j] = {_patches(writer, origins[0], extents[1])}")
     elif way == "elements":
@@ -71,7 +70,7 @@ def load(writer, stem, rows, columns, per_head=True, transposed=False, into=None
         table = writer.tensor("Rows", sizes[:1], "int32", (0, 70))
         column = "j" if origins[1] == "0" else f"{origins[1]} + j"
         lines = writer.parallel(tile, f"{tile.name}[i, j] = {tensor}[{head}{table}[{origins[0]} + i], {column}]")
-    elif way == "pages" and rows == "step" and extents[0] > _PAGE:
+    elif way == "pages":
         table, count = writer.tensor("Pages", (32,), "int32", (0, 3)), extents[0] // _PAGE
         source = f"{tensor}[{head}{table}[step * {count} + page] * {_PAGE}, {origins[1]}]"
         part = f"{tile.name}[page * {_PAGE} : (page + 1) * {_PAGE}, :]"
