@@ -65,12 +65,16 @@ def scaled(form):
             a, b = T.alloc_shared((256, 32), "float16"), T.alloc_shared((32, 128), "float16")
             part, total = (T.alloc_fragment((256, 128), "float32") for _ in range(2))
             T.clear(total)
+            if form == "clears last":
+                T.clear(part)
             for step in T.Pipelined(3, num_stages=2):
                 T.copy(A[0, step * 32], a)
                 T.copy(B[step * 32, 0], b)
-                T.gemm(a, b, part, clear_accum=True)
+                T.gemm(a, b, part, clear_accum=form != "clears last")
                 for i, j in T.Parallel(256, 128):
                     total[i, j] += part[i, j] * Scale[step, i]
+                if form == "clears last":
+                    T.clear(part)
                 if form == "writes its scales":
                     for i in T.Parallel(256):
                         Scale[(step + 1) % 3, i] += 1
@@ -81,9 +85,10 @@ def scaled(form):
 
 
 @pytest.mark.parametrize(
-    ("form", "left_out"), [("writes its scales", "scales-by-tma"), ("keeps the last product", "halved-product")]
+    ("form", "left_out"),
+    [("writes its scales", {"scales-by-tma"}), ("keeps the last product", {"halved-product"}), ("clears last", set())],
 )
-def test_what_would_change_the_result_is_left_alone(hopper, form, left_out):
+def test_only_what_would_change_the_result_is_left_alone(hopper, form, left_out):
     rng = np.random.default_rng(1)
     a, b, scale = (rng.integers(-2, 3, shape) for shape in ((256, 96), (96, 128), (3, 256)))
     kernel, c = gt.compile(scaled(form), target=hopper), np.full((256, 128), np.nan, np.float32)
@@ -91,4 +96,4 @@ def test_what_would_change_the_result_is_left_alone(hopper, form, left_out):
     scale[1:] += form == "writes its scales"
     scale[2] += form == "keeps the last product"
     np.testing.assert_array_equal(c, (a * scale.T.repeat(32, 1)) @ b)
-    assert {"scales-by-tma", "halved-product"} - set(codes(kernel)) == {left_out}
+    assert {"scales-by-tma", "halved-product"} - set(codes(kernel)) == left_out

@@ -6,7 +6,8 @@ else:                             becomes   gemm(q, k, score, clear=not masked)
   score[i, j] = 0.0
 gemm(q, k, score)
 
-A branch that only fills, as in `if k == 0: clear(total)`, goes altogether.
+A branch that only fills, as in `if k == 0: clear(total)`, goes altogether. So do a fill before a loop and one
+at the end of its body, which prepare the same product.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from glasstile import ir
-from glasstile.analysis.dependence import covers, leaves_loop, storage_of, touches, writes
+from glasstile.analysis.dependence import covers, leaves_loop, storage_of, touches, users, writes
 from glasstile.analysis.groups import Place
 from glasstile.analysis.products import is_async_mma
 from glasstile.arith import Facts
@@ -43,7 +44,29 @@ def _cleared(stmt: ir.Stmt, fragment: ir.Buffer, when: ir.Expr, facts: Facts) ->
     return None
 
 
-def _fold(body: ir.Body, place: Place) -> ir.Body:
+def _cleared_in_each_trip(loop: ir.Stmt, fragment: ir.Buffer, facts: Facts) -> ir.Stmt | None:
+    """A loop that finds zeros in `fragment` and leaves zeros for its next trip, with a product that overwrites it."""
+    if not isinstance(loop, ir.For) or loop.pins or leaves_loop(loop.body) or fragment in storage_of([loop.extent]):
+        return None
+    first, *others = (each for each in loop.body if fragment in touches(each))
+    if not others or _zeroed((others[-1],)) is not fragment or not is_async_mma(first):
+        return None
+    if (product := _cleared(first, fragment, ir.TRUE, facts)) is None:
+        return None
+    return replace(loop, body=tuple(product if each is first else each for each in loop.body if each is not others[-1]))
+
+
+def _with_fill(
+    fill: ir.Stmt, user: ir.Stmt, fragment: ir.Buffer, when: ir.Expr, facts: Facts, kernel: ir.Kernel
+) -> ir.Stmt | None:
+    """The next `user` of a fragment, changed so that it needs no `fill` before it."""
+    is_private = when is ir.TRUE and len(users(fragment, kernel.body)) == len(users(fragment, (fill, user)))
+    return (_cleared_in_each_trip(user, fragment, facts) if is_private else None) or _cleared(
+        user, fragment, when, facts
+    )
+
+
+def _fold(body: ir.Body, place: Place, kernel: ir.Kernel) -> ir.Body:
     pending = list(body)
     result: list[ir.Stmt] = []
     while pending:
@@ -61,7 +84,7 @@ def _fold(body: ir.Body, place: Place) -> ir.Body:
             and user is not None
             and not leaves_loop((*rest, *pending[:user]))
             and storage_of([when]).isdisjoint(writes(*rest, *pending[:user]))
-            and (folded := _cleared(pending[user], fragment, when, place.facts))
+            and (folded := _with_fill(stmt, pending[user], fragment, when, place.facts, kernel))
         ):
             pending[user] = folded
             result += rest
@@ -70,7 +93,7 @@ def _fold(body: ir.Body, place: Place) -> ir.Body:
         elif isinstance(stmt, ir.Parallel):
             result.append(stmt)
         else:
-            nested = [inner and _fold(inner, place.inside(stmt, n)) for n, inner in enumerate(ir.bodies(stmt))]
+            nested = [inner and _fold(inner, place.inside(stmt, n), kernel) for n, inner in enumerate(ir.bodies(stmt))]
             result.append(ir.with_bodies(stmt, nested))
         place = place.after(stmt)
     return tuple(result)
@@ -79,4 +102,4 @@ def _fold(body: ir.Body, place: Place) -> ir.Body:
 @kernel_pass(needs={"infer_layouts"})
 def fold_clear(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Replace a zero fill of an accumulator by the overwriting form of the wgmma that comes next."""
-    return replace(kernel, body=_fold(kernel.body, Place.of(kernel))) if context.options.fold_clear else kernel
+    return replace(kernel, body=_fold(kernel.body, Place.of(kernel), kernel)) if context.options.fold_clear else kernel
