@@ -15,7 +15,8 @@ from glasstile.diagnostics import remark
 
 TOOL = Path(__file__).parents[2] / "tools" / "fuzz_loops.py"
 HOPPER = "sim:sm_90a"
-SLICES = {HOPPER: range(26), "sim:sm_80": range(26, 32), "sim:gfx942": range(32, 36), "sim": range(36, 46)}
+SLICES = {HOPPER: tuple(range(26)), "sim:sm_80": range(26, 32), "sim:gfx942": range(32, 36), "sim": range(36, 46)}
+SLICES[HOPPER] += (342,)  # of two tiles with the same first product, the later lives longer
 SLICES["sim:sm_100a"] = (215, 239)  # in pairs of blocks
 
 

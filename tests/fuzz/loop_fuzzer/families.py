@@ -253,8 +253,8 @@ def wide_attention(writer):
 
 def latent_attention(writer):
     """MLA on 64 rows, which two warpgroups can only divide by columns."""
-    writer.loop.stages = writer.pick(*[2] * 7, None)  # with more, the loop is rotated instead
-    attention(writer, 128, latent=writer.chance(0.93), softmax=0.96)
+    writer.loop.stages = writer.pick(*[2] * 19, None)  # with more, the loop is rotated instead
+    attention(writer, 128, latent=writer.chance(0.96), softmax=0.98)
 
 
 def backward(writer):

@@ -131,7 +131,7 @@ def _loop_lines(writer):
     if writer.chance(writer.oddness / 4):
         leave = [f"if {writer.tensor('Stop', ('g', 16), 'int32', (0, 3))}[by, step] == 0:", "    break"]
         lines = writer.pick([*leave, *lines], [*lines, *leave])
-    pins = not writer.oddness and writer.chance(0.1) and _pins(writer, body)
+    pins = not writer.oddness and writer.chance(0.02 if loop.stages else 0.1) and _pins(writer, body)
     parts = [bounds]
     if len(bounds) == 1 and writer.chance(0.06):
         parts = [[f"T.min(2, {bounds[0]})"], ["2", bounds[0]]]
