@@ -56,15 +56,12 @@ def test_persistent_causal_attention_pairs_long_tiles_with_short_ones(hopper):
     assert {"persistent", "ping-pong", "rotated", "deferred-sum"} <= codes(kernel)
 
 
-def test_a_loop_of_products_and_arithmetic_is_unrolled(hopper):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 256, 64)).astype(np.float16)
-    out = np.full_like(q, np.nan)
-    kernel = gt.compile(attention(1, 1, 256, 64, False, (128, 32), 2, 256), target=hopper, pass_configs=FAST)
-    kernel(q, k, v, out)
-    np.testing.assert_allclose(out, softmax_product(q, k, v, False), rtol=1e-2, atol=5e-3)
-    assert "unrolled-products" in codes(kernel) and "#pragma unroll 2" in kernel.stages["source"]
-    for others in (attention(1, 1, 4096, 64, True), matmul(128, 128, 4096)):  # of varying length; with no arithmetic
-        assert "unrolled-products" not in codes(gt.compile(others, target="sim:sm_90a"))
+def test_only_a_loop_that_scales_its_products_is_unrolled():
+    scaled = runpy.run_path(str(EXAMPLES / "fp8_block_scaled.py"))["fp8_block_scaled"]
+    kernel = gt.compile(scaled(4096, 4096, 4096, (128, 256), 3), target="cuda:sm_90a", pass_configs=FAST)
+    assert "#pragma unroll 4" in kernel.stages["source"] and not kernel.resources[0].spill_bytes
+    for other in (attention(1, 1, 4096, 64, False), matmul(128, 128, 4096)):
+        assert "unrolled-products" not in codes(gt.compile(other, target="sim:sm_90a"))
 
 
 def test_a_loop_limited_by_its_arithmetic_waits_late_and_takes_no_turns():

@@ -60,7 +60,7 @@ class Options:
     balance_tiles: bool = True  # long tiles run first, or paired with short ones
     add_threads: bool = True  # a second warpgroup, where the products of one would spill
     halve_products: bool = True  # a product that is used once runs in two halves, where the whole would spill
-    unroll_products: bool = True  # a loop of products and arithmetic gets two or four copies of its body
+    unroll_products: bool = True  # a short loop that scales or dequantises between its products is unrolled
     dependent_launch: bool = True  # a launch starts while the one before it ends, and waits before it touches memory
     prefetch_early: bool = True  # in a chain of launches, a brief block asks L2 for what it will load behind that wait
     stmatrix: bool = True
