@@ -20,7 +20,7 @@ CODES = (
     *("whole-scores", "rows-skipped", "shared-fence", "warpgroup-stores", "next-tile-early", "arms-merged"),
     *("persistent", "multicast", "heavy-blocks-first", "staged-result", "tma-store", "more-stages", "fewer-stages"),
     *("pairs", "split-k", "alternate-tiles", "scales-by-tma", "halved-product", "im2col", "stream-k"),
-    *("sliced-operand", "staggered-output", "evict-first"),
+    *("sliced-operand", "staggered-output", "evict-first", "unrolled-products"),
 )
 _POISON = 77
 _DEFAULTS = {"SIZES": {}, "SIZES_ON_GPU": {}, "RANGES": {}, "OPTIONS": {}, "SIMULATOR": {}, "TOLERANCE": 0}

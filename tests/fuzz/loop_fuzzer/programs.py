@@ -6,15 +6,15 @@ from loop_fuzzer import families
 from loop_fuzzer.writer import Loop, Statement, Writer, indented
 
 _FAMILIES = {
-    families.products: 22,
-    families.thin: 15,
-    families.projection: 11,
-    families.latent_attention: 9.5,
-    families.block_scaled: 10,
-    families.wide_attention: 9,
-    families.attention: 8,
-    families.dataflow: 6.5,
-    families.quantized: 5,
+    families.products: 20,
+    families.thin: 14,
+    families.projection: 10,
+    families.latent_attention: 8,
+    families.block_scaled: 11.5,
+    families.wide_attention: 10.5,
+    families.attention: 6.5,
+    families.dataflow: 6,
+    families.quantized: 9.5,
     families.backward: 2.5,
     families.linear_attention: 1.5,
 }
@@ -191,9 +191,10 @@ def _draft(rng, family, in_pairs):
     writer = Writer(rng, band, threads, rng.choice(dtypes), oddness)
     streams = family is families.thin and writer.chance(0.82)  # its left operand is read once, and all of it
     writer.patches = 0 if in_pairs or streams else 0.9 if family is families.thin else 0.55
-    writer.converts = 0.6 * (family not in _PLAINER and not in_pairs and writer.chance(0.15))
+    writer.converts = 0.6 * (family not in _PLAINER and not in_pairs and writer.chance(0.19))
     attends = family in (families.attention, families.wide_attention, families.latent_attention)
-    writer.causal = writer.chance(0.5 if attends or family is families.backward else 0.14 * (not streams))
+    is_long = family in (families.block_scaled, families.quantized) and writer.chance(0.9)  # enough to be unrolled
+    writer.causal = writer.chance(0.5 if attends or family is families.backward else 0.14 * (not streams | is_long))
     if writer.causal and attends and writer.chance(0.25):
         writer.window = writer.pick(24, 64, 100)
     depth, body = writer.pick(32, 64, 32 if family in (families.latent_attention, families.block_scaled) else 64), []
@@ -220,6 +221,9 @@ def _draft(rng, family, in_pairs):
     if streams:  # only static sizes tell that a tensor is read once
         (bands, heads), dynamic = writer.pick((1, 1), (2, 1), (1, 2), (3, 1)), ""
         trips = writer.pick(5, 6, 7) if depth == 64 else writer.pick(7, 9, 10, 11)
+    if is_long:
+        trips, dynamic = writer.pick(12, 13, 13), dynamic.replace("n", "")
+        bands, heads = (bands, heads) if bands * heads <= 2 or dynamic else (2, 1)
     sizes = {
         "g": heads,
         "m": bands * band - writer.pick(0, 0, 0, 0 if streams else 8, 4 if streams else band - 16 or 8),
@@ -232,7 +236,7 @@ def _draft(rng, family, in_pairs):
         crowded = {"m": sizes["m"] + _CROWD // heads * band}
     launch = _launch(writer, body, dynamic)
     switched_off = {f"gt.{writer.pick(*_SWITCHES)}": False} if writer.chance(0.1) else {}
-    split = {"gt.split_k_blocks": blocks} if (blocks := writer.pick(*_SPLITS)) else {}
+    split = {"gt.split_k_blocks": blocks} if (blocks := writer.pick(*_SPLITS)) and not is_long else {}
     requests = {f"gt.{name}": writer.chance(share) for name, share in _TOSSED.items()}
     written = (name for name in writer.tensors if name.startswith(("Out", "Sum")))
     # The least L2 of which the kernel writes only a quarter, so that a tensor of a few tiles can be larger.

@@ -125,7 +125,8 @@ class Footprint:
         """Return it with each lane at each address only once."""
         lanes = self.lanes_at(np.arange(len(self.starts)))
         order = np.lexsort((self.starts, lanes))
-        return self.only(order[np.append(True, (np.diff(lanes[order]) != 0) | (np.diff(self.starts[order]) != 0))])
+        repeats = np.flatnonzero((np.diff(lanes[order]) == 0) & (np.diff(self.starts[order]) == 0))
+        return self.only(np.delete(order, repeats))
 
 
 class Event:
