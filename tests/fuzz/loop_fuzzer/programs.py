@@ -7,14 +7,14 @@ from loop_fuzzer.writer import Loop, Statement, Writer, indented
 
 _FAMILIES = {
     families.products: 20,
-    families.thin: 14,
+    families.thin: 12.5,
     families.projection: 10,
     families.latent_attention: 8,
-    families.block_scaled: 11.5,
+    families.block_scaled: 12,
     families.wide_attention: 10.5,
     families.attention: 6.5,
-    families.dataflow: 6,
-    families.quantized: 9.5,
+    families.dataflow: 5.5,
+    families.quantized: 11,
     families.backward: 2.5,
     families.linear_attention: 1.5,
 }
