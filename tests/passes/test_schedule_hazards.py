@@ -470,3 +470,25 @@ def test_ptx_that_asks_for_its_cluster_gets_none_added(register, clustered):
             T.copy(c, Out[x * 128, y * 256])
 
     assert ("multicast" in gt.compile(ranked, target="cuda:sm_90a").stages["ptx"]) == clustered
+
+
+@pytest.mark.parametrize("staged_first", [False, True])
+def test_a_gathered_tile_that_nothing_reads_keeps_its_memory(target, staged_first):
+    @T.prim_func
+    def main(A: T.Tensor((3, 64, 64), "float16"), Rows: T.Tensor((3, 64), "int32"), C: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            unread, a, own = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            if staged_first:
+                T.fill(own, 1)
+            for k in T.Pipelined(3, num_stages=3):
+                for i, j in T.Parallel(64, 64):
+                    unread[i, j] = A[k, Rows[k, i], j]
+                T.copy(A[k, :, :], a)
+                T.gemm(own if staged_first else a, a, c)
+            T.copy(c, own)
+            T.copy(own, C)
+
+    a, rows = integers(3, 64, 64, most=1), np.abs(integers(3, 64, dtype=np.int32, most=63))
+    expect(main, target, [*halves(a), rows], np.float16(((np.ones_like(a) if staged_first else a) @ a).sum(0)))

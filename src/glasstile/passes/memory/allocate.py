@@ -18,7 +18,7 @@ from glasstile.analysis.products import (
 )
 from glasstile.diagnostics import CompileError
 from glasstile.isa.chips import Chip
-from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES
+from glasstile.isa.nvidia.copies import TMA_ALIGNMENT_BYTES, CpAsyncArrive
 from glasstile.isa.nvidia.tcgen05 import Reads
 from glasstile.layout import Swizzled
 from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
@@ -46,15 +46,28 @@ class Lifetime:
         return apart or (self.start <= other.end and other.start <= self.end)
 
 
+def _loads_by_barrier(kernel: ir.Kernel) -> dict[ir.Buffer, list[ir.Buffer]]:
+    """Return the tiles whose arrival each mbarrier reports, whether TMA loads them or `cp.async` does."""
+    landing: dict[ir.Buffer, list[ir.Buffer]] = {}
+    gathered: list[ir.Buffer] = []
+    for stmt in ir.walk(kernel.body):
+        if isinstance(stmt, ir.Copy) and stmt.barrier is not None:
+            landing.setdefault(stmt.barrier.buffer.root, []).append(stmt.dst.buffer.root)
+        elif _is_asynchronous(stmt):
+            gathered += (each for each in ir.buffers_in((stmt,)) if each in ir.roots_written(stmt))
+        elif ir.is_call(stmt, CpAsyncArrive):
+            for barrier in ir.addressed_buffers(stmt.inputs[0]):
+                landing.setdefault(barrier.root, []).extend(each for each in gathered if each.scope is ir.Scope.SHARED)
+            gathered = []
+    return landing
+
+
 class _Liveness:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.lives: dict[ir.Buffer, Lifetime] = {}
         self.positions = itertools.count(1)
         self.in_flight: set[ir.Buffer] = set()  # operands of products that no one has waited for yet
-        self.landing: dict[ir.Buffer, list[ir.Buffer]] = {}  # what TMA loads under each mbarrier
-        for stmt in ir.walk(kernel.body):
-            if isinstance(stmt, ir.Copy) and stmt.barrier is not None:
-                self.landing.setdefault(stmt.barrier.buffer.root, []).append(stmt.dst.buffer.root)
+        self.landing = _loads_by_barrier(kernel)
         self.body(kernel.body, None, False)
         for root in self.in_flight:
             self.lives[root].cover(math.inf, math.inf)
