@@ -4,7 +4,6 @@ A module that sets `NEEDS` to a chip feature is refused, at one of its own lines
 sets `SHARED_BYTES` is refused by the chips with less.
 """
 
-import re
 import runpy
 from pathlib import Path
 
@@ -21,8 +20,6 @@ PROGRAMS = [
     for path in sorted((ROOT / folder).rglob("*.py"))
     if "\ndef check(" in path.read_text("utf-8")
 ]
-# Of the two AMD chips, the older differs only in its products, its atomics and its types.
-CHIP_SPECIFIC = [path for path in PROGRAMS if re.search("gemm|atomic|float8|bfloat16", path.read_text("utf-8"))]
 
 
 def chip_of(spelling):
@@ -31,7 +28,7 @@ def chip_of(spelling):
     return device.chip if device else target.default_chip
 
 
-@pytest.mark.also_on("sim:gfx942")
+@pytest.mark.also_on("sim:gfx942", "sim:gfx90a")
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_check(path, target, monkeypatch):
     monkeypatch.syspath_prepend(path.parent)
@@ -44,8 +41,3 @@ def test_check(path, target, monkeypatch):
         with pytest.raises(gt.CompileError) as caught:
             module["check"](target)
         assert str(path) in [file for file, _ in caught.value.locations]
-
-
-@pytest.mark.parametrize("path", CHIP_SPECIFIC, ids=lambda path: path.stem)
-def test_check_on_the_older_amd_chip(path, monkeypatch):
-    test_check(path, "sim:gfx90a", monkeypatch)
