@@ -7,7 +7,6 @@ may read `X[k + 1, :]` before iteration `k` has written `X[k, :]`.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 from glasstile import ir
@@ -23,6 +22,7 @@ from glasstile.analysis.dependence import (
 from glasstile.analysis.groups import Place
 from glasstile.analysis.uniformity import Uniformity
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 
 _Ranges = tuple[tuple[ir.Var, ir.Expr | int], ...]
 _MOST_PAIRS = 16  # of accesses to one buffer that are compared by region; more are taken to overlap
@@ -122,7 +122,7 @@ class LoopDependences:
         return False
 
 
-@dataclass(frozen=True)
+@frozen
 class Graph:
     """By position in `steps`: `within[j]` must precede step `j` of the same iteration, and `across[j]` holds the steps
     of earlier iterations that must."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from glasstile import ir
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 
 
 class Group(NamedTuple):
@@ -27,7 +28,7 @@ class Group(NamedTuple):
         return (self.first <= ir.THREAD) & (self.first + self.count > ir.THREAD)
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """What surrounds a statement: the facts that hold, its group, and the enclosing statements, outermost first."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
 from glasstile.analysis.products import blocks_by_tensor_memory, commits_bytes
 from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import WARPGROUP, Chip
 
 PRODUCER_THREADS = (32, WARPGROUP)  # a warp, or a warpgroup that can hand its registers to the consumers
@@ -18,7 +17,7 @@ _SQUEEZED_REGISTERS = 12  # that ptxas finds, when it must, among those set asid
 _MOST_BLOCKS = 4  # more than this hide no more latency
 
 
-@dataclass(frozen=True)
+@frozen
 class Budget:
     """`registers` is what each consumer thread may use; `handed_over` says that the producer gives it some."""
 

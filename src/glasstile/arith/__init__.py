@@ -2,5 +2,6 @@
 
 from glasstile.arith.facts import Facts, remembering, rewrite_with_facts, walk_with_facts
 from glasstile.arith.poly import Poly
+from glasstile.arith.tables import distinct
 
-__all__ = ["Facts", "Poly", "remembering", "rewrite_with_facts", "walk_with_facts"]
+__all__ = ["Facts", "Poly", "distinct", "remembering", "rewrite_with_facts", "walk_with_facts"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from glasstile import ir
@@ -11,11 +10,12 @@ from glasstile.codegen.hip import Hip
 from glasstile.codegen.kernel import KernelPrinter
 from glasstile.codegen.names import Names, foreign_names
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.diagnostics.line_directives import line_locations
 from glasstile.isa.chips import Chip
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """`entries` has the `extern "C"` name of each kernel, in the order of the launches."""
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
+from glasstile.diagnostics.frozen import frozen
 from glasstile.diagnostics.location import NOWHERE, Location
 
 
-@dataclass(frozen=True)
+@frozen
 class Remark:
     """`topic` names the decision, and `code` its outcome, as a word that stays the same between releases.
 

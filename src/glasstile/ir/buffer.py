@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Protocol
 
 from glasstile.diagnostics import NOWHERE, Location
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.ir.dtypes import DType
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class MemoryLayout(Protocol):
         """The offset in elements. Indices are ints, NumPy arrays or expressions, and so is the result."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen_by_identity
 class Buffer:
     """Compared by identity. To change one, a pass makes a new one and calls `replace_buffers`.
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from glasstile.diagnostics import NOWHERE, Location
+from glasstile.diagnostics.frozen import frozen, frozen_by_identity
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import SM_COUNT, Expr, Var
 from glasstile.ir.schedule import ScheduledLoop
@@ -17,7 +17,7 @@ MAX_GRID = (2**31 - 1, 65535, 65535)  # blocks along each axis of a launch
 MAX_THREADS = 1024  # in a block
 
 
-@dataclass(frozen=True)
+@frozen
 class PixelBox:
     """The positions that TMA's im2col mode visits in each image, for each spatial dimension, fastest first.
 
@@ -29,7 +29,7 @@ class PixelBox:
     strides: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class TensorMap:
     """A TMA descriptor over a global tensor, built by the host for each call. In the kernel, `var` is its address.
 
@@ -47,7 +47,7 @@ class TensorMap:
     pixels: PixelBox | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen_by_identity
 class Kernel:
     """One launch. Its shared, fragment and local buffers are those that its body mentions; they start undefined.
 
@@ -102,7 +102,7 @@ class Kernel:
         return any(isinstance(stmt, GridBarrier) for stmt in walk(self.body))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen_by_identity
 class Program:
     """Launches in sequence.
 

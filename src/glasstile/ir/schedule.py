@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class ScheduledStep:
     """The work of one line.
 
@@ -26,7 +25,7 @@ class ScheduledStep:
         return self.location.line
 
 
-@dataclass(frozen=True)
+@frozen
 class ScheduledLoop:
     """`steps` are in the order of the source. `traits` holds the remark codes of what else the schedule does."""
 

@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeGuard, TypeVar
+from typing import ClassVar, NamedTuple, TypeAlias, TypeGuard
 
 from glasstile.diagnostics import NOWHERE, Location
+from glasstile.diagnostics.frozen import frozen_by_identity as node  # so that a statement can key a table
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import Address, Expr, Registers, Var
-
-if TYPE_CHECKING:
-    from typing_extensions import dataclass_transform
-else:
-
-    def dataclass_transform(**_):
-        return lambda decorator: decorator
-
-
-_Node = TypeVar("_Node")
-
-
-@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
-def node(cls: type[_Node]) -> type[_Node]:
-    """Immutable and compared by identity, so that a statement can key a table."""
-    cls.__doc__ = cls.__doc__ or cls.__name__  # else `dataclass` prints the defaults, and imports the printer
-    return dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 class Mode(Enum):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import Any, TypeGuard
 
+from glasstile.diagnostics.frozen import frozen
 from glasstile.ir.buffer import Buffer
 from glasstile.ir.expr import FALSE, ZERO, Address, Expr, Var
 from glasstile.ir.scales import Scales
 from glasstile.ir.stmt import Body, Effect, Mode, Stmt, node
 
 
-@dataclass(frozen=True)
+@frozen
 class Region:
     """A box of a buffer: an origin and an extent for each of its dimensions.
 
@@ -102,7 +103,7 @@ class Engine(Enum):
     TMA = "tma"  # a load completes on `barrier`; a store is committed as a bulk group of the group's first thread
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """How a convolution's window moves over an image of (batch, *spatial, channels). Each tuple follows `spatial`.
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile.diagnostics import ArgumentError
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import CHIPS, MIB, Chip
 
 LOADED_MICROSECONDS = (40, 170, 700)
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     """tools/measure_card.py measures these, and the defaults are an H100's. Latencies and intervals are in cycles.
 

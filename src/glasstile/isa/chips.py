@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from glasstile.diagnostics.frozen import frozen
 from glasstile.ir import MAX_GRID, MAX_THREADS
 
 KIB = 1024
@@ -16,7 +17,7 @@ def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-@dataclass(frozen=True)
+@frozen
 class Rates:
     """What one multiprocessor does in a cycle at its published peak, and roughly how long a load from L2 takes."""
 
@@ -28,7 +29,7 @@ class Rates:
     load_latency: int = 700  # cycles
 
 
-@dataclass(frozen=True)
+@frozen
 class Chip:
     """`features` names what the passes may use:
 

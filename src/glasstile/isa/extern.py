@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Array, Immediate, Machine
 
 
@@ -43,7 +43,7 @@ def run_model(
             raise CompileError("model", message, notes=[str(error)], fix="compute them element by element") from None
 
 
-@dataclass(frozen=True)
+@frozen
 class ExternCall(Builtin, Immediate):
     """`(arguments) -> [result]`: a call of a C function from the kernel's prelude or the vendor's library."""
 

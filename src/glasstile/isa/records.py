@@ -12,13 +12,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import KernelFault, Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.ir.stmt import node
 from glasstile.isa.extern import Builtin
 from glasstile.isa.machine import Array, Immediate, Machine
@@ -42,7 +42,7 @@ def words_of(dtype: ir.DType) -> int:
     return ir.ceildiv(dtype.bits, 32)
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     """A run-time scalar in a line of text, and its format specification."""
 
@@ -50,7 +50,7 @@ class Field:
     spec: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     """A printed box of a buffer.
 
@@ -96,7 +96,7 @@ class Tile:
         return Layout(shape, [[Digit(*digit) for digit in digits] for digits in dims], threads, first)
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Site:
     """One print or assertion, and what the host needs to read its records.
 
@@ -148,7 +148,7 @@ class Site:
         return KEYS + len(self.loops) + sum(words_of(each) for each in box if isinstance(each, ir.DType))
 
 
-@dataclass(frozen=True)
+@frozen
 class Record(Builtin, Immediate):
     """`([log], words...)`: append one record of `count` words. It changes nothing that the kernel can see.
 
@@ -177,7 +177,7 @@ class Record(Builtin, Immediate):
         return f"record_{'failure' if self.site.is_assertion else 'print'}[{subject!r}]"
 
 
-@dataclass(frozen=True)
+@frozen
 class Precondition(Immediate):
     """`(condition, the message's scalars...)`: an assertion on sizes, which the host checks before any launch."""
 
@@ -198,7 +198,7 @@ def records_in(program: ir.Program) -> list[Record]:
     return [found for kernel in program.kernels for stmt in ir.walk(kernel.body) if (found := record_of(stmt))]
 
 
-@dataclass(frozen=True)
+@frozen
 class LogFormat:
     """What the host needs to read a program's log: its sites, and the words in each record."""
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 
 
 def _among(lanes: int | None) -> str:
     return f".among{lanes}" if lanes else ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Shuffle(ir.Instruction):
     """`(value, lane[, mask]) -> value` of any type. Without a mask the whole warp takes part.
 
@@ -29,7 +28,7 @@ class Shuffle(ir.Instruction):
         return f"shuffle.{self.mode}" + (f".{self.width}" if self.width else "") + _among(self.lanes)
 
 
-@dataclass(frozen=True)
+@frozen
 class SyncWarp(ir.Instruction):
     """`([mask])`: a barrier among the lanes of a warp, which orders their memory accesses."""
 
@@ -37,7 +36,7 @@ class SyncWarp(ir.Instruction):
     warp_wide = orders = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Vote(ir.Instruction):
     """`(predicate[, mask]) -> result`: a uint64 with a bit per lane for `ballot`, a bool for `any`, `all` and `uni`."""
 
@@ -49,7 +48,7 @@ class Vote(ir.Instruction):
         return f"vote.{self.mode}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Match(ir.Instruction):
     """`(value[, mask]) -> uint32`: the lanes whose value has the same bits; for `all`, 0 unless all have."""
 
@@ -61,7 +60,7 @@ class Match(ir.Instruction):
         return f"match.{self.mode}"
 
 
-@dataclass(frozen=True)
+@frozen
 class ActiveMask(ir.Instruction):
     """`-> uint64`: the lanes that happen to execute it together."""
 
@@ -69,7 +68,7 @@ class ActiveMask(ir.Instruction):
     warp_wide = True
 
 
-@dataclass(frozen=True)
+@frozen
 class WarpReduce(ir.Instruction):
     """`(value[, mask]) -> value`: every lane gets the `add`, `min`, `max`, `and`, `or` or `xor` of all of them.
 
@@ -85,7 +84,7 @@ class WarpReduce(ir.Instruction):
         return f"warp_reduce.{self.op}{_among(self.lanes)}"
 
 
-@dataclass(frozen=True)
+@frozen
 class DotBytes(ir.Instruction):
     """`(a, b, c) -> int32`: `c` plus the dot product of the four bytes of two uint32 words, within one lane."""
 

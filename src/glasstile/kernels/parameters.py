@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.dtypes import dtype
 from glasstile.language.tracer.values import public
 
 
-@dataclass(frozen=True)
+@frozen
 class Declared:
     """A dynamic size in `shape` is the `T.dynamic` that stands for it."""
 

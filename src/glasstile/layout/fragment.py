@@ -17,12 +17,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from glasstile.diagnostics.frozen import frozen
 
 _MAX_WASTE = 1.35  # slots taken for better coalescing, as a multiple of the fewest
 
@@ -58,7 +59,7 @@ def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
     return tuple(result)
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@frozen
 class Layout:
     """`dims` lists each dimension's digits, slowest first. Threads `first` to `first + threads - 1` take part.
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 
 CHUNK_BYTES = 16  # what a swizzle moves as one piece
 BANK_BYTES = 4
@@ -20,7 +20,7 @@ def swizzle_address(address: Any, swizzle_bytes: int) -> Any:
     return address ^ (address // LINE_BYTES % chunks * CHUNK_BYTES)
 
 
-@dataclass(frozen=True)
+@frozen
 class Swizzled:
     """The last dimension is cut into panels `width_bytes` wide, each stored with all its rows, and swizzled.
 
@@ -76,7 +76,7 @@ class Swizzled:
         return self._row_start(indices) + (column // chunk % chunks ^ line % chunks) * chunk + column % chunk
 
 
-@dataclass(frozen=True)
+@frozen
 class Mapped:
     """A layout given as a formula: `formula` is the offset of the element at `indices`."""
 

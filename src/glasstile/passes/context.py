@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 
 VECTOR_BYTES = 16  # the widest access of one thread, and so the alignment that launches specialise on
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """What `pass_configs` can change. Each field `x` has the key `"gt.x"`. Only `fast_math` changes precision."""
 
@@ -67,7 +68,7 @@ class Options:
     pack_pairs: bool = True  # 16-bit arithmetic and conversions two at a time
 
 
-@dataclass(frozen=True)
+@frozen
 class Context:
     """`unaligned` holds the positions in `Program.tensors` of the tensors that this variant assumes nothing about.
 
@@ -90,7 +91,7 @@ class Context:
             object.__setattr__(self, "options", replace(self.options, tma=tma, multicast=False, take_turns=False))
 
 
-@dataclass(frozen=True)
+@frozen
 class Pass:
     """A pure function on programs, with a contract.
 

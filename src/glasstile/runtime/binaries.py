@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 from glasstile.runtime import cache, toolchains
 from glasstile.runtime.toolchains import Binary
@@ -14,7 +14,7 @@ _INCLUDE = r"(?m)^[ \t]*#[ \t]*include[ \t]*(?:<(.*?)>)?"
 _HEADER_FLAGS = ("-I", "-i", "--include", "--pre-include", "@")
 
 
-@dataclass(frozen=True)
+@frozen
 class Text:
     """Source or PTX. `origin` is what errors cite its lines under, if it is not the compiler's own."""
 

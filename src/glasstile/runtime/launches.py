@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import OPTIONAL_FEATURES, Chip
 from glasstile.runtime.devices import Device
 from glasstile.runtime.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Cuda, Invocation
@@ -24,7 +24,7 @@ _REMEMBERED = 512
 MapShape = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor map's extents, and its strides in bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Sizes:
     """A plan's expressions, evaluated. `launches` has `(index, grid, maps)` for those whose grid is not empty."""
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,13 @@ import numpy as np
 from glasstile import ir
 from glasstile.analysis.products import blocks_by_tensor_memory
 from glasstile.diagnostics import ArgumentError, Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia.dependent_launch import is_dependent
 from glasstile.isa.records import KEYS, LOG, Field, LogFormat, Precondition, Site, Tile, failure
 
 
-@dataclass(frozen=True)
+@frozen
 class MapPlan:
     """See `ir.TensorMap`."""
 
@@ -34,7 +35,7 @@ class MapPlan:
     pixels: ir.PixelBox | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     """An assertion that the host makes. `scalars` are the fields of its message."""
 
@@ -50,7 +51,7 @@ class Check:
         raise failure(self.site, np.zeros(KEYS, np.uint32), "".join(parts) or self.site.message)
 
 
-@dataclass(frozen=True)
+@frozen
 class LaunchPlan:
     """The kernel's parameters are `maps`, then `pointers`, then `scalars`. A `dependent` one may start early.
 
@@ -95,7 +96,7 @@ class LaunchPlan:
         return grid
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """`scratch_bytes` has the size of each scratch buffer. A `log` is the tensor after those."""
 

@@ -7,7 +7,7 @@ import itertools
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import NOWHERE, ArgumentError, CompileError
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import TMA_STRIDE_LIMIT_BYTES
 from glasstile.passes.context import VECTOR_BYTES
 from glasstile.runtime.tensors import Tensor, describe, leader_of, nothing, same_strides, span
@@ -38,7 +39,7 @@ class Sharing(NamedTuple):
 UNSHARED = Sharing()
 
 
-@dataclass(frozen=True)
+@frozen
 class Binding:
     """`tensors` follows `Program.tensors`, with `None` for each that is still to be allocated."""
 

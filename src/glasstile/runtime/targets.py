@@ -6,10 +6,11 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from glasstile.diagnostics import CompileError
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import CHIPS, RELATIVES, Chip
 
 PLATFORMS = {"nvidia": "cuda", "amd": "hip"}
@@ -21,7 +22,7 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """`kind` is `auto`, `sim`, `cuda` or `hip`. A GPU target without a chip takes that of the GPU at hand."""
 

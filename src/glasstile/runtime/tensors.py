@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from glasstile import ir
 from glasstile.diagnostics import ArgumentError
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.runtime import dlpack
 
 _OVERLAP_STEPS = 100_000  # deciding overlap exactly is NP-complete; past this, two views count as overlapping
@@ -31,7 +32,7 @@ class MemoryPlace(NamedTuple):
 HOST = MemoryPlace("cpu")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Tensor:
     """`strides` count elements.
 

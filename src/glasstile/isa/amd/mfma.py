@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 from glasstile.isa.extern import Builtin
 from glasstile.isa.machine import Array, Immediate, Machine
@@ -31,7 +31,7 @@ def _vector(element: str, count: int) -> str:
     return element if count == 1 else f"{element} __attribute__((ext_vector_type({count})))"
 
 
-@dataclass(frozen=True)
+@frozen
 class Mfma(Builtin, Immediate):
     """`(words of a, words of b) -> accumulators`, updated in place: `d += a @ b.T`, 16 x 16 x `depth`.
 

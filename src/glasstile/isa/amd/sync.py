@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.extern import Builtin
 from glasstile.isa.machine import Array, Immediate, Machine
 
@@ -14,7 +14,7 @@ class _WithoutResult(Builtin, Immediate):
         return []
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceFence(_WithoutResult):
     """`()`: a `release` writes the wave's stores back for the whole device, and an `acquire` drops its cached loads."""
 
@@ -30,7 +30,7 @@ class DeviceFence(_WithoutResult):
         return f"{self.name}.{self.order}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Sleep(_WithoutResult):
     """`()`: lets other waves issue for about 64 cycles (CDNA ISA, `S_SLEEP`)."""
 

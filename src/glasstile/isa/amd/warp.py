@@ -7,10 +7,10 @@ same: with it the simulator finds a lane that is missing.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.extern import Builtin
 from glasstile.isa.machine import Array, Immediate, Machine
 
@@ -27,7 +27,7 @@ def _ballot(machine: Machine, holds: Array) -> Array:
     return (_by_wave(machine, holds & machine.active) * _BITS).sum(-1, np.uint64).repeat(LANES, -1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Permute(Builtin, Immediate):
     """`(word, lane, mask) -> word`: that lane's word, or 0 if it is inactive (CDNA ISA, `DS_BPERMUTE_B32`)."""
 
@@ -42,7 +42,7 @@ class Permute(Builtin, Immediate):
         return [np.take_along_axis(offered, _by_wave(machine, lane % LANES), -1).reshape(machine.active.shape)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Ballot(Builtin, Immediate):
     """`(predicate, mask) -> uint64`: the lanes of the mask in which it holds."""
 
@@ -56,7 +56,7 @@ class Ballot(Builtin, Immediate):
         return [_ballot(machine, holds) & members]
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadExec(Builtin, Immediate):
     """`-> uint64`: the active lanes."""
 
@@ -68,7 +68,7 @@ class ReadExec(Builtin, Immediate):
         return [_ballot(machine, machine.active)]
 
 
-@dataclass(frozen=True)
+@frozen
 class WaveBarrier(Builtin, Immediate):
     """`(mask)`: keeps the compiler from moving the wave's memory accesses across it."""
 

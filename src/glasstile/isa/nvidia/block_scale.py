@@ -7,13 +7,13 @@ On sm_120a it is an `mma.sync` with the fragments of the fp8 one, and on sm_100a
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Array, Asm, Immediate, Machine
 from glasstile.isa.nvidia.wgmma import DEPTH_BYTES, PTX_TYPES
 
@@ -101,7 +101,7 @@ _GIVING_LANES = tuple(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class ScaledMma(Immediate, Asm):
     """`(4 words of A, 2 of B, A's scales, B's scales) -> 4 accumulators`, updated in place: 16 x 8 x 32 bytes.
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Asm
 from glasstile.isa.nvidia.sync import Ordering
 
 
-@dataclass(frozen=True)
+@frozen
 class StoreRemote(Asm):
     """`(shared, rank, bits)`: store the low `size_bytes` of `bits` at that address in block `rank`."""
 
@@ -31,7 +30,7 @@ class StoreRemote(Asm):
         return (ir.Mode.WRITE,)
 
 
-@dataclass(frozen=True)
+@frozen
 class SumAcrossCluster(Asm):
     """`(shared)`: add up four words at that address over all `blocks`, in order of rank, and store them in the first.
 
@@ -66,7 +65,7 @@ class SumAcrossCluster(Asm):
         return f"{{ {' '.join(lines)} }}"
 
 
-@dataclass(frozen=True)
+@frozen
 class FenceCluster(Ordering):
     """Order this thread's earlier accesses ahead of its later ones, for every block of the cluster."""
 

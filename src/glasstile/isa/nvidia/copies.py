@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Asm
 from glasstile.isa.nvidia.sync import Ordering
 from glasstile.layout import swizzle_address
@@ -24,7 +24,7 @@ class _Transfer(Asm):
         return ((ir.Mode.WRITE,), (ir.Mode.READ,))[position] if position < 2 else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class CpAsync(_Transfer):
     """`(shared, global, present_bytes)`: copy 4, 8 or 16 bytes in this thread's open group.
 
@@ -43,13 +43,13 @@ class CpAsync(_Transfer):
         return f"cp.async.{self.size_bytes}"
 
 
-@dataclass(frozen=True)
+@frozen
 class CpAsyncCommit(Ordering):
     name, needs = "cp.async.commit_group", "cp.async"
     text = "cp.async.commit_group;"
 
 
-@dataclass(frozen=True)
+@frozen
 class CpAsyncWait(Ordering):
     """Wait until at most `pending` of this thread's committed groups are in flight."""
 
@@ -64,7 +64,7 @@ class CpAsyncWait(Ordering):
         return f"{self.name}.{self.pending}"
 
 
-@dataclass(frozen=True)
+@frozen
 class CpAsyncArrive(Ordering):
     """`(barrier)`: arrive once, when all of this thread's earlier `cp.async`s have landed."""
 
@@ -77,7 +77,7 @@ def _placeholders(first: int, count: int) -> str:
     return ", ".join(f"%{first + each}" for each in range(count))
 
 
-@dataclass(frozen=True)
+@frozen
 class TmaLoad(_Transfer):
     """`(shared, tensor_map, barrier, *coordinates)`, fastest coordinate first: load one box, and count its bytes on
     the barrier. With a `multicast` mask of ranks, it lands and counts at the same addresses in each of those blocks.
@@ -125,7 +125,7 @@ class TmaLoad(_Transfer):
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class TmaStore(_Transfer):
     """`(tensor_map, shared, *coordinates)`: store one box, in this thread's open bulk group.
 
@@ -155,13 +155,13 @@ class TmaStore(_Transfer):
         return self.name + ".add" * self.adds
 
 
-@dataclass(frozen=True)
+@frozen
 class BulkCommit(Ordering):
     name, needs = "tma.commit_group", "tma"
     text = "cp.async.bulk.commit_group;"
 
 
-@dataclass(frozen=True)
+@frozen
 class BulkWait(Ordering):
     """Wait until at most `pending` of this thread's bulk groups are in flight, or with `read` are still reading.
 
@@ -181,7 +181,7 @@ class BulkWait(Ordering):
         return f"{self.name}{'.read' * self.read}.{self.pending}"
 
 
-@dataclass(frozen=True)
+@frozen
 class PrefetchTensorMap(Ordering):
     """`(tensor_map)`. It changes nothing but speed."""
 
@@ -190,7 +190,7 @@ class PrefetchTensorMap(Ordering):
     constraints = ("l",)
 
 
-@dataclass(frozen=True)
+@frozen
 class PrefetchToL2(Ordering):
     """`(global)`: bring that address into L2, which all stores reach too. So it changes nothing but speed."""
 
@@ -200,7 +200,7 @@ class PrefetchToL2(Ordering):
     synchronizes = False
 
 
-@dataclass(frozen=True)
+@frozen
 class TmaPrefetch(Ordering):
     """`(tensor_map, *coordinates)`: start to bring one box into L2. It changes nothing but speed."""
 

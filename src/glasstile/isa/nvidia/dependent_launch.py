@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Asm
 
 
@@ -16,7 +15,7 @@ class LaunchControl(Asm):
     constraints: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class WaitForLaunch(LaunchControl):
     """This thread waits until the launch before has ended, and its stores are visible."""
 
@@ -24,7 +23,7 @@ class WaitForLaunch(LaunchControl):
     text = "griddepcontrol.wait;"
 
 
-@dataclass(frozen=True)
+@frozen
 class TriggerLaunch(LaunchControl):
     """The next launch may start once every block has come here or ended. That says nothing of this one's stores."""
 

@@ -5,15 +5,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia.sync import Ordering
 
 RESPONSE_BYTES = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class TryCancel(Ordering):
     """`(response, barrier)`: ask. The response lands in shared memory, and counts its bytes on the barrier.
 
@@ -34,7 +33,7 @@ class TryCancel(Ordering):
         return (ir.Mode.WRITE,) if position == 0 else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class QueryCancel(Ordering):
     """`(response) -> (cancelled, x, y, z)`: the index of the cancelled cluster's first block, or else zeros."""
 

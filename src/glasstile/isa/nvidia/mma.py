@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import count as count_from
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.isa.nvidia.ptx.fragments import Fragment, fragments
 from glasstile.isa.nvidia.wgmma import DEPTH_BYTES, PTX_TYPES
@@ -21,7 +21,7 @@ def _vector(numbers: Iterator[int], length: int) -> str:
     return "{" + ", ".join(f"%{next(numbers)}" for _ in range(length)) + "}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Mma:
     """`c += a @ b.T` in one warp: 16 x 8 x 32 bytes, or 8 x 8 x 4 for float64. float32 operands are read as TF32.
 

@@ -7,10 +7,10 @@ instruction descriptor names the first byte of it to use. One thread's copies an
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia import tcgen05, wgmma
 from glasstile.isa.nvidia.block_scale import MXFP4, MXFP8, NVFP4, PAIRS, Kind
 from glasstile.isa.nvidia.sync import Ordering
@@ -22,7 +22,7 @@ _TYPES = {MXFP8: {ir.FLOAT8_E4M3: 0, ir.FLOAT8_E5M2: 1}, MXFP4: {PAIRS: 1}, NVFP
 _BYTE_SHIFTS = (29, 4)  # in the descriptor, for A and for B
 
 
-@dataclass(frozen=True)
+@frozen
 class ScaledMma(tcgen05.Mma):
     """`(d, a, b, instruction descriptor, keep, A's scales, B's scales)`. The last two are in tensor memory.
 
@@ -69,7 +69,7 @@ class ScaledMma(tcgen05.Mma):
         return product if is_valid and self.descriptor(product, *self.first_bytes(bits)) == bits else None
 
 
-@dataclass(frozen=True)
+@frozen
 class CopyChunk(Ordering):
     """`(address, descriptor)`: copy 32 rows of 16 bytes to four columns, in each 32 lanes. A commit covers it.
 

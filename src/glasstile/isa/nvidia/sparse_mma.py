@@ -12,11 +12,11 @@ Lane `4 * g + q` holds, in words of `p` elements each:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Array, Asm, Immediate, Machine
 from glasstile.isa.nvidia.wgmma import PTX_TYPES
 
@@ -25,7 +25,7 @@ _WARP, _GROUP_BITS = 32, 4
 _TF32_MASK = 0xFFFFE000
 
 
-@dataclass(frozen=True)
+@frozen
 class SparseMma(Immediate, Asm):
     """`(4 words of A, 4 words of B, 4 elements of C, positions) -> 4 elements of C + A @ B`."""
 

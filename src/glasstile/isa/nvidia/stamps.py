@@ -15,13 +15,13 @@ The simulator has neither, so its stand-in moves on by `STAND_IN_CYCLES` with ea
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Array, Asm, Immediate, Machine, exchange
 
 ENDS = 128  # several, so that many short blocks do not queue at one address
@@ -51,7 +51,7 @@ class Sampling(NamedTuple):
     resident: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     """What a thread does from one stamp to the next.
 
@@ -70,7 +70,7 @@ class Span:
     pending: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Tracks:
     """The buffer of one launch. Each timed block has one track for each of `roles`. Offsets are in words."""
 
@@ -124,7 +124,7 @@ class _Timing(Immediate, Asm):
         return () if position else (ir.Mode.WRITE,)
 
 
-@dataclass(frozen=True)
+@frozen
 class Stamp(_Timing):
     """`(stamps, [value]) -> [cursor]`: if the cursor is below `room`, write the clock `place` stamps beyond it.
 
@@ -185,7 +185,7 @@ class Stamp(_Timing):
         return f"{self.name}[{self.span}]"
 
 
-@dataclass(frozen=True)
+@frozen
 class Mark(_Timing):
     """`(address, word)`: write the clock, `word` and the time, at the start of a track or at its stop."""
 
@@ -208,7 +208,7 @@ class Mark(_Timing):
         return f"{self.name}[{'stop' if self.stops else 'start'}]"
 
 
-@dataclass(frozen=True)
+@frozen
 class MarkEnd(_Timing):
     """`(ends)`: raise the 64-bit time that belongs to this multiprocessor to the present."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Array, Asm, Immediate, Machine
 
 
@@ -19,7 +19,7 @@ class Ordering(Asm):
         return ()
 
 
-@dataclass(frozen=True)
+@frozen
 class MbarrierInit(Ordering):
     """`(barrier, arrivals)`."""
 
@@ -28,7 +28,7 @@ class MbarrierInit(Ordering):
     constraints = ("r", "r")
 
 
-@dataclass(frozen=True)
+@frozen
 class MbarrierArrive(Ordering):
     """`(barrier)`: one arrival for each thread that executes it."""
 
@@ -37,7 +37,7 @@ class MbarrierArrive(Ordering):
     constraints = ("r",)
 
 
-@dataclass(frozen=True)
+@frozen
 class MbarrierArriveRemote(Ordering):
     """`(barrier, rank)`: arrive on that barrier in block `rank` of the cluster.
 
@@ -55,7 +55,7 @@ class MbarrierArriveRemote(Ordering):
         return f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; {arrive} }}"
 
 
-@dataclass(frozen=True)
+@frozen
 class MbarrierExpect(Ordering):
     """`(barrier, bytes)`: hold the phase open until that many more bytes have landed."""
 
@@ -64,7 +64,7 @@ class MbarrierExpect(Ordering):
     constraints = ("r", "r")
 
 
-@dataclass(frozen=True)
+@frozen
 class MbarrierArriveExpect(Ordering):
     """`(barrier, bytes)`: `MbarrierExpect`, then `MbarrierArrive`."""
 
@@ -73,7 +73,7 @@ class MbarrierArriveExpect(Ordering):
     constraints = ("r", "r")
 
 
-@dataclass(frozen=True)
+@frozen
 class MbarrierWait(Ordering):
     """`(barrier, parity)`: wait until the barrier's current phase has the other parity, so that this one is complete.
 
@@ -95,7 +95,7 @@ class MbarrierWait(Ordering):
         return f"{{ .reg .pred done; AGAIN: {test} @!done bra AGAIN; }}"
 
 
-@dataclass(frozen=True)
+@frozen
 class FenceMbarrierInit(Ordering):
     """Make this thread's `MbarrierInit`s visible to the cluster and to the copy engine, with the next barrier."""
 
@@ -103,7 +103,7 @@ class FenceMbarrierInit(Ordering):
     text = "fence.mbarrier_init.release.cluster;"
 
 
-@dataclass(frozen=True)
+@frozen
 class FenceProxyAsync(Ordering):
     """Order the ordinary writes before it ahead of later TMA and wgmma accesses, in shared memory or everywhere."""
 
@@ -118,7 +118,7 @@ class FenceProxyAsync(Ordering):
         return self.text[:-1]
 
 
-@dataclass(frozen=True)
+@frozen
 class ClusterBarrier(Ordering):
     """A barrier over every thread of the cluster that has not ended."""
 
@@ -126,7 +126,7 @@ class ClusterBarrier(Ordering):
     text = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
-@dataclass(frozen=True)
+@frozen
 class ClusterArrive(Ordering):
     """The first half of `ClusterBarrier`, which does not block."""
 
@@ -134,7 +134,7 @@ class ClusterArrive(Ordering):
     text = "barrier.cluster.arrive;"
 
 
-@dataclass(frozen=True)
+@frozen
 class ClusterWait(Ordering):
     """The second half of `ClusterBarrier`. It orders only what the threads did before they arrived."""
 
@@ -142,7 +142,7 @@ class ClusterWait(Ordering):
     text = "barrier.cluster.wait;"
 
 
-@dataclass(frozen=True)
+@frozen
 class SchedulingBreak(Immediate, Asm):
     """`(warp)`: nothing. It is a loop that never runs, which ptxas cannot know, and so moves no instruction across."""
 
@@ -154,7 +154,7 @@ class SchedulingBreak(Immediate, Asm):
         return ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Opaque(Immediate, Asm):
     """`(word) -> word`: the same value. The C compiler cannot know that, so it hoists nothing that follows from it."""
 
@@ -166,7 +166,7 @@ class Opaque(Immediate, Asm):
         return inputs
 
 
-@dataclass(frozen=True)
+@frozen
 class SetMaxRegisters(Ordering):
     """A warpgroup gives registers back to its block, or waits until it can take more."""
 

@@ -10,13 +10,13 @@ rows of A and of the result, and half of the columns of B. All of a kernel's ins
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Array, Asm, Immediate, Machine
 from glasstile.isa.nvidia.sync import Ordering
 from glasstile.layout import Digit, slot, thread
@@ -140,7 +140,7 @@ class Product(NamedTuple):
         return product if is_valid and product.bits == bits else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Mma(Ordering):
     """`(d, a, b, instruction descriptor, keep)`: `d = a @ b + (d if keep else 0)`, over 32 bytes of k.
 
@@ -172,7 +172,7 @@ class Mma(Ordering):
         return f"{self.name}.{self.kind}" + ".pair" * self.paired
 
 
-@dataclass(frozen=True)
+@frozen
 class Reads(Immediate, Asm):
     """`(shared)`: nothing. Barriers and proxy fences are placed as if each thread's product read that tile here.
 
@@ -189,7 +189,7 @@ class Reads(Immediate, Asm):
         return ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Commit(Ordering):
     """`(barrier)`: arrive once, when all of this thread's earlier products have completed.
 
@@ -214,7 +214,7 @@ class Commit(Ordering):
         return self.name + ".multicast" * self.multicast
 
 
-@dataclass(frozen=True)
+@frozen
 class Move(Asm):
     """A warp's load or store, with the registers laid out as `moved_cells` says."""
 
@@ -246,7 +246,7 @@ class Move(Asm):
         return f"{self.name}.{self.shape}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Load(Move):
     """`(address) -> registers`. It holds its own wait: the C compiler could move their uses before a later one."""
 
@@ -262,7 +262,7 @@ class Load(Move):
         return f"{load} tcgen05.wait::ld.sync.aligned;"
 
 
-@dataclass(frozen=True)
+@frozen
 class Store(Move):
     """`(address, registers)`. It is in flight until `WaitForStores`."""
 
@@ -277,14 +277,14 @@ class Store(Move):
         return f"tcgen05.st.sync.aligned.{self.shape}.b32 [%0], {{{self._registers(1)}}};"
 
 
-@dataclass(frozen=True)
+@frozen
 class WaitForStores(Ordering):
     name, needs = "tcgen05.wait::st", "tcgen05"
     text = "tcgen05.wait::st.sync.aligned;"
     warp_wide = True
 
 
-@dataclass(frozen=True)
+@frozen
 class FenceBeforeSync(Ordering):
     """Let the next barrier or arrival speak for this thread's earlier uses of tensor memory."""
 
@@ -292,7 +292,7 @@ class FenceBeforeSync(Ordering):
     text = "tcgen05.fence::before_thread_sync;"
 
 
-@dataclass(frozen=True)
+@frozen
 class FenceAfterSync(Ordering):
     """Order this thread's later uses of tensor memory after what it has waited for."""
 
@@ -300,7 +300,7 @@ class FenceAfterSync(Ordering):
     text = "tcgen05.fence::after_thread_sync;"
 
 
-@dataclass(frozen=True)
+@frozen
 class Management(Ordering):
     """One warp executes it, or if `paired` one warp of each block, and the first may wait for the second."""
 
@@ -313,7 +313,7 @@ class Management(Ordering):
         return f"{self.name}.{cta_group(self.paired)}.sync.aligned"
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocate(Management):
     """`(shared, columns)`: wait until a power of two of columns is free, and store their address."""
 
@@ -328,7 +328,7 @@ class Allocate(Management):
         return (ir.Mode.WRITE,) if position == 0 else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class RelinquishPermit(Management):
     """The block will allocate no more, so the next one on its multiprocessor may."""
 
@@ -339,7 +339,7 @@ class RelinquishPermit(Management):
         return f"{self.opcode};"
 
 
-@dataclass(frozen=True)
+@frozen
 class Deallocate(Management):
     """`(address, columns)`. A block must free all that it has allocated before it ends."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.machine import Asm
 from glasstile.isa.nvidia.sync import Ordering
 from glasstile.layout import Layout, Swizzled, slot, swizzle_address, thread
@@ -85,7 +84,7 @@ def operand_addresses(descriptor: int, extent: int, item_bytes: int, transposed:
     return swizzle_address(start + offset, width)
 
 
-@dataclass(frozen=True)
+@frozen
 class Wgmma(Asm):
     """`(a, b, keep) -> accumulators`, updated in place: `d = a @ b + (d if keep else 0)`, 64 x `columns` x 32 bytes.
 
@@ -135,7 +134,7 @@ class Wgmma(Asm):
         return f"wgmma.{self._shape_and_types}{'.trans_a' * self.transpose_a}{'.trans_b' * self.transpose_b}"
 
 
-@dataclass(frozen=True)
+@frozen
 class WgmmaFence(Ordering):
     """Needed between any other access to a wgmma's registers and that wgmma."""
 
@@ -144,14 +143,14 @@ class WgmmaFence(Ordering):
     warp_wide = True
 
 
-@dataclass(frozen=True)
+@frozen
 class WgmmaCommit(Ordering):
     name, needs = "wgmma.commit_group", "wgmma"
     text = "wgmma.commit_group.sync.aligned;"
     warp_wide = True
 
 
-@dataclass(frozen=True)
+@frozen
 class WgmmaWait(Ordering):
     """Wait until at most `pending` of this warp's committed groups are in flight."""
 
@@ -167,7 +166,7 @@ class WgmmaWait(Ordering):
         return f"{self.name}.{self.pending}"
 
 
-@dataclass(frozen=True)
+@frozen
 class PinRegisters(Ordering):
     """`-> registers`. It emits nothing and means nothing; it keeps the C compiler from moving their uses across it."""
 

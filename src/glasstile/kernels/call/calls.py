@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.kernels.compile.dispatch import Limits, choose
 from glasstile.kernels.compile.variant import Variant
 from glasstile.runtime.signature import Geometry, Sharing
 from glasstile.runtime.tensors import HOST, Tensor, allocate, leader_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     """`tensors` and `geometries` follow `Program.tensors`; outputs start as `None`, and scratch stays so.
 

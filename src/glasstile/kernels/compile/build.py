@@ -10,11 +10,12 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any
 
 from glasstile import ir
 from glasstile.diagnostics import Location, Remark, collect_remarks, collector, forks
+from glasstile.diagnostics.frozen import frozen
 from glasstile.diagnostics.internal import our_fault
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from glasstile.pipeline import Observer
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     """What the user chose for a whole kernel. `sim` is a `SimOptions` or `None`."""
 
@@ -45,7 +46,7 @@ class Config:
     sim: Any = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Case:
     """Which of a program's builds. `tile_level` stops at what `"sim"` runs. `assemble_for` names a newer GPU.
 
@@ -62,7 +63,7 @@ class Case:
     pooled: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Lowered:
     """All that a launch needs of the passes and the printer."""
 
@@ -175,11 +176,10 @@ class Build:
         cache.write(key, made.to_json())
         return made
 
-    @collector.paused()
     def _lower(self) -> Lowered:
+        program, remarks = self._result  # first, so that the passes are imported while the collector is paused
         from glasstile import codegen, pipeline
 
-        program, remarks = self._result
         with self._timed("source"):
             program = program if self.passes else pipeline.legalize(program, self.chip)
             source = codegen.device_source(program, self.chip)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from inspect import isfunction
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.kernels.compile.options import nearest
 
 Limits = dict[str, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """What `dispatch` gives and `compile` takes. `functions` are the members as given, with options of their own."""
 

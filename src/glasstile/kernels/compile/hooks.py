@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import NOWHERE, CompileError, Error, Location
+from glasstile.diagnostics.frozen import frozen, frozen_by_identity
 from glasstile.diagnostics.notices import notice
 from glasstile.isa.chips import Chip
 from glasstile.kernels.compile.options import nearest
@@ -42,7 +43,7 @@ def call_hook(function: Callable[..., Any], stage: str, *args: Any, gives: type 
     return result
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Rewrite:
     """With a `platform` it is a post-processor of TileLang's: for that platform only, and also given the target."""
 
@@ -51,7 +52,7 @@ class Rewrite:
     platform: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Insertion:
     """A user's pass, and the pass that it directly follows or precedes."""
 
@@ -60,7 +61,7 @@ class Insertion:
     follows: bool
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Hooks:
     """Compared by identity, since the same function may do something else in another `with` block."""
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glasstile.diagnostics import Remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.kernels.compile.build import Build
 
 
-@dataclass(frozen=True)
+@frozen
 class Resources:
     """`shared_bytes` is per block, and the other sizes are per thread.
 

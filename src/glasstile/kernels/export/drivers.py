@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from glasstile.diagnostics.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Platform:
     """`driver` defines `gt_device`, and `gt_enter`, `gt_leave`, `gt_allocate`, `gt_release` and `gt_start` on it."""
 

@@ -10,10 +10,10 @@ import ast
 import builtins
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from glasstile.diagnostics import ArgumentError, CompileError, Location, collect_remarks
+from glasstile.diagnostics.frozen import frozen
 from glasstile.language.frontend import source, syntax
 from glasstile.language.frontend.control import Body
 from glasstile.language.frontend.program import PrimFunc, finish, parameter
@@ -179,7 +179,7 @@ def _is_run_time_type(annotation: Any) -> bool:
     return isinstance(annotation, TensorType | dtypes.dtype) or annotation is Tensor or annotation is ptr
 
 
-@dataclass(frozen=True)
+@frozen
 class Probe:
     """What the first run found: each constant's source, and the tensors whose shape or type the body looked at."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, Remark
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.language.ops.memory import TensorType, ptr
 from glasstile.language.tracer.absent import Missing, lacking
 from glasstile.language.tracer.buffers import Handle
@@ -31,7 +32,7 @@ class _Scalar(Value):
         return repr(self)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen_by_identity
 class PrimFunc:
     """A traced function, ready for `gt.compile`. `traced_remarks` are those that tracing left.
 

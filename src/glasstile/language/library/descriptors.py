@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 from glasstile.language.ops.memory import reshape
 from glasstile.language.ops.sync import to_barrier
 from glasstile.language.ops.tensors import make_tensor
@@ -23,7 +23,7 @@ _RANKS, _LONGEST_BOX, _CHUNK_BYTES = range(1, 6), 256, 16
 _SIGNATURE = "(type, rank, tensor, *shape, *strides_bytes, *box, *steps, interleave, swizzle, l2_promotion, oob_fill)"
 
 
-@dataclass(frozen=True)
+@frozen
 class TmaDescriptor:
     """`box` is in the order of the tensor's dimensions, slowest first."""
 

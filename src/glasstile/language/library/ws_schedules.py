@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from enum import Enum
 from typing import Any, ClassVar
 
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.language.tracer.tracing import error, here
 
 WSID = "tl.ws_op_id"  # the key of `annotations` that names a line
 WSSyncKind = Enum("WSSyncKind", ["PRODUCER_ACQUIRE", "PRODUCER_COMMIT", "CONSUMER_WAIT", "CONSUMER_RELEASE"])
 
 
-@dataclass(frozen=True)
+@frozen
 class WSRole:
     name: str
     _: KW_ONLY
@@ -23,19 +24,19 @@ class WSRole:
     max_nreg: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class WSPipeline:
     name: str
     buffers: Sequence[Any]
     depth: int
 
 
-@dataclass(frozen=True)
+@frozen
 class WSOpRef:
     id: str
 
 
-@dataclass(frozen=True)
+@frozen
 class WSSync:
     kind: WSSyncKind
     pipeline: str
@@ -58,14 +59,14 @@ class WSSync:
         return cls(WSSyncKind.CONSUMER_RELEASE, pipeline, stage)
 
 
-@dataclass(frozen=True)
+@frozen
 class WSScope:
     ROOT: ClassVar[str] = "tl.ws_scope_root"
     id: str
     bodies: Mapping[str, Sequence[Any]]
 
 
-@dataclass(frozen=True)
+@frozen
 class WSSchedule:
     num_warps: int
     roles: Sequence[WSRole]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.records import MOST_ELEMENTS, DebugAssert, DebugPrint
 from glasstile.language.tracer.buffers import Handle, Slice, check_inside, to_region, to_slice
 from glasstile.language.tracer.narrow import NarrowTile, widened
@@ -20,7 +21,7 @@ from glasstile.language.tracer.values import Value, is_scalar, number_type, to_c
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Formatted:
     """A run-time value or a tile in an f-string."""
 

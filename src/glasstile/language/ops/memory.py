@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, cast
 
 from glasstile import ir
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.language.tracer import limits
 from glasstile.language.tracer.buffers import Handle, Variable, to_buffer
 from glasstile.language.tracer.dtypes import NarrowType, as_dtype, narrow_type, vector_type
@@ -54,7 +54,7 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     return sizes[0] if len(sizes) == 1 else tuple(sizes)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class TensorType:
     """The annotation of a tensor parameter. `written` is the shape and the strides as the program gave them."""
 

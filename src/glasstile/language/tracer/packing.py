@@ -11,17 +11,18 @@ Any other store changes its half of the byte with atomics, since another thread 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeGuard
 
 from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.language.tracer.extents import Extent, expanded, sources
 from glasstile.language.tracer.tracing import current
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen_by_identity
 class Nibbles(ir.Buffer):
     """A view of a 4-bit tensor with an int32 for each element, whose low four bits count. `pairs` has its bytes."""
 

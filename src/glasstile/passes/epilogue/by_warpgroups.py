@@ -11,13 +11,14 @@ tensor cores idle. That matters for a store inside a loop of products, such as t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.dependence import in_memory, users
 from glasstile.analysis.groups import Group, Place, rewrite_kernel, walk_places
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import WARPGROUP
 from glasstile.isa.nvidia.copies import BulkWait
 from glasstile.layout import Layout, Swizzled, thread
@@ -28,7 +29,7 @@ from glasstile.passes.memory.allocate import plan_shared
 _SPARE_IDS = 1  # of the barriers, for all of the consumers
 
 
-@dataclass(frozen=True)
+@frozen
 class _Staging:
     """Three statements in a row. The warpgroups hold consecutive parts of the result along `axis`."""
 

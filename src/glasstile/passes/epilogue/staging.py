@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import (
@@ -24,6 +24,7 @@ from glasstile.analysis.dependence import (
 from glasstile.analysis.groups import Place, rewrite_kernel, walk_places
 from glasstile.analysis.repeatable import Repeatable
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.layout import Digit, Layout, Swizzled
 from glasstile.layout.fragment import slot
 from glasstile.layout.memory import LINE_BYTES
@@ -51,7 +52,7 @@ def _one_piece(layout: Layout, axis: int, pieces: int) -> Layout:
     return Layout(tuple(shape), tuple(dims), layout.threads, layout.first)
 
 
-@dataclass(frozen=True)
+@frozen
 class Result:
     """Each iteration of `loop` gives `value` to one element of `dst`. `copy` ends the user's own staging, if any.
 

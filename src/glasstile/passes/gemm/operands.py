@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia.wgmma import DEPTH_BYTES
 from glasstile.layout import Swizzled
 
 CORE_ROWS = 8  # ldmatrix and wgmma read blocks of this many rows of 16 bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Operand:
     """`k_major` says that k is the region's last dimension."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from glasstile import ir
 from glasstile.analysis.groups import Group
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.amd.mfma import Mfma
 from glasstile.isa.chips import Chip
 from glasstile.isa.nvidia import wgmma
@@ -30,7 +30,7 @@ def word_dtype(dtype: ir.DType) -> ir.DType:
     return ir.FLOAT64 if dtype == ir.FLOAT64 else ir.UINT32
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece:
     """One operand of one instruction. `order` gives the word of the layout's slots for each of its registers."""
 
@@ -47,7 +47,7 @@ class Piece:
         return ir.Registers(words, row * (rows * pitch) + column * width, offsets)
 
 
-@dataclass(frozen=True)
+@frozen
 class Atom:
     """One instruction, over (m, k), (n, k) and (m, n). wgmma's B is never in registers, and has only a type."""
 
@@ -102,7 +102,7 @@ def warpgroup_atom(a: ir.DType, b: ir.DType, columns: int) -> Atom:
     return Atom("wgmma", left, Piece(b, left.layout, ()), result)
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     """A `grid` of units (warps or warpgroups) over the result, each with `repeats` instructions down and across.
 
@@ -156,7 +156,7 @@ class Tiling:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class MmaPlan:
     """How a `Gemm` runs. `kind` is "wgmma", "tcgen05", "mma", "mfma", or "fma", which has no `tiling`.
 

@@ -7,12 +7,13 @@ ends: the next launch waits only for this one, which must therefore outlast all 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
 from glasstile.analysis.launch_overlap import ahead_of_wait, tensors_touched
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 from glasstile.isa.extern import ExternCall
 from glasstile.isa.nvidia.copies import PrefetchToL2
@@ -27,7 +28,7 @@ _EARLY_SHARE = 2  # and at most this fraction of the registers that it may have
 _PREFETCHED_BYTES = range(128 << 10, 4 << 20)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Launch:
     kernel: ir.Kernel
     constants: frozenset[ir.Buffer]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
 from glasstile.diagnostics import Location, remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context
 from glasstile.passes.grid.order import load_bytes
 from glasstile.passes.grid.partial_sums import trip_bytes
@@ -18,7 +18,7 @@ from glasstile.passes.lower.tma import CLUSTER, can_multicast
 _LONG_BYTES = 1 << 20  # that a loop must load to repay the start and the end of a cluster
 
 
-@dataclass(frozen=True)
+@frozen
 class Multicast:
     """The two blocks of a cluster load the `roots` for each other, for a tile where `shares` holds.
 

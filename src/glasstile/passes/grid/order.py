@@ -7,7 +7,7 @@ so they should share what they load; and the longest should not come last.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.blocks import (
@@ -20,6 +20,7 @@ from glasstile.analysis.blocks import (
 )
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.target import split_promises
@@ -30,7 +31,7 @@ _SECTION_WAVES = 2
 _WIDEST_PANEL = 256  # along an axis of run-time length
 
 
-@dataclass(frozen=True)
+@frozen
 class TileOrder:
     """The axis `fast` changes fastest. With `panel`, it wraps after that many, and the other of x and y moves on.
 

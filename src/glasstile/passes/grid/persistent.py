@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from glasstile import ir
 from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
 from glasstile.diagnostics import Location, remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context
 from glasstile.passes.grid.multicast import Multicast, best_pairing, describe_multicast, pairs_small_grid
 from glasstile.passes.grid.order import TileOrder, cache_order, renumbered
@@ -19,7 +20,7 @@ _EVEN_ENOUGH = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Persistence:
     """How the tiles of `kernel`'s grid are shared out among `blocks` blocks on each multiprocessor.
 

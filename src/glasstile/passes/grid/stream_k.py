@@ -16,7 +16,7 @@ and a small launch before this one clears the flags, so calls may overlap on any
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from glasstile.analysis.blocks import block_count
 from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.dependence import bound_within, touches, writes
 from glasstile.diagnostics import Location, remark
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.layout import blocked
 from glasstile.passes.context import Context
@@ -65,7 +66,7 @@ class Tail(NamedTuple):
     is_shared: ir.Expr
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class StreamK:
     """The loop over `step` runs `extent` times in all, and adds to the `totals`. Scratch has room for `most_tiles`.
 

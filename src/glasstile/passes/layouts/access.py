@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from glasstile import ir
 from glasstile.analysis.groups import Place
+from glasstile.arith import distinct
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.layout import Layout, fit, fit_owners
 
 _MAX_TABLE = 1 << 21
 _MAX_SLOTS = 256  # a derived layout that needs more registers than a thread has is no use, unless every layout does
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class FragmentAccess:
     """`serial` holds the variables of the serial loops of known length around it, and `stmt` is where it stands."""
 
@@ -91,7 +92,7 @@ class FragmentAccess:
         if table is None:
             return None
         elements = [np.zeros(extents, int) if each is None else each[0] for each in table]
-        if len(np.unique(np.ravel_multi_index(elements, fragment.shape, mode="clip"))) < math.prod(extents):
+        if len(distinct(np.ravel_multi_index(elements, fragment.shape, mode="clip"))) < math.prod(extents):
             return None
         found = fit_owners(np.broadcast_to(fragment.owner(elements), extents), fragment.threads, fragment.first)
         return found if found and self.is_owned(found, fragment) else None
@@ -127,8 +128,8 @@ class FragmentAccess:
             return True
         flat = np.broadcast_to(sum(index * step for index, step in zip(elements, ir.row_major(fragment.shape))), size)
         flat = flat + np.arange(size[0])[:, None, None] * math.prod(fragment.shape)
-        holders = np.unique((flat * loop.threads + threads - loop.first)[valid])
-        return len(holders) == len(np.unique(flat[valid])) * fragment.copies
+        holders = distinct((flat * loop.threads + threads - loop.first)[valid])
+        return len(holders) == len(distinct(flat[valid])) * fragment.copies
 
     def _same_in_all_copies(self) -> bool:
         """Whether the iterations that write the replicas of one element are sure to write the same value."""

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within, storage, writes
 from glasstile.analysis.groups import Place, walk_places
 from glasstile.analysis.uniformity import Uniformity
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.layout import Layout, Swizzled
 from glasstile.passes.tile_opts.tiles import parallel, temporary
 
@@ -23,7 +24,7 @@ MAX_PIECES = 16
 Indices = tuple[ir.Expr, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Staging:
     """`buffer` is a shared copy of the box of `fragment` that starts at `origin`."""
 

@@ -9,12 +9,13 @@ time, and covers whole vectors. The other takes the few elements before and afte
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within, load_conditions, storage, writes
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.alignment import aligned_elements, offset_of, remainder, residue, vector_elements
 from glasstile.passes.layouts.coalesce import dense_streams, misaligned_streams, row_start, widest_run
@@ -24,7 +25,7 @@ _MIN_REMARKED = 8  # vectors in a row that is worth a remark
 _MIN_VECTORS = 16  # in a row; in a shorter one, the edges are too much of the work
 
 
-@dataclass(frozen=True)
+@frozen
 class Peeling:
     """The iterations `lead` to `lead + length - 1` of an axis are whole, aligned vectors of `width` elements.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from glasstile.analysis.products import has_products
 from glasstile.analysis.uniformity import is_static
 from glasstile.arith import Facts, Poly
 from glasstile.arith.normal import SIGNED
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context, kernel_pass
 
 _MAX_TAPS = 64  # trips of a nest of serial loops
@@ -56,7 +57,7 @@ def _may_pass_through(wrapper: ir.Expr) -> bool:
     return wrapper is POSITION or (is_choice and any(map(_may_pass_through, wrapper.args)))
 
 
-@dataclass(frozen=True)
+@frozen
 class SplitIndex:
     """An index as `wrapper(base + offset)`, where only `offset` depends on some chosen variables, and on no others.
 

@@ -7,7 +7,6 @@ So it does not matter how a weight is decoded: by shifts, divisions, selects, si
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from glasstile import ir
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.isa import scalar
 
 _MOST_BITS = 8
@@ -22,7 +22,7 @@ _MOST_NODES = 96
 _WORD_BITS = 32
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Field:
     """The bits of the integer `word` from `start` on, which index `values`. They lie within 32 bits."""
 

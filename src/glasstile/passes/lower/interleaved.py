@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory, is_guarded, is_pinned, reads, storage
 from glasstile.arith import Facts, Poly
 from glasstile.arith.normal import SIGNED
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.lower.nest import Loops
 from glasstile.passes.lower.runs import find_run
 from glasstile.passes.lower.transfers import Transfer
@@ -17,7 +17,7 @@ from glasstile.passes.lower.transfers import Transfer
 _STRIDES = range(2, 9)
 
 
-@dataclass(frozen=True)
+@frozen
 class InterleavedRun:
     """One transfer for several accesses. `registers` has the place of each, and `guards` are over the whole run."""
 

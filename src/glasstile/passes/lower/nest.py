@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 
 Loops = tuple[tuple[ir.Var, int], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Nest:
     """Short loops whose iterations are independent, outermost first, around `body`.
 

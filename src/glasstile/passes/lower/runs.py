@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from glasstile import ir
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import VECTOR_BYTES
 from glasstile.passes.layouts.alignment import aligned_elements, offset_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     """The access touches `count` adjacent elements, each for `repeat` iterations; `width` of them can move at once."""
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -31,6 +31,7 @@ from glasstile.analysis.dependence import (
 )
 from glasstile.arith import Facts
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.passes.layouts.alignment import vector_elements
 from glasstile.passes.layouts.joined_rows import RowJoiner, has_few_columns
 from glasstile.passes.layouts.taps import SplitIndex, loads_with_taps, split_index, tabulate
@@ -48,7 +49,7 @@ Line = tuple[int, ...]  # the offsets along every dimension but the last
 Piece = tuple[Line, int, int]  # one load: its line, its first offset along the last dimension, and its elements
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class _Read:
     """One load of the body. `table` has a row of offsets for each execution, and `cost` counts its instructions."""
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.barrier_ids import BarrierIds
 from glasstile.analysis.groups import Place, rewrite_kernel
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.tile_opts.tiles import parallel
 
@@ -26,7 +27,7 @@ def combine(op: str, before: ir.Expr, term: ir.Expr) -> ir.Expr:
     return ir.op("or" if before.dtype == ir.BOOL else "add" if op == "sum" else op, before, term)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Lines:
     """A scan between two shared regions, along `axis` of their `shape`."""
 

@@ -11,10 +11,10 @@ parts fit, and otherwise two words.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from glasstile import ir
+from glasstile.diagnostics.frozen import frozen
 
 Key = Sequence[ir.Expr]
 
@@ -23,7 +23,7 @@ def beats(a: Key, b: Key) -> ir.Expr:
     return a[0] > b[0] if len(a) == 1 else (a[0] > b[0]) | (ir.eq(a[0], b[0]) & (a[1] > b[1]))
 
 
-@dataclass(frozen=True)
+@frozen
 class SortKeys:
     """For lines of `length` elements of `dtype`."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.isa import records
 from glasstile.isa.machine import Array
 from glasstile.isa.records import CHUNK, CHUNK_WORDS, KEYS, WHO, Site, Tile
@@ -18,7 +18,7 @@ from glasstile.layout import Layout
 from glasstile.runtime.prints import grids
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen_by_identity
 class Printed:
     """One print. `str` gives its text.
 

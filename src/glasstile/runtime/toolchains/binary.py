@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glasstile.diagnostics import NOWHERE, CompileError, Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.diagnostics.line_directives import DIRECTIVE, line_locations
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Note(NamedTuple):
     entry: str  # empty if it names none
 
 
-@dataclass(frozen=True)
+@frozen
 class Binary:
     """`image` is a cubin or a code object, `assembly` is PTX or amdgcn text, and `usage` has each entry in order."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.diagnostics import CompileError
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.extern import run_model
 from glasstile.isa.machine import Array, Asm, Immediate, Machine
 from glasstile.isa.nvidia.ptx import interpreter
@@ -41,7 +41,7 @@ def _from_bits(bits: Array, dtype: np.dtype[Any]) -> Array:
     return bits != 0 if dtype.kind == "b" else bits.astype(f"u{dtype.itemsize}", copy=False).view(dtype)
 
 
-@dataclass(frozen=True, init=False)
+@frozen
 class Ptx(Asm, Immediate):
     """Any PTX. Operands are `$0` or `%0`, and travel as bits; `constraints` are LLVM's, as a string or a sequence.
 

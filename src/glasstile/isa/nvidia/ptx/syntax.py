@@ -10,14 +10,15 @@ import operator
 import re
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from glasstile.diagnostics import CompileError
+from glasstile.diagnostics.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Name:
     """An operand such as `%0`, a register, a label or `_`. `scope` is the block that declares it, or 0."""
 
@@ -26,7 +27,7 @@ class Name:
     negated: bool = field(default=False, compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Literal:
     """`bits` is set on `0f...` and `0d...`, which give a float by its encoding."""
 
@@ -34,25 +35,25 @@ class Literal:
     bits: tuple[int, int] | None = None  # the width and the encoding
 
 
-@dataclass(frozen=True)
+@frozen
 class Vector:
     items: tuple[Operand, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pair:
     """Two results, written `d|p`."""
 
     items: tuple[Operand, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     base: Operand
     offset: Operand
 
 
-@dataclass(frozen=True)
+@frozen
 class Opaque:
     text: str
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from glasstile import ir
 from glasstile.analysis.dependence import bound_within, storage, writes_fragment
 from glasstile.analysis.groups import Group, Place
 from glasstile.analysis.uniformity import Uniformity
-from glasstile.arith import Facts, Poly
+from glasstile.arith import Facts, Poly, distinct
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen_by_identity
 from glasstile.isa.nvidia.copies import CpAsync
 
 _MAX_TABLE = 1 << 17
@@ -21,7 +22,7 @@ _KEY_BASE = 1 << 20
 _POINTED = ir.Buffer("a tensor at a computed address", ir.UINT8, (), ir.Scope.GLOBAL)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class MemoryAccess:
     """One side of a comparison with another access.
 
@@ -182,7 +183,7 @@ class Conflicts:
             period = second.place.facts.alignment(ir.substitute(split[0][1], stale) - split[1][1])
             keys = [key * _KEY_BASE + (part % period if period else part) for key, (part, _) in zip(keys, split)]
         pairs = [table.pairs(key) for table, key in zip(tables, keys)]  # type: ignore[union-attr]
-        shared = np.intersect1d(pairs[0][0], pairs[1][0])
+        shared = np.intersect1d(distinct(pairs[0][0]), distinct(pairs[1][0]), assume_unique=True)
         both = np.concatenate([each[:, np.isin(each[0], shared)] for each in pairs], axis=1)
         both = both[:, np.argsort(both[0], kind="stable")]
         return not ((both[0, 1:] == both[0, :-1]) & (both[1, 1:] != both[1, :-1])).any()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import dropwhile
 
@@ -19,6 +19,7 @@ from glasstile.analysis.groups import Group, Place, walk_places
 from glasstile.analysis.uniformity import Uniformity
 from glasstile.arith import Facts
 from glasstile.diagnostics import CompileError, remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia.copies import BulkWait, CpAsyncWait
 from glasstile.isa.nvidia.sync import ClusterBarrier
 from glasstile.passes.context import Context, kernel_pass
@@ -35,7 +36,7 @@ _EVEN_TRIPS = "; if they share data, give it the same trips in every thread, and
 _MOST_PROOFS = 32  # for one access against the earlier ones
 
 
-@dataclass(frozen=True)
+@frozen
 class _Summary:
     """`cuts` holds the groups whose earlier accesses it is sure to order before its end.
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import touches
 from glasstile.analysis.products import is_async_mma, needs_result
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.schedule.model.steps import Acquire, Channel, LoopSchedule, Recall, Release
 
 
@@ -48,7 +49,7 @@ def check_schedule(schedule: LoopSchedule) -> None:
 _Slot = tuple[Channel, int]  # with how many slots of the channel have been acquired since
 
 
-@dataclass(frozen=True)
+@frozen
 class _State:
     """What may hold at a point of the expanded code. `names` has the variables that name each held slot, and `unset`
     the local variables that hold -1 or, with `False`, that are known not to."""

@@ -7,13 +7,14 @@ next tile waits in registers.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import reads, users
 from glasstile.analysis.graph import LoopDependences
 from glasstile.analysis.registers import registers_of
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context
 from glasstile.passes.layouts.coalesce import coalesced
 from glasstile.passes.schedule.model.rings import NO_RING, Ring, can_be_ring
@@ -24,7 +25,7 @@ from glasstile.passes.tile_opts.tiles import temporary
 MOST_WAITING_REGISTERS = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class _Load:
     """`ahead` is `stmt` as a loop that needs nothing from its own iteration but the loop variable."""
 

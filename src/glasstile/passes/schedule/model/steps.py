@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Flag, auto
 
 from glasstile import ir
 from glasstile.analysis.graph import Graph, LoopDependences
+from glasstile.diagnostics.frozen import frozen, frozen_by_identity
 from glasstile.passes.schedule.model.rings import Ring
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Channel:
     """Rings that the same statements read, and that therefore share their slots' barriers.
 
@@ -78,7 +78,7 @@ class Phase(Flag):
     DRAIN = auto()  # what is left of the last iteration
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Step:
     """In trip `t` of the steady state, `stmt` runs for iteration `t - stage`.
 
@@ -94,7 +94,7 @@ class Step:
     phases: Phase | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class EarlyLoad:
     """A load that the consumers start themselves, which needs nothing of its iteration but the number.
 
@@ -107,7 +107,7 @@ class EarlyLoad:
     repeats: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class LoopGuard:
     """A branch around all of an iteration's tile operations, with the scalar statements before and after it."""
 
@@ -116,7 +116,7 @@ class LoopGuard:
     tail: ir.Body
 
 
-@dataclass(frozen=True)
+@frozen
 class LoopSchedule:
     """`steps` are in the order of one trip. Under `guards`, outermost first, only the iterations that pass count.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from glasstile import ir
@@ -14,6 +13,7 @@ from glasstile.analysis.graph import Graph, LoopDependences
 from glasstile.analysis.products import is_async_mma
 from glasstile.analysis.registers import peak_registers
 from glasstile.diagnostics import remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context
 from glasstile.passes.schedule.expansion.loop import expand
 from glasstile.passes.schedule.expansion.waits import Waits, must_wait
@@ -26,7 +26,7 @@ _BUSY = 0.8  # the share of a trip for which the tensor cores work, above which 
 _TOO_FEW_SLOTS = "a tile has too few slots for that; raise `num_stages`"
 
 
-@dataclass(frozen=True)
+@frozen
 class LoopBody:
     """What is to be ordered: the `steps` inside a loop's `guards`, with handshakes, and without the `early` loads.
 

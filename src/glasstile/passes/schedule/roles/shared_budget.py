@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from glasstile import ir
@@ -12,6 +11,7 @@ from glasstile.analysis.blocks import depends_on_block_order
 from glasstile.analysis.cost import total_cycles
 from glasstile.analysis.resources import Budget, budget_with_gathers, choose_budget
 from glasstile.diagnostics import collect_remarks, remark
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import WARPGROUP
 from glasstile.passes.context import Context
 from glasstile.passes.epilogue.staging import Result, describe_staging, find_results, with_staging
@@ -31,7 +31,7 @@ _PIECES = range(2, 6)
 _ANY_BUDGET = Budget(1, WARPGROUP, 0, False)  # for a trial, whose shared memory does not depend on it
 
 
-@dataclass(frozen=True)
+@frozen
 class Expanded:
     """`source` with each pipelined loop replaced by the expansion of its schedule, as `kernel`."""
 

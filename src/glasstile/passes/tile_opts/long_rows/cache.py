@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import bound_within
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia.copies import CpAsyncCommit, CpAsyncWait
 from glasstile.passes.context import VECTOR_BYTES, Context
 from glasstile.passes.layouts.coalesce import misaligned_streams
 from glasstile.passes.layouts.peel import find_peeling, with_axis
 
 
-@dataclass(frozen=True)
+@frozen
 class RowCache:
     """Holds `load` of `loop` for `length` values of `var` from `start` on, and for all values of its other variables.
 

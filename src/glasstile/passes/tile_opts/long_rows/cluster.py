@@ -7,12 +7,13 @@ the same small fragments and variables, and all run the lines that compute those
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 
 from glasstile import ir
 from glasstile.analysis.blocks import observes_blocks
 from glasstile.analysis.dependence import is_pinned, reads, writes
+from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.nvidia.cluster import StoreRemote
 from glasstile.isa.nvidia.sync import ClusterBarrier
 from glasstile.passes.context import VECTOR_BYTES, Context
@@ -45,7 +46,7 @@ def _is_ordering(stmt: ir.Stmt) -> bool:
     return not ir.bodies(stmt) and not isinstance(stmt, ir.Assume) and is_pinned(stmt)
 
 
-@dataclass(frozen=True)
+@frozen
 class Share:
     """Block `rank` of `blocks` takes `length` positions from `start` on. The first also takes the few left over."""
 

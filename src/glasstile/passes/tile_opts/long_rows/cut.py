@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from glasstile import ir
 from glasstile.analysis.dependence import is_pinned
 from glasstile.analysis.uniformity import is_static
 from glasstile.diagnostics import Location
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.tile_opts.tiles import temporary
 
 
@@ -26,7 +27,7 @@ def fragment_effects(stmt: ir.Stmt) -> Iterator[ir.Effect]:
     return (each for each in ir.all_effects(stmt) if each.buffer.scope is ir.Scope.FRAGMENT)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cut:
     """`axes` has the axis of each fragment, and all are `length` long."""
 
@@ -112,7 +113,7 @@ class Cut:
         return tuple(size if axis == self.axes[fragment] else extent for axis, extent in enumerate(fragment.dims))
 
 
-@dataclass(frozen=True)
+@frozen
 class Chunk:
     """`size` positions along a cut. `position` gives each in terms of `index`, and all lie below `limit`."""
 

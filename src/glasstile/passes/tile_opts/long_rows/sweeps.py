@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from glasstile import ir
 from glasstile.analysis.dependence import in_memory
 from glasstile.arith import Facts
+from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.layouts.peel import Peeling, find_peeling
 from glasstile.passes.tile_opts import reductions, scans
 from glasstile.passes.tile_opts.long_rows.cache import RowCache, from_caches
@@ -17,7 +18,7 @@ from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Chunk, Cut, O
 from glasstile.passes.tile_opts.tiles import parallel, temporary
 
 
-@dataclass(frozen=True)
+@frozen
 class Sweep:
     """`steps` are statements in program order. Those among `consumers` take effect; the rest only fill the chunk."""
 
