@@ -16,7 +16,7 @@ def largest(Source, first, count, value, index):
 
 def head(c, rows=None, chunk=2048):
     """The token and its position advance on the device, so one captured graph generates a whole text."""
-    chunks, (rows, threads, lanes, _) = -(-c.vocab // chunk), tilings(c, rows)[-1]
+    chunks, (rows, threads, lanes, *_) = -(-c.vocab // chunk), tilings(c, rows)[-1]
 
     @T.prim_func
     def choose(

@@ -14,6 +14,7 @@ class Tiling(NamedTuple):
     threads: int
     lanes: int  # the threads that share a row
     eager: bool = False  # the next launch may start, and load its weights, before this one's input is there
+    resident: int = 1  # registers are left for so many blocks on a multiprocessor
 
 
 def is_narrow(c):
@@ -29,12 +30,14 @@ def tilings(c, rows=None):
     if is_narrow(c):
         best = (16, 512, 32), (9, 288, 32, True), (16, 256, 32), (1, 192, 192, True), (16, 128, 16)
     else:
-        best = (4, 128, 128, True), (16, 512, 32, True), (4, 128, 128, True), (2, 256, 256, True), (4, 128, 128)
-    return [Tiling(rows, 128, 32, *each[3:]) if rows else Tiling(*each) for each in best]
+        normed = 4, 128, 128, True, 5
+        best = normed, (16, 512, 32, True), normed, (4, 512, 512, True, 2), (4, 128, 128)
+    return [Tiling(rows, 128, 32, *each[3:4]) if rows else Tiling(*each) for each in best]
 
 
 @T.macro
 def begin(tiling):
+    T.annotate_min_blocks_per_sm(tiling.resident)
     if tiling.eager:
         T.pdl_trigger()
 

@@ -268,3 +268,21 @@ def test_the_assembler_keeps_a_streamed_constant_ahead_of_the_wait():
     sass = gt.compile(row_sums(16384, constant=True), target="cuda:sm_90a").stages["sass"]
     (streams,) = (each for each in sass.split(".text.") if "LDG.E.EF" in each)
     assert re.findall(r"LDG.E.EF|ACQBULK", streams) == ["LDG.E.EF", "LDG.E.EF", "ACQBULK"]
+
+
+@pytest.mark.parametrize(("rows", "constants", "hinted"), [(8192, 2, "AB"), (8192, 1, ""), (4096, 2, "")])
+def test_weights_that_overflow_l2_together_are_evicted_first(rows, constants, hinted):
+    Weights, Sums = T.Tensor((rows, 1024), "float32"), T.Tensor((2, rows), "float32")
+
+    @T.prim_func
+    def main(A: Weights, B: Weights, Y: Sums):
+        T.annotate_constant(*(A, B)[:constants])
+        for at, W in enumerate((A, B)):
+            with T.Kernel(rows, threads=128) as row:
+                terms, total = T.alloc_fragment((1024,), "float32"), T.alloc_fragment((1,), "float32")
+                T.copy(W[row, 0], terms)
+                T.reduce_sum(terms, total, dim=0)
+                Y[at, row] = total[0]
+
+    source = gt.compile(main, target="cuda:sm_90a").get_kernel_source()
+    assert "".join(re.findall(r"evict_first\(&.*, &(\w)\[", source)) == hinted

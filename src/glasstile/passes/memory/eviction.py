@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeGuard
 
@@ -12,7 +11,7 @@ from glasstile import ir
 from glasstile.analysis.groups import Place, rewrite_kernel
 from glasstile.arith import Facts
 from glasstile.diagnostics import remark
-from glasstile.passes.context import VECTOR_BYTES, Context, kernel_pass
+from glasstile.passes.context import VECTOR_BYTES, Context, program_pass
 from glasstile.passes.lower.tma import copy_bytes, why_not_tma
 
 _READS = 0.9, 1.1  # of each element, on average, that count as once: tiles have ragged edges
@@ -43,8 +42,16 @@ def _count_loads(body: ir.Body, times: float, facts: Facts, loaded: Counter[ir.B
         facts = facts.after(stmt)
 
 
-def _read_once(kernel: ir.Kernel, tensors: Iterable[ir.Buffer], readers: int, context: Context) -> set[ir.Buffer]:
-    """Return those of the tensors that are larger than L2 and that the grid reads once, if the kernel writes little.
+def _beyond_l2(program: ir.Program, context: Context) -> set[ir.Buffer]:
+    """Return the tensors that a later call will not find in L2: large ones, and weights that are large together."""
+    read = {root for kernel in program.kernels for root in ir.roots_read(*kernel.body)}
+    sized = [each for each in read if each.scope is ir.Scope.GLOBAL and _has_static_shape(each) and each.size_bytes]
+    are_many = sum(each.size_bytes for each in sized if each.constant) > context.chip.l2_bytes
+    return {each for each in sized if each.size_bytes > context.chip.l2_bytes or (are_many and each.constant)}
+
+
+def _read_once(kernel: ir.Kernel, large: set[ir.Buffer], readers: int, context: Context) -> set[ir.Buffer]:
+    """Return those of the `large` tensors that the grid reads once, if the kernel writes little.
 
     So many `readers` in each block run each load.
     """
@@ -54,51 +61,60 @@ def _read_once(kernel: ir.Kernel, tensors: Iterable[ir.Buffer], readers: int, co
     stored = [each for each in ir.roots_written(*kernel.body) if each.scope is ir.Scope.GLOBAL]
     if not all(map(_has_static_shape, stored)) or sum(each.size_bytes for each in stored) > context.chip.l2_bytes // 4:
         return set()
-    large = [each for each in tensors if _has_static_shape(each) and each.size_bytes > context.chip.l2_bytes]
     loaded: Counter[ir.Buffer] = Counter()
     _count_loads(kernel.body if large else (), math.prod(blocks) * readers, Facts.of(kernel), loaded)
     return {each for each in large if _READS[0] <= loaded[each] / each.size_bytes <= _READS[1]}
 
 
-def _describe(tensor: ir.Buffer, load: ir.Stmt) -> None:
-    message = f"`{tensor.name}` is read once and is larger than L2, so it is the first to be evicted"
+def _describe(tensor: ir.Buffer, load: ir.Stmt, context: Context) -> None:
+    company = "" if tensor.size_bytes > context.chip.l2_bytes else ", with the other constant tensors,"
+    message = f"`{tensor.name}` is read once and{company} is larger than L2, so it is the first to be evicted"
     remark("cache", "evict-first", message, load.loc)
 
 
-@kernel_pass(needs={"expand_reductions"}, before={"schedule_loops"})
-def evict_tiles_first(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Do what `evict_streams_first` does for the tiles that TMA will load, such as the weights of a few rows."""
-    if not (context.options.evict_tiles_first and context.chip.has("wgmma")):
-        return kernel
-    tensors = {each for each in ir.roots_read(*kernel.body) if each.scope is ir.Scope.GLOBAL}
-    streams = _read_once(kernel, tensors - ir.roots_written(*kernel.body), 1, context)
+def _with_hinted_tiles(kernel: ir.Kernel, large: set[ir.Buffer], context: Context) -> ir.Kernel:
+    streams = _read_once(kernel, (large & ir.roots_read(*kernel.body)) - ir.roots_written(*kernel.body), 1, context)
 
     def rule(stmt: ir.Stmt, place: Place) -> ir.Stmt | None:
         if not _loads_tile(stmt) or stmt.src.buffer.root not in streams or why_not_tma(stmt, place.facts, context):
             return None
         if not any(isinstance(each, ir.For) and each.stages for each in place.parents):
             return None
-        _describe(stmt.src.buffer, stmt)
+        _describe(stmt.src.buffer, stmt, context)
         return replace(stmt, evict_first=True)
 
     return rewrite_kernel(kernel, rule) if streams else kernel
 
 
-@kernel_pass(needs={"find_read_only"})
-def evict_streams_first(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Mark the loads of each tensor that is larger than L2, and that the grid reads once, as first to be evicted.
-
-    No later kernel could find that tensor in the cache, so it should push nothing else out. That pays where little is
-    written: a kernel that also stores a stream of its own gets a little slower, and is left alone.
-    """
-    streams = _read_once(kernel, kernel.read_only, kernel.threads, context)
+def _with_hinted_vectors(kernel: ir.Kernel, large: set[ir.Buffer], context: Context) -> ir.Kernel:
+    streams = _read_once(kernel, large.intersection(kernel.read_only), kernel.threads, context)
 
     def rule(stmt: ir.Stmt) -> ir.Stmt:
         if not isinstance(stmt, ir.Move) or stmt.src.buffer.root not in streams:
             return stmt
         if stmt.count * stmt.src.buffer.dtype.bytes < VECTOR_BYTES or stmt.dst.buffer.scope is not ir.Scope.LOCAL:
             return stmt
-        _describe(stmt.src.buffer, stmt)
+        _describe(stmt.src.buffer, stmt, context)
         return replace(stmt, evict_first=True)
 
     return replace(kernel, body=ir.rewrite(kernel.body, rule)) if streams else kernel
+
+
+@program_pass(needs={"expand_reductions"}, before={"schedule_loops"})
+def evict_tiles_first(program: ir.Program, context: Context) -> ir.Program:
+    """Do what `evict_streams_first` does for the tiles that TMA will load, such as the weights of a few rows."""
+    if not (context.options.evict_tiles_first and context.chip.has("wgmma")):
+        return program
+    large = _beyond_l2(program, context)
+    return replace(program, kernels=tuple(_with_hinted_tiles(each, large, context) for each in program.kernels))
+
+
+@program_pass(needs={"find_read_only"})
+def evict_streams_first(program: ir.Program, context: Context) -> ir.Program:
+    """Mark the loads of each tensor too large to stay in L2, and that a grid reads once, as first to be evicted.
+
+    No later kernel could find that tensor in the cache, so it should push nothing else out. That pays where little is
+    written: a kernel that also stores a stream of its own gets a little slower, and is left alone.
+    """
+    large = _beyond_l2(program, context)
+    return replace(program, kernels=tuple(_with_hinted_vectors(each, large, context) for each in program.kernels))
