@@ -69,7 +69,7 @@ class Result:
     before: ir.Body
     transposed: bool
 
-    def _cut_axis(self, pieces: int) -> int | None:
+    def cut_axis(self, pieces: int) -> int | None:
         """Every thread must hold an equal share of each piece, and a piece's rows must be whole lines."""
         layout = _without_spare_slots(self.loop.layout)
         whole_lines = layout.shape[1] * self.dst.buffer.dtype.bytes % (pieces * LINE_BYTES) == 0
@@ -79,7 +79,7 @@ class Result:
         return None
 
     def splits_into(self, pieces: int) -> bool:
-        return self._cut_axis(pieces) is not None
+        return self.cut_axis(pieces) is not None
 
     def staged_bytes(self, pieces: int) -> int:
         """The shared memory that it takes in so many pieces, or with 0 as the user wrote it."""
@@ -88,11 +88,14 @@ class Result:
         rows, columns = self.loop.layout.shape
         return rows * columns * self.dst.buffer.dtype.bytes // (pieces if pieces and self.splits_into(pieces) else 1)
 
-    def staged(self, pieces: int, tiles: dict[object, ir.Buffer]) -> ir.Body:
-        """The copies of one line, as in the prologue and the steady state of a loop, share one of `tiles`."""
+    def staged(self, pieces: int, axis: int | None, tiles: dict[object, ir.Buffer]) -> ir.Body:
+        """Return the store in `pieces` along `axis`, or whole without one.
+
+        The copies of one line, as in the prologue and the steady state of a loop, share one of `tiles`.
+        """
         loop, layout, loc = self.loop, _without_spare_slots(self.loop.layout), (self.copy or self.loop).loc
         piece, origin, extents, shifted = ir.Var("piece"), list(self.dst.origin), list(self.dst.extents), {}
-        if pieces > 1 and (axis := self._cut_axis(pieces)) is not None:
+        if axis is not None:
             layout, along = _one_piece(layout, axis, pieces), self.dst.axes[axis - 2]
             shift, extents[along] = piece * layout.shape[axis], layout.shape[axis]
             origin[along], shifted = origin[along] + shift, {loop.vars[axis]: loop.vars[axis] + shift}
@@ -105,7 +108,7 @@ class Result:
         fill = replace(loop, extents=shape, layout=layout, body=(*before, ir.Store(tile, at, value, loc=loop.loc)))
         dst = ir.Region(self.dst.buffer, tuple(origin), tuple(extents))
         body = fill, ir.Copy(ir.Region.whole(tile), dst, adds=self.adds, loc=loc)
-        return (ir.For(piece, ir.Const(pieces), body, ir.LoopKind.UNROLLED, loc=loc),) if pieces > 1 else body
+        return body if axis is None else (ir.For(piece, ir.Const(pieces), body, ir.LoopKind.UNROLLED, loc=loc),)
 
 
 def _copy_after(loop: ir.Parallel, store: ir.Store | ir.Atomic, place: Place, kernel: ir.Kernel) -> ir.Copy | None:
@@ -189,9 +192,9 @@ def with_staging(kernel: ir.Kernel, results: list[Result], pieces: int) -> ir.Ke
     new: dict[ir.Stmt, ir.Body] = {}
     tiles: dict[object, ir.Buffer] = {}
     for each in results:
-        count = pieces if each.splits_into(pieces) else 1
-        if count > 1 or each.copy is None:
-            new |= {each.loop: each.staged(count, tiles)} | ({each.copy: ()} if each.copy else {})
+        axis = each.cut_axis(pieces) if pieces > 1 else None
+        if axis is not None or each.copy is None:
+            new |= {each.loop: each.staged(pieces, axis, tiles)} | ({each.copy: ()} if each.copy else {})
     return rewrite_kernel(kernel, lambda stmt, _: new.get(stmt)) if new else kernel
 
 

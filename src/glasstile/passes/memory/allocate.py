@@ -54,10 +54,10 @@ def _loads_by_barrier(kernel: ir.Kernel) -> dict[ir.Buffer, list[ir.Buffer]]:
         if isinstance(stmt, ir.Copy) and stmt.barrier is not None:
             landing.setdefault(stmt.barrier.buffer.root, []).append(stmt.dst.buffer.root)
         elif _is_asynchronous(stmt):
-            gathered += (each for each in ir.buffers_in((stmt,)) if each in ir.roots_written(stmt))
+            gathered += (each for each in ir.roots_written(stmt) if each.scope is ir.Scope.SHARED)
         elif ir.is_call(stmt, CpAsyncArrive):
             for barrier in ir.addressed_buffers(stmt.inputs[0]):
-                landing.setdefault(barrier.root, []).extend(each for each in gathered if each.scope is ir.Scope.SHARED)
+                landing.setdefault(barrier.root, []).extend(gathered)
             gathered = []
     return landing
 
