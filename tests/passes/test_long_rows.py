@@ -180,3 +180,49 @@ def test_a_row_that_a_loop_updates_between_reductions_lives_in_shared_memory(tar
     expect(largest, target, (x,), np.sort(x)[:-4:-1])
     assert "fragment-in-shared" in codes(largest)
     assert "STL" not in gt.compile(largest, target="cuda:sm_90a").stages["sass"]
+
+
+def with_residual(form, columns, threads):
+    @T.prim_func
+    def add(X: T.Tensor(columns, "float32"), R: T.Tensor(columns, "float32"), Y: T.Tensor(columns, "float32")):
+        with T.Kernel(1, threads=threads):
+            x, top = T.alloc_fragment(columns, "float32"), T.alloc_fragment(1, "float32")
+            for j in T.Parallel(columns):
+                x[j] = X[j] + R[j]
+                if form == "one loop" or (form == "some" and j % 3 == 0):
+                    R[j] = x[j]
+            if form in ("copy", "read back", "read reversed"):
+                T.copy(x, R)
+            for j in T.Parallel(columns):
+                x[j] = x[j] + R[j] if form == "read back" else x[j] * 2
+            T.reduce_absmax(x, top, dim=0)
+            for j in T.Parallel(columns):
+                X[j] = x[j] * top[0]
+                Y[j] = R[columns - 1 - j] if form == "read reversed" else x[j]
+
+    return add
+
+
+def check_residual(target, form, columns=ODD, threads=32):
+    x, r = np.random.default_rng(0).integers(-9, 10, (2, columns)).astype(np.float32)
+    total, y = x + r, np.full(columns, np.nan, np.float32)
+    residual = np.where(np.arange(columns) % 3 == 0, total, r) if form == "some" else total
+    func = with_residual(form, columns, threads)
+    gt.compile(func, target=target)(x, r, y)
+    np.testing.assert_array_equal(r, residual)
+    np.testing.assert_array_equal(x, 2 * total * abs(2 * total).max())
+    np.testing.assert_array_equal(y, total[::-1] if form == "read reversed" else 2 * total)
+    assert "streamed-fragment" in codes(func)
+
+
+def test_a_residual_that_is_updated_in_place(target):
+    check_residual(target, "one loop", LONG)
+
+
+@pytest.mark.parametrize("form", ["some", "copy", "read back", "read reversed"])
+def test_other_spellings_of_a_residual(form):
+    check_residual("sim:sm_90a", form)
+
+
+def test_a_residual_that_a_cluster_updates():
+    check_residual("sim:sm_90a", "one loop", 40003, 128)

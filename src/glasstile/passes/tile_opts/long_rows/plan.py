@@ -101,14 +101,24 @@ class SweepPlan:
             yield ir.replace_buffers(stmt, copies)
 
     def _can_join(self, stmt: ir.Stmt, consumers: list[int]) -> bool:
-        """Whether a statement may run chunk by chunk between the chunks of the consumers before it."""
+        """Whether a statement may run chunk by chunk between the chunks of the consumers before it.
+
+        A tensor may be read and then written within one sweep, if each position has its own elements.
+        """
         earlier = [self.body[each] for each in consumers]
         if not self.cut.effects(stmt) or any(self.cut.only_position(each) is not None for each in (*earlier, stmt)):
             return False
         results = set().union(*map(self._results, earlier))
+        if not results.isdisjoint(self._inputs(stmt)):  # its cache would be filled ahead of the sweep
+            return False
         used = touches(*(self.body[each] for each in self._needed(consumers)))
-        steps = [self.body[each] for each in self._needed([self.body.index(stmt)])]
-        return all(results.isdisjoint(self._inputs(each)) for each in steps) and used.isdisjoint(self._results(stmt))
+        position = self.body.index(stmt)
+        inputs = set().union(*(self._inputs(self.body[each]) for each in self._needed([position])))
+        steps = [self.body[each] for each in self._needed([*consumers, position])]
+        return all(
+            root.scope is ir.Scope.GLOBAL and _touches_own_elements(root, steps, self.cut)
+            for root in (results & inputs) | (used & self._results(stmt))
+        )
 
     def _needed(self, consumers: list[int]) -> list[int]:
         """Return the positions of the consumers and of the statements that compute what they read."""

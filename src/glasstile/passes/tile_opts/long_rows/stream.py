@@ -18,6 +18,7 @@ from glasstile.passes.normalize.target import replace_kernel_buffers
 from glasstile.passes.tile_opts.long_rows.cache import RowCache
 from glasstile.passes.tile_opts.long_rows.cluster import CLUSTER_SIZES, Share, can_spread
 from glasstile.passes.tile_opts.long_rows.cut import CannotStream, Cut
+from glasstile.passes.tile_opts.long_rows.late_stores import with_late_stores
 from glasstile.passes.tile_opts.long_rows.plan import SweepPlan
 from glasstile.passes.tile_opts.tiles import as_element_loops, reading_before_writing
 
@@ -94,8 +95,18 @@ class _Streamer:
                 return (*body[: users[0]], ir.with_bodies(stmt, nested), *body[users[0] + 1 :])
         for earlier in body[: users[0]]:
             place = place.after(earlier)
-        plan = SweepPlan(body[users[0] :], self.cut, self.kernel)
-        is_free = can_spread(self.kernel, body[users[0] :], place.parents, self.context)
+        before, rest = body[: users[0]], body[users[0] :]
+        is_free = can_spread(self.kernel, rest, place.parents, self.context)
+        try:
+            return *before, *self.swept(SweepPlan(rest, self.cut, self.kernel), is_free, place)
+        except CannotStream:
+            late, cut = with_late_stores(rest, self.cut)
+            if late == rest:
+                raise
+            return *before, *self.swept(SweepPlan(late, cut, self.kernel), is_free, place)
+
+    def swept(self, plan: SweepPlan, is_free: bool, place: Place) -> ir.Body:
+        """Write a plan, for a cluster if the kernel `is_free` to have one and needs it."""
         streamed, caches = (is_free and self.spread(plan, place)) or plan.write(
             self.chunk_size(), plan.cached_positions(self.cache_bytes(1)), None, place.facts, self.context
         )
@@ -106,7 +117,7 @@ class _Streamer:
             self.is_read_again |= percent < 99
             part = f"{percent}% of " * (percent < 99)
             self.summary += f", with {part}its row of `{cache.load.buffer.name}` kept in shared memory"
-        return (*body[: users[0]], *streamed)
+        return streamed
 
     def spread(self, plan: SweepPlan, place: Place) -> tuple[ir.Body, list[RowCache]] | None:
         """Write the plan for the smallest cluster whose blocks leave shared memory for a second on the multiprocessor.
@@ -143,12 +154,15 @@ class _Streamer:
         return free_shared_bytes(kernel, self.context.chip) - _RESERVED_BYTES - staging_bytes
 
 
-def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context: Context) -> ir.Kernel:
-    """Cut across the rows if one row fits in registers, since that needs no second sweep, and else along them."""
+def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context: Context) -> ir.Kernel | None:
+    """Cut across the rows if one row fits in registers, since that needs no second sweep, and else along them.
+
+    Returns `None` for a fragment that fits, and would gain nothing.
+    """
     row_limit_bytes = fragment_budget_bytes(kernel, context.chip) * kernel.threads // 2
     dims = fragment.dims
     axes = [axis for axis, extent in enumerate(dims) if extent > 1 and fragment.size_bytes // extent <= row_limit_bytes]
-    refusal = CannotStream("it is large along more than one axis", fragment.loc)
+    refusal = CannotStream("it is large along more than one axis", fragment.loc) if would_spill else None
     for axis in axes:
         try:
             streamer = _Streamer(kernel, Cut.through(fragment, axis, kernel.body), context)
@@ -171,6 +185,8 @@ def _streamed(kernel: ir.Kernel, fragment: ir.Buffer, would_spill: bool, context
             remark("layout", "row-read-again", message, fragment.loc, slow=True)
         kernel = replace(kernel, body=body)
         return kernel if streamer.share is None else streamer.share.launched(kernel)
+    if refusal is None:
+        return None
     raise refusal
 
 
@@ -195,10 +211,15 @@ def stream_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         would_spill = fragment in _overflowing(kernel, context)
         tried.add(fragment)
         try:
-            kernel = _streamed(as_element_loops(kernel, fragment), fragment, would_spill, context)
-            streams = True
+            if (streamed := _streamed(as_element_loops(kernel, fragment), fragment, would_spill, context)) is not None:
+                kernel, streams = streamed, True
         except CannotStream as refusal:
-            kernel = _without_streaming(kernel, fragment, refusal, context) if would_spill else kernel
+            if would_spill:
+                kernel = _without_streaming(kernel, fragment, refusal, context)
+            elif not has_products(kernel):
+                message = f"`{fragment.name}` leaves no registers for a second block, which would load while this one"
+                message += f" computes. It cannot be computed in chunks: {refusal}; use smaller tiles"
+                remark("layout", "not-streamed", message, fragment.loc, refusal.loc, slow=True)
     return _with_more_blocks(kernel, context) if streams else kernel
 
 
