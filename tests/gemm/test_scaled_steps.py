@@ -1,5 +1,6 @@
 """Products that are scaled in each step: their scales come by TMA, and a large tile runs in two halves."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -97,3 +98,90 @@ def test_only_what_would_change_the_result_is_left_alone(hopper, form, left_out)
     scale[2] += form == "keeps the last product"
     np.testing.assert_array_equal(c, (a * scale.T.repeat(32, 1)) @ b)
     assert {"scales-by-tma", "halved-product"} - set(codes(kernel)) == left_out
+
+
+def spelled(update, scales):
+    @T.prim_func
+    def main(
+        A: T.Tensor((256, 96), "float16"),
+        B: T.Tensor((96, 128), "float16"),
+        Rows: T.Tensor((3, 256), "float32"),
+        Block: T.Tensor((4,), "float32"),
+        C: T.Tensor((256, 128), "float32"),
+    ):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((256, 32), "float16"), T.alloc_shared((32, 128), "float16")
+            part, other, total = (T.alloc_fragment((256, 128), "float32") for _ in range(3))
+            scale = (T.alloc_shared if "shared" in scales else T.alloc_fragment)((256,), "float32")
+            T.clear(total)
+            if update == "sums on":
+                T.clear(part)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(A[0, step * 32], a)
+                T.copy(B[step * 32, 0], b)
+                block = Block[step]
+                if "changes" in scales:
+                    T.sync_threads()
+                    for i in T.Parallel(1):
+                        Block[step + i] = 0
+                for i in T.Parallel(256):
+                    scale[i] = Rows[step, i] * (Block[step] if scales == "plain" else block)
+                T.gemm(a, b, part, clear_accum=update != "sums on")
+                scaled = other if update == "another fragment" else part
+                if update == "plain":
+                    for i, j in T.Parallel(256, 128):
+                        total[i, j] += part[i, j] * scale[255 - i if "reversed" in scales else i]
+                elif update == "one loop":
+                    for i, j in T.Parallel(256, 128):
+                        part[i, j] *= scale[i]
+                        total[i, j] += part[i, j]
+                else:
+                    for i, j in T.Parallel(256, 128):
+                        scaled[i, j] = part[i, j] * scale[i]
+                    for i, j in T.Parallel(256, 128):
+                        total[i, j] += scaled[i, j]
+            for i, j in T.Parallel(256, 128):
+                C[i, j] = total[i, j] + part[i, j] if update == "keeps the last" else total[i, j]
+
+    return main
+
+
+def run_spelled(target, update, scales):
+    rng = np.random.default_rng(2)
+    a, b, rows, block = (rng.integers(1, 4, shape) for shape in ((256, 96), (96, 128), (3, 256), 4))
+    kernel, c = gt.compile(spelled(update, scales), target=target), np.full((256, 128), np.nan, np.float32)
+    kernel(np.float16(a), np.float16(b), np.float32(rows), np.float32(block), c)
+    part = total = 0
+    for step, scale in enumerate(rows[:, :: -1 if "reversed" in scales else 1] * block[:3, None]):
+        depth = slice(step * 32, step * 32 + 32)
+        part = (part * (update == "sums on") + a[:, depth] @ b[depth]) * scale[:, None]
+        total = total + part
+    np.testing.assert_array_equal(c, total + part * (update == "keeps the last"))
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("update", "scales"), [("in place", "plain"), ("one loop", "named"), ("another fragment", "named, shared")]
+)
+def test_other_spellings_of_a_step_get_the_same_code(hopper, update, scales):
+    def code(kernel):
+        return sorted(re.findall(r"asm volatile\(\"[\w.]+|__syncthreads|for \(", kernel.stages["source"]))
+
+    kernel = run_spelled(hopper, update, scales)
+    assert codes(kernel).count("scales-by-tma") == 2 and "halved-product" in codes(kernel)
+    assert code(kernel) == code(gt.compile(spelled("plain", "plain"), target=hopper))
+    assert not any(each.slow for each in kernel.remarks)
+
+
+@pytest.mark.parametrize(
+    ("update", "scales", "slow"),
+    [
+        ("keeps the last", "plain", "no-halved-product"),
+        ("sums on", "plain", None),
+        ("plain", "shared, reversed", "no-scales-by-tma"),
+        ("plain", "named, changes", "no-scales-by-tma"),
+    ],
+)
+def test_a_value_that_is_used_elsewhere_keeps_its_place(hopper, update, scales, slow):
+    kernel = run_spelled(hopper, update, scales)
+    assert slow is None or slow in {each.code for each in kernel.remarks if each.slow}

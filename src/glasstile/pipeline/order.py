@@ -44,7 +44,6 @@ from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
 from glasstile.passes.memory.barriers import place_barriers, place_fences
 from glasstile.passes.memory.eviction import evict_streams_first, evict_tiles_first
-from glasstile.passes.normalize.common_arms import merge_arms
 from glasstile.passes.normalize.control import structure_control
 from glasstile.passes.normalize.copies import recognize_copies
 from glasstile.passes.normalize.counters import replace_counters
@@ -55,7 +54,9 @@ from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
 from glasstile.passes.normalize.pairs import find_pairs
-from glasstile.passes.normalize.relays import keep_operands_in_registers
+from glasstile.passes.normalize.products.common_arms import merge_arms
+from glasstile.passes.normalize.products.relays import keep_operands_in_registers
+from glasstile.passes.normalize.products.scaled_steps import join_scaled_steps
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
 from glasstile.passes.normalize.simplify import simplify
@@ -114,6 +115,7 @@ _NORMAL_FORM = (
     merge_arms,
     unroll_inner_loops,
     keep_operands_in_registers,
+    join_scaled_steps,
 )
 
 # Which thread holds each element, and where it lies in shared memory.

@@ -110,6 +110,28 @@ def _rewritten(body: ir.Body, place: Place, kernel: ir.Kernel, done: list[ir.Gem
     return tuple(result)
 
 
+def _is_like(root: ir.Buffer, part: ir.Buffer) -> bool:
+    """Whether a loop that writes `root` could be halved with `part`, which a reduction's partial results could not."""
+    return root.scope is not ir.Scope.FRAGMENT or root.shape == part.shape
+
+
+def _explain_whole(kernel: ir.Kernel, done: list[ir.Gemm]) -> None:
+    """Leave a remark on each product that is only used element by element, and that stays whole although it spills."""
+    loops = [each for each in ir.walk(kernel.body) if isinstance(each, ir.Parallel)]
+    for gemm in (each for each in ir.walk(kernel.body) if isinstance(each, ir.Gemm) and each not in done):
+        part = gemm.c.buffer
+        others = [each for each in users(part, kernel.body) if each is not gemm]
+        alike = (loop for loop in loops if all(_is_like(root, part) for root in ir.roots_written(loop)))
+        if not _is_fresh_product(gemm) or not others or not set(ir.walk(alike)).issuperset(others):
+            continue
+        if len(others) > 1:
+            why = "more than one line uses it; use it in a single statement, or use smaller tiles"
+        else:
+            why = "its tile, or the loop that uses it, cannot be divided; use smaller tiles"
+        message = f"`{part.name}` may spill, and is not computed in two halves: {why}"
+        remark("gemm", "no-halved-product", message, gemm.loc, *(each.loc for each in others), slow=True)
+
+
 @kernel_pass(needs={"fold_clear"}, before={"schedule_loops"})
 def halve_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Where registers would spill, compute a product that is used only once in two halves, which share theirs."""
@@ -123,6 +145,7 @@ def halve_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     done: list[ir.Gemm] = []
     body = _rewritten(kernel.body, Place.of(kernel), kernel, done)
     if peak_registers(body) >= needed:
+        _explain_whole(kernel, done)
         return kernel
     for gemm in done:
         message = f"`{gemm.c.buffer.name}` is computed and used in two halves, since the whole would spill"

@@ -11,6 +11,7 @@ After each pass:
     merge_arms                  A product that both arms of a loop's branch have stands outside the branch
     unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible
     keep_operands_in_registers  No shared tile only relays an accumulator to the next product
+    join_scaled_steps           One loop scales a product and adds it to its total, with the rows' scales in registers
     move_scales                 Fast math: a scale has joined a multiplication that is made anyway, and `exp` is `exp2`
     split_live_ranges           A buffer holds one value at a time
     fuse_exponentials           Fast math: the argument of a softmax's exponential is one fused multiply-add

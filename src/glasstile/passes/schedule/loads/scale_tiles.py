@@ -35,6 +35,7 @@ from glasstile.passes.tile_opts.tiles import temporary
 _SHORT = 2  # times the latency of a load from L2, below which an iteration does not hide one under load
 _MOST_ROWS = 4  # of a box. TMA takes as long for a row of one scale as for a row of an operand
 _MOST_BYTES = 2048
+_ADJACENT = "keep a step's values adjacent, in rows of a multiple of 16 bytes, and leave shared memory free for them"
 
 
 def _span(index: ir.Expr, loop: ir.Parallel, facts: Facts) -> tuple[ir.Expr, int] | None:
@@ -77,6 +78,26 @@ def _is_short(loop: ir.For, context: Context) -> bool:
     return total_cycles(tuple(products), context.chip).tensor < _SHORT * context.chip.rates.load_latency
 
 
+def _refuse(what: str, fix: str, stmt: ir.Stmt) -> None:
+    message = f"the threads load {what}, and a step is too short to hide that; {fix}"
+    remark("pipeline", "no-scales-by-tma", message, stmt.loc, slow=True)
+
+
+def _explain_unstaged(stmt: ir.Stmt, dependences: LoopDependences) -> None:
+    """Leave a remark on a line that takes each step's scales from a tensor to a place from which none come by TMA."""
+    match stmt:
+        case ir.Let(ir.Var(dtype=dtype) as place) | ir.Store(ir.Buffer(dtype=dtype) as place):
+            fix = "read the tensor in the `T.Parallel` loop that uses the value"
+        case ir.Parallel((_,), body=(*_, ir.Store(ir.Buffer(dtype=dtype, scope=ir.Scope.SHARED) as place))):
+            fix = "`T.copy` the scales to the tile as they are, and do the arithmetic where they are used"
+        case _:
+            return
+    loads = ir.loads(*(expr for each in ir.walk((stmt,)) for expr in ir.expressions(each)))
+    scales = [each for each in loads if each.buffer.scope is ir.Scope.GLOBAL and each.dtype.is_float]
+    if dtype.is_float and any(dependences.loop.var in ir.substitute(each, dependences.values).vars for each in scales):
+        _refuse(f"what `{place.name}` is computed from", fix, stmt)
+
+
 class _Stager:
     """Gives tiles to the scales of one kernel's loops, while shared memory lasts."""
 
@@ -106,11 +127,14 @@ class _Stager:
             if load.buffer.scope is not ir.Scope.GLOBAL or any(index.buffers for index in load.indices):
                 continue
             changes = dependences.loop.var in ir.substitute(load, dependences.values).vars
-            if not changes or not inner.isdisjoint(load.vars) or (box := _box(load, stmt, facts)) is None:
+            if not changes or not inner.isdisjoint(load.vars):
                 continue
-            if box not in copies:
+            if (box := _box(load, stmt, facts)) is not None and box not in copies:
                 copies[box] = self.copy_for(box, dependences.loop, facts, stmt)
-            if (copy := copies[box]) is not None:
+            if box is None or (copy := copies[box]) is None:
+                if len(load.vars.intersection(stmt.vars)) < 2 and self.context.options.tma:
+                    _refuse(f"`{load.buffer.name}`", _ADJACENT, stmt)
+            else:
                 at = (facts.inside(stmt).simplify(load.indices[axis] - box.origin[axis]) for axis in box.axes)
                 values[load] = ir.Load(copy.dst.buffer, tuple(ir.cast(each, ir.INT32) for each in at))
         if not values:
@@ -131,6 +155,8 @@ class _Stager:
             reads_tensor = any(root.scope is ir.Scope.GLOBAL for root in ir.roots_read(stmt))
             if isinstance(stmt, ir.Parallel) and reads_tensor and is_static(stmt) and writes_fragment(stmt):
                 new = self.staged(stmt, LoopDependences(loop, place, self.kernel), inner.facts)
+            elif reads_tensor and not isinstance(stmt, ir.Copy):
+                _explain_unstaged(stmt, LoopDependences(loop, place, self.kernel))
             if len(new) > 1 and not any(isinstance(each, ir.Gemm) for each in result):
                 waiting += new
             else:
