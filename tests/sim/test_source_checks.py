@@ -47,6 +47,22 @@ def test_offset_is_widened_too_late(A, B, H, bx, t):
     T.copy(s, B[0])
 
 
+@planted("overflow", "the sum is 2147483648", EVERY)
+def test_offsets_overflow_in_a_scan(A, B, H, bx, t):
+    ends = T.alloc_shared(64, "int32")
+    T.fill(ends, 1 << 26)
+    T.cumsum(ends, dim=0)  # here
+    B[t] = A[ends[t % 64]]  # here
+
+
+@planted("overflow", "the sum is 4294967296", EVERY)
+def test_offset_overflows_in_a_reduction(A, B, H, bx, t):
+    lengths, total = T.alloc_fragment(64, "int32"), T.alloc_fragment(1, "int32")
+    T.fill(lengths, 1 << 26)
+    T.reduce_sum(lengths, total, dim=0)  # here
+    B[t] = A[total[0]]  # here
+
+
 @planted("overflow", "is a loop's extent", EVERY)
 def test_trip_count_overflows(A, B, H, bx, t):
     for _ in T.serial(T.int32(A[3]) * (1 << 30)):  # here

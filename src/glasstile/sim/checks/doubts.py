@@ -18,7 +18,7 @@ def kinds_in_doubt(kernel: ir.Kernel, scalars: Mapping[ir.Var, Any]) -> set[str]
     integers = integer_checks(kernel, scalars)
     doubts = {
         "divergent_barrier": may_split_tile_ops(kernel.body),
-        "overflow": integers.exact,
+        "overflow": integers.exact or integers.sums,
         "division_by_zero": integers.divisions,
         "uninitialized": allocated_in_loops(kernel),
         "race": is_dependent(kernel)

@@ -24,11 +24,12 @@ _KEEPS_MAGNITUDE = (*ir.POLYNOMIAL, "floordiv", "truncdiv", "ceildiv", "min", "m
 class IntegerChecks:
     """`exact` has, for each expression that may overflow, the same one in a wider type.
 
-    `divisions` may divide by zero.
+    `divisions` may divide by zero. `sums` are the reductions and scans whose totals an index is computed from.
     """
 
     exact: dict[ir.Expr, ir.Expr] = field(default_factory=dict)
     divisions: set[ir.Expr] = field(default_factory=set)
+    sums: set[ir.Stmt] = field(default_factory=set)
 
     def covers(self, expr: ir.Expr) -> bool:
         """Whether `expr` or a part of it is checked."""
@@ -127,8 +128,11 @@ def _definitions(kernel: ir.Kernel) -> dict[ir.Var | ir.Buffer, list[tuple[Any, 
     return {key: each for key, each in found.items() if isinstance(key, ir.Var) or key.scope is not ir.Scope.GLOBAL}
 
 
-def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
-    """Return each tree that an index is computed from, through names and the block's buffers, and its exact value."""
+def _index_arithmetic(kernel: ir.Kernel) -> tuple[dict[ir.Expr, ir.Expr], set[ir.Stmt]]:
+    """Return each tree that an index is computed from, through names and the block's buffers, with its exact value.
+
+    Return also the sums of tiles that it is computed from.
+    """
     definitions, last_stores = _definitions(kernel), dict(_with_last_stores(kernel.body, {}))
     pending: list[tuple[Any, ir.Stmt, bool]] = [(each, stmt, False) for stmt in last_stores for each in _indices(stmt)]
     masks = Positions(kernel.body).in_mask
@@ -149,7 +153,8 @@ def _index_arithmetic(kernel: ir.Kernel) -> dict[ir.Expr, ir.Expr]:
             key = node.buffer.root if isinstance(node, ir.Load) else node
             only = last_stores[stmt].get(key)
             pending += [(value, at, is_shifted_back) for value, at in definitions.get(key, ()) if only in (None, at)]
-    return found
+    adding = (stmt for _, stmt, _ in seen if isinstance(stmt, ir.Reduce | ir.Scan) and stmt.op.endswith("sum"))
+    return found, {stmt for stmt in adding if (stmt.src.buffer.root, stmt, False) in seen}
 
 
 def _with_ranges(body: ir.Body, facts: Facts) -> Iterator[tuple[ir.Stmt, Facts]]:
@@ -166,7 +171,8 @@ def integer_checks(kernel: ir.Kernel, scalars: Mapping[ir.Var, Any] | None = Non
     known = {var: ir.Const(value, var.dtype) for var, value in (scalars or {}).items() if var.dtype.is_integer}
     facts = Facts.of(replace(kernel, grid=ir.substitute(kernel.grid, known)))
     facts = facts.given(*(ir.eq(var, value) for var, value in known.items()))
-    trees, checks = _index_arithmetic(kernel), IntegerChecks()
+    trees, sums = _index_arithmetic(kernel)
+    checks = IntegerChecks(sums=sums)
     for stmt, here in _with_ranges(kernel.body, facts):
         for node in ir.subexpressions(*ir.expressions(stmt)):
             if node in trees:

@@ -53,6 +53,15 @@ def long_overflow_checked(expr: ir.Expr, wrapping: Value, estimate: Value) -> Va
     return value
 
 
+def sum_taint(strand: Strand, wrapped: Any, estimate: Any) -> Any:
+    """Return the taint of a tile's sums, given an `estimate` of their exact values. It is `None` if they all fit."""
+    wrong = abs(estimate - wrapped) >= 2.0 ** (8 * wrapped.itemsize - 1)
+    if not wrong.any():
+        return None
+    strand.suspect, operation = True, f"the sum is {estimate[wrong][0]:.0f}, which does not fit {wrapped.dtype}"
+    return wrong * strand.block.launch.origin(BadInteger(strand.site.loc, "overflow", operation))
+
+
 def division_checked(expr: ir.Expr, function: scalar.Function, dividend: Value, divisor: Value) -> Value:
     def value(strand: Strand) -> Any:
         above, below = dividend(strand), divisor(strand)

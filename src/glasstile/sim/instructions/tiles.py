@@ -17,6 +17,7 @@ from glasstile.sim.engine import watch
 from glasstile.sim.engine.block import Block
 from glasstile.sim.engine.code import Builder, Label, compiles
 from glasstile.sim.engine.expressions import USED_AS_ADDRESS
+from glasstile.sim.engine.integers import sum_taint
 from glasstile.sim.engine.regions import box, uniform
 from glasstile.sim.engine.strand import Strand
 from glasstile.sim.instructions.block_scales import unpacked
@@ -202,6 +203,10 @@ def _reduce(builder: Builder, stmt: ir.Reduce) -> None:
         old, old_taint = (start, None) if stmt.clear else dst.read(None)
         if old is not None:
             result = combine(old, result)
+        if stmt in strand.block.info.integer_checks.sums:
+            wide = along(values).astype(np.float64)
+            estimate = (np.abs(wide) if stmt.op == "abssum" else wide).sum(0) + (0 if old is None else old)
+            taint = either(taint, sum_taint(strand, result, estimate))
         if (jitter := strand.block.info.jitter) and stmt.op.endswith("sum"):
             terms = terms if old is None else np.concatenate([terms, old.reshape(1, *dst.shape)])
             result = jitter.sum(result, terms, lambda each: each.sum(0), len(terms))
@@ -239,7 +244,10 @@ def _scan(builder: Builder, stmt: ir.Scan) -> None:
             result = jitter.sum(result, values, lambda each: scanned(each, np.add), src.geometry.extents[stmt.dim])
         if strand.block.settings.find_nan:
             watch.check_tile(strand, "the scan", result, [scanned(np.abs(values.astype(np.float64)), np.maximum)], None)
-        dst.write(agent, result, None if taint is None else scanned(taint, np.maximum))
+        taint = None if taint is None else scanned(taint, np.maximum)
+        if stmt in strand.block.info.integer_checks.sums:
+            taint = either(taint, sum_taint(strand, result, scanned(values.astype(np.float64), np.add)))
+        dst.write(agent, result, taint)
 
     with once_per_group(builder):
         builder.emit(scan)
