@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from glasstile import ir
 from glasstile.arith import Facts, Poly
-from glasstile.language.tracer.buffers import Element, Handle, Slice, check_inside, to_slice
+from glasstile.language.tracer.buffers import Element, Handle, Slice, check_inside, cut_to, to_slice
 from glasstile.language.tracer.extents import Extent, distance, expanded
 from glasstile.language.tracer.sharing import check_iterations
 from glasstile.language.tracer.tracing import error
@@ -54,6 +54,14 @@ def _box_at(point: Element, other: Slice) -> ir.Region:
     return ir.Region(point.buffer, point.origin, ((1,) * rank + extents)[len(extents) :])
 
 
+def _as_slice(point: Any, other: Any) -> Any:
+    """A point of a slice stands for its box, if that may pass the slice's end and so has to be cut."""
+    if not isinstance(point, Element) or point.within is None or isinstance(other, Element):
+        return point
+    box = _box_at(point, to_slice(other, "the other side"))
+    return point if (cut := cut_to(box, point.within)) == box else Slice(cut, box.axes)
+
+
 def _paired_axes(source: Slice, target: Slice) -> tuple[Sequence[int], Sequence[int]]:
     for ours, theirs in ((source.bounds.axes, target.bounds.axes), (source.sliced, target.sliced)):
         if len(ours) == len(theirs):
@@ -94,6 +102,7 @@ def _may_end_early(side: Slice, axis: int, needed: Extent, is_source: bool) -> b
 
 def resolve_boxes(src: Any, dst: Any) -> Boxes:
     src, dst = (a.as_origin(b) if isinstance(a, VectorSlice) else a for a, b in ((src, dst), (dst, src)))
+    src, dst = _as_slice(src, dst), _as_slice(dst, src)
     if isinstance(src, Element) and not isinstance(dst, Element):
         target = to_slice(dst, "the destination")
         boxes = Boxes(_box_at(src, target), target.bounds)

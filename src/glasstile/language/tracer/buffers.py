@@ -11,7 +11,7 @@ from glasstile import ir
 from glasstile.diagnostics import CompileError, Location, remark
 from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.absent import lacking
-from glasstile.language.tracer.extents import Extent, distance, is_negative
+from glasstile.language.tracer.extents import Extent, distance, is_negative, is_never_negative
 from glasstile.language.tracer.objects import attributes_of, holds_state
 from glasstile.language.tracer.tracing import Block, active, emit, error, here, untraced_frames
 from glasstile.language.tracer.values import (
@@ -184,9 +184,10 @@ class Element(Value, Addressable):
     """
 
     is_place = False
+    within: Slice | None = None  # the slice that was indexed to get it
 
-    def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...]) -> None:
-        self.buffer, self._origin, self.moment = buffer, origin, moments.now()
+    def __init__(self, buffer: ir.Buffer, origin: tuple[ir.Expr, ...], within: Slice | None = None) -> None:
+        self.buffer, self._origin, self.moment, self.within = buffer, origin, moments.now(), within
 
     @property
     def origin(self) -> tuple[ir.Expr, ...]:
@@ -267,13 +268,14 @@ class Range(NamedTuple):
 
 
 class Slice(VectorOperand, _Tile):  # type: ignore[misc]
-    """A box of a buffer. `sliced` lists the dimensions that were written as slices.
+    """A box of a buffer. `sliced` lists the dimensions that were written as slices, of the buffer or of `within`.
 
     A short run of elements is also a vector, which each thread reads or writes for itself.
     """
 
-    def __init__(self, region: ir.Region, sliced: tuple[int, ...]) -> None:
+    def __init__(self, region: ir.Region, sliced: tuple[int, ...], within: Slice | None = None) -> None:
         self._region, self.sliced, self.buffer, self.moment = region, sliced, region.buffer, moments.now()
+        self.within = within
 
     @property
     def bounds(self) -> ir.Region:
@@ -312,12 +314,12 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
         starts = dict(zip(self.sliced, part.indices if isinstance(part, Element) else part.bounds.origin))
         origin = tuple(start + starts.get(axis, 0) for axis, start in enumerate(region.origin))
         if isinstance(part, Element):
-            return Element(self.buffer, origin)
+            return Element(self.buffer, origin, self)
         if all(isinstance(size, int) for size in shape):
             check_inside(ir.Region(replace(part.buffer, scope=ir.Scope.LOCAL), part.bounds.origin, part.bounds.extents))
         lengths = dict(zip(self.sliced, part.bounds.extents))
         extents = tuple(lengths.get(axis, 1) for axis in range(len(origin)))
-        return Slice(ir.Region(self.buffer, origin, extents), tuple(self.sliced[axis] for axis in part.sliced))
+        return Slice(ir.Region(self.buffer, origin, extents), tuple(self.sliced[axis] for axis in part.sliced), self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].store(value)
@@ -373,6 +375,26 @@ def check_inside(region: ir.Region) -> ir.Region:
     return region
 
 
+def cut_to(region: ir.Region, outer: Slice | None) -> ir.Region:
+    """Return a box without what lies past the end of the slices that it was taken from.
+
+    A box of a tile must keep a constant shape, so it is cut only where its overhang is a constant.
+    """
+    if outer is None:
+        return region
+    bounds, extents = outer.bounds, list(region.extents)
+    for axis in (each for each in outer.sliced if each in region.axes):
+        end = bounds.origin[axis] + bounds.extents[axis]
+        room = distance(region.origin[axis], end)
+        if distance(end, region.buffer.shape[axis]) == 0 or is_never_negative(distance(extents[axis], room)):
+            continue
+        if isinstance(room, int) and isinstance(extents[axis], int):
+            extents[axis] = max(room, 0)
+        elif region.buffer.scope is ir.Scope.GLOBAL:
+            extents[axis] = ir.maximum(ir.minimum(ir.as_expr(room), extents[axis]), 0)
+    return cut_to(replace(region, extents=tuple(extents)), outer.within)
+
+
 def too_narrow(operand: Handle) -> CompileError:
     message = f"`{operand!r}` has elements narrower than a byte, which this operation does not take"
     return error("dtype", message, "index it, or use `T.copy`, `T.fill` or `T.gemm`")
@@ -385,7 +407,7 @@ def to_slice(operand: Any, what: str) -> Slice:
     if isinstance(operand, Element):
         return Slice(ir.Region(operand.buffer, operand.indices, (1,) * len(operand.indices)), ())
     if isinstance(operand, Slice):
-        return operand
+        return operand if operand.within is None else Slice(cut_to(operand.bounds, operand.within), operand.sliced)
     raise error("type", f"{what} must be a buffer or a slice of one, not `{operand!r}`")
 
 

@@ -74,6 +74,12 @@ def is_negative(index: ir.Expr) -> bool:
     return Facts(tracer.ranges).bounds(index)[1] < 0
 
 
+def is_never_negative(number: Extent) -> bool:
+    """Whether the ranges of loops and indices show that a number is at least zero."""
+    tracer = active()
+    return Facts(tracer.ranges if tracer else {}).bounds(expanded(ir.as_expr(number)))[0] >= 0
+
+
 def to_extent(value: Any, what: str) -> Extent:
     return distance(0, to_index(value, what))
 

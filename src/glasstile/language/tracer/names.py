@@ -50,7 +50,7 @@ def snapshot(name: str, value: Any) -> Any:
         region = value.bounds
         origin = tuple(settled(f"{name}_start", each) for each in region.origin)
         extents = tuple(n if isinstance(n, int) else settled(f"{name}_length", n) for n in region.extents)
-        return Slice(ir.Region(region.buffer, origin, extents), value.sliced)
+        return Slice(ir.Region(region.buffer, origin, extents), value.sliced, value.within)
     elif type(value) is tuple and any(isinstance(each, Value | Addressable) for each in value):
         return settle_owners(tuple(keep(f"{name}_{at}", each) for at, each in enumerate(value)))
     elif type(value) is list:
