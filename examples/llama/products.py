@@ -30,8 +30,8 @@ def tilings(c, rows=None):
     if is_narrow(c):
         best = (16, 512, 32), (9, 288, 32, True), (16, 256, 32), (1, 192, 192, True), (16, 128, 16)
     else:
-        normed = 4, 128, 128, True, 5
-        best = normed, (16, 512, 32, True), normed, (4, 512, 512, True, 2), (4, 128, 128)
+        qkv, gate = (4, 128, 128, True, 6), (4, 128, 128, True, 5)
+        best = qkv, (16, 512, 128, True), gate, (4, 512, 512, True, 2), (4, 128, 128)
     return [Tiling(rows, 128, 32, *each[3:4]) if rows else Tiling(*each) for each in best]
 
 

@@ -217,6 +217,21 @@ def test_launches_share_scratch_and_may_be_cooperative(platform, tmp_path):
     assert exported.driver["allocations"] == 0
 
 
+def test_a_small_grid_in_a_chain_asks_for_its_carveout(platform, tmp_path):
+    @T.prim_func
+    def twice(X: T.Tensor((8, 4096), "float32")):
+        with T.Kernel(8, threads=128) as block:
+            tile = T.alloc_shared((2, 4096), "float32")
+            T.copy(X[block, :], tile[1, :])
+            for j in T.Parallel(4096):
+                X[block, j] = tile[1, 4095 - j]
+        with T.Kernel(1, threads=128):
+            T.clear(X[0, :])
+
+    exported = Exported(twice, platform, tmp_path, [c_void_p]).init()
+    assert exported(X)[0] == 0 and exported.driver["carveout"] == (15 if platform == "cuda" else 0)
+
+
 def test_scalars_arrive_in_their_own_types(platform, tmp_path):
     @T.prim_func
     def scalars(

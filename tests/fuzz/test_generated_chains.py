@@ -15,7 +15,8 @@ Vectors, Weights = T.Tensor((3, WIDTH), "int32"), T.Tensor((ROWS, WIDTH), "int32
 def steps_of(seed):
     """Each is its kind, the row that it reads, the row that it writes, and where it places hints by hand."""
     rng = random.Random(seed)
-    kinds, hints = ("product", "product", "reverse", "loop", "leaves", "update"), ("", "", "", "trigger", "sync")
+    kinds = "product", "product", "reverse", "loop", "leaves", "update", "staged"
+    hints = "", "", "", "trigger", "sync"
     return [(rng.choice(kinds), *rng.sample(range(3), 2), rng.choice(hints)) for _ in range(rng.randint(2, 5))]
 
 
@@ -36,6 +37,11 @@ def launch(X, W, kind, source, result, hint):
             T.reduce_sum(terms, sums, dim=1)
             for i in T.Parallel(8):
                 X[result, block * 8 + i] = sums[i] % MODULUS
+        elif kind == "staged":
+            tile = T.alloc_shared((16, WIDTH), "int32")
+            T.copy(W[block // 2 * 16, 0], tile)
+            for j in T.Parallel(64):
+                X[result, block * 64 + j] = tile[X[source, block * 64 + j] % 16, j]
         elif kind == "update":
             for j in T.Parallel(64):
                 W[0, block * 64 + j] = X[source, block * 64 + j]
@@ -51,6 +57,8 @@ def launch(X, W, kind, source, result, hint):
 def apply(x, w, kind, source, result, _):
     if kind == "product":
         x[result, :ROWS] = w @ x[source] % MODULUS
+    elif kind == "staged":
+        x[result] = w[np.arange(WIDTH) // 128 * 16 + x[source] % 16, np.arange(WIDTH) % 64]
     elif kind == "update":
         w[0] = x[source]
     elif kind == "loop":
@@ -83,4 +91,4 @@ def check(seed, target):
 @pytest.mark.parametrize("first", [0, 8])
 def test_generated_chains_agree_with_numpy(hopper, first):
     met = set().union(*(check(seed, hopper) for seed in range(first, first + 8)))
-    assert {"early-loads", "early-prefetch"} <= met
+    assert {"early-loads", "early-prefetch", "small-carveout"} <= met

@@ -365,6 +365,23 @@ def test_a_launch_that_waits_may_start_early(connect, option):
     assert gpu.launches[0].dependent == option
 
 
+@pytest.mark.parametrize(("blocks", "overlaps", "percent"), [(8, True, 15), (8, False, 0), (400, True, 0)])
+def test_a_small_grid_in_a_chain_leaves_its_spare_shared_memory_to_l1(connect, blocks, overlaps, percent):
+    @T.prim_func
+    def twice(X: T.Tensor((blocks, 4096), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            tile = T.alloc_shared((2, 4096), "float32")
+            T.copy(X[block, :], tile[1, :])
+            for j in T.Parallel(4096):
+                X[block, j] = tile[1, 4095 - j]
+        with T.Kernel(1, threads=128):
+            T.clear(X[0, :])
+
+    gpu = connect()
+    gt.compile(twice, pass_configs={"gt.dependent_launch": overlaps})(torch.zeros(blocks, 4096))
+    assert len(gpu.launches) == 2 and gpu["carveout"] == percent
+
+
 def test_tensor_maps_are_aligned_and_encoded_once(connect):
     gpu = connect()
     program = axpy()

@@ -23,7 +23,7 @@ typedef struct {
 
 /* The tests set and read these. */
 int stand_in_devices = 1, stand_in_capability = 90, stand_in_version = 13000, stand_in_capturing, stand_in_failure;
-int stand_in_modules, stand_in_allocations, stand_in_waits, stand_in_maps;
+int stand_in_modules, stand_in_allocations, stand_in_waits, stand_in_maps, stand_in_carveout;
 void (*stand_in_listener)(const Launch *);
 
 #ifdef HIP
@@ -207,6 +207,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuFuncSetAttribute(Function *function, int attribute, int value) {
+  if (attribute == 9 && value >= 0 && value <= 100) return stand_in_carveout = value, OK;
   if (attribute != 8 || value > 227 * 1024) return INVALID_VALUE;
   function->max_shared_bytes = value;
   return OK;

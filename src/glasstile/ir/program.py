@@ -59,6 +59,7 @@ class Kernel:
     block_order        From `T.use_swizzle`: the panel size and "row" or "column".
     layout_hints       `(buffer, layout)` from `T.annotate_layout` on shared buffers; they affect speed only.
     shared_bytes       The size of the block's one dynamic shared array, 1024-byte aligned, once allocated.
+    carveout           The percentage of a multiprocessor's most shared memory to ask for; the rest serves as L1.
     min_blocks         The blocks per multiprocessor that registers must leave room for.
     read_only          The tensors that nothing writes during the launch, under any name.
     lean_registers     Where `min_blocks` is 1, the device compiler is left to trade registers for resident blocks.
@@ -79,6 +80,7 @@ class Kernel:
     layout_hints: tuple[tuple[Buffer, Any], ...] = ()
     tensor_maps: tuple[TensorMap, ...] = ()
     shared_bytes: int | None = None
+    carveout: int | None = None
     min_blocks: int = 1
     lean_registers: bool = False
     bounds_thread: bool = False

@@ -15,6 +15,7 @@ from glasstile.isa.chips import CHIPS, OPTIONAL_FEATURES, Chip
 from glasstile.runtime import probes, toolchains
 from glasstile.runtime.cache import key as cache_key
 from glasstile.runtime.driver import Cuda, Driver, Hip
+from glasstile.runtime.plan import LaunchPlan
 from glasstile.runtime.targets import chip_named
 from glasstile.runtime.tensors import MemoryPlace
 
@@ -63,14 +64,14 @@ class Device:
     def using(self) -> AbstractContextManager[None]:
         return self.driver.using(self.ordinal)
 
-    def entry(self, image: bytes, name: str, shared_bytes: int) -> c_void_p:
+    def entry(self, image: bytes, name: str, launch: LaunchPlan) -> c_void_p:
         """Each distinct image is loaded once and never unloaded, since a captured graph may launch it at any time."""
         with self._loading, self.using():
             if image not in self._modules:
                 self._modules[image] = self.driver.query("ModuleLoadData", c_void_p, image)
             key = self._modules[image], name
-            if key not in self._entries or self._entries[key][1] < shared_bytes:
-                self._entries[key] = self.driver.entry(*key, shared_bytes), shared_bytes
+            if key not in self._entries or self._entries[key][1] < launch.shared_bytes:
+                self._entries[key] = self.driver.entry(*key, launch), launch.shared_bytes
             return self._entries[key][0]
 
     @contextmanager

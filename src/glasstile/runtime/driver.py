@@ -130,8 +130,8 @@ class Driver(ABC):
         """Send this thread's calls to a device, and afterwards to where they went before."""
 
     @abstractmethod
-    def entry(self, module: int, name: str, shared_bytes: int) -> c_void_p:
-        """A module's kernel, ready to be launched with that much dynamic shared memory."""
+    def entry(self, module: int, name: str, launch: LaunchPlan) -> c_void_p:
+        """A module's kernel, ready for that launch's shared memory."""
 
     @abstractmethod
     def invocation(
@@ -160,7 +160,7 @@ class Cuda(Driver):
         **{"shared_bytes_per_block": 97, "shared_bytes_per_sm": 81, "reserved_shared_bytes": 111},
         **{"threads_per_sm": 39, "blocks_per_sm": 106, "registers_per_sm": 82},
     }
-    MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
+    MAX_DYNAMIC_SHARED_SIZE_BYTES, PREFERRED_SHARED_MEMORY_CARVEOUT = 8, 9  # CUfunction_attribute
     _SHARED_BYTES_BY_DEFAULT = 48 * 1024
     _CONFIG = struct.Struct("@7IPPI0P")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
     PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
@@ -229,10 +229,12 @@ class Cuda(Driver):
         finally:
             self.function("CtxPopCurrent")(byref(c_void_p()))
 
-    def entry(self, module: int, name: str, shared_bytes: int) -> c_void_p:
+    def entry(self, module: int, name: str, launch: LaunchPlan) -> c_void_p:
         entry = c_void_p(self.query("ModuleGetFunction", c_void_p, c_void_p(module), name.encode()))
-        if shared_bytes > self._SHARED_BYTES_BY_DEFAULT // 2:  # static shared memory counts against the default too
-            self.call("FuncSetAttribute", entry, self.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        if launch.shared_bytes > self._SHARED_BYTES_BY_DEFAULT // 2:  # static shared memory counts against it too
+            self.call("FuncSetAttribute", entry, self.MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)
+        if launch.carveout is not None:
+            self.call("FuncSetAttribute", entry, self.PREFERRED_SHARED_MEMORY_CARVEOUT, launch.carveout)
         return entry
 
     def invocation(
@@ -316,7 +318,7 @@ class Hip(Driver):
         finally:
             self.function("SetDevice")(before)
 
-    def entry(self, module: int, name: str, shared_bytes: int) -> c_void_p:
+    def entry(self, module: int, name: str, launch: LaunchPlan) -> c_void_p:
         return c_void_p(self.query("ModuleGetFunction", c_void_p, c_void_p(module), name.encode()))
 
     def invocation(

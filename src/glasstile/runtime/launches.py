@@ -66,7 +66,7 @@ class LoadedPlan:
 
     def __init__(self, plan: Plan, entries: Sequence[str], image: bytes, chip: Chip, device: Device) -> None:
         self.plan, self.chip, self.device = plan, chip, device
-        self._entries = [device.entry(image, name, each.shared_bytes) for name, each in zip(entries, plan.launches)]
+        self._entries = [device.entry(image, name, each) for name, each in zip(entries, plan.launches)]
         self._parameters = [Parameters(launch) for launch in plan.launches]
         self._sizes = lru_cache(_REMEMBERED)(self._evaluate)
         self._tensor_map = lru_cache(_REMEMBERED)(self._encode)

@@ -71,6 +71,7 @@ class LaunchPlan:
     cluster: int = 1
     dependent: bool = False
     most_resident: int = sys.maxsize
+    carveout: int | None = None
 
     def blocks(self, values: Mapping[ir.Var, Any], chip: Chip) -> tuple[int, ...] | None:
         """The grid, or `None` if it is empty. Raises if an assertion on the sizes fails."""
@@ -154,6 +155,7 @@ def _launch(program: ir.Program, kernel: ir.Kernel, variables: Sequence[ir.Var])
         kernel.cluster,
         is_dependent(kernel),
         blocks_by_tensor_memory(kernel),
+        kernel.carveout,
     )
 
 

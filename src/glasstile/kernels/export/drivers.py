@@ -81,7 +81,7 @@ static int gt_driver(int result, const char *action) {
 
 static const void *gt_image(int index);
 
-static const struct { int image; const char *name; int shared_bytes; } gt_kernels[] = {
+static const struct { int image; const char *name; int shared_bytes, carveout; } gt_kernels[] = {
 @KERNELS@
 };
 
@@ -110,6 +110,10 @@ static int gt_load(gt_loaded *loaded) {
     GT_TRY(gt_driver(cuModuleGetFunction(function, module, gt_kernels[i].name), "finding a kernel"));
     int bytes = gt_kernels[i].shared_bytes;
     GT_TRY(gt_driver(cuFuncSetAttribute(*function, @SHARED_ATTRIBUTE@, bytes), "allowing its shared memory"));
+[[carveout:
+    int percent = gt_kernels[i].carveout;
+    if (percent) GT_TRY(gt_driver(cuFuncSetAttribute(*function, @CARVEOUT_ATTRIBUTE@, percent), "leaving room for L1"));
+]]
   }
   int device;
   GT_TRY(gt_driver(cuCtxGetDevice(&device), "finding the device"));

@@ -194,6 +194,7 @@ const char *{name}_last_error(void);
             and self.chip.capability >= Cuda.SMALL_MAP_CAPABILITY,
             "cooperative": any(launch.cooperative for _, launch in launches),
             "dependent": any(launch.dependent for _, launch in launches),
+            "carveout": any(launch.carveout for _, launch in launches),
             "scratch": any(plan.scratch_bytes for plan in plans),
             "sm_count": ir.SM_COUNT in used,
         }
@@ -201,7 +202,7 @@ const char *{name}_last_error(void);
 
     def _words(self) -> dict[str, object]:
         kernels = [
-            f"  {braced((image, c_string(entry), launch.shared_bytes))},"
+            f"  {braced((image, c_string(entry), launch.shared_bytes, launch.carveout or 0))},"
             for image, build in enumerate(self.builds)
             for entry, launch in zip(build.lowered.entries, build.lowered.plan.launches)
         ]

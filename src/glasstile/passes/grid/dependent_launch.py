@@ -17,7 +17,7 @@ from glasstile.diagnostics.frozen import frozen
 from glasstile.isa.chips import Chip
 from glasstile.isa.extern import ExternCall
 from glasstile.isa.nvidia.copies import PrefetchToL2
-from glasstile.isa.nvidia.dependent_launch import TriggerLaunch, WaitForLaunch, waits
+from glasstile.isa.nvidia.dependent_launch import TriggerLaunch, WaitForLaunch, is_dependent, waits
 from glasstile.isa.nvidia.ptx import Ptx
 from glasstile.isa.nvidia.tcgen05 import Allocate
 from glasstile.passes.context import VECTOR_BYTES, Context, program_pass
@@ -26,6 +26,8 @@ _EARLY_BYTES = 256  # of each thread's registers, for loads that are moved ahead
 _EARLY_SHARE = 2  # and at most this fraction of the registers that it may have
 # A smaller tensor is likely to be in L2 already. Prefetches of larger ones cost a model of 1B weights 2% on an H200.
 _PREFETCHED_BYTES = range(128 << 10, 4 << 20)
+_SPARSE_GRID = 0.75  # blocks for each multiprocessor of the chip, so that its smaller cards have one each too
+_SMALL_SHARED_BYTES = 16 << 10
 
 
 @frozen
@@ -231,6 +233,25 @@ def _overlapped(launch: _Launch, context: Context) -> ir.Kernel:
     return replace(kernel, body=body, read_only=read_only)
 
 
+def _with_carveout(kernel: ir.Kernel, chain: tuple[ir.Kernel, ...], chip: Chip) -> ir.Kernel:
+    """Ask for the shared memory of one block and of a neighbour, where the driver would make room for all that fit.
+
+    Only an idle multiprocessor changes how much of its memory is L1, and launches that overlap never leave it idle.
+    L1 holds the loads in flight, so the later launches would stream more slowly: by 12% in a decode step on an H200.
+    """
+    own_bytes, blocks = kernel.shared_bytes or 0, ir.as_int(block_count(kernel))
+    others = [each.shared_bytes or 0 for each in chain if each is not kernel]
+    is_sparse = blocks is not None and blocks <= chip.sm_count * _SPARSE_GRID and kernel.cluster == 1
+    if not (others and is_sparse and own_bytes > max(*others, _SMALL_SHARED_BYTES) and is_dependent(kernel)):
+        return kernel
+    if not all(map(_is_brief, chain)):
+        return kernel
+    percent = math.ceil(100 * (own_bytes + max(others) + 2 * chip.reserved_shared_bytes) / chip.shared_bytes_per_sm)
+    message = f"`{kernel.name}` has one block on a multiprocessor, and leaves the rest of the shared memory to L1"
+    remark("launch", "small-carveout", message, kernel.loc)
+    return replace(kernel, carveout=min(percent, 100))
+
+
 @program_pass(needs={"evict_streams_first"})
 def overlap_launches(program: ir.Program, context: Context) -> ir.Program:
     """Place the waits and triggers of dependent launch, and complete those that the user has placed."""
@@ -248,4 +269,5 @@ def overlap_launches(program: ir.Program, context: Context) -> ir.Program:
         used = (*kernel.buffers, *(each.buffer.root for each in kernel.tensor_maps))
         return _overlapped(_Launch(kernel, constants.intersection(used), len(program.kernels) > 1), context)
 
-    return replace(program, kernels=tuple(map(overlapped, program.kernels)))
+    chain = tuple(map(overlapped, program.kernels))
+    return replace(program, kernels=tuple(_with_carveout(each, chain, context.chip) for each in chain))
