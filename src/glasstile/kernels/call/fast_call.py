@@ -48,7 +48,8 @@ def call({parameters}, /, *extra, **named):
     if forward_ad._current_level >= 0 or (dispatch_modes() and is_being_recorded()):
         return checked({names})
     if known.record and is_grad_enabled():
-        ({outputs}*_,) = known.record({names})
+        recorded = known.record({names})
+{recorded}
 {allocations}
 {bump}
     try:
@@ -118,7 +119,7 @@ def _source(signature: Signature, limited: Collection[str], written: Collection[
         tensor_layout=_listed(tensor_layout),
         scalar_layout=_listed(scalar_layout),
         scalars_differ=f" or known.scalar_layout != ({_listed(scalar_layout)})" if scalar_layout else "",
-        outputs=_listed(outputs.values()),
+        recorded="\n".join(f"        {name} = recorded[{index}]" for index, name in enumerate(outputs.values())),
         allocations="\n".join(["    else:", *allocations]) if allocations else "",
         tensors=_listed(tensors),
         addresses=_listed(addresses),
