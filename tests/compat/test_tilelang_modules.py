@@ -278,7 +278,7 @@ def test_a_kernel_has_tilelang_s_methods_or_says_what_to_use(tilelang, tmp_path,
         kernel.get_tuner_result()
     with pytest.raises(gt.CompileError, match=r"kernel\.resources"):
         kernel.n_regs  # noqa: B018
-    assert not hasattr(kernel, "adapter") and not hasattr(kernel, "nothing")
+    assert not hasattr(kernel, "artifact") and not hasattr(kernel, "nothing")
 
 
 def test_simplifying_drops_a_tensor_that_nothing_uses(tilelang):
@@ -359,3 +359,60 @@ def test_helpers_describe_buffers_and_slices(tilelang):
             assert (retrieve_shape(A[1, 2:6]), retrieve_offset(A[1, 2:6])) == ([1, 4], [1, 2])
 
     assert main.with_attr("global_symbol", "other").__name__ == "other"
+
+
+def test_a_library_may_launch_through_the_adapter_and_wrap_the_call(tilelang):
+    kernel, x = tilelang.compile(doubled, out_idx=-1, target="sim"), np.arange(32, dtype=np.float32)
+    assert kernel.adapter.result_idx == [1] and [each.name for each in kernel.adapter.params] == ["A", "B"]
+    original = kernel.torch_function
+    kernel.torch_function = lambda x: original(x) + 1
+    np.testing.assert_array_equal(kernel(x), 2 * x + 1)
+    np.testing.assert_array_equal(kernel.adapter.func(x), 2 * x)
+    with pytest.raises(gt.CompileError, match=r"kernel\.export"):
+        _ = kernel.adapter.lib
+
+
+def test_a_function_without_a_launch_is_refused_only_when_compiled():
+    @T.prim_func
+    def unfinished(A: T.Tensor(32)):
+        pass
+
+    with pytest.raises(gt.CompileError, match="`unfinished` launches nothing") as caught:
+        gt.compile(unfinished, target="sim")
+    assert caught.value.locations[0].file == __file__
+
+
+def test_the_unpacked_float4_can_be_told_from_the_packed_one(tilelang):
+    from tilelang.language.dtypes import is_float4, is_float4_e2m1_unpacked, is_float4_e2m1fn
+
+    kinds = T.float4_e2m1fn, T.float4_e2m1_unpacked
+    answers = [(each.bits, is_float4(each), is_float4_e2m1fn(each), is_float4_e2m1_unpacked(each)) for each in kinds]
+    assert answers == [(4, True, True, False), (8, True, False, True)]
+
+    @T.prim_func
+    def widen(A: T.Tensor(32, T.float4_e2m1fn), B: T.Tensor(32)):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared(32, T.float4_e2m1_unpacked)
+            T.copy(A, tile)
+            T.copy(tile, B)
+
+    codes = np.random.default_rng(0).integers(0, 16, 32)
+    wanted = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * np.where(codes & 8, -1, 1)
+    result = np.full(32, np.nan, np.float32)
+    gt.compile(widen, target="sim:sm_90a")((codes[::2] | codes[1::2] << 4).astype(np.uint8), result)
+    np.testing.assert_array_equal(result, wanted)
+
+
+def test_a_script_of_timings_runs_its_own_functions(tilelang, capsys):
+    script = """
+import tilelang.testing
+from tilelang.engine.lower import lower
+from tilelang.cuda.intrinsics.layout.utils import get_mma_micro_size
+
+def regression_depth():
+    tilelang.testing.process_func(lambda dtype: get_mma_micro_size(dtype)[2], "regression_depth", dtype="int8")
+
+tilelang.testing.regression()
+"""
+    exec(script, scope := {})
+    assert capsys.readouterr().out == "depth: 32.0\n" and scope["lower"] is tilelang.lower

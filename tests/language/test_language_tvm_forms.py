@@ -25,6 +25,22 @@ def test_short_slices_are_vectors_of_each_thread(target):
     np.testing.assert_array_equal(run(body, a, shape=(32, 8), dtype="float32", target=target), wanted)
 
 
+def test_a_blocks_index_unpacks_but_is_no_loop():
+    def traced(is_looped):
+        @T.prim_func
+        def main(A: T.Tensor(4, "int32")):
+            with T.Kernel(4, threads=1) as index:
+                (block,) = index
+                for i in index if is_looped else [block]:
+                    A[i] = i
+
+        return main
+
+    assert gt.compile(traced(False), out_idx=0, target="sim")().tolist() == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="not iterable"):
+        traced(True)
+
+
 def test_a_vector_keeps_the_values_that_it_was_read_with(target):
     def body(A, Out):
         t, held = T.get_thread_binding(), T.alloc_local(4, "int32")
@@ -325,8 +341,12 @@ def test_copysign_changes_one_bit_of_a_half(target):
 @pytest.mark.parametrize(
     ("words", "line"),
     [
-        ("a run-time value has no items", "for i in n: # here\n    pass"),
-        ("a run-time value has no items", "a, b = A[0] # here"),
+        ("a run-time value is not iterable", "for i in n: # here\n    pass"),
+        ("a run-time value is not iterable", "a, b = A[0] # here"),
+        ("in this `for`: a buffer is not iterable", "for x in A: # here\n    pass"),
+        ("in this comprehension: a run-time value", "unread = (x for x in n) # here"),
+        ("in zip(): a slice is not iterable", "unread = zip([], s[0, :]) # here"),
+        ("in enumerate(): a buffer", "unread = enumerate(iterable=A) # here"),
         ("a run-time value cannot be indexed", "A[0] = tx[0] # here"),
         ("a buffer has no `.sum`", "A[0] = f.sum() # here"),
         ("did you mean `.shape`", "A[0] = f.shpae[0] # here"),

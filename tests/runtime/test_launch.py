@@ -160,6 +160,15 @@ def test_checks_still_hold_after_good_calls(connect):
     assert len(gpu.launches) == 3
 
 
+def test_a_wrapper_of_the_call_outlasts_the_first_launch(connect):
+    gpu, seen = connect(), []
+    kernel, x, y = gt.compile(axpy()), torch.zeros(8), torch.zeros(8)
+    kernel.torch_function = lambda *args: seen.append(kernel.adapter.func(*args))
+    for _ in range(3):
+        kernel(x, y, 1.0)
+    assert len(seen) == len(gpu.launches) == 3
+
+
 def test_autograd_sees_repeated_calls_too(connect):
     gpu = connect()
     gpu.parameters = AXPY

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from glasstile.kernels.call import calls
+from glasstile.kernels.call import calls, dynamo
 from glasstile.kernels.compile.stages import Stages
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.language.frontend.program import PrimFunc
@@ -24,7 +25,6 @@ _Path = str | os.PathLike[str]
 # From a pattern of what a kernel has in TileLang to what replaces it.
 _TILELANG = {
     r"artifact": "`kernel.stages` has the text of every stage, and `kernel.params` the parameters",
-    r"adapter|torch_function": "call the kernel itself",
     r"export_library": "`kernel.export` writes a header and a source file for C",
     r"print_source_code": "use `kernel.show_source` or `kernel.export_sources`",
     r"resource_usage|n_regs|n_spills|n_max_threads": "`kernel.resources` has a record for each launch",
@@ -39,6 +39,27 @@ _TILELANG = {
 def _save(text: str, path: _Path) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(text, "utf-8")
+
+
+class _Adapter:
+    """What TileLang's libraries reach for under `kernel.adapter`. `func` launches, whatever `torch_function` is."""
+
+    __slots__ = ("_kernel",)
+    __getattr__ = lacking({r"\w+": "call the kernel itself, or write it out for C with `kernel.export`"}, "adapter")
+
+    def __init__(self, kernel: JITKernel) -> None:
+        self._kernel = kernel
+
+    @dynamo.opaque
+    def func(self, /, *args: Any, **named: Any) -> Any:
+        return self._kernel._launch(*args, **named)
+
+    __call__ = func
+    params = property(attrgetter("_kernel.params"))
+    result_idx = property(attrgetter("_kernel.out_idx"))
+    prim_func = property(attrgetter("_kernel.prim_func"))
+    get_kernel_source = property(attrgetter("_kernel.get_kernel_source"))
+    get_host_source = property(attrgetter("_kernel.get_host_source"))
 
 
 class JITKernel(CompiledKernel):
@@ -122,6 +143,19 @@ class JITKernel(CompiledKernel):
     def prim_func(self) -> PrimFunc:
         """The traced function. Of a family, it is that of the last member."""
         return PrimFunc(self.variants[-1][1].program)
+
+    @property
+    def adapter(self) -> _Adapter:
+        return _Adapter(self)
+
+    @property
+    def torch_function(self) -> Callable[..., Any]:
+        """What a call of this kernel runs. Assign a function to wrap the calls, as in TileLang."""
+        return self.adapter.func if self._call is self._launch else self._call
+
+    @torch_function.setter
+    def torch_function(self, function: Callable[..., Any]) -> None:
+        self._call = function
 
     def get_tuner_result(self) -> dict[str, Any]:
         if self.latency is None:

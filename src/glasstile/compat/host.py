@@ -237,7 +237,7 @@ def in_every_thread(kind: type[T.Fragment], buffer: Any, threads: int) -> T.Frag
 
 def is_named(start: str | tuple[str, ...], dtype: Any) -> bool:
     """Whether the name of a type, ours or PyTorch's, starts so."""
-    return str(dtype).removeprefix("torch.").startswith(start)
+    return str(dtype).removeprefix("torch.").removeprefix("custom[").startswith(start)
 
 
 def clear_negative_zeros(tensor: Any) -> None:

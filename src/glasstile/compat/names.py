@@ -179,7 +179,7 @@ _LANGUAGE = {
     },
     **dict.fromkeys(("gemm_v1", "gemm_v2"), T.gemm),  # as older releases have it
     **{"get_tvm_dtype": lambda value: T.dtype(value), "AnyDType": Any, "Any": Any, "__tilelang_dialect__": "cuda"},
-    **_each(host.is_named, dict.fromkeys(("is_float4", "is_float4_e2m1fn"), "float4"), "value"),
+    **_each(host.is_named, {"is_float4": "float4", "is_float4_e2m1fn": "float4_e2m1fn"}, "value"),
     **_each(host.is_named, {"is_float4_e2m1_unpacked": "float4_e2m1_unpacked"}, "value"),
     **_each(host.is_named, {"is_f8f6f4_family": ("float8", "float6", "float4")}, "value"),
     **_FP8,
@@ -191,7 +191,10 @@ _LANGUAGE_MODULES = (
     *("logical", "loop", "math", "math_intrinsics", "meta", "pdl", "prefetch", "print", "proxy", "random", "reduce_op"),
     *("scan_op", "symbolics", "tile_schedule", "tir", "tir.common", "tir.ir", "tir.op", "warp_specialize", "warpgroup"),
 )
-_MMA_MODULES = ("mma_macro_generator", "macro.mma_macro_generator", "mma_layout", "layout.mma_layout", "sparse_layout")
+_MMA_MODULES = (
+    *("mma_macro_generator", "macro.mma_macro_generator", "mma_layout", "layout.mma_layout", "sparse_layout"),
+    *("utils", "layout.utils"),
+)
 _DIALECTS = ("tilelang.language", *(f"tilelang.{name}.language" for name in ("cuda", "rocm", "cpu")))
 _TYPES = {
     **_LANGUAGE,
@@ -212,11 +215,12 @@ _REQUIREMENTS = {
     },
     "main": testing.run_tests,
 }
+_TIMINGS = {"process_func": testing.print_latency, "regression": testing.run_timings}
 _TESTING = {
     **_REQUIREMENTS,
     **_from("glasstile.testing", "set_random_seed"),
     **dict.fromkeys(("default_target_is_cutedsl", "ascend_backend_compiled"), torch_cuda.constantly(False)),
-    **_missing("time the kernels with `do_bench`", "process_func", "regression"),
+    **_TIMINGS,
     "without_kernel_cache": testing.without_kernel_cache,
     "torch_assert_close": testing.assert_close,
 }
@@ -258,6 +262,7 @@ MODULES: dict[str, Table] = {
     "tilelang.dtypes": _TYPES,
     "tilelang.engine": _CALLBACKS,
     "tilelang.engine.callback": _CALLBACKS,
+    "tilelang.engine.lower": {"lower": host.Lowered, "__call__": host.Lowered},
     "tilelang.engine.param": {"KernelParam": "glasstile.profiler.inputs:Parameter"},
     "tilelang.env": _SETTINGS,
     "tilelang.jit": {**_JIT, "Kernel": host.JITKernel, "PrimFunc": T.PrimFunc, "jit": host.jit, "__call__": host.jit},
@@ -269,6 +274,7 @@ MODULES: dict[str, Table] = {
     "tilelang.math": _MATH,
     "tilelang.profiler": _PROFILER,
     "tilelang.testing": {**_TESTING, "nvcc": "tilelang.contrib.nvcc:"},
+    "tilelang.testing.perf_regression": _TIMINGS,
     "tilelang.tileop.base": _POLICY,
     "tilelang.primitives.gemm.base": _POLICY,
     "tilelang.tools": {},

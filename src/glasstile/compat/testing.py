@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +12,8 @@ from typing import Any
 
 from glasstile.compat import placement
 from glasstile.runtime import cache
+
+_TIMING_PREFIX = "regression_"
 
 
 class Requirement:
@@ -57,6 +59,18 @@ def without_kernel_cache() -> Iterator[None]:
 def run_tests() -> None:
     """Run the calling file under pytest."""
     sys.exit(import_module("pytest").main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))
+
+
+def print_latency(func: Callable[..., float], name: str | None = None, /, **keywords: Any) -> None:
+    """Call a function that returns a time, and print that under `name`, or else under the name of its module."""
+    print(f"{(name or func.__module__).removeprefix(_TIMING_PREFIX)}: {float(func(**keywords))}")
+
+
+def run_timings(prefixes: Sequence[str] = (_TIMING_PREFIX,), verbose: bool = True) -> None:
+    """Call each of the calling file's functions whose name starts so, in alphabetical order."""
+    for name, function in sorted(sys._getframe(1).f_globals.items()):
+        if name.startswith(tuple(prefixes)) and callable(function):
+            function()
 
 
 def assert_close(

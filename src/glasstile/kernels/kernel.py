@@ -49,7 +49,8 @@ class CompiledKernel:
         self.variants = list(variants)
         self.target = target
         self._own_remarks = list(traced_remarks)
-        self._call: Callable[..., Any] = self._checked_call
+        self._launch: Callable[..., Any] = self._checked_call  # until there is a quicker way
+        self._call = self._launch  # unless the user has put a function in its place
         if target.kind == "sim":
             self._mention_unseen_rewrite()
 
@@ -72,8 +73,8 @@ class CompiledKernel:
         is_for_gpu = leader and (leader.place != HOST or any(each.owner.is_pinned() for each in call.mapped.values()))
         if self.target.is_gpu or (self.target.kind == "auto" and is_for_gpu):
             route = self.launcher.run(call, stream)
-            if not named:
-                self._call = self.launcher.shortcut(call, args, route) or self._call
+            if not named and (shortcut := self.launcher.shortcut(call, args, route)):
+                self._call, self._launch = shortcut if self._call is self._launch else self._call, shortcut
         else:
             self._simulate(call)
         recording.finish()

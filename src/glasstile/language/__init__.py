@@ -385,7 +385,7 @@ globals().update({name: _lanewise(globals()[name]) for name in (*_ON_VECTORS, "r
 # Other spellings.
 ramp, broadcast = Ramp, Broadcast
 short, int, long, uint = int16, int32, int64, uint32
-float4_e2m1_unpacked, mma_gemm_blockscaled = float4_e2m1fn, gemm_blockscaled
+float4_e2m1_unpacked, mma_gemm_blockscaled = dtype("float4_e2m1_unpacked"), gemm_blockscaled
 half, float, double, float8_e4m3 = float16, float32, float64, float8_e4m3fn
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic, handle = dynamic, ptr

@@ -31,6 +31,9 @@ def program_of(func: Any) -> ir.Program:
         what = f"the function `{func.__name__}`" if isfunction(func) else f"an object of type {type(func).__name__}"
         fix = "decorate the kernel with `@T.prim_func`; if this is a factory, call it and pass what it returns"
         raise CompileError("not_a_kernel", f"{what} is not a `T.prim_func`", fix=fix)
+    if not program.kernels:
+        fix = "open a `with T.Kernel(...):`"
+        raise CompileError("launch", f"`{program.name}` launches nothing", program.loc, fix=fix)
     return program
 
 

@@ -13,6 +13,7 @@ from glasstile import ir
 from glasstile.diagnostics import CompileError, Error
 from glasstile.language.frontend import operators, outside, slots
 from glasstile.language.frontend.early_returns import EarlyReturns
+from glasstile.language.frontend.misuse import check_iterable
 from glasstile.language.frontend.source import Text
 from glasstile.language.ops import branches, debugging, loops
 from glasstile.language.tracer import dtypes
@@ -55,6 +56,19 @@ def _refuse_remembered_load(result: Any) -> None:
     if any(map(varies, parts_of(result))):
         message = "a cached function cannot give a run-time value in a run-time loop or branch, which is traced once"
         raise error("scope", message, "call it before the block, or take the cache off")
+
+
+def _looped_over(items: Any) -> Any:
+    """Return what a `for` statement iterates over. A block's index can be unpacked, but would loop just once."""
+    if not isinstance(items, loops.Loop):
+        check_iterable(items, "in this `for`")
+    return outside.iterable(items)
+
+
+def _comprehended(items: Any) -> Iterator[Any]:
+    """Return a comprehension's iterator. As in Python, a generator expression takes it when it is made."""
+    check_iterable(items, "in this comprehension")
+    return iter(outside.iterable(items))
 
 
 class _Key:
@@ -105,11 +119,11 @@ class Body(Names):
 
     @staticmethod
     def loop(items: Any, names: tuple[str, ...]) -> loops.Iteration:
-        return loops.Iteration(outside.iterable(items), names)
+        return loops.Iteration(_looped_over(items), names)
 
     @staticmethod
     def expand(items: Any) -> Iterator[Any]:
-        return loops.expand(outside.iterable(items))
+        return loops.expand(_comprehended(items))
 
     def outer(self, name: str, value: Any) -> Any:
         """A global or a built-in."""
@@ -346,7 +360,7 @@ class HelperBody(Body):
 
     @staticmethod
     def expand(items: Any) -> Iterator[Any]:
-        return iter(outside.iterable(items))
+        return _comprehended(items)
 
     @staticmethod
     def snapshot(name: str, value: Any) -> Any:  # type: ignore[override]
@@ -356,7 +370,7 @@ class HelperBody(Body):
 
     @staticmethod
     def loop(items: Any, names: tuple[str, ...]) -> loops.Iteration:
-        return loops.Iteration(outside.iterable(items), names, in_helper=True)
+        return loops.Iteration(_looped_over(items), names, in_helper=True)
 
     @staticmethod
     def annotated(annotation: Callable[[], Any], value: Any) -> Any:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
-from glasstile.language.ops.loops import Loop
+from glasstile.language.ops.loops import Loop, misplaced_loop
 from glasstile.language.ops.memory import TensorType, ptr
 from glasstile.language.ops.pointers import PointedTile
 from glasstile.language.tracer.absent import misspelling_of
 from glasstile.language.tracer.buffers import Handle, Slice
 from glasstile.language.tracer.dtypes import NarrowType, VectorType, dtype
+from glasstile.language.tracer.tracing import error
 from glasstile.language.tracer.values import Value
 from glasstile.language.tracer.vectors import Vector
 
@@ -29,7 +31,7 @@ _KINDS: dict[type, tuple[str, str]] = {
 }
 _REWORDED = {
     r"'(\w+)' object has no attribute '(\w+)'.*": "{0} has no `.{1}`",
-    r"'(\w+)' object is not (?:iterable|reversible)|cannot unpack non-iterable (\w+) object": "{0} has no items",
+    r"'(\w+)' object is not (?:iterable|reversible)|cannot unpack non-iterable (\w+) object": "{0} is not iterable",
     r"'(\w+)' object (?:is not subscriptable|does not support item \w+)": "{0} cannot be indexed",
     r"'(\w+)' object is not callable": "{0} cannot be called",
     r"'(\w+)' object does not support the context manager protocol.*": "{0} cannot head a `with` block",
@@ -46,6 +48,15 @@ def _described() -> dict[str, tuple[str, str]]:
         subclasses: list[type] = kind.__subclasses__()
         pending += [(each, words) for each in subclasses]
     return found
+
+
+def check_iterable(items: Any, where: str) -> None:
+    """Refuse what has items only when the kernel runs, or none. `where` names the construct that asks for them."""
+    if isinstance(items, Loop):
+        raise misplaced_loop(f"{where}: ")
+    if isinstance(items, Value | Handle | Slice):
+        noun, fix = next(words for kind, words in _KINDS.items() if isinstance(items, kind))
+        raise error("type", f"{where}: {noun} is not iterable", fix)
 
 
 def in_users_words(failure: Exception) -> tuple[str, str, str] | None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from glasstile import ir
 from glasstile.language.frontend import outside, slots
+from glasstile.language.frontend.misuse import check_iterable
 from glasstile.language.ops import branches, debugging, loops, maths
 from glasstile.language.tracer.state import Slot
 from glasstile.language.tracer.text import UnknownText, joined, unknown, unknown_characters
@@ -115,6 +116,18 @@ def _asking(python: Callable[..., Any], special: str) -> Callable[..., Any]:
         return method() if method else python(*args, **keywords)
 
     return ask
+
+
+def _consuming(name: str, function: Callable[..., Any], iterables: slice) -> Callable[..., Any]:
+    """A built-in function that iterates over those of its arguments. An error says which function it was."""
+
+    def consume(*args: Any, **keywords: Any) -> Any:
+        for each in (*args[iterables], keywords.get("iterable") if function is enumerate else None):
+            if not (name == "reversed" and hasattr(type(each), "__reversed__")):
+                check_iterable(each, f"in {name}()")
+        return function(*args, **keywords)
+
+    return consume
 
 
 def _is(a: Any, b: Any) -> Any:
@@ -228,6 +241,11 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     print: debugging.python_print,
     builtins.breakpoint: lambda: debugging.breakpoint() if in_kernel() else builtins.breakpoint(),
 }
+_ITERATED: dict[Any, slice] = {  # the arguments that each function iterates over
+    **dict.fromkeys((enumerate, iter, reversed, sorted, sum, list, tuple, set, frozenset, dict), slice(1)),
+    **{zip: slice(None), map: slice(1, None), filter: slice(1, None)},
+}
+_BUILTINS |= {each: _consuming(each.__name__, _BUILTINS.get(each, each), at) for each, at in _ITERATED.items()}
 _BY_IDENTITY = {id(python): ours for python, ours in _BUILTINS.items()}
 
 

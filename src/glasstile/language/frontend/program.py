@@ -127,8 +127,6 @@ def finish(tracer: Tracer, given: Iterable[Handle | Value | ptr], outputs: tuple
             tracer.launch.of_bindings.end()
     if tracer.block is not tracer.host:
         tracer.close(tracer.host)
-    if not tracer.kernels:
-        raise CompileError("launch", f"`{tracer.name}` launches nothing", where, fix="open a `with T.Kernel(...):`")
     params: tuple[Any, ...] = tuple(
         each.expr if isinstance(each, Value) else each.typed(ir.UINT8) if isinstance(each, ptr) else each.buffer
         for each in given

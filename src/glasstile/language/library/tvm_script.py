@@ -18,7 +18,7 @@ from glasstile.language.tracer.buffers import Element, Handle
 from glasstile.language.tracer.dtypes import as_dtype
 from glasstile.language.tracer.names import snapshot
 from glasstile.language.tracer.tracing import active, current, emit, error, here
-from glasstile.language.tracer.values import Value, binary, to_address, to_expr, to_int, type_of
+from glasstile.language.tracer.values import OnlyIndex, Value, binary, to_address, to_expr, to_int, type_of
 
 
 class _OfVariables(type(Ref)):  # type: ignore[misc]
@@ -28,6 +28,8 @@ class _OfVariables(type(Ref)):  # type: ignore[misc]
 
 class Var(Ref, metaclass=_OfVariables):
     """As an annotation, `T.Ref`. Called, it gives a name for a parameter or for `T.let`; an integer's is a size too."""
+
+    __iter__ = OnlyIndex.__iter__  # as in TileLang, where any `Var` unpacks; here a block's index does
 
     def __new__(cls, name: str = "", dtype: Any = "int32", span: Any = None) -> Any:
         kind = as_dtype(dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,17 +15,10 @@ from glasstile.language.tracer.extents import sources, to_extent
 from glasstile.language.tracer.packing import with_whole_bytes
 from glasstile.language.tracer.sharing import counters, serial_loops
 from glasstile.language.tracer.tracing import Kind, Launch, check_limit, current, emit, error, launch, located
-from glasstile.language.tracer.values import Value, public, to_int
+from glasstile.language.tracer.values import OnlyIndex, Value, public, to_int
 
 DEFAULT_THREADS = 128
 _MOST_CLUSTER_BLOCKS = 8  # CUDA programming guide, "Thread Block Clusters": the portable size
-
-
-class _OnlyIndex(Value):
-    """The index of a one-dimensional grid, which may also be unpacked: `as (bx,)`."""
-
-    def __iter__(self) -> Iterator[Value]:
-        yield Value(self.expr)
 
 
 def _sizes(given: Any, what: str) -> tuple[int, ...]:
@@ -91,7 +83,7 @@ class Kernel:
             tracer.ranges[var] = 0, (ir.as_int(extent) or most) - 1
         for promise in tracer.promises:
             emit(promise)
-        return _OnlyIndex(ir.BLOCK[0]) if rank == 1 else tuple(get_block_bindings())
+        return OnlyIndex(ir.BLOCK[0]) if rank == 1 else tuple(get_block_bindings())
 
     def __exit__(self, failure: Any, *_: Any) -> None:
         if failure is not None:

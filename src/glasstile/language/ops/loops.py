@@ -33,10 +33,13 @@ class Loop(ABC):
     def close(self) -> None: ...
 
     def __iter__(self) -> Iterator[Any]:
-        fix = "decorate a helper that has loops with `T.macro`; to loop at compile time, use `list(range(n))`"
-        raise error(
-            "control_flow", "a run-time loop must stand directly in a `for` statement of a kernel", fix, TypeError
-        )
+        raise misplaced_loop()
+
+
+def misplaced_loop(prefix: str = "") -> Exception:
+    message = "a run-time loop is not iterable by Python, and must stand directly in a `for` statement of a kernel"
+    fix = "decorate a helper that has loops with `T.macro`; to loop at compile time, use `list(range(n))`"
+    return error("control_flow", prefix + message, fix, TypeError)
 
 
 def _counter(name: str, extent: Extent) -> ir.Var:

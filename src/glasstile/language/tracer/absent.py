@@ -45,7 +45,7 @@ _TILELANG = {
     r"vscale|get_active_lane_mask": "it is for CPUs with scalable vectors; use `T.vectorized`",
     r"q_multiply_shift\w*": "multiply in int64, and shift",
     r"(start|end)_profile_intrinsic": "time the kernel with `kernel.get_profiler()`",
-    r"float\d_e\w+": "keep the bits in uint8, and decode them with >> and `T.reinterpret`",
+    r"float\d_e\dm\d[a-z\d]*": "keep the bits in uint8, and decode them with >> and `T.reinterpret`",
 }
 # Names from Triton, PyTorch and CUDA.
 _HABITS = {

@@ -34,16 +34,16 @@ def make_value(kind: Any, value: Any) -> Any:
 class _Type(str):
     """What TileLang's programs ask of any type."""
 
-    __getattr__ = lacking({"type_code": "ask `.is_float`, `.is_integer` and `.bits`"})
+    __getattr__ = lacking({"type_code": "ask `.is_float`, `.is_integer` and `.bits`"}, "dtype")
 
     def is_float4(self) -> bool:
-        return self.startswith("float4")
+        return self.startswith("float4") or self == UNPACKED
 
     def is_float4_e2m1fn(self) -> bool:
         return self.startswith("float4_e2m1fn")
 
     def is_float4_e2m1_unpacked(self) -> bool:
-        return self.startswith("float4_e2m1_unpacked")
+        return self == UNPACKED
 
     def with_lanes(self, lanes: int) -> Any:
         return with_lanes(self.element if isinstance(self, VectorType) else self, lanes)
@@ -84,11 +84,28 @@ class NarrowType(_Type):
 
 
 NARROW = {name: NarrowType(name) for name in ("int4", "uint4", "float4_e2m1fn")}
-NARROW["float4_e2m1_unpacked"] = NARROW["float4_e2m1fn"]  # the compiler chooses how a tile holds them
+
+
+class _Unpacked(NarrowType):
+    """TileLang's float4 in a byte. What is made with it is a float4_e2m1fn, which the compiler lays out."""
+
+    bits, is_float = 8, True
+
+    def as_torch(self) -> Any:
+        return NARROW["float4_e2m1fn"].as_torch()
+
+    def __call__(self, value: Any) -> Any:
+        return NARROW["float4_e2m1fn"](value)
+
+
+UNPACKED = _Unpacked("custom[float4_e2m1_unpacked]8")  # TVM's name
+_UNPACKED_NAMES = (UNPACKED, "float4_e2m1_unpacked")
 
 
 def narrow_type(spelling: Any) -> NarrowType | None:
-    return NARROW.get(spelling) if isinstance(spelling, str) else None
+    if not isinstance(spelling, str):
+        return None
+    return NARROW.get("float4_e2m1fn" if spelling in _UNPACKED_NAMES else spelling)
 
 
 class VectorType(_Type):
@@ -154,7 +171,7 @@ def as_dtype(spelling: Any) -> ir.DType:
     if vector := vector_type(name):
         fix = f"give it the type {vector.element}, and a last dimension of {vector.lanes}"
         raise error("dtype", f"{name} is a vector, where a scalar type is needed", fix)
-    if name in NARROW:
+    if narrow_type(name):
         raise error("dtype", f"{name} is narrower than a byte, so only tensors, tiles, variables and `T.cast` take it")
     if name.startswith(("float4", "float6")):
         raise error("dtype", f"{name} is narrower than a byte", "pack the values into uint8, and unpack with >> and &")
@@ -172,6 +189,8 @@ class dtype(ir.DType, _Type):
         if isinstance(spelling, ir.DType):
             return _PUBLIC[spelling]
         name = str(spelling).removeprefix("torch.") if type(spelling).__name__ == "dtype" else spelling
+        if isinstance(name, str) and name in _UNPACKED_NAMES:
+            return UNPACKED  # type: ignore[return-value]
         return narrow_type(name) or vector_type(name) or _PUBLIC[as_dtype(spelling)]  # type: ignore[return-value]
 
     def __call__(self, value: Any = None) -> Any:

@@ -11,7 +11,7 @@ from glasstile.diagnostics import CompileError, Location
 from glasstile.language.tracer.buffers import Element, Handle, Slice, Variable
 from glasstile.language.tracer.state import ABSENT, same
 from glasstile.language.tracer.tracing import Block, Tracer, here, in_kernel, let, settled
-from glasstile.language.tracer.values import Addressable, Value
+from glasstile.language.tracer.values import Addressable, OnlyIndex, Value
 from glasstile.language.tracer.variables import VariableRead, is_new_variable, settle_owners, value_in
 from glasstile.language.tracer.vectors import Ramp, Vector, VectorOperand
 
@@ -87,7 +87,7 @@ def _evaluated(name: str, value: Value) -> Value:
         return Value(expr.with_args(tuple(settled(name, each) for each in expr.args))) if ir.loads(expr) else value
     if isinstance(expr, ir.Const | ir.Var) and expr not in ir.BLOCK:
         return Value(expr) if isinstance(value, Element) else value
-    return Value(let(name, expr))
+    return (OnlyIndex if isinstance(value, OnlyIndex) else Value)(let(name, expr))
 
 
 class Names:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -113,6 +113,13 @@ class Value:
         if self.dtype.is_float:
             raise error("type", f"`~` needs an integer or a bool, not a {self.dtype}")
         return wrap(~self.expr)
+
+
+class OnlyIndex(Value):
+    """The index of a one-dimensional grid, which may also be unpacked: `as (bx,)`."""
+
+    def __iter__(self) -> Iterator[Value]:
+        yield Value(self.expr)
 
 
 class Addressable:
