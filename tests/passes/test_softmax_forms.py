@@ -239,3 +239,93 @@ def test_tanh_is_one_instruction_under_fast_math(target):
     np.testing.assert_allclose(out, np.tanh(x), rtol=2**-10, atol=1e-6)
     assert "tanh.approx" in gt.compile(squash, target="sim:sm_80", pass_configs=FAST).stages["ptx"]
     assert "tanh.approx" not in gt.compile(squash, target="sim:sm_80").stages["ptx"]
+
+
+def two_products(mask="select", update="in place"):
+    @T.prim_func
+    def main(Q: T.Tensor((64, 16), "float16"), K: T.Tensor((192, 16), "float16"), Out: T.Tensor((64, 16), "float32")):
+        with T.Kernel(1, threads=128):
+            q, k = (T.alloc_shared((64, 16), "float16") for _ in range(2))
+            score, other = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            weight, mix = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 16), "float32")
+            query, key = (T.alloc_fragment((64,), "int32") for _ in range(2))
+            seen = T.alloc_fragment((64, 64), "bool")
+            T.copy(Q, q)
+            T.clear(mix)
+            for i in T.Parallel(64):
+                query[i] = 70 + i
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(K[step * 64, 0], k)
+                T.gemm(q, k, score, transpose_B=True, clear_accum=True)
+                for j in T.Parallel(64):
+                    key[j] = step * 64 + j
+                for i, j in T.Parallel(64, 64):
+                    seen[i, j] = key[j] <= query[i]
+                for i, j in T.Parallel(64, 64):
+                    if mask == "select":
+                        score[i, j] = T.if_then_else(step * 64 + j <= 70 + i, score[i, j], -99)
+                    elif mask == "arithmetic":
+                        score[i, j] += (1 - T.cast(key[j] <= query[i], "float32")) * -99
+                    else:
+                        score[i, j] = T.if_then_else(seen[i, j], score[i, j], -99)
+                if mask == "moving":
+                    for i in T.Parallel(64):
+                        query[i] += 5
+                T.reduce_max(score, T.alloc_fragment((64,), "float32"), dim=1)
+                new = score if update in ("in place", "same loop", "changed after") else other
+                for i, j in T.Parallel(64, 64):
+                    new[i, j] = T.max(score[i, j], 0)
+                    if update in ("same loop", "both", "changed after"):
+                        weight[i, j] = new[i, j]
+                    if update == "changed after":
+                        new[i, j] += 1
+                if update in ("in place", "another fragment"):
+                    T.copy(new, weight)
+                if update == "old one read":
+                    for i, j in T.Parallel(64, 64):
+                        weight[i, j] = T.if_then_else(score[i, j] < 0, -1, other[i, j])
+                T.gemm(weight, k, mix)
+            T.copy(mix, Out)
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("mask", "update", "is_plain"),
+    [
+        ("fragments", "another fragment", True),
+        ("select", "same loop", True),
+        ("select", "both", True),
+        ("arithmetic", "changed after", False),
+        ("moving", "old one read", False),
+    ],
+)
+def test_scores_and_positions_may_be_kept_in_fragments_of_their_own(hopper, mask, update, is_plain):
+    q, k = integers(64, 16, dtype=np.float16, most=2), integers(192, 16, dtype=np.float16, most=2)
+    query, key = np.ogrid[70:134, :192]
+    score = np.where(key <= query + (mask == "moving") * 5 * (key // 64), np.float32(q) @ k.T, -99)
+    weight = np.maximum(score, -1 if update == "old one read" else 0)
+    kernel = expect(two_products(mask, update), hopper, (q, k), weight @ np.float32(k))
+    assert ("mask-elided" in said(kernel)) == (mask != "moving")
+    if is_plain:
+        assert counted(kernel) == instructions(two_products()) and "other[" not in kernel.stages["infer_layouts"]
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_small_constant_powers_are_not_calls(target, fast_math):
+    exponents = (2.0, -1.0, 3.0, -2.0, 0.5, -0.5, 1.5)
+
+    @T.prim_func
+    def powers(X: T.Tensor(64, "float32"), Y: T.Tensor((7, 64), "float32")):
+        with T.Kernel(1, threads=32):
+            for row, exponent in enumerate(exponents):
+                for i in T.Parallel(64):
+                    Y[row, i] = T.pow(X[i], exponent)
+
+    x, y = np.random.default_rng(0).normal(0, 5, 64).astype(np.float32), np.full((7, 64), 99, np.float32)
+    options = {"gt.fast_math": fast_math}
+    gt.compile(powers, target=target, pass_configs=options)(x, y)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, x.astype(float) ** np.array(exponents)[:, None], rtol=1e-5)
+    expanded = gt.compile(powers, target="sim:sm_90a", pass_configs=options).stages["expand_powers"]
+    assert expanded.count("pow(") == (1 if fast_math else 5)

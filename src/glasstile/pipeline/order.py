@@ -48,15 +48,17 @@ from glasstile.passes.normalize.control import structure_control
 from glasstile.passes.normalize.copies import recognize_copies
 from glasstile.passes.normalize.counters import replace_counters
 from glasstile.passes.normalize.elementwise import merge_stores
-from glasstile.passes.normalize.exponentials import fuse_exponentials
+from glasstile.passes.normalize.exponentials import expand_powers, fuse_exponentials
 from glasstile.passes.normalize.forwarding import forward_stores
 from glasstile.passes.normalize.live_ranges import split_live_ranges
 from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
 from glasstile.passes.normalize.pairs import find_pairs
 from glasstile.passes.normalize.products.common_arms import merge_arms
+from glasstile.passes.normalize.products.index_tiles import expose_masks
 from glasstile.passes.normalize.products.relays import keep_operands_in_registers
 from glasstile.passes.normalize.products.scaled_steps import join_scaled_steps
+from glasstile.passes.normalize.products.scores import keep_scores_in_place
 from glasstile.passes.normalize.roles import find_roles
 from glasstile.passes.normalize.scales import move_scales
 from glasstile.passes.normalize.simplify import simplify
@@ -108,6 +110,8 @@ _NORMAL_FORM = (
     check_register_budgets,
     replace_counters,
     structure_control,
+    expand_powers,
+    expose_masks,
     merge_stores,
     forward_stores,
     keep_tiles_packed,
@@ -116,6 +120,7 @@ _NORMAL_FORM = (
     unroll_inner_loops,
     keep_operands_in_registers,
     join_scaled_steps,
+    keep_scores_in_place,
 )
 
 # Which thread holds each element, and where it lies in shared memory.

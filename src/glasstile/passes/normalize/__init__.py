@@ -5,6 +5,8 @@ After each pass:
     simplify                    An index is one polynomial in loop, block and thread variables
     replace_counters            A mutable integer that follows from the loop variables is an expression in them
     structure_control           Uniform jumps are branches or loop bounds, and no barrier repeats the compiler's own
+    expand_powers               A square is a product, as under fast math are other small powers; a half is a root
+    expose_masks                Beside products, a mask is a select on indices, with no fragment or arithmetic between
     merge_stores                An element gets one store, with selects in place of branches
     forward_stores              No iteration loads from memory what it has just stored there
     recognize_copies            A loop that only moves a box is a copy, with no guard that repeats the tensor's edge
@@ -12,6 +14,7 @@ After each pass:
     unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible
     keep_operands_in_registers  No shared tile only relays an accumulator to the next product
     join_scaled_steps           One loop scales a product and adds it to its total, with the rows' scales in registers
+    keep_scores_in_place        A product's result is updated in its own fragment, and a copy makes the next operand
     move_scales                 Fast math: a scale has joined a multiplication that is made anyway, and `exp` is `exp2`
     split_live_ranges           A buffer holds one value at a time
     fuse_exponentials           Fast math: the argument of a softmax's exponential is one fused multiply-add

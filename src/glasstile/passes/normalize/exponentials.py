@@ -6,18 +6,23 @@ The error is that of rounding `m[i] * k`, which is no more than the error of `x`
 with a large finite number, `x - m` is exactly 0, and that rounding error would overflow the exponential. So a row in
 which the error could reach 1 uses 1 in place of `k`. Its differences are then exact, and they are either 0 or so large
 that one unit in the last place of `x` decides the result.
+
+Powers with a constant exponent are here too: `pow` takes some 80 instructions, where one or two will do.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
+from functools import reduce
 
 from glasstile import ir
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.scales import times
 
 _EXACT_BELOW = 2.0**24  # a float32 of smaller magnitude has a rounding error of at most a half
+_LARGEST_POWER = 8
 _MIN_REUSE = 8  # elements of a thread that share one offset, which itself costs about four instructions
 
 
@@ -68,3 +73,26 @@ def fuse_exponentials(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not context.options.fast_math or not any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)):
         return kernel
     return replace(kernel, body=ir.rewrite(kernel.body, rule))
+
+
+def _power(base: ir.Expr, exponent: float) -> ir.Expr | None:
+    if exponent in (0.5, -0.5):
+        return ir.op("sqrt" if exponent > 0 else "rsqrt", base)
+    if not 1 <= abs(exponent) <= _LARGEST_POWER or exponent % 1:
+        return None
+    product = reduce(operator.mul, [base] * int(abs(exponent)))
+    return product if exponent > 0 else ir.op("div", 1.0, product)
+
+
+@kernel_pass(needs={"simplify"}, before={"move_scales"})
+def expand_powers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Replace `pow` by products, a quotient or a root: always if that rounds only once, and else under fast math."""
+
+    def rule(expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case ir.Op("pow", (base, ir.Const(exponent))) if context.options.fast_math or exponent in (-1, 1, 2):
+                power = _power(ir.cast(base, ir.FLOAT32) if expr.dtype.bits < 32 else base, exponent)
+                return expr if power is None else ir.cast(power, expr.dtype)
+        return expr
+
+    return replace(kernel, body=ir.map_exprs(kernel.body, rule))

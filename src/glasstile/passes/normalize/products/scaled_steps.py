@@ -12,61 +12,34 @@ Later passes load the scales of that form ahead, and halve its product where reg
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from glasstile import ir
 from glasstile.analysis.dependence import overwritten, storage, users, writes, writes_fragment
-from glasstile.analysis.groups import rewrite_kernel
 from glasstile.analysis.uniformity import is_static
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
+from glasstile.passes.normalize.products.steps import (
+    each_step,
+    fixed_roots,
+    has_free_steps,
+    is_elementwise,
+    own_loads,
+    steps,
+    sums_of,
+)
 from glasstile.passes.normalize.simplify import drop_unused_lets, only_store
 from glasstile.passes.normalize.target import replace_kernel_buffers
 from glasstile.passes.normalize.webs import Webs
-
-
-def _steps(kernel: ir.Kernel) -> Iterator[ir.For]:
-    """Yield the loops that have both a product and a parallel loop in their own body."""
-    for loop in (each for each in ir.walk(kernel.body) if isinstance(each, ir.For) and not each.pins):
-        if all(any(isinstance(stmt, kind) for stmt in loop.body) for kind in (ir.Gemm, ir.Parallel)):
-            yield loop
-
-
-def _fixed(kernel: ir.Kernel) -> set[ir.Buffer]:
-    """Return the roots that have a view, or a layout of the user's."""
-    viewed = {each.root for each in kernel.buffers if each.base or each.layout is not None}
-    return viewed | {buffer.root for buffer, _ in kernel.layout_hints}
-
-
-def _sums(loop: ir.For) -> set[ir.Buffer]:
-    return {each.c.buffer for each in loop.body if isinstance(each, ir.Gemm)}
-
-
-def _own_loads(loop: ir.Parallel) -> set[ir.Buffer]:
-    """Return the buffers of which each iteration reads its own element."""
-    return {each.buffer for each in ir.all_effects(loop) if each.mode is ir.Mode.READ and each.origin == loop.vars}
-
-
-def _is_elementwise(loop: ir.Stmt) -> bool:
-    """Whether it only gives values to whole fragments, of which each iteration touches its own element alone."""
-    if not isinstance(loop, ir.Parallel) or loop.layout is not None:
-        return False
-    if not all(isinstance(each, ir.Let | ir.Store) for each in loop.body):
-        return False
-    written = ir.roots_written(loop)
-    if not written or any(each.scope is not ir.Scope.FRAGMENT or each.shape != loop.extents for each in written):
-        return False
-    effects = (each for each in ir.all_effects(loop) if each.buffer.root in written)
-    return all(each.buffer in written and each.origin == loop.vars for each in effects)
 
 
 class _Updates:
     """Joins the loops that take a product to its total, where nothing else reads what they store on the way."""
 
     def __init__(self, kernel: ir.Kernel) -> None:
-        self.kernel, self.fixed = kernel, _fixed(kernel)
+        self.kernel, self.fixed = kernel, fixed_roots(kernel)
 
     @cached_property
     def webs(self) -> Webs:
@@ -86,7 +59,7 @@ class _Updates:
             return None
         renamed = [ir.substitute(stmt, dict(zip(loop.vars, last.vars))) for loop in loops for stmt in loop.body]
         stores = [(at, each) for at, each in enumerate(stmts[:-1]) if isinstance(each, ir.Store)]
-        if not stores or not _is_elementwise(replace(last, body=tuple(renamed))):
+        if not stores or not is_elementwise(replace(last, body=tuple(renamed))):
             return None
         if not all(self._is_passing(store, stmts[at + 1 :]) for at, store in stores):
             return None
@@ -106,13 +79,13 @@ class _Updates:
         run: list[ir.Parallel] = []  # the elementwise loops that `result` ends with, as they were written
         for stmt in loop.body:
             result.append(stmt)
-            run = [*run, stmt] if isinstance(stmt, ir.Parallel) and _is_elementwise(stmt) else []
-            if not run or not isinstance(store := run[-1].body[-1], ir.Store) or store.buffer in _sums(loop):
+            run = [*run, stmt] if isinstance(stmt, ir.Parallel) and is_elementwise(stmt) else []
+            if not run or not isinstance(store := run[-1].body[-1], ir.Store) or store.buffer in sums_of(loop):
                 continue
             if ir.Load(store.buffer, store.indices) not in ir.loads(store.value):
                 continue
             for first, start in enumerate(run):
-                if not _sums(loop).isdisjoint(_own_loads(start)) and (joined := self.joined(run[first:])):
+                if not sums_of(loop).isdisjoint(own_loads(start)) and (joined := self.joined(run[first:])):
                     result[first - len(run) :], run = [joined], []
                     break
         return loop if tuple(result) == loop.body else replace(loop, body=tuple(result))
@@ -126,16 +99,16 @@ def _row_scales(loop: ir.For, kernel: ir.Kernel) -> Iterator[ir.Buffer]:
         tile = store.buffer
         if tile.scope is not ir.Scope.SHARED or len(tile.shape) != 1 or store.indices != stmt.vars:
             continue
-        if tile in _fixed(kernel) or tile not in overwritten(stmt) or ir.THREAD in ir.free_vars((stmt,)):
+        if tile in fixed_roots(kernel) or tile not in overwritten(stmt) or ir.THREAD in ir.free_vars((stmt,)):
             continue
         if {each.scope for each in ir.roots_read(stmt)} != {ir.Scope.GLOBAL}:
             continue
-        later = (each for each in loop.body[position + 1 :] if isinstance(each, ir.Parallel) and _is_elementwise(each))
+        later = (each for each in loop.body[position + 1 :] if isinstance(each, ir.Parallel) and is_elementwise(each))
         readers = [each for each in later if tile in ir.roots_read(each) and each.extents[:1] == tile.shape]
         if not readers or len(users(tile, (stmt, *readers))) != len(users(tile, kernel.body)):
             continue
         by_row = all(e.origin == each.vars[:1] for each in readers for e in ir.all_effects(each) if e.buffer is tile)
-        if by_row and _sums(loop).intersection(*map(_own_loads, readers)):
+        if by_row and sums_of(loop).intersection(*map(own_loads, readers)):
             message = f"`{tile.name}` stays in registers, since each thread reads only the scales of its own rows"
             remark("gemm", "relay-in-registers", message, stmt.loc)
             yield tile
@@ -163,16 +136,10 @@ def _with_loads_at_uses(loop: ir.For, changing: set[ir.Buffer]) -> ir.For:
 @kernel_pass(needs={"merge_stores", "unroll_inner_loops"}, before={"add_threads", "plan_products"})
 def join_scaled_steps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """In a loop of products, keep no scale and no scaled product in a place that only hands it to the next line."""
-    by_hand = any(isinstance(stmt, ir.Role | ir.WaitGemm) for stmt in ir.walk(kernel.body))
-    if by_hand or not kernel.implicit_barriers or not any(_steps(kernel)):
+    if not has_free_steps(kernel):
         return kernel
-
-    def each_step(kernel: ir.Kernel, change: Callable[[ir.For], ir.For]) -> ir.Kernel:
-        new: dict[ir.Stmt, ir.For] = {each: loop for each in _steps(kernel) if (loop := change(each)) is not each}
-        return rewrite_kernel(kernel, lambda stmt, _: new.get(stmt)) if new else kernel
-
     kernel = each_step(kernel, _Updates(kernel).rule)
-    if tiles := [tile for loop in _steps(kernel) for tile in _row_scales(loop, kernel)]:
+    if tiles := [tile for loop in steps(kernel) for tile in _row_scales(loop, kernel)]:
         kernel = replace_kernel_buffers(kernel, {tile: replace(tile, scope=ir.Scope.FRAGMENT) for tile in tiles})
     changing = writes(*kernel.body)
     return each_step(kernel, lambda loop: _with_loads_at_uses(loop, changing))
