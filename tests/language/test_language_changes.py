@@ -89,6 +89,12 @@ CHANGES = [
     (MODULE_OBJECT + "|sys.modules['kit'] = sys.modules['kit.m'] = m|m.__path__, __package__ = [], 'kit'|"
      "def f():|  from .m import N|  return N", "f()", "m.N = 2"),
     ("N = 1", "globals()['N']", "N = 2"),
+    ("import threading|arg = threading.local()|arg.n = 1", "getattr(given, 'n')", "arg.n = 2"),
+    (HOLDER + "|arg = {c: 0}", "sum(each.n for each in given)", "c.n = 2"),
+    (HOLDER + "|N = {c}", "sum(each.n for each in N)", "c.n = 2"),
+    (HOLDER + "|arg = types.SimpleNamespace(a=np.array([c]))", "given.a[0].n", "c.n = 2"),
+    ("arg = memoryview(bytearray([1]))", "given[0]", "arg[0] = 2"),
+    ("N = 1|f = functools.singledispatch(lambda x: 0)|f.register(int, lambda x: N)", "f(0)", "N = 2"),
     ("def f():|  return 1|f.k = 1", "f.k", "f.k = 2"),
 ]  # fmt: skip
 
@@ -245,6 +251,15 @@ def test_a_file_that_is_edited_before_any_trace_is_refused(tmp_path, edit):
     assert caught.value.kind == "no_source"
 
 
+@pytest.mark.parametrize("style", ["eager", "factory"])
+def test_an_edit_that_leaves_the_bytecode_as_it_was_is_not_traced(tmp_path, style):
+    text = MODULE.format(start="", value="y").replace("TRACES.append(1)\n        X", "y: T.float32 = X[0] + 0.1; X")
+    text = text.replace("    X[0] = y", "    y: T.float32 = X[0] + 0.1; X[0] = y")
+    scope = execute(tmp_path, text)
+    (tmp_path / "kernels.py").write_text(text.replace("y: T.float32", "y: T.float16") + "\n")
+    assert stored(scope, style) == np.float32(0.1)
+
+
 def test_a_change_by_the_trace_of_another_function_counts(tmp_path):
     start = "N = 1\n@gt.jit(target='sim')\ndef other():\n  global N\n  N = 2\n  return factory.func()"
     scope = execute(tmp_path, MODULE.format(start=start, value="N").replace("TRACES.", "[]."))
@@ -301,3 +316,22 @@ def test_a_pytorch_module_is_followed_into_its_children_but_training_compiles_no
         layer.fill(x)
         found.append((x.item(), len(traces)))
     assert found == [(2, 1), (2, 1), (6, 2), (15, 3)]
+
+
+def test_a_parameter_counts_once_a_trace_has_taken_numbers_from_it():
+    torch = pytest.importorskip("torch")
+    model, traces = torch.nn.Sequential(torch.nn.PReLU(init=1.0), torch.nn.Linear(2, 2)), []
+
+    @gt.jit(target="sim")
+    def fill(X, layers):
+        X: T.Tensor(1, "float32")
+        with T.Kernel(1, threads=1):
+            traces.append(1)
+            X[0] = (2 * layers[0].weight).item() + layers[1].weight.shape[0]
+
+    x, found = torch.zeros(1), []
+    for change in (tuple, model[1].weight.detach().zero_, lambda: model[0].weight.data.fill_(3), tuple):
+        change()
+        fill(x, model)
+        found.append((x.item(), len(traces)))
+    assert found == [(4, 1), (4, 1), (8, 2), (8, 2)]

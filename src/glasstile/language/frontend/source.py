@@ -8,6 +8,7 @@ import os
 import threading
 import time
 import warnings
+import weakref
 from functools import cached_property, lru_cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -101,6 +102,10 @@ class Text:
         return code in self._codes[flags].get((code.co_name, code.co_firstlineno), ())
 
 
+# By the id of a code object. Texts that differ only in the annotations of local names compile to equal code.
+_first_seen: dict[int, Text] = {}
+
+
 def location_of(function: FunctionType) -> Location:
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
@@ -124,7 +129,12 @@ def present_text(function: FunctionType) -> Text | None:
         if known is None:
             versions.append(text)
             del versions[1:-_KEPT_VERSIONS]
-    return known or text
+    text = known or text
+    for code in nested_code(function.__code__):
+        if id(code) not in _first_seen:
+            _first_seen[id(code)] = text
+            weakref.finalize(code, _first_seen.pop, id(code), None).atexit = False
+    return text
 
 
 def has_source(function: FunctionType) -> bool:
@@ -151,7 +161,7 @@ def definition(function: FunctionType, is_helper: bool = False) -> Definition:
     if code.co_name == "<lambda>" and not is_helper:
         raise CompileError("no_source", "a lambda cannot hold a kernel's statements", where, fix="write it with `def`")
     present = present_text(function)
-    versions = [each for each in (present, *_versions(where.file)) if each is not None]
+    versions = [each for each in (_first_seen.get(id(code)), present, *_versions(where.file)) if each is not None]
     if not versions:
         message = f"Python keeps no source for `{code.co_name}`, which was defined in {where.file}"
         raise CompileError("no_source", message, where, fix="define kernels in a file or in a notebook cell")
