@@ -15,8 +15,8 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
@@ -27,6 +27,7 @@ import numpy as np
 
 from glasstile.kernels.keys import argument_key, needs_guard, value_key
 from glasstile.kernels.memo import ENVIRONMENT, remember
+from glasstile.kernels.tensor_reads import noting_reads
 from glasstile.kernels.uses import IS_NONE, annotation_uses, environment_names, uses_in
 from glasstile.language.frontend import source
 from glasstile.language.tracer import objects
@@ -38,6 +39,7 @@ _LAYOUT = {"shape", "ndim", "size", "dim", "numel", "nbytes", "stride", "strides
 _LAYOUT |= {"dtype", "itemsize", "element_size", "device", "is_cuda"}
 _TORCH_SETTINGS = {"get_default_dtype", "get_default_device", "get_float32_matmul_precision", "is_grad_enabled"}
 _TORCH_SETTINGS |= {"are_deterministic_algorithms_enabled", "is_autocast_enabled", "is_inference_mode_enabled"}
+_INNER_FUNCTIONS = ("__wrapped__", "registry")  # of a macro, a `gt.jit` function or a `functools.singledispatch`
 _STATES = 64  # of a function's surroundings, whose kernels are found again when one comes back
 _LONGEST_PATH = 400  # characters; a longer one is named, which keeps the expressions of a deep structure shallow
 
@@ -85,9 +87,13 @@ def _compiled(checks: tuple[str, ...]) -> CodeType:
 
 
 class _Checks:
-    """Collects the conditions. A `path` is the text of an expression that gives `value` now."""
+    """Collects the conditions. A `path` is the text of an expression that gives `value` now.
 
-    def __init__(self) -> None:
+    `unwatched` has the ids of the tensors whose elements do not count. It has none of those that were `read`.
+    """
+
+    def __init__(self, read: Collection[int]) -> None:
+        self._read, self.unwatched = read, set[int]()
         self.checks: dict[str, None] = {}
         self.names: dict[str, Any] = {
             "equal": _equal,
@@ -238,22 +244,28 @@ class _Checks:
             self._pending.append(lambda: self._parts(path, value))
 
     def _tensor(self, path: str, value: Any, is_named: bool) -> None:
-        """Weights and caches that merely hang on an object change at every step, and no trace reads them."""
+        """Weights and caches that merely hang on an object change at every step, and few traces read them."""
         if is_tensor(value):
             self.require(f"layout({path}) == {self.constant(_layout(value))}")
         on_host = isinstance(value, objects.ARRAYS) or getattr(value, "is_cpu", False)
         is_readable = on_host or not any(extent > 1 for extent in getattr(value, "shape", ()))
-        if is_named or (is_readable and not getattr(value, "requires_grad", False)):
+        if is_named or id(value) in self._read or (is_readable and not getattr(value, "requires_grad", False)):
             self.require(f"elements({path}) == {self.constant(_elements(value))}")
+        else:
+            self.unwatched.add(id(value))
 
     def _parts(self, path: str, value: Any) -> None:
         if isinstance(value, ContextVar):
             return self.whole(f"{self.same_object(path, value)}.get(None)", value.get(None))
         if isinstance(value, objects.QUEUES):  # other threads fill it
             return None
+        if type(value) is threading.local:
+            return self._values(f"{path}.__dict__", None, [(repr(name), part) for name, part in vars(value).items()])
         if not holds_state(value):
-            inner = getattr(value, "__dict__", {}).get("__wrapped__")  # of a macro or of another `gt.jit` function
-            return None if inner is None else self.whole(self.constant(inner), inner)
+            for name in _INNER_FUNCTIONS:
+                if (inner := getattr(value, "__dict__", {}).get(name)) is not None:
+                    self.whole(self.constant(inner), inner)
+            return None
         if isinstance(value, FunctionType):
             return self.function(value, {})
         if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType) and holds_state(value.__func__):
@@ -287,6 +299,8 @@ class _Checks:
             self._values(path, path, [(str(at), part) for at, part in contents.items])
         elif not contents.attributes and origin_of(kind) is not Origin.USER:  # its state cannot be seen
             self.require(f"{path} is {self.constant(value)} or {path} == {self.constant(value)}")
+        for member in filter(holds_state, value) if isinstance(value, set | frozenset | dict) else ():
+            self.whole(self.constant(member), member)
         if hasattr(value, "__dict__"):
             self._values(f"{path}.__dict__", None, [(repr(name), part) for name, part in vars(value).items()])
         for name in objects.slot_names(kind):  # type: ignore[arg-type]
@@ -339,10 +353,13 @@ class Guard:
 
     def __init__(self, function: Any, given: Mapping[str, Any], others: Iterable[Any]) -> None:
         self.function, self._given, self._others = function, dict(given), tuple(others)
+        self._read: set[int] = set()
         self.renew()
 
-    def renew(self) -> None:
-        checks, function = _Checks(), self.function
+    def renew(self, read: Iterable[int] = ()) -> None:
+        """Make it hold for the present state. From now on, the elements of the tensors with the ids `read` count."""
+        self._read.update(read)
+        checks, function = _Checks(self._read), self.function
         if isinstance(function, FunctionType):
             checks.function(function, {name: (checks.constant(value), value) for name, value in self._given.items()})
         is_direct = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
@@ -353,7 +370,7 @@ class Guard:
                 checks.whole(checks.constant(each), each, is_named=True)
         checks.run()
         exec(_compiled(tuple(checks.checks)), checks.names)
-        self.holds = checks.names["holds"]
+        self.holds, self.unwatched = checks.names["holds"], checks.unwatched
 
 
 class Guards:
@@ -380,14 +397,19 @@ class Guards:
         """Around a trace. What it changes itself, such as a counter or a cache, makes none of its kernels stale.
 
         Nor those of other functions whose traces change things, or two that share a counter would take turns for ever.
+        A tensor that it takes numbers from counts with its elements afterwards.
         """
         with _lock:
             guards = [guard for each in {self, *_changing} for known in tuple(each._known.values()) for guard in known]
         valid = [each for each in guards if each.holds()]
+        own, read = [each for each in valid if each.function is self._function and each.unwatched], dict[int, Any]()
         try:
-            yield
+            with noting_reads(read) if own else nullcontext():
+                yield
         finally:
             stale = [each for each in valid if not each.holds()]
+            for guard in (each for each in own if not each.unwatched.isdisjoint(read)):
+                guard.renew(guard.unwatched.intersection(read))
             for guard in stale:
                 guard.renew()
             if any(each.function is self._function for each in stale):

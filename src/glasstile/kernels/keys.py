@@ -7,6 +7,7 @@ when it changes.
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Mapping
 from enum import Enum
 from types import MethodType
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from glasstile.language.tracer.objects import attributes_of, holds_state
+from glasstile.language.tracer.objects import attributes_of, holds_state, objects_in
 from glasstile.language.tracer.values import Value
 from glasstile.runtime.tensors import describe, is_tensor
 
@@ -82,7 +83,7 @@ def value_key(value: Any, depth: int = _DEPTH) -> Any:
         return _Same(value), _tensor_key(value), getattr(value, "_version", None)
     if isinstance(value, MethodType):
         return _Same(value.__func__), value_key(value.__self__, depth - 1)
-    if kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+    if kind.__eq__ is object.__eq__ or kind.__hash__ is None or kind is memoryview:
         return _Same(value)
     return kind, value, *(_attribute_keys(value, depth) if holds_state(value) else ())
 
@@ -94,5 +95,7 @@ def _attribute_keys(value: Any, depth: int) -> list[Any]:
 def needs_guard(value: Any, depth: int = _DEPTH) -> bool:
     """Whether a trace may read more of a compile-time value than its key shows."""
     if type(value) in (tuple, list, dict, set, frozenset) and depth:
-        return any(needs_guard(each, depth - 1) for each in (value.values() if type(value) is dict else value))
+        return any(needs_guard(each, depth - 1) for each in (*value, *(value.values() if type(value) is dict else ())))
+    if type(value) is threading.local or objects_in(value):
+        return True
     return not is_tensor(value) and (holds_state(value) or "__wrapped__" in getattr(value, "__dict__", ()))
