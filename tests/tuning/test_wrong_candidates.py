@@ -29,6 +29,8 @@ WRONG = {
     "a row that lacks a term": (changed(NORMAL, 3, NORMAL[3] + NORMAL[4] / 8), NORMAL),
     "small values as zeros": (changed(SOFTMAX, (..., slice(-256, None)), 0), SOFTMAX),
     "small values, doubled": (2 * SOFTMAX, SOFTMAX),
+    "a normaliser that lacks a tile": (1.08 * SOFTMAX, SOFTMAX),
+    "one such row": (changed(NORMAL, 3, 0.9 * NORMAL[3]) / 1000, NORMAL / 1000),
     "zeros beside a mask": (changed(MASKED, (..., 0), 0), MASKED),
     "a flag": (changed(NORMAL > 0, (0, slice(8)), NORMAL[0, :8] < 0), NORMAL > 0),
 }
@@ -64,6 +66,7 @@ def test_rounding_passes():
         (rounded(rounded(weights) @ rounded(values)), weights @ values),  # causal attention, whose first rows are large
         (rounded(NORMAL, np.float16) @ NORMAL.T, NORMAL @ NORMAL.T),
         (SOFTMAX.astype(np.float16), SOFTMAX),
+        (rounded(NORMAL, ml_dtypes.float8_e4m3fn) @ NORMAL.T / 1e5, NORMAL @ NORMAL.T / 1e5),
         ((NORMAL * 1.0002).astype(ml_dtypes.float8_e4m3fn), NORMAL.astype(ml_dtypes.float8_e4m3fn)),
         (np.rint(NORMAL * 20.002).astype(np.int8), np.rint(NORMAL * 20).astype(np.int8)),
     ]

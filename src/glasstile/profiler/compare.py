@@ -19,6 +19,7 @@ _SAMPLE = 2**14  # elements from which a tensor's typical magnitude is taken
 _DEFAULT = 0.01
 _ROUNDING_RTOLS = 5  # how far rounding may take an element, in `rtol` times its own magnitude and its row's
 _NEVER_ROUNDING = 0.25  # of the same magnitudes
+_BROAD = 32  # elements of like weight, from which a row's common factor can be told from chance
 
 
 def _scales(wanted: NDArray[Any], width: int, typical: float, ceiling: float) -> NDArray[Any]:
@@ -51,12 +52,29 @@ def _last_places(dtype: np.dtype[Any], wanted: NDArray[Any], scales: NDArray[Any
     return float(limits.eps) * np.abs(wanted) + float(limits.smallest_subnormal)
 
 
+def _scaled_rows(got: NDArray[Any], wanted: NDArray[Any], allowed: NDArray[Any], width: int) -> NDArray[np.bool_]:
+    """A flat mask of the rows that are off by one factor, by more than is `allowed` for their elements on average.
+
+    Rounding scatters, while a wrong normaliser moves a whole row, however small its values are.
+    """
+    counts = np.isfinite(got) & np.isfinite(wanted)
+    rows, found = (np.where(counts, each, 0).reshape(-1, width).astype(np.float64) for each in (wanted, got))
+    errors, weights = found - rows, rows * rows
+    total = weights.sum(1)
+    excess = (errors * rows).sum(1) / total
+    is_broad = total * total >= _BROAD * (weights * weights).sum(1)
+    explains_most = 2 * excess * excess * total > (errors * errors).sum(1)
+    is_large = np.abs(excess) * np.abs(rows).sum(1) > allowed.reshape(-1, width).sum(1)
+    return np.repeat(is_broad & explains_most & is_large, width)
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """An element matches within `atol + rtol * abs(expected)`. A share of them may miss, but not by being NaN.
 
     Without a `max_mismatched_ratio`, `rounded_share` of them may miss, each by no more than rounding explains.
-    Without an `atol` it is 0.01, but never so much that small values, such as a softmax's, could all be zero.
+    Without an `atol` it is 0.01, but never so much that small values, such as a softmax's, could all be zero, or
+    a row of them be off by one factor.
     """
 
     rtol: float = _DEFAULT
@@ -84,7 +102,7 @@ class Tolerance:
             part = slice(start, start + step)
             got: NDArray[Any] = mine[part].astype(wide)
             wanted: NDArray[Any] = theirs[part].astype(wide)
-            with np.errstate(invalid="ignore", over="ignore"):
+            with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
                 if is_exact:
                     pair = mine[part], theirs[part]
                     gap = (np.maximum(*pair) - np.minimum(*pair)).view(f"u{mine.itemsize}").astype(wide)
@@ -104,6 +122,11 @@ class Tolerance:
                 if self.max_mismatched_ratio is None:
                     allowed = atol_here + _ROUNDING_RTOLS * self.rtol * (size + scales) + rounding
                     fatal[part] |= missed[part] & ~(gap <= allowed)
+                    in_common = _ROUNDING_RTOLS * self.rtol * scales + rounding
+                    if self.atol is None and (beyond := gap > in_common).any():
+                        beyond &= _scaled_rows(got, wanted, in_common, min(width, size.size))
+                        missed[part] |= beyond
+                        fatal[part] |= beyond
         return missed, fatal
 
     def problem(
