@@ -51,6 +51,8 @@ MASK = "score[i, j] = T.if_then_else(step * 64 + j <= band * 128 + i, score[i, j
 PAGES = (
     "for page in T.serial(2):\n    T.copy({}[head, Table[step * 2 + page] * 32, 0], {}[page * 32 : page * 32 + 32, :])"
 )
+NIBBLE = 'nibble = (T.cast(packed[i, j // 2], "int32") >> (j % 2 * 4)) & 15'
+WEIGHT = 'w[i, j] = T.cast(nibble - 8, "float16") * Scale[x * 64 + i, (step * 128 + j) // group]'
 COUNTER = 'count = T.alloc_var("int32", init=0)'
 TMA_LOADS = ("producer", "cp.async.bulk.tensor.load", "mbarrier", "setmaxnreg")
 TMA_STORES = ("staged-result", "tma-store", "cp.async.bulk.tensor.store", "stmatrix")
@@ -124,6 +126,36 @@ FORMS = {
     "sum that starts from the result": Form(MATMUL, {"T.clear(total)": "T.copy(Out[y * tm, x * tn], total)"}, True),
     "weights through shared memory": Form(ATTENTION, {"weight = T.alloc_fragment": "weight = T.alloc_shared"}),
     "int4 scaled in float32": Form(INT4, {'8, "float16")': '8, "float32")'}, True),
+    "int4 by bytes": Form(
+        INT4,
+        {
+            "T.Parallel(64, 128)": "T.Parallel(64, 64)",
+            NIBBLE: 'byte, scale = T.cast(packed[i, j], "int32"), Scale[x * 64 + i, step]',
+            WEIGHT: 'w[i, 2 * j] = T.cast((byte & 15) - 8, "float16") * scale\n'
+            'w[i, 2 * j + 1] = T.cast((byte >> 4) - 8, "float16") * scale',
+        },
+    ),
+    "int4 by an inner loop": Form(
+        INT4,
+        {
+            "T.Parallel(64, 128)": "T.Parallel(64, 64)",
+            NIBBLE: 'byte = T.cast(packed[i, j], "int32")',
+            WEIGHT: "for v in T.serial(2):\n"
+            '    w[i, 2 * j + v] = T.cast((byte >> 4 * v & 15) - 8, "float16") * Scale[x * 64 + i, step]',
+        },
+    ),
+    "int4 in three loops": Form(
+        INT4,
+        {
+            "T.clear(total)": 'fields = T.alloc_fragment((64, 128), "int32")\nT.clear(total)',
+            WEIGHT: "fields[i, j] = nibble",
+            **before(
+                "T.gemm(w, a",
+                by_element(64, 128, 'w[i, j] = T.cast(fields[i, j] - 8, "float16")\n')
+                + by_element(64, 128, "w[i, j] *= Scale[x * 64 + i, step]"),
+            ),
+        },
+    ),
     "int4 in groups of 32": Form(INT4, {"512, 128\n": "512, 32\n"}, True),
     "int4 as the second operand": Form(
         INT4,

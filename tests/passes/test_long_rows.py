@@ -220,9 +220,9 @@ def test_a_residual_that_is_updated_in_place(target):
 
 
 @pytest.mark.parametrize("form", ["some", "copy", "read back", "read reversed"])
-def test_other_spellings_of_a_residual(form):
-    check_residual("sim:sm_90a", form)
+def test_other_spellings_of_a_residual(hopper, form):
+    check_residual(hopper, form)
 
 
-def test_a_residual_that_a_cluster_updates():
-    check_residual("sim:sm_90a", "one loop", 40003, 128)
+def test_a_residual_that_a_cluster_updates(hopper):
+    check_residual(hopper, "one loop", 40003, 128)

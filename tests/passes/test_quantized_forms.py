@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from lowering import expect
+from lowering import expect, integers
 from spellings import codes
 
 import glasstile as gt
@@ -121,3 +121,35 @@ def test_fields_of_neighbouring_bytes_come_from_one_window(hopper):
     packed, nibbles, _, _ = operands(np.float16)
     following = np.pad(packed[:, 1:] & 7, ((0, 0), (0, 1))).repeat(2, 1)
     expect(blend, hopper, [packed], (nibbles * following).astype(np.float16))
+
+
+@pytest.mark.parametrize("order", ["high first", "halves", "backwards", "low twice"])
+def test_an_iteration_that_decodes_both_halves_of_a_byte(hopper, order):
+    @T.prim_func
+    def main(A: T.Tensor((16, 64), "float16"), W: T.Tensor((64, 32), "uint8"), Out: T.Tensor((64, 16), "float32")):
+        with T.Kernel(1, threads=128):
+            a, packed = T.alloc_shared((16, 32), "float16"), T.alloc_shared((64, 16), "uint8")
+            w, total = T.alloc_fragment((64, 32), "float16"), T.alloc_fragment((64, 16), "float32")
+            T.clear(total)
+            T.clear(w)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, step * 32], a)
+                T.copy(W[0, step * 16], packed)
+                for n, h in T.Parallel(64, 16):
+                    byte = T.cast(packed[n, h], "int32")
+                    if order == "backwards":
+                        for v in T.serial(2):
+                            w[n, 2 * h + 1 - v] = byte >> 4 * v & 15
+                    else:
+                        w[n, {"high first": 2 * h + 1, "halves": h + 16, "low twice": 2 * h}[order]] = byte >> 4
+                        w[n, h if order == "halves" else 2 * h] = byte & 15
+                T.gemm(w, a, total, transpose_B=True)
+            T.copy(total, Out)
+
+    a, packed = integers(16, 64, dtype=np.float16), np.random.default_rng(0).integers(0, 256, (64, 2, 16), np.uint8)
+    low, high = packed & 15, packed >> 4
+    halves = {"backwards": (high, low), "low twice": (low, 0 * high)}.get(order, (low, high))
+    weights = np.stack(halves, 2 if order == "halves" else 3).reshape(64, 64)
+    kernel = expect(main, hopper, (a, packed.reshape(64, 32)), np.float32(weights) @ a.T)
+    refused = "no-sliced-operand" in {each.code for each in kernel.remarks if each.slow}
+    assert refused == (order in ("backwards", "low twice"))

@@ -55,6 +55,7 @@ from glasstile.passes.normalize.masks import elide_masks
 from glasstile.passes.normalize.overruns import check_fragment_indices
 from glasstile.passes.normalize.pairs import find_pairs
 from glasstile.passes.normalize.products.common_arms import merge_arms
+from glasstile.passes.normalize.products.decoding import decode_by_element
 from glasstile.passes.normalize.products.index_tiles import expose_masks
 from glasstile.passes.normalize.products.relays import keep_operands_in_registers
 from glasstile.passes.normalize.products.scaled_steps import join_scaled_steps
@@ -114,6 +115,7 @@ _NORMAL_FORM = (
     expose_masks,
     merge_stores,
     forward_stores,
+    decode_by_element,
     keep_tiles_packed,
     recognize_copies,
     merge_arms,

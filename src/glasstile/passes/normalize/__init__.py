@@ -9,6 +9,7 @@ After each pass:
     expose_masks                Beside products, a mask is a select on indices, with no fragment or arithmetic between
     merge_stores                An element gets one store, with selects in place of branches
     forward_stores              No iteration loads from memory what it has just stored there
+    decode_by_element           A loop that decodes weights for a product has one iteration for each weight
     recognize_copies            A loop that only moves a box is a copy, with no guard that repeats the tensor's edge
     merge_arms                  A product that both arms of a loop's branch have stands outside the branch
     unroll_inner_loops          A loop's body is a straight list of tile operations, each on as large a part as possible

@@ -7,7 +7,8 @@
     for i, j in parallel(128, 128): part[i, j] *= scale[i]    total[i, j] += part[i, j] * scale[i]
     for i, j in parallel(128, 128): total[i, j] += part[i, j]
 
-Later passes load the scales of that form ahead, and halve its product where registers are short.
+Later passes load the scales of that form ahead, and halve its product where registers are short. Loops that decode and
+scale quantised weights one after the other are joined in the same way, so that the operand can be computed in slices.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from glasstile.analysis.uniformity import is_static
 from glasstile.diagnostics import remark
 from glasstile.passes.context import Context, kernel_pass
 from glasstile.passes.normalize.products.steps import (
+    decodes,
     each_step,
     fixed_roots,
     has_free_steps,
@@ -36,7 +38,7 @@ from glasstile.passes.normalize.webs import Webs
 
 
 class _Updates:
-    """Joins the loops that take a product to its total, where nothing else reads what they store on the way."""
+    """Joins the loops that take a product to its total, or weights to an operand, if only they read their stores."""
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel, self.fixed = kernel, fixed_roots(kernel)
@@ -74,21 +76,33 @@ class _Updates:
         store = only_store(tuple(body))
         return replace(last, body=tuple(body) if store is None else (store,))
 
-    def rule(self, loop: ir.For) -> ir.For:
+    def _starts(self, run: list[ir.Parallel], following: ir.Stmt | None, step: ir.For) -> Iterator[int]:
+        """Yield the positions from which a run of loops is worth joining: it ends in a total, or in an operand."""
+        sums, store = sums_of(step), run[-1].body[-1]
+        if not isinstance(store, ir.Store) or store.buffer in sums:
+            return
+        goes_on = (
+            isinstance(following, ir.Parallel) and is_elementwise(following) and store.buffer in own_loads(following)
+        )
+        adds = ir.Load(store.buffer, store.indices) in ir.loads(store.value)
+        for first, start in enumerate(run):
+            if sums.isdisjoint(ir.roots_read(*run[first:])):
+                if decodes(start) and not goes_on:
+                    yield first
+            elif adds and not sums.isdisjoint(own_loads(start)):
+                yield first
+
+    def rule(self, step: ir.For) -> ir.For:
         result: list[ir.Stmt] = []
         run: list[ir.Parallel] = []  # the elementwise loops that `result` ends with, as they were written
-        for stmt in loop.body:
+        for stmt, following in zip(step.body, (*step.body[1:], None)):
             result.append(stmt)
             run = [*run, stmt] if isinstance(stmt, ir.Parallel) and is_elementwise(stmt) else []
-            if not run or not isinstance(store := run[-1].body[-1], ir.Store) or store.buffer in sums_of(loop):
-                continue
-            if ir.Load(store.buffer, store.indices) not in ir.loads(store.value):
-                continue
-            for first, start in enumerate(run):
-                if not sums_of(loop).isdisjoint(own_loads(start)) and (joined := self.joined(run[first:])):
+            for first in self._starts(run, following, step) if run else ():
+                if joined := self.joined(run[first:]):
                     result[first - len(run) :], run = [joined], []
                     break
-        return loop if tuple(result) == loop.body else replace(loop, body=tuple(result))
+        return step if tuple(result) == step.body else replace(step, body=tuple(result))
 
 
 def _row_scales(loop: ir.For, kernel: ir.Kernel) -> Iterator[ir.Buffer]:

@@ -44,6 +44,14 @@ def is_elementwise(loop: ir.Stmt) -> bool:
     return all(each.buffer in written and each.origin == loop.vars for each in effects)
 
 
+def decodes(loop: ir.Parallel) -> bool:
+    """Whether it stores values that it computes from a tile or a tensor of integers, other than by indexing."""
+    values = (stmt.value for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Let | ir.Store))
+    loads = ir.loads(*values)
+    data = set(loads).difference(ir.loads(*(index for each in loads for index in each.indices)))
+    return any(each.dtype.is_integer and len(each.vars.intersection(loop.vars)) > 1 for each in data)
+
+
 def has_free_steps(kernel: ir.Kernel) -> bool:
     """Whether it has steps, and leaves their order to the compiler."""
     by_hand = any(isinstance(stmt, ir.Role | ir.WaitGemm) for stmt in ir.walk(kernel.body))

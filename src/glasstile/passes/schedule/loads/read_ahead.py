@@ -79,6 +79,10 @@ def take_scalar_reads(body: ir.Body, dependences: LoopDependences) -> tuple[ir.B
                 continue
             layout, runs = _distinct(load, stmt, facts.inside(stmt))
             if layout.slots > free_slots:
+                if loop.var in load.vars and any(isinstance(each, ir.Gemm) for each in body):
+                    why = "too many values to read ahead; `T.copy` them to a shared tile in the loop"
+                    message = f"the threads wait for `{load.buffer.name}` in each iteration: {why}"
+                    remark("pipeline", "not-pipelined", message, stmt.loc, slow=True)
                 continue
             free_slots -= layout.slots
             ahead = temporary(load.buffer, "ahead", ir.Scope.FRAGMENT, layout.shape, layout)

@@ -182,7 +182,7 @@ def _why_not_in_flight(steps: ir.Body, body: LoopBody) -> str | None:
         return f"line {waiting[0].loc.line} must wait for them; take it out of the loop"
     depths = {ring.buffer: s.channel.depth for s in steps if isinstance(s, Acquire) for ring in s.channel.rings}
     tiles = {root for root in ir.roots_read(*last) if root.scope is not ir.Scope.FRAGMENT} - sums
-    for root in tiles & (writes(*steps) | body.rings.keys()):
+    for root in sorted(tiles & (writes(*steps) | body.rings.keys()), key=lambda each: each.name):
         if depths.get(root, 0) < 2 or any(root in writes(s) for s in steps if isinstance(s, ir.TileOp)):
             return f"`{root.name}` has no producer warp; load it by a `T.copy` that TMA can make, in two stages"
     return None
