@@ -13,7 +13,7 @@ from glasstile.language.tracer.buffers import Element, Handle, Slice, check_insi
 from glasstile.language.tracer.extents import sources
 from glasstile.language.tracer.sharing import check_iterations
 from glasstile.language.tracer.tracing import Kind, current, emit, error, here, launch, settled
-from glasstile.language.tracer.values import Value, as_term, to_expr, type_of
+from glasstile.language.tracer.values import Value, as_term, to_term
 from glasstile.language.tracer.vectors import Vector, to_vector
 
 _ORDERS = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")} | {"consume": "acquire"}
@@ -37,15 +37,11 @@ def _check_target(op: str, buffer: ir.Buffer) -> None:
         raise error("dtype", f"a bitwise atomic needs integers, but `{buffer.name}` is {buffer.dtype}")
 
 
-def _as_operand(op: str, value: Any, element: ir.DType) -> ir.Expr:
-    return as_term(op, to_expr(value, None if type_of(value).is_integer else element), element)
-
-
 def _on_element(op: str, element: Element, value: Any, order: str, returns: bool) -> Any:
     buffer = element.buffer
     _check_target(op, buffer)
     result = ir.Var("previous", buffer.dtype) if returns else None
-    operand = None if op == "load" else _as_operand(op, value, buffer.dtype)
+    operand = None if op == "load" else to_term(op, value, buffer.dtype)
     emit(ir.Atomic(op, buffer, element.indices, operand, result, order))
     return None if result is None else Value(result)
 
@@ -113,7 +109,7 @@ def _atomic(op: str) -> Callable[..., Any]:
             _warn_if_repeated(source, target)
             return _on_tile(op, target, source, order, is_per_thread(source))
         target = to_region(dst, "the target of an atomic")
-        term = _as_operand(op, value, target.buffer.dtype)
+        term = to_term(op, value, target.buffer.dtype)
         return _on_tile(op, target, settled("value", term), order, is_per_thread())
 
     apply.__name__ = apply.__qualname__ = f"atomic_{op}"

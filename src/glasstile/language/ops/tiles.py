@@ -20,7 +20,7 @@ from glasstile.language.tracer.dtypes import as_dtype, narrow_type
 from glasstile.language.tracer.narrow import widened
 from glasstile.language.tracer.sharing import counters, serial_loops
 from glasstile.language.tracer.tracing import Kind, current, emit, error, here, settled
-from glasstile.language.tracer.values import Value, as_term, may_wrap_and_win, public, to_condition, to_int
+from glasstile.language.tracer.values import Value, as_term, may_wrap_and_win, public, to_condition, to_int, to_term
 from glasstile.language.tracer.vector_buffers import check_no_lanes
 
 _REDUCERS = ("sum", "max", "min", "bitand", "bitor", "bitxor")
@@ -211,15 +211,19 @@ def reduce(
 
 
 def _as_terms(op: str, source: ir.Region, dtype: ir.DType) -> ir.Region:
-    """The source, or where a plain cast would change the order of its integers, a copy of it in `dtype`."""
-    if not may_wrap_and_win(op, source.buffer.dtype, dtype):
+    """The source, or where a plain cast would change the order or the magnitudes, a copy of it in `dtype`."""
+    loses_sign = op.startswith("abs") and dtype.kind == "uint" and source.buffer.dtype.kind in ("int", "float")
+    if not loses_sign and not may_wrap_and_win(op, source.buffer.dtype, dtype):
         return source
     per_thread = source.buffer.scope is ir.Scope.LOCAL
     scope = ir.Scope.LOCAL if per_thread else ir.Scope.FRAGMENT
     terms = ir.Region.whole(ir.Buffer(f"{source.buffer.name}_terms", dtype, source.extents, scope, loc=here()))
 
     def body(at: Sequence[ir.Expr]) -> ir.Body:
-        return (ir.Store(terms.buffer, terms.at(at), as_term(op, ir.Load(source.buffer, source.at(at)), dtype)),)
+        value: ir.Expr = ir.Load(source.buffer, source.at(at))
+        if loses_sign:  # widened first, since the least integer has no magnitude in its own type
+            value = ir.op("abs", value if value.dtype.is_float else ir.cast(value, ir.INT64))
+        return (ir.Store(terms.buffer, terms.at(at), as_term(op, value, dtype)),)
 
     for_each(source.shape, per_thread, body)
     return terms
@@ -335,7 +339,8 @@ def reducer_update(target: Any, value: Any) -> None:
     repeats = any(block.kind is Kind.LOOP for block in current().block.outwards())
     if element.buffer in current().reducers and element.buffer not in current().written and not repeats:
         raise error("value", f"`{element.buffer.name}` is updated before T.reducer_init has given it a value")
-    element.store(ir.op(_operation(element.buffer), element.expr, maths.cast(value, element.dtype).expr))
+    op = _operation(element.buffer)
+    element.store(ir.op(op, element.expr, to_term(op, value, element.buffer.dtype)))
 
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:

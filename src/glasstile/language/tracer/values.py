@@ -237,6 +237,11 @@ def as_term(op: str, value: ir.Expr, dtype: ir.DType) -> ir.Expr:
     return ir.cast(value, dtype)
 
 
+def to_term(op: str, value: Any, dtype: ir.DType) -> ir.Expr:
+    """`as_term` for any value of a program."""
+    return as_term(op, to_expr(value, None if type_of(value).is_integer else dtype), dtype)
+
+
 def to_condition(value: Any) -> ir.Expr:
     expr = to_expr(value)
     if isinstance(expr, ir.Const):
