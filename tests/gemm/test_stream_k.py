@@ -1,5 +1,7 @@
 """The blocks that a last wave leaves idle take the ends of its sums, and the result does not depend on who is first."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from test_split_k import codes, hopper, product, reference  # noqa: F401
@@ -175,3 +177,29 @@ def test_calls_on_several_streams_and_from_a_graph_agree(hopper):  # noqa: F811
                 kernel(a, b, out)
     torch.cuda.synchronize()
     assert all(torch.equal(each, (a.double() @ b.double().T).float()) for each in outputs)
+
+
+@pytest.mark.parametrize("stored", [40, 41])
+def test_never_written_padding_is_a_fault_only_where_it_reaches_a_result(stored):
+    @T.prim_func
+    def main(A: T.Tensor((40, 128), "float16"), B: T.Tensor((128, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            for i, j in T.Parallel(64, 64):
+                if i < 40:
+                    c[i, j] = 0
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[k * 64, 0], b)
+                T.gemm(a, b, c)
+            for i, j in T.Parallel(64, 64):
+                if i < stored:
+                    C[i, j] = c[i, j]
+
+    rng, kernel = np.random.default_rng(0), compiled(main, "sim:sm_90a", 4)
+    a, b, c = rng.integers(-2, 3, (40, 128)), rng.integers(-2, 3, (128, 64)), np.full((64, 64), np.nan, np.float32)
+    assert "stream-k" in codes(kernel)
+    with pytest.raises(gt.KernelFault, match="never-written") if stored > 40 else contextlib.nullcontext():
+        kernel(np.float16(a), np.float16(b), c)
+        np.testing.assert_array_equal(c[:40], a @ b)

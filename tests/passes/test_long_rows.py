@@ -226,3 +226,25 @@ def test_other_spellings_of_a_residual(hopper, form):
 
 def test_a_residual_that_a_cluster_updates(hopper):
     check_residual(hopper, "one loop", 40003, 128)
+
+
+def test_a_cluster_may_reduce_a_row_of_padding():
+    @T.prim_func
+    def main(X: T.Tensor((2, 65536), "float32"), Y: T.Tensor((2,), "float32")):
+        with T.Kernel(2, threads=256) as block:
+            x = T.alloc_fragment((2, 65536), "float32")
+            peak, total = T.alloc_fragment(2, "float32"), T.alloc_fragment(2, "float32")
+            for i, j in T.Parallel(2, 65536):
+                if i == 0:
+                    x[i, j] = X[block, j]
+            T.reduce_max(x, peak, dim=1)
+            for i, j in T.Parallel(2, 65536):
+                x[i, j] -= peak[i]
+            T.reduce_sum(x, total, dim=1)
+            Y[block] = total[0]
+
+    x, y = np.float32(np.random.default_rng(0).integers(-9, 9, (2, 65536))), np.full(2, np.nan, np.float32)
+    kernel = gt.compile(main, target="sim:sm_90a")
+    kernel(x, y)
+    assert "cluster=" in kernel.stages["clean_up"]
+    np.testing.assert_array_equal(y, (x - x.max(1, keepdims=True)).sum(1))

@@ -50,6 +50,7 @@ class Buffer:
     may_overlap   Set on a global root that may share memory with the others so marked.
     constant      Set on a global root that no launch still in flight writes, by the user's promise.
     host_mapped   Set on a parameter that may be given pinned host memory, which the GPU then uses in place.
+    hands_over    Set on the compiler's own scratch, in which registers pass to another block, padding and all.
     by_hand       Set on a shared root whose accesses the user orders, with implicit barriers off or from other blocks.
     safe_value    What a load past the edge of a global tensor gives, if not zero.
     arrivals      Set on a shared uint64 buffer of mbarriers: the arrival count of each.
@@ -74,6 +75,7 @@ class Buffer:
     may_overlap: bool = False
     constant: bool = False
     host_mapped: bool = False
+    hands_over: bool = False
     by_hand: bool = False
     any_shape: bool = False
     packed: bool = False

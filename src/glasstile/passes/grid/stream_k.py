@@ -115,7 +115,9 @@ class StreamK:
     def _parts(self) -> dict[ir.Buffer, ir.Buffer]:
         shapes = {each: (self._room, _PARTS, math.prod(each.dims)) for each in self.totals}
         return {
-            each: ir.Buffer(f"{each.name}_parts", each.dtype, shape, ir.Scope.GLOBAL, aligned=True, loc=self.loc)
+            each: ir.Buffer(
+                f"{each.name}_parts", each.dtype, shape, ir.Scope.GLOBAL, aligned=True, hands_over=True, loc=self.loc
+            )
             for each, shape in shapes.items()
         }
 

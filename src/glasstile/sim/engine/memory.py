@@ -219,7 +219,7 @@ def store(
 
 def mark(strand: Strand, place: BoundBuffer, index: Any, taint: Array | None, width: int, mask: Any) -> None:
     """Note that elements are written."""
-    if taint is not None and place.buffer.scope is ir.Scope.GLOBAL:
+    if taint is not None and place.buffer.scope is ir.Scope.GLOBAL and not place.buffer.root.hands_over:
         require_clean(strand, taint.max(-1), mask, STORED_TO_GLOBAL)
     marks = place.storage.typed(raw(width))[1]
     if marks is not None:

@@ -28,11 +28,13 @@ def _store_remote(builder: Builder, stmt: ir.Call) -> None:
     assert isinstance(stmt.instruction, StoreRemote)
     width, root = stmt.instruction.size_bytes, builder.info.shared_root(stmt.inputs[0])
     address, rank = (builder.clean(each, USED_AS_ADDRESS) for each in stmt.inputs[:2])
-    value = builder.clean(stmt.inputs[2], "is stored in another block")
+    value = builder.expressions.bytewise(stmt.inputs[2])
 
     def store(strand: Strand) -> None:
         offsets = np.asarray(address(strand)).astype(np.int64) - strand.block.shared_place(root).storage.address
-        bits, ranks = np.asarray(value(strand)).astype(f"u{width}").view(raw(width)), np.asarray(rank(strand))
+        ranks, (words, taint) = np.asarray(rank(strand)), value(strand)
+        bits = np.asarray(words).astype(f"u{width}").view(raw(width))
+        taint = None if taint is None else taint[..., :width]
         for number in np.unique(ranks).tolist():
             if (lanes := strand.narrowed(ranks == number)).any():
                 peer = strand.block.cluster.peer(strand, number)
@@ -41,7 +43,7 @@ def _store_remote(builder: Builder, stmt: ir.Call) -> None:
                     raise strand.fault("race", f"block {number} of the cluster has ended before this store", fix=fix)
                 place = peer.shared_place(root)
                 memory.store(
-                    strand, place, memory.checked_index(strand, place, offsets, width, lanes), bits, None, lanes
+                    strand, place, memory.checked_index(strand, place, offsets, width, lanes), bits, taint, lanes
                 )
 
     builder.emit(store)
