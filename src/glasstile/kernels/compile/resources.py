@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from glasstile.diagnostics import Remark
 from glasstile.diagnostics.frozen import frozen
 from glasstile.kernels.compile.build import Build
+
+SPILLS = "spills"  # the code of the remark, and of the finding of `kernel.explain`
+_FEW_SPILLED_BYTES = 16  # four registers, which even the producer of a fast kernel may spill between its tiles
 
 
 @frozen
@@ -50,9 +55,21 @@ def written_resources(build: Build) -> list[Resources]:
     return [each for each, launch in zip(resources_of(build), build.lowered.plan.launches) if launch.name in written]
 
 
+def _spill_remarks(build: Build) -> Iterator[Remark]:
+    for launch, entry in zip(build.lowered.plan.launches, build.lowered.entries):
+        usage = build.binary.usage[entry]
+        # One slot may be stored to in several places, and the stack also holds arrays and the arguments of calls.
+        if spilled_bytes := min(usage.spill_bytes, usage.stack_bytes):
+            message = f"the registers are too few, so {spilled_bytes} bytes of a thread are kept in local memory"
+            slow = spilled_bytes > _FEW_SPILLED_BYTES
+            fix = "; use smaller tiles, more threads or fewer loads in a step (`kernel.explain` names the lines)"
+            yield Remark("assembler", SPILLS, message + fix * slow, (launch.loc,), slow)
+
+
 def assembler_remarks(build: Build) -> list[Remark]:
     """Where the vendor's assembler gave up some speed."""
-    return [
+    notes = (
         Remark("assembler", "assembler-note", f"{note.code}: {note.message}", (build.traced.loc,), True)
         for note in build.binary.notes
-    ]
+    )
+    return [*notes, *_spill_remarks(build)]

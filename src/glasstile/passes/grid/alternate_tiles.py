@@ -15,7 +15,7 @@ import math
 from glasstile import ir
 from glasstile.analysis.blocks import block_count
 from glasstile.analysis.cost import total_cycles
-from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers
+from glasstile.analysis.registers import SCALAR_REGISTERS, peak_registers, registers_of
 from glasstile.analysis.resources import Budget, budget_for
 from glasstile.diagnostics import Location, remark
 from glasstile.isa.chips import WARPGROUP, Chip
@@ -42,43 +42,73 @@ def _has_heavy_epilogue(kernel: ir.Kernel, chip: Chip) -> bool:
     return stores < products and total_cycles(kernel.body, chip).threads >= _HEAVY * products
 
 
+def wants_alternation(kernel: ir.Kernel, blocks: int, context: Context) -> bool:
+    """Whether two warpgroups should take its tiles in turn, if so many `blocks` would else share a multiprocessor."""
+    chip, options = context.chip, context.options
+    if not (options.alternate_tiles or options.always_alternate_tiles) or not chip.has("wgmma"):
+        return False
+    has_turns = blocks <= CONSUMERS and (ir.as_int(block_count(kernel)) or math.inf) > chip.sm_count
+    return options.always_alternate_tiles or (has_turns and _has_heavy_epilogue(kernel, chip))
+
+
 def _obstacle(kernel: ir.Kernel, gathers: bool) -> str | None:
     stmts = list(ir.walk(kernel.body))
-    if kernel.threads != WARPGROUP:
-        return f"a tile takes {kernel.threads} threads; use tiles for {WARPGROUP}"
     if gathers:
-        return "the producer gathers, for which it needs the registers"
+        return "the producer gathers, for which it needs the registers; load whole tiles by `T.copy`"
     if kernel.prelude or any(ir.is_call(each, Ptx, Builtin) for each in stmts):
-        return "C code or inline PTX may ask the hardware for the thread's index"
+        return "C code or inline PTX may ask the hardware for the thread's index; use the language's own functions"
     if any(isinstance(each, ir.Barrier) and ir.as_int(each.id) is None for each in stmts):
-        return "the kernel computes the numbers of its barriers"
+        return "the kernel computes the numbers of its barriers; give them constant ones"
     return None
 
 
-def refuse_alternation(why: str, loc: Location) -> None:
-    remark("persistent", "no-alternate-tiles", f"no second warpgroup takes every other tile: {why}", loc)
+def refuse_alternation(why: str, *locations: Location, slow: bool) -> None:
+    message = f"no second warpgroup takes every other tile: {why}"
+    remark("persistent", "no-alternate-tiles", message, *locations, slow=slow)
 
 
-def alternating_budget(
-    source: ir.Kernel, expanded: ir.Kernel, blocks: int, gathers: bool, context: Context
-) -> Budget | None:
-    """Return the registers of a block whose two warpgroups alternate tiles, if it is to be one.
-
-    `expanded` is `source` once scheduled, of which so many `blocks` would otherwise share a multiprocessor.
-    """
-    chip, options = context.chip, context.options
-    if not (options.alternate_tiles or options.always_alternate_tiles) or not chip.has("wgmma"):
-        return None
-    has_turns = blocks <= CONSUMERS and (ir.as_int(block_count(source)) or math.inf) > chip.sm_count
-    if not (options.always_alternate_tiles or (has_turns and _has_heavy_epilogue(source, chip))):
-        return None
-    needed = peak_registers(expanded.body) + SCALAR_REGISTERS
+def _budget(fragment_registers: int, chip: Chip) -> Budget | None:
+    """Return the budget in which each thread of both warpgroups has so many registers for fragments, if any."""
+    needed = fragment_registers + 2 * SCALAR_REGISTERS
     budgets = (budget_for(CONSUMERS * WARPGROUP, 1, chip, kept) for kept in _KEPT_REGISTERS)
-    budget = next((each for each in budgets if each.registers >= needed), None)
-    at_launch = chip.register_limit((CONSUMERS + 1) * WARPGROUP)
-    too_wide = any(isinstance(s, ir.Gemm) and s.plan.launch_registers > at_launch for s in ir.walk(expanded.body))
-    why = _obstacle(source, gathers)
-    if why is None and budget is not None and not too_wide:
+    return next((each for each in budgets if each.registers >= needed), None)
+
+
+def _largest_beside(sums: set[ir.Buffer], kernel: ir.Kernel) -> tuple[ir.Buffer, Location] | None:
+    """Return the largest fragment that is not one of the `sums`, and the line that first writes it."""
+    written = (
+        (root, stmt.loc)
+        for stmt in ir.walk(kernel.body)
+        if isinstance(stmt, ir.TileOp)
+        for root in sorted(ir.roots_written(stmt) - sums, key=lambda each: each.name)
+        if root.scope is ir.Scope.FRAGMENT
+    )
+    return max(written, key=lambda each: registers_of(each[0]), default=None)
+
+
+def alternating_budget(source: ir.Kernel, expanded: ir.Kernel, gathers: bool, context: Context) -> Budget | None:
+    """Return the registers of a block whose two warpgroups alternate tiles, or leave a remark that says why it cannot.
+
+    `expanded` is `source` once scheduled. A tile whose sums alone are too large for one warpgroup saves loads in
+    return, so that refusal is slow only if the user asked for alternation.
+    """
+    chip, threads = context.chip, source.threads
+    products = [each for each in ir.walk(expanded.body) if isinstance(each, ir.Gemm)]
+    sums = {each.c.buffer.root for each in products}
+    budget = _budget((peak_registers(expanded.body) - SCALAR_REGISTERS) * threads // WARPGROUP, chip)
+    too_wide = any(each.plan.launch_registers > chip.register_limit((CONSUMERS + 1) * WARPGROUP) for each in products)
+    if too_wide or not (budget or _budget(sum(map(registers_of, sums)) * threads // WARPGROUP, chip)):
+        why = f"two tiles do not fit in the registers; use smaller ones, for {WARPGROUP} threads"
+        refuse_alternation(why, source.loc, slow=context.options.always_alternate_tiles)
+    elif obstacle := _obstacle(source, gathers):
+        refuse_alternation(obstacle, source.loc, slow=True)
+    elif budget is None:
+        fragment, loc = _largest_beside(sums, source) or (None, source.loc)
+        what = f"`{fragment.name}`" if fragment else "the local arrays"
+        fix = "read or compute each element in the loop that uses it, or keep them in shared memory"
+        refuse_alternation(f"the registers hold two tiles' sums, but not {what} too; {fix}", loc, slow=True)
+    elif threads != WARPGROUP:
+        refuse_alternation(f"a tile takes {threads} threads; use `threads={WARPGROUP}`", source.loc, slow=True)
+    else:
         return budget
-    refuse_alternation(why or "two tiles do not fit in the registers; use smaller ones", source.loc)
     return None

@@ -14,7 +14,7 @@ from glasstile import ir
 from glasstile.analysis.resources import Budget
 from glasstile.diagnostics import collect_remarks, remark
 from glasstile.passes.context import Context
-from glasstile.passes.grid.alternate_tiles import alternating_budget, refuse_alternation
+from glasstile.passes.grid.alternate_tiles import alternating_budget, refuse_alternation, wants_alternation
 from glasstile.passes.grid.persistent import Persistence, plan_persistence
 from glasstile.passes.grid.stream_k import plan_stream_k, refuse_stream_k
 
@@ -44,15 +44,16 @@ class Scheduled(NamedTuple):
 
 
 def _alternating(work: Scheduled, usual: Budget, context: Context) -> Plans:
-    if (budget := alternating_budget(work.source, work.kernel, usual.blocks, work.gathers, context)) is None:
+    if not wants_alternation(work.source, usual.blocks, context):
         return
     with collect_remarks():
         planned = work.persistence(1, context)
     if planned is None:
-        refuse_alternation("the blocks are not persistent", work.source.loc)
-    else:
+        refuse_alternation("the blocks are not persistent", work.source.loc, slow=False)  # that has its own remark
+    elif (budget := alternating_budget(work.source, work.kernel, work.gathers, context)) is not None:
         yield replace(planned, alternates=True), budget
-        refuse_alternation("two tiles' results do not fit in shared memory; use fewer stages", work.source.loc)
+        why = "two tiles' results do not fit in shared memory; use fewer stages"
+        refuse_alternation(why, work.source.loc, slow=True)
 
 
 def _streamed(work: Scheduled, budget: Budget, context: Context) -> Plans:

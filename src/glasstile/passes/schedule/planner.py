@@ -180,7 +180,7 @@ def _scheduled(source: ir.Kernel, gathers: bool, context: Context) -> ir.Kernel:
         return _scheduled(source, False, context)
     repeat_remarks(remarks)
     if budget is not None:
-        result, depths = with_roles(expanded, budget, context)
+        result, depths = with_roles(expanded, budget, loads, context)
         if context.options.unroll_products and context.chip.has("wgmma"):
             spare = budget.registers - peak_registers(expanded.kernel.body)
             result = with_unrolled_products(result, spare, context.chip)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from glasstile import ir
 from glasstile.diagnostics import NOWHERE, Error, Location, Remark
 from glasstile.kernels.compile.build import Build
-from glasstile.kernels.compile.resources import assembler_remarks
+from glasstile.kernels.compile.resources import SPILLS, assembler_remarks
 from glasstile.kernels.kernel import CompiledKernel
 from glasstile.tools.inspect.sass import sass_rows
 from glasstile.tools.predict.accesses import Access
@@ -126,7 +126,7 @@ def _of_threads(launch: Launch, predicted: LaunchPrediction, build: Build) -> It
         message = f"the registers are too few, so {usage.stack_bytes} bytes of each thread are in local memory"
         fix = "use smaller tiles or more threads" + ", or ask for fewer resident blocks" * (kernel.min_blocks > 1)
         places = _spill_lines(build, launch) or (kernel.loc,)
-        yield _Suspect(Finding("spills", message, places, fix), Relief(local=True))
+        yield _Suspect(Finding(SPILLS, message, places, fix), Relief(local=True))
     if dear := [stmt for stmt, count in launch.counts.items() if count.excess >= 2]:
         dear.sort(key=lambda stmt: -predicted.lines.get(stmt.loc, 0))
         message = "accurate functions, divisions or float64 take many instructions each"
@@ -232,7 +232,7 @@ def _of_launch(launch: Launch, predicted: LaunchPrediction, build: Build, remark
     ]
     priced = (replace(finding, microseconds=saving(relief)) for finding, relief in suspects)
     found = [each for each in priced if each.microseconds >= _WORTH_SAYING * predicted.microseconds]
-    tried = {each.finding.code for each in suspects}
+    tried = {each.finding.code for each in suspects} | {SPILLS}  # `local-memory` prices spills too
     return found + list(_of_remarks([each for each in remarks if each.code not in tried], launch, predicted, saving))
 
 

@@ -34,6 +34,7 @@ class ProducerLoads:
     roots: list[ir.Buffer] = field(default_factory=list)
     gathered: set[ir.Buffer] = field(default_factory=set)  # those of the roots that TMA cannot load
     refused: list[tuple[ir.Stmt, str]] = field(default_factory=list)
+    obstacles: dict[ir.Buffer, str | None] = field(default_factory=dict)  # for each tile that is loaded anywhere
 
 
 def is_scheduled_by_hand(kernel: ir.Kernel) -> bool:
@@ -147,7 +148,7 @@ def find_producer_loads(kernel: ir.Kernel, gathers: bool, context: Context) -> P
     refused = [(load, obstacle) for load, root in pipelined if (obstacle := obstacles[root]) is not None]
     roots = [root for root, obstacle in obstacles.items() if obstacle is None]
     roots = roots if len(refused) < len(pipelined) else []
-    return ProducerLoads(roots, gathered.intersection(roots), refused)
+    return ProducerLoads(roots, gathered.intersection(roots), refused, obstacles)
 
 
 def group_into_channels(

@@ -20,8 +20,10 @@ from glasstile.passes.grid import persistent
 from glasstile.passes.grid.alternate_tiles import CONSUMERS
 from glasstile.passes.grid.plans import Scheduled, persistent_plans
 from glasstile.passes.memory.allocate import plan_shared
+from glasstile.passes.schedule.loads.channels import ProducerLoads
 from glasstile.passes.schedule.model.steps import Acquire, Channel, LoopSchedule, Release
 from glasstile.passes.schedule.ordering.ping_pong import PingPong
+from glasstile.passes.schedule.roles.late_operands import describe_late_operands
 from glasstile.passes.schedule.roles.split import with_producer
 
 _DEEPEST = 8
@@ -157,7 +159,9 @@ def _for_the_grid(expanded: Expanded) -> Scheduled:
     )
 
 
-def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir.Kernel, dict[Channel, int]]:
+def with_roles(
+    expanded: Expanded, budget: Budget, loads: ProducerLoads, context: Context
+) -> tuple[ir.Kernel, dict[Channel, int]]:
     """Return the kernel with its producer, and the final depths."""
     kernel, asked, results = expanded.kernel, expanded.depths, find_results(expanded.kernel, context)
     plans = itertools.chain(persistent_plans(_for_the_grid(expanded), budget, context), [(None, budget)])
@@ -180,4 +184,7 @@ def with_roles(expanded: Expanded, budget: Budget, context: Context) -> tuple[ir
     describe_staging(kernel, results, pieces, context)
     if persistence is not None:
         persistent.describe(persistence, context)
+        if context.options.next_tile_early:
+            cramped = [ring.root for each in _held_by_loops(expanded) if each not in early for ring in each.rings]
+            describe_late_operands(persistence, loads, cramped, context.chip)
     return result, depths
