@@ -58,6 +58,13 @@ def test_queries_that_the_threads_load(respelt, changes, heads, line):
     assert slow(gt.compile(func, target="sim:sm_90a")) == [("no-next-tile-early", line)] * bool(line)
 
 
+def test_keys_and_values_that_stage_their_gradients_are_not_slow(respelt, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    func = respelt("attention_backward", {})(1, 64, 1024, 128, False, (64, 128), 2, 256)
+    remarks = gt.compile(func, target="sim:sm_90a").remarks
+    assert {each.slow for each in remarks if each.code == "no-next-tile-early"} == {False}
+
+
 LOAD_RESIDUAL = "T.copy(Residual[row * tm, col * tn], staged)"
 TO_FRAGMENT = "T.copy(Residual[row * tm, col * tn], kept)"
 

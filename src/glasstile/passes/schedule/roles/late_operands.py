@@ -39,6 +39,13 @@ def _loaded_by_threads(kernel: ir.Kernel, produced: Sequence[ir.Buffer]) -> Iter
                     yield min(written, key=lambda each: each.name), stmt
 
 
+def _stages_result(root: ir.Buffer, kernel: ir.Kernel) -> bool:
+    """Whether it is a shared tile that is also copied to a tensor."""
+    copies = (each for each in ir.walk(kernel.body) if isinstance(each, ir.Copy))
+    stored = {each.src.buffer.root for each in copies if each.dst.buffer.scope is ir.Scope.GLOBAL}
+    return root.scope is ir.Scope.SHARED and root in stored
+
+
 def _refuse(root: ir.Buffer, why: str, loc: Location, slow: bool) -> None:
     message = f"the next tile's `{root.name}` is not loaded while this tile's loop runs: {why}"
     remark("persistent", "no-next-tile-early", message, loc, slow=slow)
@@ -50,7 +57,8 @@ def describe_late_operands(
     """The producer loads the `cramped` tiles, but has no room for a second slot.
 
     That is not slow: the load starts once the loop has read the tile, and room would cost stages or a smaller tile.
-    Nor is a wait of the threads, if another block or warpgroup has the multiprocessor meanwhile.
+    The same goes for a tile that later stages a result. Nor is a wait of the threads slow, if another block or
+    warpgroup has the multiprocessor meanwhile.
     """
     kernel = persistence.kernel
     if (total := ir.as_int(block_count(kernel))) is not None and total <= chip.sm_count * persistence.blocks:
@@ -58,6 +66,9 @@ def describe_late_operands(
     for root in cramped:
         _refuse(root, "shared memory has no room for a second slot, so it waits for the loop's end", root.loc, False)
     for root, load in _loaded_by_threads(kernel, loads.roots):
+        if _stages_result(root, kernel):
+            _refuse(root, "it also stages a result, which saves shared memory", load.loc, False)
+            continue
         why = (isinstance(load, ir.Copy) and loads.obstacles.get(root)) or "the threads load it themselves"
         fix = "`T.copy` it to a shared tile that no other line writes, and scale or copy it from there into another"
         is_exposed = persistence.blocks == 1 and not persistence.alternates
