@@ -153,3 +153,27 @@ def test_an_iteration_that_decodes_both_halves_of_a_byte(hopper, order):
     kernel = expect(main, hopper, (a, packed.reshape(64, 32)), np.float32(weights) @ a.T)
     refused = "no-sliced-operand" in {each.code for each in kernel.remarks if each.slow}
     assert refused == (order in ("backwards", "low twice"))
+
+
+def test_two_weights_of_a_word_may_overflow_in_different_ways(hopper):
+    def decoded(word):
+        return word * 1103515245 >> 28, (word & 15) + 2147483640 >> 28
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 64), "float16"), W: T.Tensor((64, 32), "int32"), Out: T.Tensor((64, 16), "float32")):
+        with T.Kernel(1, threads=128):
+            a, words = T.alloc_shared((16, 32), "float16"), T.alloc_shared((64, 16), "int32")
+            w, total = T.alloc_fragment((64, 32), "float16"), T.alloc_fragment((64, 16), "float32")
+            T.clear(total)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, step * 32], a)
+                T.copy(W[0, step * 16], words)
+                for n, h in T.Parallel(64, 16):
+                    w[n, 2 * h], w[n, 2 * h + 1] = decoded(words[n, h])
+                T.gemm(w, a, total, transpose_B=True)
+            T.copy(total, Out)
+
+    a = integers(16, 64, dtype=np.float16)
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, (64, 32), np.int32)
+    kernel = expect(main, hopper, (a, words), np.float32(np.stack(decoded(words), 2).reshape(64, 64)) @ a.T)
+    assert "no-sliced-operand" not in {each.code for each in kernel.remarks}

@@ -25,13 +25,17 @@ from glasstile.passes.normalize.simplify import only_store, simplify_body
 Extents = dict[ir.Var, int]
 
 
+def _signature(expr: ir.Op) -> tuple[str, ir.DType, list[ir.DType]]:
+    return expr.name, expr.dtype, [each.dtype for each in expr.args]
+
+
 def _either(condition: ir.Expr, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """Return a select between two values, which does once the arithmetic that both end with."""
-    if a is b or not (isinstance(a, ir.Op) and isinstance(b, ir.Op)) or (a.name, a.dtype) != (b.name, b.dtype):
-        return ir.select(condition, a, b)
-    if [each.dtype for each in a.args] != [each.dtype for each in b.args]:
-        return ir.select(condition, a, b)
-    return a.with_args(tuple(_either(condition, x, y) for x, y in zip(a.args, b.args)))
+    if a is b:
+        return a
+    if isinstance(a, ir.Op) and isinstance(b, ir.Op) and _signature(a) == _signature(b):
+        return a.with_args(tuple(_either(condition, x, y) for x, y in zip(a.args, b.args)))
+    return ir.select(condition, ir.wrapped(a), ir.wrapped(b))  # a mark of overflow does not reach through a select
 
 
 def _as_one_store(body: ir.Body, facts: Facts) -> tuple[ir.Store, Extents] | None:
