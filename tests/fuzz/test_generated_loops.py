@@ -43,6 +43,7 @@ def test_the_programs_cover_the_loop_forms():
     forms += ["[Rows0[", "Pages0[", " or ", "T.exp(", "T.fma(", "T.tanh(", "1 - place", "prelude=", "T.thread_return"]
     forms += ["xbar", '"uint4"', "T.Persistent", "T.atomic_add", "Trips0[", "(16, 64)", '"""backward', '"""linear']
     forms += ["continue", "break", "stage=[", "else:", "step % 4", "Gain0[", "FullCol", "j // 16"]
+    forms += ["+= part0[", "+= scaled0[", "scale0 = T.alloc_shared", "powers0[", "key0[j]", "mask0["]
     assert [each for each in forms if each not in text] == []
 
 

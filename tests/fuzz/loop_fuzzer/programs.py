@@ -3,6 +3,7 @@
 import random
 
 from loop_fuzzer import families
+from loop_fuzzer.respelling import respell
 from loop_fuzzer.writer import Loop, Statement, Writer, indented
 
 _FAMILIES = {
@@ -106,6 +107,7 @@ def _in_two_arms(writer, body):
 def _loop_lines(writer):
     loop, bounds = writer.loop, _bounds(writer)
     body, before = _reordered(writer, loop.body), loop.before
+    respell(writer, body)
     if writer.chance(writer.oddness / 2):
         body.insert(writer.rng.randint(0, len(body)), Statement(["T.sync_threads()"], None))
     if body[0].is_load and len(bounds) == 1 and "step" in body[0].lines[-1] and writer.chance(writer.oddness / 2):
@@ -140,7 +142,10 @@ def _loop_lines(writer):
 
 def _launch(writer, body, dynamic):
     """The `with T.Kernel` statement around `body`, which uses `bx` and `by`."""
-    tiles = [f'{name} = T.alloc_{scope}({shape}, "{dtype}")' for name, (scope, shape, dtype) in writer.tiles.items()]
+    tiles = [
+        f'{name} = T.alloc_{"shared" if name in writer.moved_to_shared else scope}({shape}, "{dtype}")'
+        for name, (scope, shape, dtype) in writer.tiles.items()
+    ]
     bands = f"T.ceildiv(m, {writer.band})" if "m" in dynamic else "bands"
     grid, indices, options = f"{bands}, g", "(bx, by)", ""
     way = writer.spelling("plain", "reversed", "guard", "prelude", "ptx", "swizzle", "heads first", "flat")
@@ -172,7 +177,7 @@ def _annotation(shape, dtype):
     return f'T.Tensor(({", ".join(map(str, shape))}{"," * (len(shape) == 1)}), "{dtype}")'
 
 
-def _draft(rng, family, in_pairs):
+def _draft(rng, spelling_rng, family, in_pairs):
     """The program's text, or None if its tiles are too large for some chip. `in_pairs`, its grid suits sm_100a's."""
     two_groups = rng.random() < _TWO_WARPGROUPS.get(family, 0.2)
     band, threads = (128, 256) if two_groups else (64, 128)
@@ -188,7 +193,7 @@ def _draft(rng, family, in_pairs):
         band, threads = 64, 256
     oddness = rng.choice([0, 0, 0, 0, 0.1, 0.15] if family in _PLAINER else [0, 0, 0, 0.1, 0.2, 0.35])
     dtypes = ["float16"] * 6 + ["bfloat16"] * 2 + ["int8", "float32"] * (family is families.products)
-    writer = Writer(rng, band, threads, rng.choice(dtypes), oddness)
+    writer = Writer(rng, spelling_rng, band, threads, rng.choice(dtypes), oddness)
     streams = family is families.thin and writer.chance(0.82)  # its left operand is read once, and all of it
     writer.patches = 0 if in_pairs or streams else 0.9 if family is families.thin else 0.55
     writer.converts = 0.6 * (family not in _PLAINER and not in_pairs and writer.chance(0.19))
@@ -268,8 +273,8 @@ def _draft(rng, family, in_pairs):
 
 def generate(seed):
     """The source of a module that defines the kernel `main`, and the constants that `check` runs it with."""
-    rng = random.Random(seed)
+    rng, spelling_rng = random.Random(seed), random.Random(f"spellings {seed}")
     (family,) = rng.choices(list(_FAMILIES), list(_FAMILIES.values()))
-    while (source := _draft(rng, family, family is families.products and seed % 3 != 1)) is None:
+    while (source := _draft(rng, spelling_rng, family, family is families.products and seed % 3 != 1)) is None:
         pass
     return source

@@ -56,9 +56,10 @@ class Loop:
 class Writer:
     """`oddness` is the chance of each unusual spelling. At 0 the kernel is written as the examples are."""
 
-    def __init__(self, rng, band, threads, dtype, oddness):
+    def __init__(self, rng, spelling_rng, band, threads, dtype, oddness):
         self.rng, self.band, self.threads, self.dtype, self.oddness = rng, band, threads, dtype, oddness
         self.tensors, self.ranges, self.tiles, self.counts = {}, {}, {}, {}
+        self.spelling_rng, self.moved_to_shared = spelling_rng, set()  # for `respelling`
         self.patches, self.converts = 0, 0  # the chances that a load gathers an image's patches, and that it converts
         self.spare = []  # shared tiles of an earlier loop, which a later one may take over
         self.tolerance, self.causal, self.window, self.policy = 0, False, None, ""
