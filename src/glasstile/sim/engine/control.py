@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from glasstile.sim.state.arrays import greatest
 from glasstile.sim.state.storage import NEVER, bits_differ
 
 _DECIDES = "decides a branch"
+_CHOSEN_REGISTERS = 1024  # a longer loop is no select on a row
 _POLLS_BEFORE_YIELDING = 64
 _WHILE_STEPS = 5  # only a `while` can be endless, and nobody should wait minutes to hear of it
 
@@ -51,27 +54,66 @@ def _jump(label: Label) -> Step:
     return jump
 
 
-def _is_choice(builder: Builder, stmt: ir.If) -> bool:
-    """Whether all that it decides is what some elements of the block's own buffers hold, as a `select` would."""
+class _Assignment(NamedTuple):
+    """A store in an arm of a branch, with the counted loops between the two. `is_direct` if nothing lies between."""
+
+    store: ir.Store
+    loops: dict[ir.Var, int]
+    is_direct: bool
+
+
+def _assignments(body: ir.Body, loops: dict[ir.Var, int], is_direct: bool = True) -> list[_Assignment] | None:
+    """Return the stores that `body` may make, or `None` if it does more, or their places depend on what it loads."""
+    found: list[_Assignment] = []
+    names: dict[ir.Var, ir.Expr] = {}
+    for stmt in body:
+        inner: list[_Assignment] | None = None
+        if isinstance(stmt, ir.Let):
+            names[stmt.var], inner, is_direct = ir.substitute(stmt.value, names), [], False
+        elif isinstance(stmt, ir.Store):
+            inner = [_Assignment(stmt, loops, is_direct)]
+        elif isinstance(stmt, ir.If):
+            inner = _assignments((*stmt.then, *stmt.otherwise), loops, False)
+        elif isinstance(stmt, ir.For) and (count := ir.as_int(stmt.extent)) is not None:
+            inner = _assignments(stmt.body, {**loops, stmt.var: count}, False)
+        if inner is None:
+            return None
+        for each in inner:
+            store = ir.map_operands(each.store, lambda expr: ir.substitute(expr, names)) if names else each.store
+            assert isinstance(store, ir.Store)
+            if ir.loads(*store.indices):
+                return None
+            found.append(each._replace(store=store))
+    return found
+
+
+def _choice_of(builder: Builder, stmt: ir.If) -> list[_Assignment] | None:
+    """Return its stores, if all that it decides is what some elements of the block's own buffers hold.
+
+    It then acts as a `select`. One on a value of a row becomes a branch around a loop over that row's registers.
+    """
     if not builder.info.settings.check or builder.expressions.is_static(stmt.condition):
-        return False
-    return all(
-        isinstance(each, ir.Store) and each.buffer.scope is not ir.Scope.GLOBAL and not ir.loads(*each.indices)
-        for each in (*stmt.then, *stmt.otherwise)
-    )
+        return None
+    found = _assignments((*stmt.then, *stmt.otherwise), {})
+    for store, loops, is_direct in found or ():
+        is_own = store.buffer.scope is ir.Scope.LOCAL or (is_direct and store.buffer.scope is not ir.Scope.GLOBAL)
+        if not is_own or math.prod(loops.values()) > _CHOSEN_REGISTERS:
+            return None
+    return found
 
 
-def _choice(builder: Builder, stmt: ir.If, key: object) -> Value:
+def _choice(builder: Builder, stmt: ir.If, assignments: list[_Assignment], key: object) -> Value:
     """Return its condition. A lane in which that is tainted takes neither arm, and taints what either would change."""
     expressions, compute = builder.expressions, builder.value(stmt.condition)
+    expressions.static.difference_update(var for each in assignments for var in each.loops)
     targets = [
         (
-            each.buffer,
-            expressions.locate(each.buffer, each.indices),
-            builder.value(each.value) if expressions.cannot_fault(each.value) else None,
+            store.buffer,
+            loops,
+            expressions.locate(store.buffer, store.indices),
+            builder.value(store.value) if is_direct and expressions.cannot_fault(store.value) else None,
         )
-        for each in (*stmt.then, *stmt.otherwise)
-        if isinstance(each, ir.Store)
+        for store, loops, is_direct in assignments
     ]
 
     def condition(strand: Strand) -> Any:
@@ -80,14 +122,16 @@ def _choice(builder: Builder, stmt: ir.If, key: object) -> Value:
         if taint is None:
             return holds
         outer, strand.mask = strand.mask, strand.narrowed(taint != 0)
-        for buffer, locate, value in targets:
+        for buffer, loops, locate, value in targets:
             place = strand.block.place(buffer)
-            index, changed = locate(strand, place).index, strand.mask
-            if value is not None:
-                old = place.storage.typed(buffer.dtype.numpy)[0].take(index, mode="clip")
-                differs, value_taint = bits_differ(value(strand), old), strand.take_taint()
-                changed = changed & (differs if value_taint is None else differs | (value_taint != 0))
-            memory.mark(strand, place, index, taint[..., None], buffer.dtype.bytes, changed)
+            for iteration in itertools.product(*map(range, loops.values())):
+                strand.env.update((var, var.dtype.numpy.type(at)) for var, at in zip(loops, iteration))
+                index, changed = locate(strand, place).index, strand.mask
+                if value is not None:
+                    old = place.storage.typed(buffer.dtype.numpy)[0].take(index, mode="clip")
+                    differs, value_taint = bits_differ(value(strand), old), strand.take_taint()
+                    changed = changed & (differs if value_taint is None else differs | (value_taint != 0))
+                memory.mark(strand, place, index, taint[..., None], buffer.dtype.bytes, changed)
         strand.mask = outer
         return holds & strand.env[key]
 
@@ -96,14 +140,14 @@ def _choice(builder: Builder, stmt: ir.If, key: object) -> Value:
 
 @compiles(ir.If)
 def _if(builder: Builder, stmt: ir.If) -> None:
-    otherwise, end, key, is_choice = Label(), Label(), object(), _is_choice(builder, stmt)
-    condition = _choice(builder, stmt, key) if is_choice else builder.clean(stmt.condition, _DECIDES)
+    otherwise, end, key, choice = Label(), Label(), object(), _choice_of(builder, stmt)
+    condition = builder.clean(stmt.condition, _DECIDES) if choice is None else _choice(builder, stmt, choice, key)
     builder.emit(_branch(builder, condition, otherwise if stmt.otherwise else end))
     builder.body(stmt.then)
     if stmt.otherwise:
         builder.emit(_jump(end))
         builder.place(otherwise)
-        if is_choice:
+        if choice is not None:
             builder.emit(_branch(builder, lambda strand: strand.env[key], end))
         builder.body(stmt.otherwise)
     builder.join(end)
