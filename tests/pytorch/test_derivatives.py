@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import glasstile as gt
@@ -48,6 +49,20 @@ def test_overwriting_a_value_that_has_a_history_ends_that_history(ones):
 def test_a_scalar_that_requires_a_gradient_counts_too(ones):
     with pytest.raises(RuntimeError, match="no backward kernel"):
         gt.compile(scale, out_idx=-1)(ones(4), ones(requires_grad=True)).sum().backward()
+
+
+def test_a_gradient_is_not_lost_in_a_numpy_array():
+    kernel, x, y = gt.compile(scale), torch.randn(4, requires_grad=True), np.full(4, np.nan, np.float32)
+    gain = torch.tensor(2.0, requires_grad=True)
+    for call in (lambda: kernel(x, 2.0, y), lambda: gt.compile(scale, out_idx=-1)(np.ones_like(y), gain)):
+        with pytest.raises(gt.ArgumentError, match="would lose it in `Y`"):
+            call()
+    assert np.isnan(y).all()
+    with torch.no_grad():
+        kernel(x, 2.0, y)
+    assert y.tolist() == (2 * x).tolist()
+    kernel(x.detach(), 4.0, y)
+    assert y.tolist() == (4 * x).tolist()
 
 
 def test_a_parameter_may_be_updated_and_stays_a_leaf(ones):

@@ -160,6 +160,24 @@ class Recording:
             message = f"PyTorch is tracing a graph, which would leave out the launch of `{signature.program.name}`"
             raise ArgumentError("trace", message, signature.program.loc, fix="make it an operator with `gt.torch_op`")
         self._sources = sources(signature.program, used, self._owners(signature.written)) if used else []
+        if self._sources:
+            self._refuse_other_libraries()
+
+    def _refuse_other_libraries(self) -> None:
+        """Raise if a result that should carry a gradient goes to an array that cannot, as `tensor.numpy()` does."""
+        call, signature = self._call, self._call.variant.signature
+        for at in sorted(signature.written):
+            buffer, tensor = signature.buffers[at], call.tensors[at]
+            if tensor is None and at not in signature.outputs:  # scratch
+                continue
+            like = tensor or call.leader
+            if buffer.dtype.is_float and (like is None or like.library != "torch"):
+                message = (
+                    f"`{signature.program.name}` takes a tensor that requires a gradient, and would lose it in"
+                    f" `{buffer.name}`, which is no PyTorch tensor"
+                )
+                fix = "pass `tensor.detach()`, or call it under `torch.no_grad()`"
+                raise ArgumentError("backward", message, signature.program.loc, fix=fix)
 
     def _owners(self, positions: Any) -> list[Any]:
         tensors = (self._call.tensors[at] for at in positions)
