@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from glasstile import ir
@@ -123,20 +124,31 @@ atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
 def _run(operand: Any, count: int) -> ir.Region:
     """`count` elements along the last dimension."""
     region = operand.bounds if isinstance(operand, Slice) else to_region(operand, "an operand of a vector atomic")
+    if isinstance(operand, Element):
+        region = replace(region, origin=operand.origin)
     if not region.origin:
         raise error("shape", f"`{region.buffer.name}` is a single value, where {count} are needed")
     return check_inside(ir.Region(region.buffer, region.origin, (*[1] * (len(region.origin) - 1), count)))
 
 
+def _lanes(operand: Any, count: int) -> list[Element]:
+    """The elements of that run, each of which stays in the slice that the operand was taken from."""
+    run, outer = _run(operand, count), operand.within if isinstance(operand, Element | Slice) else None
+    return [Element(run.buffer, run.at([lane]), outer) for lane in range(count)]
+
+
 def _vector_add(count: int) -> Callable[..., Any]:
     def apply(dst: Any, value: Any, return_prev: bool = False) -> Vector | None:
         """Add consecutive elements, starting at those two. With `return_prev`, give the old ones."""
-        target = _run(dst, count)
-        if not return_prev and not isinstance(value, Vector):
+        target, places = _run(dst, count), _lanes(dst, count)
+        given = [] if isinstance(value, Vector) else _lanes(value, count)
+        may_leave = any(each.within is not None and each.indices != each.origin for each in (*places, *given))
+        if not return_prev and given and not may_leave:
             _on_tile("add", target, _run(value, count), "relaxed", per_thread=True)
             return None
-        terms = to_vector(value if isinstance(value, Vector) else Slice(_run(value, count), ()), count)
-        places = (Element(target.buffer, target.at([lane])) for lane in range(count))
+        if given:
+            value = Slice(_run(value, count), (len(given[0].origin) - 1,), given[0].within)
+        terms = to_vector(value, count)
         return Vector([_on_element("add", place, term, "relaxed", True) for place, term in zip(places, terms)])
 
     apply.__name__ = apply.__qualname__ = f"atomic_addx{count}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from glasstile.language.tracer import dtypes, moments
 from glasstile.language.tracer.absent import lacking
 from glasstile.language.tracer.extents import Extent, distance, is_negative, is_never_negative
 from glasstile.language.tracer.objects import attributes_of, holds_state
-from glasstile.language.tracer.tracing import Block, active, emit, error, here, untraced_frames
+from glasstile.language.tracer.tracing import Block, active, current, emit, error, here, untraced_frames
 from glasstile.language.tracer.values import (
     Addressable,
     Value,
@@ -195,12 +195,15 @@ class Element(Value, Addressable):
 
     @property
     def indices(self) -> tuple[ir.Expr, ...]:
-        """The element's checked indices. A halo before a tensor's start may fold to a negative constant."""
+        """The element's checked indices, `confined` to the slices that it was taken from.
+
+        A halo before a tensor's start may fold to a negative constant.
+        """
         halo = self.buffer.scope is ir.Scope.GLOBAL
         for axis, (index, size) in enumerate(zip(self.origin, self.buffer.shape)):
             if isinstance(index, ir.Const) and isinstance(size, int) and not -size * halo <= index.value < size:
                 raise out_of_bounds(self.buffer, axis, f"index {index.value}")
-        return self.origin
+        return confined(self.buffer, self.origin, self.within)
 
     @property
     def expr(self) -> ir.Expr:
@@ -331,14 +334,17 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
             return None
         return ir.Buffer("lanes", self.buffer.dtype, shape, ir.Scope.LOCAL, loc=here())
 
+    def _lane(self, lane: ir.Expr) -> tuple[ir.Expr, ...]:
+        return confined(self.buffer, self.bounds.at([lane]), self.within)
+
     def vector(self) -> Vector:
         if (held := self._lanes()) is None:
             raise not_a_scalar(self)
-        loads = [ir.Load(self.buffer, self.bounds.at([lane])) for lane in range(held.dims[0])]
+        loads = [ir.Load(self.buffer, self._lane(ir.as_expr(lane))) for lane in range(held.dims[0])]
         values = [moments.at(self.moment, each) for each in loads]
         if values[0] is not loads[0]:  # it may have been overwritten since
             return Vector([Value(each) for each in values])
-        _move_lanes(self.bounds, ir.Region.whole(held))
+        _each_lane(held, lambda lane: ir.Store(held, (lane,), ir.Load(self.buffer, self._lane(lane))))
         return Vector([Value(ir.Load(held, (lane,))) for lane in range(held.dims[0])])
 
     def astype(self, dtype: Any) -> Vector:
@@ -350,7 +356,7 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
             raise error("type", "a slice cannot be assigned to, except a vector of 2, 4, ... 64 elements", fix)
         for lane, each in enumerate(to_vector(value, held.dims[0])):
             Element(held, (ir.as_expr(lane),)).store(each)
-        _move_lanes(ir.Region.whole(held), self.bounds)
+        _each_lane(held, lambda lane: ir.Store(self.buffer, self._lane(lane), ir.Load(held, (lane,))))
 
     def __repr__(self) -> str:
         spans = zip(self.bounds.origin, self.bounds.extents)
@@ -358,10 +364,10 @@ class Slice(VectorOperand, _Tile):  # type: ignore[misc]
         return f"{self.buffer.name}[{', '.join(parts)}]"
 
 
-def _move_lanes(source: ir.Region, target: ir.Region) -> None:
+def _each_lane(held: ir.Buffer, move: Callable[[ir.Expr], ir.Store]) -> None:
     lane = ir.Var("lane")
-    store = ir.Store(target.buffer, target.at([lane]), ir.Load(source.buffer, source.at([lane])))
-    emit(ir.For(lane, ir.as_expr(source.shape[0]), (store,), ir.LoopKind.VECTORIZED))
+    current().ranges[lane] = 0, held.dims[0] - 1
+    emit(ir.For(lane, ir.as_expr(held.dims[0]), (move(lane),), ir.LoopKind.VECTORIZED))
 
 
 def check_inside(region: ir.Region) -> ir.Region:
@@ -375,11 +381,46 @@ def check_inside(region: ir.Region) -> ir.Region:
     return region
 
 
+def confined(buffer: ir.Buffer, indices: Sequence[ir.Expr], outer: Slice | None) -> tuple[ir.Expr, ...]:
+    """Return an element's indices, such that leaving a slice that it was taken from is like leaving the buffer."""
+    return tuple(_confined(buffer, axis, index, outer) for axis, index in enumerate(indices))
+
+
+def _confined(buffer: ir.Buffer, axis: int, index: ir.Expr, outer: Slice | None) -> ir.Expr:
+    """Return `index` where it lies in each of those slices, and elsewhere the first index past the buffer's end.
+
+    A run of elements that starts there is outside too. The buffer's own edges need no test.
+    """
+    tests = []
+    while outer is not None:
+        if axis in outer.sliced:
+            start = outer.bounds.origin[axis]
+            end = start + outer.bounds.extents[axis]
+            if ir.as_int(start) != 0 and not is_never_negative(distance(start, index)):
+                tests.append(index >= start)
+            if distance(end, buffer.shape[axis]) != 0 and not is_never_negative(distance(index, end) - 1):
+                tests.append(index < end)
+        outer = outer.within
+    if not tests:
+        return index
+    size = ir.as_expr(buffer.shape[axis])
+    dtype = ir.INT64 if ir.INT64 in (index.dtype, size.dtype) else ir.INT32
+    return ir.select(ir.all_of(tests), ir.cast(index, dtype), ir.cast(size, dtype))
+
+
 def cut_to(region: ir.Region, outer: Slice | None) -> ir.Region:
     """Return a box without what lies past the end of the slices that it was taken from.
 
     A box of a tile must keep a constant shape, so it is cut only where its overhang is a constant.
+    Along a dimension of extent 1, its index is `confined`.
     """
+    origin = list(region.origin)
+    for axis in (each for each in range(len(origin)) if each not in region.axes):
+        origin[axis] = _confined(region.buffer, axis, origin[axis], outer)
+    return replace(_shortened(region, outer), origin=tuple(origin))
+
+
+def _shortened(region: ir.Region, outer: Slice | None) -> ir.Region:
     if outer is None:
         return region
     bounds, extents = outer.bounds, list(region.extents)
@@ -392,7 +433,7 @@ def cut_to(region: ir.Region, outer: Slice | None) -> ir.Region:
             extents[axis] = max(room, 0)
         elif region.buffer.scope is ir.Scope.GLOBAL:
             extents[axis] = ir.maximum(ir.minimum(ir.as_expr(room), extents[axis]), 0)
-    return cut_to(replace(region, extents=tuple(extents)), outer.within)
+    return _shortened(replace(region, extents=tuple(extents)), outer.within)
 
 
 def too_narrow(operand: Handle) -> CompileError:

@@ -148,9 +148,15 @@ def _with_reductions(loop: ir.Parallel) -> ir.Body:
     return (*before, replace(loop, body=body), *after)
 
 
+def _where_inside(index: ir.Expr, size: int) -> ir.Expr:
+    """See through an index that is `confined` to a slice. Outside that it names no element, so it shares none."""
+    is_confined = isinstance(index, ir.Op) and index.name == "select" and ir.as_int(index.args[2]) == size
+    return index.args[1] if is_confined else index
+
+
 def _may_collide(store: ir.Store, loop: ir.Parallel) -> bool:
     """Whether two iterations may give one index that mentions every variable of the loop, as `m[i // 2]` does."""
-    indices = [expanded(index) for index in store.indices]
+    indices = [expanded(_where_inside(index, size)) for index, size in zip(store.indices, store.buffer.dims)]
     if all(var in indices or extent == 1 for var, extent in zip(loop.vars, loop.extents)):
         return False
     extents = [extent for extent in loop.extents if isinstance(extent, int)]
