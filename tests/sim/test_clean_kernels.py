@@ -340,21 +340,21 @@ def test_a_select_on_a_never_written_row_is_a_fault_only_where_it_reaches_a_resu
     def main(A: T.Tensor((40, 64), "float16"), B: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
         with T.Kernel(1, threads=128):
             a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
-            c, first = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
+            c, total = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
             kept = T.alloc_fragment((64, 64), "float32")
             T.copy(A, a[:40, :])
             T.copy(B, b)
             T.gemm(a, b, c, clear_accum=True)
-            T.reduce_sum(c, first, dim=1)
-            T.fill(kept, 3)  # so only the condition is never-written
+            T.reduce_sum(c, total, dim=1)
+            T.gemm(b, b, kept, clear_accum=True)  # so only the condition is never-written
             for i, j in T.Parallel(64, 64):
-                kept[i, j] = T.if_then_else(first[i] > 0, kept[i, j], 0)
+                kept[i, j] = T.if_then_else(total[i] > 0, kept[i, j], 0)
             for i, j in T.Parallel(64, 64):
                 if i < stored:
-                    C[i, j] = kept[i, j] + T.if_then_else(i < 40, c[i, j], 0)
+                    C[i, j] = kept[i, j]
 
     rng, kernel = np.random.default_rng(0), gt.compile(main, target="sim:sm_90a")
     a, b, c = rng.integers(-2, 3, (40, 64)), rng.integers(-2, 3, (64, 64)), np.full((64, 64), np.nan, np.float32)
     with pytest.raises(gt.KernelFault, match="stored to global") if stored > 40 else contextlib.nullcontext():
         kernel(np.float16(a), np.float16(b), c)
-        np.testing.assert_array_equal(c[:40], a @ b + 3 * ((a @ b).sum(1, keepdims=True) > 0))
+        np.testing.assert_array_equal(c[:40], (b @ b)[:40] * ((a @ b).sum(1, keepdims=True) > 0))
