@@ -411,7 +411,8 @@ def _confined(buffer: ir.Buffer, axis: int, index: ir.Expr, outer: Slice | None)
 def cut_to(region: ir.Region, outer: Slice | None) -> ir.Region:
     """Return a box without what lies past the end of the slices that it was taken from.
 
-    A box of a tile must keep a constant shape, so it is cut only where its overhang is a constant.
+    A box of a tile must keep a constant shape, so it is cut only where its overhang is a constant. What cannot be cut
+    off, as before a slice's start, stops the kernel.
     Along a dimension of extent 1, its index is `confined`.
     """
     origin = list(region.origin)
@@ -426,13 +427,17 @@ def _shortened(region: ir.Region, outer: Slice | None) -> ir.Region:
     bounds, extents = outer.bounds, list(region.extents)
     for axis in (each for each in outer.sliced if each in region.axes):
         end = bounds.origin[axis] + bounds.extents[axis]
-        room = distance(region.origin[axis], end)
+        room, lead = distance(region.origin[axis], end), distance(bounds.origin[axis], region.origin[axis])
+        if ir.as_int(bounds.origin[axis]) != 0 and not is_never_negative(lead):
+            emit(ir.Assert(ir.as_expr(lead) >= 0, f"the box starts before the slice `{outer!r}`", loc=here()))
         if distance(end, region.buffer.shape[axis]) == 0 or is_never_negative(distance(extents[axis], room)):
             continue
         if isinstance(room, int) and isinstance(extents[axis], int):
             extents[axis] = max(room, 0)
         elif region.buffer.scope is ir.Scope.GLOBAL:
             extents[axis] = ir.maximum(ir.minimum(ir.as_expr(room), extents[axis]), 0)
+        else:
+            emit(ir.Assert(ir.as_expr(room) >= extents[axis], f"the box ends after the slice `{outer!r}`", loc=here()))
     return _shortened(replace(region, extents=tuple(extents)), outer.within)
 
 
