@@ -11,6 +11,7 @@ import glasstile.language as T
 from glasstile import ir
 from glasstile.isa.nvidia.sync import FenceProxyAsync
 from glasstile.runtime import devices
+from glasstile.sim.checks.jitter import Jitter
 from glasstile.tools.miscompile.agreement import Agreement, Sample
 
 RNG = np.random.default_rng(0)
@@ -179,10 +180,19 @@ def test_without_a_gpu_the_launch_is_said_to_be_left_out(monkeypatch, capsys):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float8_e4m3fn"])
-def test_a_real_product_is_right(dtype):
-    a, b = RNG.random((2, 128, 512)).astype(ir.DTYPES[dtype].numpy)
-    product = example("matmul")(128, 128, 512, (64, 64, 64), dtype=dtype, out="float32")
+@pytest.mark.parametrize("depth", [512, 1024])
+def test_a_real_product_is_right(dtype, depth):
+    a, b = RNG.random((2, 128, depth)).astype(ir.DTYPES[dtype].numpy)
+    product = example("matmul")(128, 128, depth, (64, 64, 64), dtype=dtype, out="float32")
     assert gt.find_miscompile(product, a, b, out_idx=-1, target="cuda") is None
+
+
+def test_the_tolerance_of_a_launch_covers_terms_that_are_all_cut_off():
+    (a, b), old = RNG.random((2, 64, 64)).astype(np.float16), np.full((64, 64), 64, np.float32)
+    terms, step = a[:, :, None].astype(float) * b.astype(float), float(np.spacing(old[0, 0])) / 4
+    exact, cut = np.float32(old + terms.sum(1)), old + (terms // step * step).sum(1)
+    assert (Jitter(1, hardware=True).product(exact, a, b, old) <= cut).all()
+    assert (Jitter(1).product(exact, a, b, old) > cut).all()
 
 
 @pytest.mark.gpu

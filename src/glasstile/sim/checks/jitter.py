@@ -20,6 +20,7 @@ from glasstile.isa import scalar
 _WIDE_UNITS = 8  # of the last place, for 32 bits and more; a narrow operation moves by one
 _CAST_UNITS = 1 / 8  # enough to tip a value that lies near the middle between two results
 _TF32, _FP8_SUM, _APPROXIMATION = 2.0**-9, 2.0**-13, 2.0**-11  # relative errors of the hardware
+_TRUNCATED_TERM = 2.0**-25  # of the sum: tensor cores cut each term off two bits below its last place
 _SINE = 2.0**-20  # an absolute one
 _ARITHMETIC = ("add", "sub", "mul", "div", "fma", "sqrt")
 _EXACT = ("select", "bitcast", "neg", "abs", "min", "max", "floor", "ceil", "trunc", "round", "copysign")
@@ -113,6 +114,8 @@ class Jitter:
         if not dtype.is_float:
             return result
         unit = _unit(dtype) * max(math.sqrt(len(right)) / 4, 1)
+        if self.hardware and self.sample < 2 and dtype == ir.FLOAT32:  # a bias, which grows with the count of terms
+            unit = max(unit, _TRUNCATED_TERM * len(right) * _WIDE_UNITS)
         a, b, before = _wide(left), _wide(right), _wide(old)
         products, exact = abs(a) @ abs(b), _whole(a, b, before)
         size = products + abs(before)
