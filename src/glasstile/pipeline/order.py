@@ -39,6 +39,7 @@ from glasstile.passes.legalize.unrolling import choose_unrolling
 from glasstile.passes.legalize.warp_ops import lower_warp_ops
 from glasstile.passes.lower import lower_to_threads
 from glasstile.passes.lower.copies import expand_copies
+from glasstile.passes.lower.rescales import skip_rescales
 from glasstile.passes.lower.selects import select_per_element
 from glasstile.passes.lower.unpack import widen_bfloat16
 from glasstile.passes.memory.allocate import allocate_shared
@@ -171,6 +172,7 @@ _SCHEDULE = (
     store_with_tma,
     store_by_warpgroups,
     order_blocks,
+    skip_rescales,
 )
 
 # Where shared buffers lie, and what orders the accesses to them.

@@ -191,7 +191,7 @@ def _softmax(writer, score, mix, gain):
     writer.say(added, f"T.reduce_sum({score.name}, {added.name}, dim=1)")
     terms = (f"{each.name}[i]" for each in (mass, shrink, added))
     writer.assign(mass, writer.spelling("{} * {} + {}", "T.fma({}, {}, {})").format(*terms))
-    if writer.chance(0.55):
+    if writer.chance(0.25):
         rescale = f"if {shrink.name}[i] != 1:", f"    {mix.name}[i, j] = {mix.name}[i, j] * {shrink.name}[i]"
         writer.say(mix, *writer.parallel(mix, *rescale))
     else:
@@ -240,6 +240,8 @@ def attention(writer, width=None, latent=False, softmax=0.5):
         value = f"T.clamp({at}, -4, 4)" if kind == "clamp" else f"T.tanh({at} * {gain}) * 0.125"
         value = f"T.if_then_else({seen}, {value}, 0)" if seen else value
         writer.tolerance = max(writer.tolerance, _TOLERANCES[writer.dtype] * (kind == "costly"))
+        if width == 128:  # a decay, as in retention, of a size that keeps the sums exact
+            writer.assign(mix, f"{mix.name}[i, j] * (step % 2 * 2 - 1)")
     weights = writer.operand(score, value=value)
     values = keys if latent else load(writer, "v", "step", width, into=keys if writer.chance(writer.oddness) else None)
     writer.gemm(weights, values, mix)

@@ -5,7 +5,8 @@
     barrier; copy(staged, C)
 
 Barriers of the whole block would bring the warpgroups into step, so that all do their arithmetic at once while the
-tensor cores idle. That matters for a store inside a loop of products, such as that of dQ in attention's backward pass.
+tensor cores idle. That matters for a store inside a loop of products, such as that of dQ in attention's backward pass,
+and for the results of warpgroups that ping-pong, and so end their loop one after another.
 """
 
 from __future__ import annotations
@@ -111,13 +112,15 @@ def _divided(kernel: ir.Kernel, stagings: list[_Staging], context: Context) -> i
 
 @kernel_pass(needs={"store_with_tma"}, before={"allocate_shared"})
 def store_by_warpgroups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Give each warpgroup its own staging tile and TMA store, for a result that a pipelined loop stores."""
+    """Give each warpgroup its own staging tile and TMA store, where they are out of step."""
     statements = list(ir.walk(kernel.body)) if context.options.warpgroup_stores and context.chip.has("wgmma") else []
-    in_loops = set(ir.walk([stmt for stmt in statements if isinstance(stmt, ir.For) and stmt.stages]))
+    loops = [stmt for stmt in statements if isinstance(stmt, ir.For) and stmt.stages]
+    ping_pongs = any(isinstance(stmt, ir.Barrier) and stmt.ping_pong for stmt in ir.walk(loops))
+    out_of_step = set(statements if ping_pongs else ir.walk(loops))
     calls = (stmt for stmt in statements if isinstance(stmt, ir.Call))
     waits = {call: call.instruction for call in calls if isinstance(call.instruction, BulkWait)}
     # The user's own waits rely on one thread having issued all of the stores.
-    if in_loops.isdisjoint(waits) or not all(wait.implicit for wait in waits.values()):
+    if out_of_step.isdisjoint(waits) or not all(wait.implicit for wait in waits.values()):
         return kernel
     places = dict(walk_places(kernel.body, Place.of(kernel)))
     by_tile: dict[ir.Buffer, list[_Staging]] = {}
@@ -126,7 +129,7 @@ def store_by_warpgroups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             by_tile.setdefault(staging.copy.src.buffer, []).append(staging)
     for tile, stagings in by_tile.items():
         is_private = len(users(tile, kernel.body)) == 2 * len(stagings)
-        if not is_private or in_loops.isdisjoint(each.copy for each in stagings):
+        if not is_private or out_of_step.isdisjoint(each.copy for each in stagings):
             continue
         if len(BarrierIds(kernel, context.chip).free) < stagings[0].count + _SPARE_IDS:
             continue

@@ -6,18 +6,26 @@ from collections.abc import Collection
 from dataclasses import field, replace
 
 from glasstile import ir
-from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
+from glasstile.analysis.blocks import (
+    Slope,
+    block_count,
+    depends_on_block_order,
+    observes_blocks,
+    sloping_axis,
+    uneven_axes,
+)
 from glasstile.diagnostics import Location, remark
 from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context
 from glasstile.passes.grid.multicast import Multicast, best_pairing, describe_multicast, pairs_small_grid
-from glasstile.passes.grid.order import TileOrder, cache_order, renumbered
+from glasstile.passes.grid.order import TileOrder, cache_order, line_count, renumbered
 from glasstile.passes.grid.stream_k import StreamK, Tail, describe_stream_k
 from glasstile.passes.lower.tma import CLUSTER
 
 _EVEN_ENOUGH = (
     0.85  # the share of the last round of pairs that is busy on average, below which the hardware does better
 )
+_MOST_GAPS = 2  # with more, the longest tile alone outlasts a pair
 
 
 @frozen
@@ -59,7 +67,7 @@ class Persistence:
     @property
     def grid(self) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """The blocks to launch. Each takes one tile at a time, or a long one and a short one."""
-        total, parts = block_count(self.kernel), 2 if self.stream else 1
+        total, parts = self.order.numbers(self.kernel), 2 if self.stream else 1
         if self.shared:
             pairs = ir.minimum(ir.ceildiv(total, CLUSTER) * parts, ir.maximum(ir.SM_COUNT // CLUSTER, 1) * self.blocks)
             return pairs * CLUSTER, ir.ONE, ir.ONE
@@ -68,7 +76,7 @@ class Persistence:
     @property
     def trips(self) -> ir.Expr:
         """The number of tiles that this block takes."""
-        total, together = block_count(self.kernel), 1 + self.order.folded
+        total, together = self.order.numbers(self.kernel), 1 + self.order.folded
         members = ((total + together - 1 - each) // together for each in range(together))
         own = sum((ir.ceildiv(count - ir.BLOCK[0], self.grid[0]) for count in members), ir.ZERO)
         if (tail := self._tail) is None:
@@ -121,6 +129,15 @@ def _refuse(why: str, loc: Location, slow: bool) -> None:
     remark("persistent", "not-persistent", f"blocks are not persistent: {why}", loc, slow=slow)
 
 
+def _folded_order(kernel: ir.Kernel, slope: Slope, context: Context) -> TileOrder:
+    """Each gap in a line makes all of its pairs a step shorter, and is free while the last round has idle blocks."""
+    total = block_count(kernel)
+    idle = -total % (2 * (ir.maximum(ir.SM_COUNT, 1) if total.vars else context.chip.sm_count))
+    gaps = ir.minimum(idle // ir.maximum(line_count(kernel, slope.axis), 1), _MOST_GAPS)
+    gaps = gaps if context.options.fill_last_round else ir.ZERO
+    return TileOrder(slope.axis, folded=True, backwards=not slope.grows, gaps=gaps)
+
+
 def plan_persistence(
     kernel: ir.Kernel,
     multi_buffered: Collection[ir.Buffer],
@@ -155,7 +172,7 @@ def plan_persistence(
         slope = sloping_axis(kernel) if options.balance_tiles else None
         rounds = (total or 0) / 2 / chip.sm_count
         if slope is not None and (total is None or rounds >= _EVEN_ENOUGH * -(-rounds // 1)):
-            return Persistence(kernel, TileOrder(slope.axis, folded=True))
+            return Persistence(kernel, _folded_order(kernel, slope, context))
         _refuse("they differ in their amount of work, which the hardware balances better", loc, False)
     return None
 
@@ -163,6 +180,8 @@ def plan_persistence(
 def describe(persistence: Persistence, context: Context) -> None:
     loc, pairs = persistence.kernel.loc, ", each long one paired with a short one" * persistence.order.folded
     remark("persistent", "persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
+    if persistence.order.gaps is not ir.ZERO:
+        remark("persistent", "filled-last-round", "the longest tiles go unpaired where that fills the last round", loc)
     if persistence.alternates:
         message = "two warpgroups take the tiles in turn, so that one's epilogue runs beside the other's products"
         remark("persistent", "alternate-tiles", message, loc)

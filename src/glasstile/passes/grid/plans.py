@@ -51,7 +51,8 @@ def _alternating(work: Scheduled, usual: Budget, context: Context) -> Plans:
     if planned is None:
         refuse_alternation("the blocks are not persistent", work.source.loc, slow=False)  # that has its own remark
     elif (budget := alternating_budget(work.source, work.kernel, work.gathers, context)) is not None:
-        yield replace(planned, alternates=True), budget
+        every_turn = replace(planned.order, gaps=ir.ZERO)  # a gap would not pass the turn on
+        yield replace(planned, order=every_turn, alternates=True), budget
         why = "two tiles' results do not fit in shared memory; use fewer stages"
         refuse_alternation(why, work.source.loc, slow=True)
 

@@ -19,7 +19,7 @@ from glasstile.analysis.dependence import in_memory, load_conditions
 from glasstile.diagnostics import remark
 from glasstile.passes.lower.nest import Nest, from_registers
 
-_LEAST_SLOTS = 16  # of one row in one thread, to repay a branch
+LEAST_SLOTS = 16  # of one row in one thread, to repay a branch
 
 
 def by_rows(nest: Nest, lower: Callable[[Nest], ir.Body]) -> ir.Body | None:
@@ -35,7 +35,7 @@ def by_rows(nest: Nest, lower: Callable[[Nest], ir.Body]) -> ir.Body | None:
     columns = tuple(each for each in nest.loops if each[0] not in condition.vars)
     if old not in arms or not condition.buffers or buffer in condition.buffers:
         return None
-    if math.prod(extent for _, extent in columns) < _LEAST_SLOTS:
+    if math.prod(extent for _, extent in columns) < LEAST_SLOTS:
         return None
     changes, value = (condition, arms[0]) if arms[1] is old else (~condition, arms[1])
     from_tiles = (load for load in ir.loads(value) if load.buffer.scope is ir.Scope.SHARED)

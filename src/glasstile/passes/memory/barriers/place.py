@@ -113,14 +113,14 @@ class _Placer:
         self.uniformity = Uniformity(kernel.body)
         self.conflicts = Conflicts(self.uniformity, kernel.implicit_barriers)
         self.placed: set[ir.Stmt] = set()
-        self.in_flight: dict[type, list[tuple[ir.Effect, ir.Stmt]]] = {CpAsyncWait: [], BulkWait: []}
-        for stmt in ir.walk(kernel.body):
+        self.in_flight: dict[type, list[tuple[ir.Effect, ir.Stmt, Group]]] = {CpAsyncWait: [], BulkWait: []}
+        for stmt, place in walk_places(kernel.body, Place.of(kernel)):
             if is_cp_async(stmt) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous):
                 self.in_flight[CpAsyncWait] += [
-                    (ir.Effect(ir.Mode.WRITE, root), stmt) for root in ir.roots_written(stmt)
+                    (ir.Effect(ir.Mode.WRITE, root), stmt, place.group) for root in ir.roots_written(stmt)
                 ]
             elif isinstance(stmt, ir.Copy) and stmt.src.buffer.scope is ir.Scope.SHARED:
-                self.in_flight[BulkWait].append((ir.Effect(ir.Mode.READ, stmt.src.buffer), stmt))
+                self.in_flight[BulkWait].append((ir.Effect(ir.Mode.READ, stmt.src.buffer), stmt, place.group))
 
     def clash(
         self, before: Sequence[MemoryAccess], after: Sequence[MemoryAccess]
@@ -217,7 +217,8 @@ class _Placer:
             case ir.Call(instruction=CpAsyncWait() | BulkWait() as wait):
                 landed = (
                     MemoryAccess(effect, replace(ir.TileOp(), loc=at.loc), place)
-                    for effect, at in self.in_flight[type(wait)]
+                    for effect, at, group in self.in_flight[type(wait)]
+                    if group.overlaps(place.group)  # a thread waits only for the copies that it issued
                 )
                 return _Summary((stmt,), pending=tuple(landed))
         accesses = _all_accesses(stmt, place)

@@ -15,6 +15,7 @@ from glasstile.passes.schedule.ordering.overlap import LoopBody
 
 _REASON = "the warpgroups ping-pong at the tensor cores"
 _ARITHMETIC_LIMITS = 0.75  # the time in special functions over that of the products, from which ping-pong loses
+_ARITHMETIC_FITS = 0.52  # the arithmetic outside a turn over the products, up to which more fits beside another's turn
 _SPARE_IDS = 2  # left for the barriers that later passes place
 
 
@@ -83,6 +84,23 @@ def _decline(why: str, loc: Location, slow: bool) -> None:
     remark("overlap", "no-ping-pong", f"the warpgroups do not ping-pong: {why}", loc, slow=slow)
 
 
+def _ahead_of_the_turn(turn: list[Step], positions: tuple[int, ...], order: Order, body: LoopBody) -> list[Step]:
+    """Return the arithmetic of a turn that can precede it. Between its products, the tensor cores may run dry."""
+    before, costs = body.orders.predecessors(order.late), body.orders.costs
+    staying, moved, rest = set[int](), [], body.cycles.threads
+    for step, at in zip(turn, positions):
+        if costs[at].threads and not costs[at].tensor and staying.isdisjoint(before[at]):
+            moved.append(step)
+            rest -= costs[at].threads
+        else:
+            staying.add(at)
+    if not moved or not body.context.options.short_turns or rest > _ARITHMETIC_FITS * body.cycles.tensor:
+        return []
+    message = "this runs before the warpgroup's turn, so that its products follow each other at once"
+    remark("overlap", "short-turns", message, moved[0].stmt.loc)
+    return moved
+
+
 def with_ping_pong(steps: list[Step], order: Order, body: LoopBody, barriers: PingPongBarriers) -> list[Step]:
     """Add the barriers of ping-pong to a rotated trip that issues all of its products in one burst."""
     loc, threads, burst = body.loop.loc, body.dependences.kernel.threads, body.orders.first_burst(order)
@@ -115,4 +133,6 @@ def with_ping_pong(steps: list[Step], order: Order, body: LoopBody, barriers: Pi
         return steps
     remark("overlap", "ping-pong", "the warpgroups ping-pong: they take turns at the tensor cores", loc)
     take, give = (Step(each, phases=Phase.FIRST | Phase.STEADY) for each in (turns.take, turns.give))
-    return _with_wait_half_way([*steps[:start], take, *steps[start:end], give, *steps[end:]], body)
+    ahead = _ahead_of_the_turn(steps[start:end], order.sequence[start:end], order, body)
+    turn = (step for step in steps[start:end] if step not in ahead)
+    return _with_wait_half_way([*steps[:start], *ahead, take, *turn, give, *steps[end:]], body)
