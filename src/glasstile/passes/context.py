@@ -54,14 +54,14 @@ class Options:
     slice_operands: bool = True  # an operand in registers is computed in slices, each beside the last one's product
     merge_arms: bool = True  # products that both arms of a loop's branch have in common run outside it
     take_turns: bool = True  # consumer warpgroups alternate at the tensor cores
-    short_turns: bool = True  # where their arithmetic has time to spare, none of it stands between a turn's products
+    short_turns: bool = True  # long arithmetic, such as the rescaling of a wide output, runs ahead of such a turn
     fold_clear: bool = True  # a zero fill becomes the product's own overwrite, where a mask is off too
     skip_rows: bool = True  # a warp skips the rows of a fragment that an update leaves as they are
     skip_rescales: bool = True  # so it does where a running softmax rescales its output by exactly 1
     fold_factors: bool = True  # under fast math, a constant factor of a sum joins the sum's own constants
     defer_reductions: bool = True  # a running sum crosses lanes once, after its loop
     balance_tiles: bool = True  # long tiles run first, or paired with short ones
-    fill_last_round: bool = True  # the longest of those go unpaired, where the last round has room for more blocks
+    fill_last_round: bool = True  # the last of those go unpaired and longest first, so that all blocks end together
     add_threads: bool = True  # a second warpgroup, where the products of one would spill
     halve_products: bool = True  # a product that is used once runs in two halves, where the whole would spill
     unroll_products: bool = True  # a short loop that scales or dequantises between its products is unrolled

@@ -35,10 +35,7 @@ _WIDEST_PANEL = 256  # along an axis of run-time length
 class TileOrder:
     """The axis `fast` changes fastest. With `panel`, it wraps after that many, and the other of x and y moves on.
 
-    Along a `folded` axis, consecutive numbers pair the last block with the first, the last but one with the second,
-    and so on. Where its length is odd, the middle block of one row pairs with that of the next.
-    Along one that is `backwards`, they count down. Each line along it starts with so many `gaps`: numbers that stand
-    for no block, and so leave the last blocks of a folded line without a partner.
+    Along an axis that is `backwards`, the numbers count down.
 
     A `section` is as many whole lines along the axis, such as the bands of a head, as have that many blocks. Its lines
     take turns: each one's first block, then each one's second. Only the first section may have fewer lines.
@@ -46,19 +43,12 @@ class TileOrder:
 
     fast: int = 0
     panel: int | None = None
-    folded: bool = False
     backwards: bool = False
     section: int | None = None
-    gaps: ir.Expr = ir.ZERO
-
-    def numbers(self, kernel: ir.Kernel) -> ir.Expr:
-        """How many running numbers the kernel's grid takes."""
-        return block_count(kernel) + self.gaps * line_count(kernel, self.fast)
 
     def coordinates(self, number: ir.Expr, grid: tuple[ir.Expr, ...]) -> dict[ir.Var, ir.Expr]:
-        """Those of a gap lie outside the grid."""
         axes = [self.fast, *(axis for axis in range(3) if axis != self.fast)]
-        a, b, c = (grid[axis] + self.gaps * (axis == self.fast) for axis in axes)
+        a, b, c = (grid[axis] for axis in axes)
         plane, within = number // (a * b), number % (a * b)
         along, across = within % a, within // a
         if self.panel is not None:
@@ -74,30 +64,19 @@ class TileOrder:
             width = ir.minimum(b * c - passed, lines)
             line = b * c - 1 - passed - rest % width
             along, across, plane = a - 1 - rest // width, line % b, line // b
-        if self.folded:
-            if (ir.as_int(a) or 1) % 2:
-                along = ir.select(ir.eq((number - along) % 2, 0), along, a - 1 - along)
-            along = ir.select(ir.eq(along % 2, 0), a - 1 - along // 2, along // 2)
-        along = a - 1 - along if self.backwards else along - self.gaps
+        if self.backwards:
+            along = a - 1 - along
         return {ir.BLOCK[axis]: value for axis, value in zip(axes, (along, across, plane))}
 
 
-def line_count(kernel: ir.Kernel, axis: int) -> ir.Expr:
-    """The number of the grid's lines along an axis."""
-    first, second = (ir.maximum(extent, 0) for at, extent in enumerate(kernel.grid) if at != axis)
-    return first * second
-
-
-def renumbered(kernel: ir.Kernel, body: ir.Body, number: ir.Expr, order: TileOrder) -> ir.Body:
-    """`body` as the block with that running number."""
+def renumbered(kernel: ir.Kernel, body: ir.Body, coordinates: dict[ir.Var, ir.Expr]) -> ir.Body:
+    """`body` as the block with those coordinates."""
     names = {var: ir.Var(f"tile_{var.name[-1]}") for var in ir.BLOCK}
-    body = ir.substitute(body, names)
-    for var, value in reversed(order.coordinates(number, kernel.grid).items()):
+    named: list[ir.Stmt] = []
+    for var, value in coordinates.items():
         inside = (names[var] >= 0) & (names[var] < kernel.grid[ir.BLOCK.index(var)])
-        may_be_gap = order.gaps is not ir.ZERO and var is ir.BLOCK[order.fast]
-        body = (ir.If(inside, body, loc=kernel.loc),) if may_be_gap else (ir.Assume(inside, loc=kernel.loc), *body)
-        body = (ir.Let(names[var], value, loc=kernel.loc), *body)
-    return body
+        named += [ir.Let(names[var], value, loc=kernel.loc), ir.Assume(inside, loc=kernel.loc)]
+    return (*named, *ir.substitute(body, names))
 
 
 def load_bytes(kernel: ir.Kernel) -> dict[int, dict[ir.Copy, int]]:
@@ -151,4 +130,4 @@ def order_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     promises, body = split_promises(kernel.body)
     number = (ir.BLOCK[2] * kernel.grid[1] + ir.BLOCK[1]) * kernel.grid[0] + ir.BLOCK[0]
-    return replace(kernel, body=(*promises, *renumbered(kernel, body, number, order)))
+    return replace(kernel, body=(*promises, *renumbered(kernel, body, order.coordinates(number, kernel.grid))))

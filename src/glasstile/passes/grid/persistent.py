@@ -6,26 +6,15 @@ from collections.abc import Collection
 from dataclasses import field, replace
 
 from glasstile import ir
-from glasstile.analysis.blocks import (
-    Slope,
-    block_count,
-    depends_on_block_order,
-    observes_blocks,
-    sloping_axis,
-    uneven_axes,
-)
+from glasstile.analysis.blocks import block_count, depends_on_block_order, observes_blocks, sloping_axis, uneven_axes
 from glasstile.diagnostics import Location, remark
 from glasstile.diagnostics.frozen import frozen
 from glasstile.passes.context import Context
 from glasstile.passes.grid.multicast import Multicast, best_pairing, describe_multicast, pairs_small_grid
-from glasstile.passes.grid.order import TileOrder, cache_order, line_count, renumbered
+from glasstile.passes.grid.order import TileOrder, cache_order, renumbered
 from glasstile.passes.grid.stream_k import StreamK, Tail, describe_stream_k
+from glasstile.passes.grid.uneven_tiles import UnevenTiles
 from glasstile.passes.lower.tma import CLUSTER
-
-_EVEN_ENOUGH = (
-    0.85  # the share of the last round of pairs that is busy on average, below which the hardware does better
-)
-_MOST_GAPS = 2  # with more, the longest tile alone outlasts a pair
 
 
 @frozen
@@ -36,6 +25,7 @@ class Persistence:
     length, two tiles with consecutive numbers may not be neighbours, so `shares` and `paired` are then variables.
     A block that `alternates` has two consumer warpgroups, which take its tiles in turn.
     With a `stream`, the blocks that have no tile in the last wave share those of the others.
+    Tiles that are `uneven` have an order of their own.
     """
 
     kernel: ir.Kernel
@@ -44,6 +34,7 @@ class Persistence:
     shared: frozenset[ir.Buffer] = frozenset()
     alternates: bool = False
     stream: StreamK | None = None
+    uneven: UnevenTiles | None = None
     _shares: ir.Var = field(default_factory=lambda: ir.Var("shares", ir.BOOL))
     _paired: ir.Var = field(default_factory=lambda: ir.Var("paired", ir.BOOL))
 
@@ -66,19 +57,19 @@ class Persistence:
 
     @property
     def grid(self) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
-        """The blocks to launch. Each takes one tile at a time, or a long one and a short one."""
-        total, parts = self.order.numbers(self.kernel), 2 if self.stream else 1
+        """The blocks to launch."""
+        total, parts = block_count(self.kernel), 2 if self.stream else 1
         if self.shared:
             pairs = ir.minimum(ir.ceildiv(total, CLUSTER) * parts, ir.maximum(ir.SM_COUNT // CLUSTER, 1) * self.blocks)
             return pairs * CLUSTER, ir.ONE, ir.ONE
-        return ir.minimum(ir.ceildiv(total, 1 + self.order.folded) * parts, ir.SM_COUNT * self.blocks), ir.ONE, ir.ONE
+        return ir.minimum(total * parts, ir.SM_COUNT * self.blocks), ir.ONE, ir.ONE
 
     @property
     def trips(self) -> ir.Expr:
         """The number of tiles that this block takes."""
-        total, together = self.order.numbers(self.kernel), 1 + self.order.folded
-        members = ((total + together - 1 - each) // together for each in range(together))
-        own = sum((ir.ceildiv(count - ir.BLOCK[0], self.grid[0]) for count in members), ir.ZERO)
+        if self.uneven is not None:
+            return self.uneven.trips
+        own = ir.ceildiv(block_count(self.kernel) - ir.BLOCK[0], self.grid[0])
         if (tail := self._tail) is None:
             return own
         helped = ir.ceildiv(tail.tiles - (ir.BLOCK[0] - tail.owners), tail.helpers)
@@ -97,8 +88,8 @@ class Persistence:
 
     def _number(self, trip: ir.Var) -> tuple[ir.Body, ir.Expr]:
         """Return the running number of the block's tile, with the statements that name it and its stretch, if any."""
-        together, workers = 1 + self.order.folded, self.grid[0]
-        number = (trip // together * workers + ir.BLOCK[0]) * together + trip % together
+        workers = self.grid[0]
+        number = trip * workers + ir.BLOCK[0]
         if self.stream is None or (tail := self._tail) is None:
             return (), number
         helped, name = trip - tail.first // workers, ir.Var("number")
@@ -107,9 +98,11 @@ class Persistence:
         named = ir.Let(name, value, loc=self.kernel.loc), ir.Assume(name >= 0, loc=self.kernel.loc)
         return (*named, *self.stream.named(name, tail)), name
 
-    def over_tiles(self, body: ir.Body, trip: ir.Var | None = None) -> ir.Stmt:
+    def over_tiles(self, body: ir.Body, trip: ir.Var | None = None) -> ir.Body:
         """The loop in which one role of a block runs `body` for each of the block's tiles, which `trip` counts."""
         kernel, total, trip = self.kernel, block_count(self.kernel), ir.Var("tile") if trip is None else trip
+        if self.uneven is not None:
+            return self.uneven.over_tiles(body, trip)
         numbered, number = self._number(trip)
         partner = number + 1 - ir.BLOCK[0] % CLUSTER * 2
         mine, theirs = (self.order.coordinates(each, kernel.grid) for each in (number, partner))
@@ -121,21 +114,12 @@ class Persistence:
             for var, value in values.items()
             if isinstance(var, ir.Var) and var in used
         ]
-        body = renumbered(kernel, body, number, self.order)
-        return ir.For(trip, self.trips, (*numbered, *named, *body), over_blocks=True, loc=kernel.loc)
+        body = renumbered(kernel, body, mine)
+        return (ir.For(trip, self.trips, (*numbered, *named, *body), over_blocks=True, loc=kernel.loc),)
 
 
 def _refuse(why: str, loc: Location, slow: bool) -> None:
     remark("persistent", "not-persistent", f"blocks are not persistent: {why}", loc, slow=slow)
-
-
-def _folded_order(kernel: ir.Kernel, slope: Slope, context: Context) -> TileOrder:
-    """Each gap in a line makes all of its pairs a step shorter, and is free while the last round has idle blocks."""
-    total = block_count(kernel)
-    idle = -total % (2 * (ir.maximum(ir.SM_COUNT, 1) if total.vars else context.chip.sm_count))
-    gaps = ir.minimum(idle // ir.maximum(line_count(kernel, slope.axis), 1), _MOST_GAPS)
-    gaps = gaps if context.options.fill_last_round else ir.ZERO
-    return TileOrder(slope.axis, folded=True, backwards=not slope.grows, gaps=gaps)
 
 
 def plan_persistence(
@@ -168,20 +152,19 @@ def plan_persistence(
         if options.multicast and pairing is not None:
             return Persistence(kernel, cache_order(kernel, chip, pairing.axis), blocks, pairing.roots)
         return Persistence(kernel, cache_order(kernel, chip), blocks)
+    elif options.balance_tiles and (slope := sloping_axis(kernel)) is not None:
+        tiles = UnevenTiles(kernel, slope, chip.sm_count, options.fill_last_round)
+        return Persistence(kernel, TileOrder(slope.axis), uneven=tiles)
     else:
-        slope = sloping_axis(kernel) if options.balance_tiles else None
-        rounds = (total or 0) / 2 / chip.sm_count
-        if slope is not None and (total is None or rounds >= _EVEN_ENOUGH * -(-rounds // 1)):
-            return Persistence(kernel, _folded_order(kernel, slope, context))
         _refuse("they differ in their amount of work, which the hardware balances better", loc, False)
     return None
 
 
 def describe(persistence: Persistence, context: Context) -> None:
-    loc, pairs = persistence.kernel.loc, ", each long one paired with a short one" * persistence.order.folded
+    loc, pairs = persistence.kernel.loc, ", each long one paired with a short one" * bool(persistence.uneven)
     remark("persistent", "persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
-    if persistence.order.gaps is not ir.ZERO:
-        remark("persistent", "filled-last-round", "the longest tiles go unpaired where that fills the last round", loc)
+    if persistence.uneven is not None and persistence.uneven.singles:
+        remark("persistent", "filled-last-round", "the last tiles go singly and longest first, to end together", loc)
     if persistence.alternates:
         message = "two warpgroups take the tiles in turn, so that one's epilogue runs beside the other's products"
         remark("persistent", "alternate-tiles", message, loc)

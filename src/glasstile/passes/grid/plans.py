@@ -51,8 +51,7 @@ def _alternating(work: Scheduled, usual: Budget, context: Context) -> Plans:
     if planned is None:
         refuse_alternation("the blocks are not persistent", work.source.loc, slow=False)  # that has its own remark
     elif (budget := alternating_budget(work.source, work.kernel, work.gathers, context)) is not None:
-        every_turn = replace(planned.order, gaps=ir.ZERO)  # a gap would not pass the turn on
-        yield replace(planned, order=every_turn, alternates=True), budget
+        yield replace(planned, alternates=True), budget
         why = "two tiles' results do not fit in shared memory; use fewer stages"
         refuse_alternation(why, work.source.loc, slow=True)
 
@@ -67,7 +66,7 @@ def _streamed(work: Scheduled, budget: Budget, context: Context) -> Plans:
         why = "the threads load ahead or run a step late, or another loop is pipelined"
     elif not work.ring_users.isdisjoint(work.kernel.body[stream.parts_of(work.kernel.body)[1] :]):
         why = "the producer loads a tile for the epilogue, and cannot know which block runs that"
-    elif planned is None or planned.order.folded:
+    elif planned is None or planned.uneven:
         why = "tiles differ in their amount of work"
     else:
         yield planned.with_stream(stream), budget

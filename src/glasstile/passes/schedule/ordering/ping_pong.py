@@ -15,7 +15,7 @@ from glasstile.passes.schedule.ordering.overlap import LoopBody
 
 _REASON = "the warpgroups ping-pong at the tensor cores"
 _ARITHMETIC_LIMITS = 0.75  # the time in special functions over that of the products, from which ping-pong loses
-_ARITHMETIC_FITS = 0.52  # the arithmetic outside a turn over the products, up to which more fits beside another's turn
+_LONG_STEP = 0.2  # of a trip's arithmetic. Less than that hides behind a turn's first product, and is best left there
 _SPARE_IDS = 2  # left for the barriers that later passes place
 
 
@@ -87,14 +87,14 @@ def _decline(why: str, loc: Location, slow: bool) -> None:
 def _ahead_of_the_turn(turn: list[Step], positions: tuple[int, ...], order: Order, body: LoopBody) -> list[Step]:
     """Return the arithmetic of a turn that can precede it. Between its products, the tensor cores may run dry."""
     before, costs = body.orders.predecessors(order.late), body.orders.costs
-    staying, moved, rest = set[int](), [], body.cycles.threads
+    staying, moved, spared = set[int](), [], 0.0
     for step, at in zip(turn, positions):
         if costs[at].threads and not costs[at].tensor and staying.isdisjoint(before[at]):
             moved.append(step)
-            rest -= costs[at].threads
+            spared += costs[at].threads
         else:
             staying.add(at)
-    if not moved or not body.context.options.short_turns or rest > _ARITHMETIC_FITS * body.cycles.tensor:
+    if not body.context.options.short_turns or spared <= _LONG_STEP * body.cycles.threads:
         return []
     message = "this runs before the warpgroup's turn, so that its products follow each other at once"
     remark("overlap", "short-turns", message, moved[0].stmt.loc)

@@ -98,6 +98,6 @@ def alternating_work(
         either = ir.If(ir.eq(trip % CONSUMERS, me), mine, ir.with_fresh_vars(ir.rewrite(skip, replace)), loc=loc)
         start = (turn(0, False),) if me else ()
         last_turn = ir.If(ir.eq(persistence.trips % CONSUMERS, me), (turn(me, True),), loc=loc)
-        return (*start, persistence.over_tiles((either,), trip), last_turn)
+        return (*start, *persistence.over_tiles((either,), trip), last_turn)
 
     return [work(me) for me in range(CONSUMERS)]

@@ -84,8 +84,8 @@ def with_producer(
         skip = _producer_slice(*handshakes.skipping(body), repeatable)
         works = alternating_work(kernel, body, consumed, skip, set(ir.buffers_in(loads)), persistence, chip)
     else:
-        works = [(persistence.over_tiles(consumed(body)),)]
-    loads, grid = ((persistence.over_tiles(loads),), persistence.grid) if persistence else (loads, kernel.grid)
+        works = [persistence.over_tiles(consumed(body))]
+    loads, grid = (persistence.over_tiles(loads), persistence.grid) if persistence else (loads, kernel.grid)
     if ping_pong is not None:
         works = [(ping_pong.start, *work, ping_pong.finish) for work in works]
     ending = (ir.Call(ClusterBarrier(), loc=loc),) * bool(multicast.roots)  # a peer may still signal this block
