@@ -119,7 +119,7 @@ def convolution_case(images, side, channels, filters):
         x_nchw, w_nchw = x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
         return (x, w, y), {"cuDNN": lambda: F.conv2d(x_nchw, w_nchw, padding=1).permute(0, 2, 3, 1)}
 
-    tilings = [((128, 256, 64), 3, 256), ((128, 128, 64), 3, 128)]
+    tilings = [((128, 256, 64), 3, 256), ((128, 128, 64), 3, 128), ((192, 128, 64), 3, 128)]
     return Case([partial(example("convolution"), images, side, channels, filters, 3, 1, 1, *t) for t in tilings], data)
 
 

@@ -65,10 +65,10 @@ def activated_product():
     return main, np.float16(a), np.float16(b), np.tanh(a @ b.T / 16)
 
 
-def attention(batch=1):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 300, 128)).astype(np.float16)
-    weight = np.exp(np.float32(q) @ np.float32(k).swapaxes(-1, -2) / np.sqrt(128)) * np.tri(300)
-    func = example("attention")(batch, 1, 300, 128, True, (128, 128), 2, 256)
+def attention(batch=1, length=300, width=128, keys=128):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 300, width)).astype(np.float16)
+    weight = np.exp(np.float32(q) @ np.float32(k).swapaxes(-1, -2) / np.sqrt(width)) * np.tri(300)
+    func = example("attention")(batch, 1, length, width, True, (128, keys), 2, 256)
     return func, q, k, v, weight / weight.sum(-1, keepdims=True) @ v
 
 
@@ -196,7 +196,9 @@ KERNELS = {
     "slice_operands": gathered_and_scaled,
     "pair_blocks": lambda: matmul(256, static=True),
     **dict.fromkeys(("warpgroup_stores", "share_fences"), attention_backward),
-    "next_tile_early": lambda: attention(T.dynamic("batch")),
+    **dict.fromkeys(("next_tile_early", "fill_last_round"), lambda: attention(T.dynamic("batch"))),
+    "skip_rescales": lambda: attention(length=T.dynamic("length")),
+    "short_turns": lambda: attention(width=256, keys=64),
     "merge_arms": first_product_clears,
     "fold_factors": gelu,
     "split_k": long_product,

@@ -40,7 +40,7 @@ class _Share(NamedTuple):
 class UnevenTiles:
     """The tiles of `kernel`, for a block on each multiprocessor. Without `singles` all go in pairs.
 
-    The chip's `usual_workers` size the part that goes in pairs, where the grid is constant. Any value gives each tile once.
+    In a constant grid, the chip's `usual_workers` decide how many go in pairs. Any number gives each tile once.
     """
 
     kernel: ir.Kernel
