@@ -8,7 +8,7 @@ The suites are the examples, everyday kernels as people first write them, and sp
 libraries. A contender is `tilelang`, which compiles the same source; `triton`, which has kernels of its own; the
 folder of another checkout of glasstile; or options for this one, as in `gt.stream_k=True,gt.multicast=False`.
 
-Each row has a few tilings, which compile in parallel and are checked against the peer's result. Each contender's
+Each row has a few tilings, which all compile first and are checked against the peer's result. Each contender's
 fastest is then timed in turn with the others' and with the peers, on random data, with L2 flushed before every launch.
 A time is the median of the rounds. A ratio is the best peer's time over the contender's, so above 1 is faster.
 """
@@ -149,6 +149,8 @@ def run(entrants, args, record):
     record({"card": about["glasstile"]["card"], "torch": about["glasstile"]["torch"], "versions": versions})
     names = "".join(f"{Path(each.name).name[-10:]:>11}" for each in entrants)
     print(f"{about['glasstile']['card']:40}{'best peer':>19}{'us':>9}{names}")
+    for each in (each for entrant in entrants for row in rows for each in entrant.compiles[row]):
+        each.wait(args.patience)  # a busy host launches late, and that time would count as the kernel's
     failed = False
     for row, (suite, _) in rows.items():
         outcome = race(row, entrants, args)

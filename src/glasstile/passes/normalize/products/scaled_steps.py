@@ -36,6 +36,8 @@ from glasstile.passes.normalize.simplify import drop_unused_lets, only_store
 from glasstile.passes.normalize.target import replace_kernel_buffers
 from glasstile.passes.normalize.webs import Webs
 
+_LARGEST_MOVED = 64  # nodes of a value that is repeated at each of its uses
+
 
 class _Updates:
     """Joins the loops that take a product to its total, or weights to an operand, if only they read their stores."""
@@ -137,7 +139,8 @@ def _with_loads_at_uses(loop: ir.For, changing: set[ir.Buffer]) -> ir.For:
             value = ir.substitute(stmt.value, values)
             is_constant = all(each.scope is ir.Scope.GLOBAL and storage(each) not in changing for each in value.buffers)
             is_direct = not any(index.buffers for load in ir.loads(value) for index in load.indices)
-            if value.buffers and is_constant and is_direct and ir.THREAD not in value.vars and value.size <= 64:
+            is_small = value.size <= _LARGEST_MOVED
+            if value.buffers and is_constant and is_direct and ir.THREAD not in value.vars and is_small:
                 values[stmt.var] = value
         takes = isinstance(stmt, ir.Parallel) and is_static(stmt) and writes_fragment(stmt)
         body.append(ir.substitute(stmt, values) if takes and values else stmt)
