@@ -94,7 +94,7 @@ class UnevenTiles:
 
         share = self._share(name)
         once, is_paired = len(named), trip < share.paired_trips if self.singles else ir.TRUE
-        turn = trip - share.paired_trips + ir.cast(block < share.ahead, ir.INT32)
+        turn = name("turn", ir.maximum(trip - share.paired_trips, 0) + ir.cast(block < share.ahead, ir.INT32))
         in_pair, single = (trip // 2 * ir.SM_COUNT + block) * 2 + trip % 2, turn * ir.SM_COUNT + self._place(turn)
         number = name("number", ir.select(is_paired, in_pair, single - share.ahead))
         # Both kinds share one division, which then leaves no reciprocal to be kept in the producer's few registers.
@@ -106,6 +106,7 @@ class UnevenTiles:
             is_paired, ir.select(ir.eq(within % 2, 0), within // 2, length - 1 - within // 2), slow
         )
         line = name("line", ir.select(is_paired, slow, share.lines + fast))
+        height = name("height", height, 1)  # so that its division is unsigned, which takes fewer registers
         along = length - 1 - from_longest if self.slope.grows else from_longest
         axes = sorted(ir.BLOCK, key=lambda var: var is not ir.BLOCK[self.slope.axis])
         body = renumbered(self.kernel, body, dict(zip(axes, (along, line % height, line // height))))
