@@ -1,6 +1,7 @@
 """A running softmax rescales its output only where a maximum has grown, and ahead of its turn if that takes long."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -27,7 +28,15 @@ def by_a_decay(mix, shrink, old, peak, i, j):
     return mix[i, j] * (shrink[i] * 0.5)
 
 
-def attention(rescaled=by_a_fragment, length=None, rows=64, width=64, keys=16, blocks=1):
+def under_a_mask(mix, shrink, old, peak, i, j):
+    return mix[i, j] * (T.min(shrink[i], 1) * T.cast(old[i] > -1e30, "float32"))
+
+
+def by_a_clamped_gate(mix, shrink, old, peak, i, j):
+    return mix[i, j] * T.exp(-T.max(peak[i], 0.1))
+
+
+def attention(rescaled=by_a_fragment, length=None, rows=64, width=64, keys=16, blocks=1, crowded=False):
     length = length or T.dynamic("length")
 
     @T.prim_func
@@ -59,8 +68,12 @@ def attention(rescaled=by_a_fragment, length=None, rows=64, width=64, keys=16, b
                     shrink[i] = T.exp2(old[i] * GAIN - peak[i] * GAIN)
                     mass[i] = mass[i] * shrink[i] + added[i]
                 for i, j in T.Parallel(rows, width):
-                    mix[i, j] = rescaled(mix, shrink, old, peak, i, j)
-                T.copy(score, weight)
+                    if not crowded or step > 0:
+                        mix[i, j] = rescaled(mix, shrink, old, peak, i, j)
+                    if crowded:
+                        weight[i, j] = score[i, j]
+                if not crowded:
+                    T.copy(score, weight)
                 T.gemm(weight, v, mix, policy=T.GemmWarpPolicy.FullRow)
             for i, j in T.Parallel(rows, width):
                 Out[i, j] = mix[i, j] / mass[i]
@@ -81,10 +94,13 @@ def checked(kernel, rows, length, width):
     return out
 
 
-@pytest.mark.parametrize("rescaled", [by_a_fragment, in_place, by_a_quotient])
-def test_a_rescale_by_one_is_skipped_however_it_is_written(hopper, rescaled):
-    kernel = gt.compile(attention(rescaled), target=hopper, pass_configs=FAST)
-    checked(kernel, 64, 96, 64)
+@pytest.mark.parametrize(
+    "options",
+    [*({"rescaled": each} for each in (in_place, by_a_quotient, under_a_mask)), {"crowded": True, "keys": 64}],
+)
+def test_a_rescale_by_one_is_skipped_however_it_is_written(hopper, options):
+    kernel = gt.compile(attention(**options), target=hopper, pass_configs=FAST)
+    checked(kernel, 64, 128, 64)
     assert {"rescales-skipped", "rows-skipped"} <= codes(kernel)
 
 
@@ -96,15 +112,17 @@ def test_skipping_changes_no_bit(hopper):
     assert "rescales-skipped" in codes(on) - codes(off)
 
 
-@pytest.mark.parametrize("options", [{"rescaled": by_a_decay}, {"length": 64}, {"width": 32}])
+@pytest.mark.parametrize(
+    "options", [{"rescaled": by_a_decay}, {"rescaled": by_a_clamped_gate}, {"length": 64}, {"width": 32}]
+)
 def test_a_rescale_that_would_not_repay_a_branch_stays(options):
     assert "rescales-skipped" not in codes(gt.compile(attention(**options), target="sim:sm_90a", pass_configs=FAST))
 
 
 def test_equal_maxima_give_a_factor_of_exactly_one():
     """A fused multiply-add would leave the rounding error of `peak * GAIN` as the exponent."""
-    source = gt.compile(attention(), target="sim:sm_90a", pass_configs=FAST).stages["source"]
-    assert "gt_fast_exp2((old[i1] - peak[i1]) * " in source
+    source = gt.compile(attention(), target="sim:sm_90a").stages["source"]
+    assert re.search(r"exp2f\(fmaf\(peak\[i1\] \* \S+, -1.0f, old\[i1\] \* ", source)
 
 
 def test_a_wide_output_is_rescaled_ahead_of_the_turn(hopper):

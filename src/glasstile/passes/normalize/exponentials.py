@@ -7,9 +7,6 @@ with a large finite number, `x - m` is exactly 0, and that rounding error would 
 which the error could reach 1 uses 1 in place of `k`. Its differences are then exact, and they are either 0 or so large
 that one unit in the last place of `x` decides the result.
 
-Where both sides belong to the row, as in the factor that rescales a running sum, it is the other way round. The
-difference comes first, so that equal maxima give exactly 1, which a fused multiply-add would not.
-
 Powers with a constant exponent are here too: `pow` takes some 80 instructions, where one or two will do.
 """
 
@@ -40,8 +37,6 @@ def _fused(expr: ir.Expr, loop: ir.Parallel) -> ir.Expr:
     match expr:
         case ir.Op("exp2", (ir.Op("mul", (ir.Op("add" | "sub" as name, (a, b)), factor)),)):
             terms = [(a, False), (b, name == "sub")]
-        case ir.Op("exp2", (ir.Op("sub", (ir.Op("mul", (a, factor)), ir.Op("mul", (b, same)))),)) if factor is same:
-            return ir.op("exp2", (a - b) * factor) if _reuse(a, loop) == _reuse(b, loop) else expr
         case _:
             return expr
     (value, negative), (offset, subtracted) = sorted(terms, key=lambda term: _reuse(term[0], loop))
