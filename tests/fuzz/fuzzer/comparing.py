@@ -22,7 +22,7 @@ _PATHS = {  # what a remark says where a tuned path was taken
     "wgmma": "runs as .*wgmma",
     "producer warp": "a producer warp loads",
     "persistent": "up tile after tile",
-    "paired tiles": "paired with a short one",
+    "paired tiles": "in turn with short ones",
     "multicast": "share the loads",
     "pairs of blocks": "pairs of blocks share their products",
     "overlapped products": "runs beside the next",

@@ -25,7 +25,7 @@ class Persistence:
     length, two tiles with consecutive numbers may not be neighbours, so `shares` and `paired` are then variables.
     A block that `alternates` has two consumer warpgroups, which take its tiles in turn.
     With a `stream`, the blocks that have no tile in the last wave share those of the others.
-    Tiles that are `uneven` have an order of their own.
+    Tiles that are `uneven` have an order of their own, and none of those choices but the warpgroups in turn.
     """
 
     kernel: ir.Kernel
@@ -37,6 +37,9 @@ class Persistence:
     uneven: UnevenTiles | None = None
     _shares: ir.Var = field(default_factory=lambda: ir.Var("shares", ir.BOOL))
     _paired: ir.Var = field(default_factory=lambda: ir.Var("paired", ir.BOOL))
+
+    def __post_init__(self) -> None:
+        assert self.uneven is None or (self.blocks == 1 and not self.shared and self.stream is None)
 
     def _is_even(self, extent: ir.Expr) -> bool:
         return (ir.as_int(extent) or 1) % CLUSTER == 0
@@ -161,7 +164,7 @@ def plan_persistence(
 
 
 def describe(persistence: Persistence, context: Context) -> None:
-    loc, pairs = persistence.kernel.loc, ", each long one paired with a short one" * bool(persistence.uneven)
+    loc, pairs = persistence.kernel.loc, ", long ones in turn with short ones" * bool(persistence.uneven)
     remark("persistent", "persistent", f"blocks stay on their multiprocessors and take up tile after tile{pairs}", loc)
     if persistence.uneven is not None and persistence.uneven.singles:
         remark("persistent", "filled-last-round", "the last tiles go singly and longest first, to end together", loc)
