@@ -6,7 +6,7 @@
 
 Barriers of the whole block would bring the warpgroups into step, so that all do their arithmetic at once while the
 tensor cores idle. That matters for a store inside a loop of products, such as that of dQ in attention's backward pass,
-and for the results of warpgroups that ping-pong, and so end their loop one after another.
+and for the results of a rotated loop, which its warpgroups end one after another.
 """
 
 from __future__ import annotations
@@ -115,8 +115,7 @@ def store_by_warpgroups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Give each warpgroup its own staging tile and TMA store, where they are out of step."""
     statements = list(ir.walk(kernel.body)) if context.options.warpgroup_stores and context.chip.has("wgmma") else []
     loops = [stmt for stmt in statements if isinstance(stmt, ir.For) and stmt.stages]
-    ping_pongs = any(isinstance(stmt, ir.Barrier) and stmt.ping_pong for stmt in ir.walk(loops))
-    out_of_step = set(statements if ping_pongs else ir.walk(loops))
+    out_of_step = set(statements if any("rotated" in each.traits for each in kernel.schedule) else ir.walk(loops))
     calls = (stmt for stmt in statements if isinstance(stmt, ir.Call))
     waits = {call: call.instruction for call in calls if isinstance(call.instruction, BulkWait)}
     # The user's own waits rely on one thread having issued all of the stores.
