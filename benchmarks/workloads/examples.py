@@ -32,7 +32,7 @@ def matmul_case(m, n, k, dtype):
 
     tk = 128 // getattr(torch, dtype).itemsize
     tilings = [((128, 256, tk), 3, 256), ((256, 128, tk), 3, 256), ((128, 128, tk), 4, 128), ((64, 128, tk), 5, 128)]
-    tilings += [((144, 256, tk), 3, 256)] * (m % 128 != 0)
+    tilings.append(((144, 256, tk), 3, 256))
     return Case([partial(example("matmul"), m, n, k, *t, dtype=dtype) for t in tilings], data)
 
 
