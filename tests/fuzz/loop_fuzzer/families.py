@@ -191,7 +191,7 @@ def _softmax(writer, score, mix, gain):
     writer.say(added, f"T.reduce_sum({score.name}, {added.name}, dim=1)")
     terms = (f"{each.name}[i]" for each in (mass, shrink, added))
     writer.assign(mass, writer.spelling("{} * {} + {}", "T.fma({}, {}, {})").format(*terms))
-    if writer.chance(0.25):
+    if writer.chance(0.12):
         rescale = f"if {shrink.name}[i] != 1:", f"    {mix.name}[i, j] = {mix.name}[i, j] * {shrink.name}[i]"
         writer.say(mix, *writer.parallel(mix, *rescale))
     else:
